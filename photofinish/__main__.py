@@ -1,0 +1,5 @@
+import sys
+
+from photofinish.cli import main
+
+sys.exit(main())

@@ -1,0 +1,96 @@
+"""Folders that are made once, and scratch folders that last for one run."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from photofinish.folders import cache_folder
+
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    build_s: float
+    reused: bool
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    """A hash of the files' contents, whatever their names and order."""
+    hashes = []
+    for path in paths:
+        with path.open("rb") as file:
+            hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digest(sorted(hashes))
+
+
+def lock(name: str) -> FileLock:
+    """A lock between processes, which the system frees when its holder dies."""
+    folder = cache_folder() / "locks"
+    folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder / name)
+
+
+def entry(name: str, key: object, make: Callable[[Path], object]) -> Entry:
+    """Calls `make` on an empty folder, unless a whole one exists for this name and key."""
+    folder = cache_folder() / "artifacts" / f"{name}-{digest(key)}"
+    with lock(folder.name):
+        if (build_s := _recorded_build_s(folder)) is not None:
+            return Entry(folder, build_s, reused=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        start = time.perf_counter()
+        try:
+            make(folder)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        build_s = time.perf_counter() - start
+        # The manifest comes last, so a build that was killed leaves none.
+        (folder / MANIFEST).write_text(json.dumps({"build_s": build_s, "sizes": _sizes(folder)}))
+        return Entry(folder, build_s, reused=False)
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    """A folder that is removed afterwards, or by the next run if this one is killed."""
+    parent = cache_folder() / "scratch"
+    parent.mkdir(parents=True, exist_ok=True)
+    with lock("scratch"):
+        for leftover in parent.iterdir():
+            with contextlib.suppress(Timeout), FileLock(leftover / "in-use", timeout=0):
+                shutil.rmtree(leftover, ignore_errors=True)
+        folder = Path(tempfile.mkdtemp(dir=parent))
+        in_use = FileLock(folder / "in-use")
+        in_use.acquire()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        in_use.release()
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    files = (path for path in folder.rglob("*") if path.is_file() and path != folder / MANIFEST)
+    return {str(path.relative_to(folder)): path.stat().st_size for path in files}
+
+
+def _recorded_build_s(folder: Path) -> float | None:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text())
+    except (FileNotFoundError, ValueError):
+        return None
+    return manifest["build_s"] if manifest["sizes"] == _sizes(folder) else None

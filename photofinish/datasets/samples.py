@@ -1,0 +1,53 @@
+"""Unlabelled stand-ins for a model that is given no data. All are seeded."""
+
+import random
+
+from PIL import Image
+from sklearn.datasets import load_sample_images
+
+from photofinish.interfaces import Examples, Task
+
+SUBJECTS = ("The plot", "The acting", "Its score", "The last hour", "Every scene", "The dialogue")
+VERDICTS = (
+    "is a joy from start to finish",
+    "drags on and never recovers",
+    "left me cold",
+    "is warm, funny and beautifully judged",
+    "feels lazy and borrowed",
+    "stayed with me for days",
+    "is neither here nor there",
+    "deserves every prize going",
+    "made me want my money back",
+)
+OPENINGS = ("", "To my surprise, ", "Sadly, ", "As expected, ", "For all its ambition, ")
+
+
+def examples(task: Task, count: int, seed: int) -> Examples:
+    rng = random.Random(seed)
+    if task == "image":
+        photos = [Image.fromarray(array) for array in load_sample_images().images]
+        crops = [_crop(photos[index % len(photos)], rng) for index in range(count)]
+        return Examples(name="crops of two sample photographs", items=crops)
+    if task == "text":
+        return Examples(name="generated reviews", items=[_review(rng) for _ in range(count)])
+    return Examples(name="random tensors", items=[rng.getrandbits(31) for _ in range(count)])
+
+
+def probes(task: Task) -> list[str]:
+    """Checked and never scored, so that padded and unpadded inputs both meet every graph."""
+    return ["Fine.", "It goes on and on. " * 500] if task == "text" else []
+
+
+def _crop(photo: Image.Image, rng: random.Random) -> Image.Image:
+    side = rng.randint(min(photo.size) // 3, min(photo.size))
+    left, top = (rng.randint(0, length - side) for length in photo.size)
+    crop = photo.crop((left, top, left + side, top + side))
+    return crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if rng.random() < 0.5 else crop
+
+
+def _review(rng: random.Random) -> str:
+    sentences = (
+        f"{rng.choice(OPENINGS)}{rng.choice(SUBJECTS)} {rng.choice(VERDICTS)}.".capitalize()
+        for _ in range(rng.randint(1, 10))
+    )
+    return " ".join(sentences)

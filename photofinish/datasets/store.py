@@ -1,0 +1,74 @@
+"""Preprocessed examples on disk, read a batch at a time so that no worker holds the dataset."""
+
+import hashlib
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from photofinish.cache import digest
+from photofinish.datasets.images import read_image
+from photofinish.errors import InputError
+from photofinish.interfaces import Inputs
+
+CHUNK = 32
+
+
+@dataclass(frozen=True)
+class Store:
+    """`fields` gives each named input's dtype and its shape for one example."""
+
+    folder: Path
+    fields: dict[str, tuple[str, tuple[int, ...]]]
+    count: int
+    digest: str
+
+    def read(self, start: int, size: int) -> dict[str, np.ndarray]:
+        """A batch that runs past the last example goes on with the first."""
+        batch = {}
+        for index, (name, (dtype, shape)) in enumerate(self.fields.items()):
+            batch[name] = array = np.empty((size, *shape), dtype)
+            example_bytes = array.itemsize * math.prod(shape)
+            with (self.folder / f"{index}.bin").open("rb") as file:
+                file.seek(start % self.count * example_bytes)
+                left = array.reshape(-1).view(np.uint8)
+                while len(left):
+                    if not (got := file.readinto(left.data)):
+                        raise OSError(f"{file.name} has been cut short")
+                    left = left[got:]
+                    file.seek(0)
+        return batch
+
+
+def write_store(
+    folder: Path,
+    items: Sequence[Any],
+    preprocess: Callable[[Sequence[Any]], Inputs],
+    exclude: Collection[str] = (),
+) -> tuple[Store, list[str]]:
+    """Also gives each example's hash. Examples whose hash is in `exclude` are left out."""
+    folder.mkdir()
+    fields: dict[str, tuple[str, tuple[int, ...]]] = {}
+    hashes = []
+    for start in range(0, len(items), CHUNK):
+        chunk = items[start : start + CHUNK]
+        inputs = preprocess([read_image(i) if isinstance(i, Path) else i for i in chunk])
+        arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
+        found = {name: (str(array.dtype), array.shape[1:]) for name, array in arrays.items()}
+        fields = fields or found
+        if found != fields or any(len(array) != len(chunk) for array in arrays.values()):
+            raise InputError(
+                "the model's preprocess must give one row per item, always of one shape; "
+                "resize or pad to a fixed size"
+            )
+        for position in range(len(chunk)):
+            parts = [arrays[name][position].tobytes() for name in fields]
+            if (own := hashlib.sha256(b"".join(parts)).hexdigest()) not in exclude:
+                hashes.append(own)
+                for index, part in enumerate(parts):
+                    with (folder / f"{index}.bin").open("ab") as file:
+                        file.write(part)
+    return Store(folder, fields, len(hashes), digest(hashes)), hashes

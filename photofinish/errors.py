@@ -1,0 +1,30 @@
+"""The exceptions that become a message or a row's status."""
+
+from typing import Literal
+
+Failure = Literal["unavailable", "failed", "oom", "timeout"]
+
+
+class InputError(Exception):
+    """Something the user gave cannot be used. The message names the cause and the cure."""
+
+
+class Unavailable(Exception):
+    """A variant cannot run as its name says, on this machine or for this model."""
+
+
+class RowFailure(Exception):
+    """A worker could not do what it was asked; `status` is the row's status."""
+
+    def __init__(self, status: Failure, reason: str) -> None:
+        super().__init__(status, reason)
+        self.status = status
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+def one_line(error: BaseException, limit: int = 300) -> str:
+    text = " ".join(f"{type(error).__name__}: {error}".split())
+    return text if len(text) <= limit else text[: limit - 1] + "…"

@@ -1,0 +1,65 @@
+"""What a run asks for, and what preparing a model makes of it. Both cross between processes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from photofinish.datasets.store import Store
+from photofinish.interfaces import Precision
+
+BASELINE = "eager-fp32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    models: tuple[str, ...]
+    backends: tuple[str, ...] | None = None
+    batch_sizes: tuple[int, ...] = (1, 16, 32, 64)
+    devices: tuple[str, ...] = ("auto",)
+    data: str | None = None
+    calibration_data: str | None = None
+    examples: int | None = 512
+    text_column: str | None = None
+    label_column: str | None = None
+    input_shape: tuple[int, ...] | None = None
+    random_weights: bool = False
+    include_transfers: bool = False
+    threads: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entrant:
+    variant: str
+    precision: Precision
+    device: str
+    calibrated: bool
+    unavailable: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    """A model and its data, on disk. `inputs` holds `scored` examples, then any probes."""
+
+    name: str
+    module_file: Path
+    import_path: list[str]
+    artifact_key: str
+    inputs: Store
+    scored: int
+    labels: list[int] | None
+    calibration: Store | None
+    entrants: list[Entrant]
+    params: dict[str, Any]
+    notes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    """One row's share of a run, as its workers need it."""
+
+    prepared: Prepared
+    variant: str
+    device: str
+    batch_size: int
+    threads: int
+    include_transfers: bool

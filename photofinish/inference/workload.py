@@ -1,0 +1,140 @@
+"""A row inside its workers: building the artifact in one, running it in another."""
+
+import contextlib
+import inspect
+import itertools
+import math
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from photofinish import cache, registry
+from photofinish.datasets.store import Store
+from photofinish.inference.request import Cell, Prepared
+from photofinish.interfaces import Backend, Inputs, Target
+from photofinish.measure.clock import Outputs
+from photofinish.measure.jobs import Built
+
+ROTATED_BATCHES = 4
+
+
+class Materials:
+    """The `Build` that a backend is given. It remembers the cache entries that it hands out."""
+
+    def __init__(self, prepared: Prepared, backend: Backend) -> None:
+        self.entries: dict[Path, cache.Entry] = {}
+        self.calibration_id = prepared.calibration.digest if prepared.calibration else None
+        self._prepared = prepared
+        source = Path(inspect.getfile(backend.build))
+        self._code = cache.digest_files(source.parent.glob("*.py"))
+
+    def module(self) -> torch.nn.Module:
+        return torch.load(self._prepared.module_file, weights_only=False)
+
+    def batch(self, size: int) -> Inputs:
+        return _read(self._prepared.inputs, 0, size)
+
+    def calibration(self, batch_size: int) -> Iterator[Inputs]:
+        if (store := self._prepared.calibration) is None:
+            raise RuntimeError("only a variant with calibrated=True gets calibration examples")
+        return (_read(store, start, batch_size) for start in range(0, store.count, batch_size))
+
+    def cached(self, name: str, make: Callable[[Path], object], **key: object) -> Path:
+        entry = cache.entry(name, (self._prepared.artifact_key, self._code, key), make)
+        self.entries.setdefault(entry.folder, entry)
+        return entry.folder
+
+
+def build(cell: Cell) -> Built:
+    torch.set_num_threads(cell.threads)
+    backend, target = _target(cell)
+    materials = Materials(cell.prepared, backend)
+    with torch.no_grad():
+        artifact = backend.build(materials, target)
+    entries = materials.entries.values()
+    return Built(
+        artifact=artifact,
+        build_s=sum(entry.build_s for entry in entries),
+        cached=bool(entries) and all(entry.reused for entry in entries),
+    )
+
+
+@contextlib.contextmanager
+def open_workload(cell: Cell, artifact: Path) -> Iterator["Inference"]:
+    with torch.inference_mode():
+        yield Inference(cell, artifact)
+
+
+class Inference:
+    def __init__(self, cell: Cell, artifact: Path) -> None:
+        backend, target = _target(cell)
+        loaded = backend.load(artifact, target)
+        self.ran = {"precision": target.variant.precision, **loaded.ran}
+        self.scored_batches = math.ceil(cell.prepared.inputs.count / cell.batch_size)
+        self._function = loaded.function
+        self._cell = cell
+        self._device = target.device
+        self._transfers = cell.include_transfers and target.device.type != "cpu"
+        self._staged: Iterator[Inputs] = iter(())
+
+    def outputs(self) -> Iterator[Outputs]:
+        size, count = self._cell.batch_size, self._cell.prepared.inputs.count
+        for start in range(0, count, size):
+            yield [_on_host(each, size)[: count - start] for each in self._call(self._batch(start))]
+
+    def stage(self) -> None:
+        starts = range(0, ROTATED_BATCHES * self._cell.batch_size, self._cell.batch_size)
+        self._staged = itertools.cycle([self._batch(start) for start in starts])
+
+    def step(self) -> object:
+        return self._call(next(self._staged))
+
+    def wait(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def _call(self, inputs: Inputs) -> list[torch.Tensor]:
+        if self._transfers:
+            return [each.cpu() for each in self._function(_moved(inputs, self._device))]
+        return list(self._function(inputs))
+
+    def _batch(self, start: int) -> Inputs:
+        batch = _read(self._cell.prepared.inputs, start, self._cell.batch_size)
+        return batch if self._transfers else _moved(batch, self._device)
+
+
+def _target(cell: Cell) -> tuple[Backend, Target]:
+    sys.path[:] = cell.prepared.import_path
+    backend, variant = registry.variants()[cell.variant]
+    device = torch.device(cell.device)
+    if device.type == "cuda":
+        device = torch.device("cuda", device.index or 0)
+        torch.cuda.set_device(device)
+    example = _moved(_read(cell.prepared.inputs, 0, cell.batch_size), device)
+    return backend, Target(
+        variant=variant,
+        device=device,
+        batch_size=cell.batch_size,
+        threads=cell.threads,
+        example=example,
+    )
+
+
+def _read(store: Store, start: int, size: int) -> Inputs:
+    return {name: torch.from_numpy(array) for name, array in store.read(start, size).items()}
+
+
+def _moved(inputs: Inputs, device: torch.device) -> Inputs:
+    return {name: tensor.to(device) for name, tensor in inputs.items()}
+
+
+def _on_host(output: torch.Tensor, batch_size: int) -> np.ndarray:
+    """A copy, since a backend may reuse its output's buffer."""
+    if output.shape[:1] != (batch_size,):
+        raise ValueError(
+            f"an output has shape {tuple(output.shape)}; each must begin with the batch size"
+        )
+    return output.cpu().to(torch.float32, copy=True).numpy()

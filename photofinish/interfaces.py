@@ -1,0 +1,127 @@
+"""What backends and models give to the core, and what they get from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+if TYPE_CHECKING:
+    import torch
+
+Inputs = Mapping[str, "torch.Tensor"]
+Function = Callable[[Inputs], Sequence["torch.Tensor"]]
+Precision = Literal["fp32", "fp16", "bf16", "int8"]
+Task = Literal["image", "text", "tensor"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Examples:
+    """Items for a model's `preprocess`, with their class indices where those are known."""
+
+    name: str
+    items: Sequence[Any]
+    labels: Sequence[int] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """A classifier: its first output, or the one named `logits`, holds a score per class.
+
+    `preprocess` turns a list of items (RGB images or strings, by `task`) into named tensors of one
+    fixed shape per item. `classes` lists the names that each class goes by. A model that brings
+    `examples`, and `calibration` examples apart from them, takes no other data.
+    """
+
+    module: torch.nn.Module
+    task: Task
+    preprocess: Callable[[Sequence[Any]], Inputs]
+    classes: Sequence[Sequence[str]] = ()
+    checkpoint: str | None = None
+    random_weights: bool = False
+    examples: Examples | None = None
+    calibration: Examples | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelRequest:
+    """A model as the user asked for it. `input_shape` has no batch dimension."""
+
+    name: str
+    random_weights: bool = False
+    input_shape: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    """A backend at one precision, under a short name.
+
+    It runs on the device types in `devices`. A run without `--backends` takes it on those in
+    `default_on`, if `suits` accepts the module. A `calibrated` variant gets calibration examples.
+    """
+
+    name: str
+    precision: Precision
+    devices: tuple[str, ...] = ("cpu", "cuda")
+    default_on: tuple[str, ...] = ()
+    suits: Callable[[torch.nn.Module], bool] | None = None
+    calibrated: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """The row that is being built or loaded. `example` is one batch of real inputs, on `device`."""
+
+    variant: Variant
+    device: torch.device
+    batch_size: int
+    threads: int
+    example: Inputs
+
+
+class Build(Protocol):
+    """What a backend builds from. `calibration_id` belongs in the key of whatever is calibrated."""
+
+    calibration_id: str | None
+
+    def module(self) -> torch.nn.Module:
+        """A private FP32 copy of the model, on the CPU and in eval mode.
+
+        Its `forward` takes the values of `Target.example` in order and returns a tuple of tensors.
+        """
+
+    def batch(self, size: int) -> Inputs:
+        """Real inputs on the CPU, at any batch size."""
+
+    def calibration(self, batch_size: int) -> Iterator[Inputs]:
+        """Full batches, on the CPU, of examples that are never scored."""
+
+    def cached(self, name: str, make: Callable[[Path], object], **key: object) -> Path:
+        """The folder that `make` fills, made once per model, input shape, machine and `key`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loaded:
+    """An artifact as a function, and the facts (JSON values) of what really runs.
+
+    The function takes FP32 or integer tensors on the device and returns tensors on the device,
+    which need only stay valid until the next call.
+    """
+
+    function: Function
+    ran: Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """A runtime. `build` and `load` run in different processes, and both may raise `Unavailable`.
+
+    `unavailable` says quickly why a variant cannot run on a device type, or gives None.
+    """
+
+    variants: Sequence[Variant]
+    build: Callable[[Build, Target], Path]
+    load: Callable[[Path, Target], Loaded]
+    unavailable: Callable[[Variant, str], str | None] | None = None

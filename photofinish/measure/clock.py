@@ -1,0 +1,65 @@
+"""The one clock: host wall time from a call until its result is ready on the device."""
+
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+Outputs = list[np.ndarray]
+
+# Beside a call this long, cold caches and sleeping threads do not show, so none is spent on them.
+LONG_CALL_MS = 250.0
+# Runtimes plan their memory and optimize their graph during the first two calls.
+LEAST_WARM_CALLS = 2
+WINDOW_MS = 50.0
+WARM_UP_LIMIT_MS = 2000.0
+SETTLED = 0.97
+
+
+class Workload(Protocol):
+    """All that a worker knows of a scenario."""
+
+    @property
+    def ran(self) -> Mapping[str, Any]: ...
+
+    @property
+    def scored_batches(self) -> int: ...
+
+    def outputs(self) -> Iterator[Outputs]:
+        """What the timed function gives for each scored batch, holding one batch at a time."""
+
+    def stage(self) -> None:
+        """Puts the inputs of the coming steps in place."""
+
+    def step(self) -> object: ...
+
+    def wait(self) -> None: ...
+
+
+def time_calls(workload: Workload, calls: int) -> list[float]:
+    """The latency of each call, in milliseconds."""
+    step, wait, now = workload.step, workload.wait, time.perf_counter_ns
+    samples_ms = []
+    wait()
+    for _ in range(calls):
+        start = now()
+        step()
+        wait()
+        samples_ms.append((now() - start) / 1e6)
+    return samples_ms
+
+
+def warm_up(workload: Workload, earlier_ms: list[float]) -> float:
+    """Calls until a window of calls is no faster than the one before; gives the time of a call."""
+    earlier_ms = earlier_ms + time_calls(workload, LEAST_WARM_CALLS - len(earlier_ms))
+    call_ms = earlier_ms[-1]
+    previous_ms, spent_ms = float("inf"), 0.0
+    while call_ms < LONG_CALL_MS and spent_ms < WARM_UP_LIMIT_MS:
+        window = time_calls(workload, max(2, round(WINDOW_MS / call_ms)))
+        call_ms = statistics.median(window)
+        if call_ms > SETTLED * previous_ms:
+            break
+        previous_ms, spent_ms = call_ms, spent_ms + sum(window)
+    return call_ms

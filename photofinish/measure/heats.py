@@ -1,0 +1,176 @@
+"""Measures planned rows. A heat is a baseline and the variants that are compared with it."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from photofinish import ranking
+from photofinish.errors import RowFailure
+from photofinish.measure import rounds, stats
+from photofinish.measure.clock import Outputs
+from photofinish.measure.jobs import Built, Job, Scored
+from photofinish.processes.worker import ForkServer
+from photofinish.progress import Progress
+from photofinish.result_file import ResultFile
+from photofinish.results import Row, Speedup
+
+MOST_FINALS_PER_HEAT = 3
+FINISHED = ("ok", "wrong")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Effort:
+    least_rounds: int = 5
+    final_pairs: int = 5
+    timeout_s: float = 600.0
+
+
+def measure(
+    jobs: Sequence[Job], server: ForkServer, file: ResultFile, effort: Effort, progress: Progress
+) -> None:
+    """Adds each job's row to the file, unless it is finished. Each heat's baseline comes first."""
+    todo = {job.row.id for job in jobs} - {r.id for r in file.rows.values() if r.status in FINISHED}
+    progress.plan([job.row for job in jobs if job.row.id in todo])
+    reference = None
+    for _, grouped in itertools.groupby(jobs, key=lambda job: job.row.baseline_id):
+        members = list(grouped)
+        with contextlib.closing(Heat(members[0], server, file, effort, reference)) as heat:
+            for job in (job for job in members if job.row.id in todo):
+                progress.start(job.row)
+                row = heat.row(job)
+                file.add_row(row)
+                progress.finish(row)
+            reference = heat.reference
+        _hold_finals({job.row.id: job for job in members}, server, file, effort, progress)
+
+
+class Heat:
+    """Keeps the baseline's worker, suspended, for one variant after another.
+
+    `reference` comes from an earlier heat, and serves only where this baseline cannot run.
+    """
+
+    def __init__(
+        self,
+        baseline: Job,
+        server: ForkServer,
+        file: ResultFile,
+        effort: Effort,
+        reference: Outputs | None,
+    ) -> None:
+        self.reference = reference
+        self._baseline = baseline
+        self._server = server
+        self._file = file
+        self._effort = effort
+        self._partner: rounds.Runner | None = None
+
+    def row(self, job: Job) -> Row:
+        if job.row.status != "ok":
+            return job.row
+        try:
+            return self._measure_baseline() if job.row.is_baseline else self._measure_variant(job)
+        except RowFailure as failure:
+            return replace(job.row, status=failure.status, reason=failure.reason)
+
+    def close(self) -> None:
+        if self._partner:
+            self._partner.worker.close()
+        self._partner = None
+
+    def _measure_baseline(self) -> Row:
+        job = self._baseline
+        self._partner, built, scored = self._enter(job)
+        (samples,) = rounds.take_turns([self._partner], self._effort.least_rounds)
+        row = _row(job, built, scored, scored.outputs, samples, Speedup(value=1, low=1, high=1))
+        if row.status == "ok":
+            self.reference = scored.outputs
+        else:
+            self.close()
+        return row
+
+    def _measure_variant(self, job: Job) -> Row:
+        baseline = self._file.rows[job.row.baseline_id]
+        if baseline.status == "ok" and self._partner is None:
+            self._partner, _, scored = self._enter(self._baseline)
+            self.reference = scored.outputs
+        if self._partner:
+            try:
+                return self._race(job, baseline)
+            except RowFailure as failure:
+                if failure.status != "oom" and self._partner.worker.alive:
+                    raise
+            # The two may not fit in memory together.
+            self.close()
+        return self._race(job, baseline)
+
+    def _race(self, job: Job, baseline: Row) -> Row:
+        if self.reference is None:
+            reason = f"there is nothing to check it against: the baseline is {baseline.status}"
+            raise RowFailure("failed", reason)
+        runner, built, scored = self._enter(job)
+        with runner.worker:
+            runners = [self._partner, runner] if self._partner else [runner]
+            *partner, samples = rounds.take_turns(runners, self._effort.least_rounds)
+        speedup = None
+        if partner:
+            speedup = stats.paired_speedup(partner[0], samples)
+        elif baseline.status == "ok" and baseline.latency_ms:
+            speedup = stats.unpaired_speedup(baseline.latency_ms.rounds, samples)
+        return _row(job, built, scored, self.reference, samples, speedup)
+
+    def _enter(self, job: Job) -> tuple[rounds.Runner, Built, Scored]:
+        timeout_s = self._effort.timeout_s
+        built = self._server.call(job.build, timeout_s)
+        worker = rounds.load(self._server, job, built, timeout_s)
+        scored = worker.ask("score", timeout_s)
+        return rounds.warm(worker), built, scored
+
+
+def _row(
+    job: Job,
+    built: Built,
+    scored: Scored,
+    reference: Outputs,
+    samples: stats.Rounds,
+    speedup: Speedup | None,
+) -> Row:
+    quality, fault = job.judge(scored.outputs, reference)
+    latency = stats.latency(samples)
+    return replace(
+        job.row,
+        status="wrong" if fault else "ok",
+        reason=fault,
+        latency_ms=latency,
+        throughput=stats.digits(job.row.batch_size * 1e3 / latency.median),
+        speedup=speedup,
+        memory_mb=scored.memory,
+        quality=quality,
+        build_s=round(built.build_s, 3),
+        build_cached=built.cached,
+        load_s=round(scored.load_s, 3),
+        first_call_ms=stats.digits(scored.first_call_ms),
+        ran=scored.ran,
+    )
+
+
+def _hold_finals(
+    jobs: dict[str, Job], server: ForkServer, file: ResultFile, effort: Effort, progress: Progress
+) -> None:
+    """The leader meets each close rival in turn; whoever wins is the leader from then on."""
+    rows = [file.rows[row_id] for row_id in jobs]
+    met = [{final.first, final.second} for final in file.finals if final.first in jobs]
+    while effort.final_pairs and len(met) < MOST_FINALS_PER_HEAT:
+        leaders = ranking.leaders(rows, file.finals, file.limits)
+        rivals = [row for row in leaders[1:] if {leaders[0].id, row.id} not in met]
+        if not rivals:
+            return
+        leader, rival = leaders[0], rivals[0]
+        met.append({leader.id, rival.id})
+        progress.start_final(leader, rival)
+        try:
+            pair = jobs[leader.id], jobs[rival.id]
+            file.add_final(rounds.run_final(server, *pair, effort.final_pairs, effort.timeout_s))
+        except RowFailure as failure:
+            progress.note(f"The final could not be held, so both stay in the lead: {failure}")

@@ -1,0 +1,42 @@
+"""What a scenario hands to the measuring code, and what comes back from its workers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from photofinish.measure.clock import Outputs
+from photofinish.processes.worker import Call
+from photofinish.results import Memory, Quality, Row
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A planned row. One that is known not to run has its status and reason already.
+
+    `build` gives a `Built`. `workload`, with the artifact as a last argument, gives a context
+    manager of a `Workload`. `judge` takes the row's outputs and the baseline's, and gives the
+    quality and why the row is wrong, if it is.
+    """
+
+    row: Row
+    threads: int
+    build: Call
+    workload: Call
+    judge: Callable[[Outputs, Outputs], tuple[Quality, str | None]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Built:
+    artifact: Path
+    build_s: float
+    cached: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scored:
+    outputs: Outputs
+    memory: Memory
+    load_s: float
+    first_call_ms: float
+    ran: dict[str, Any]

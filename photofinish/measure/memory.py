@@ -1,0 +1,100 @@
+"""Peak memory of this process above its idle size, from high-water marks and never by sampling."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+import psutil
+import pynvml
+import torch
+
+from photofinish.results import Memory
+
+MB = 2**20
+
+
+class CpuMeter:
+    """Resident memory, less the pages of shared libraries.
+
+    A forked worker maps library code again as it first runs it, which says nothing of the model.
+    """
+
+    def __init__(self) -> None:
+        self._peak = 0
+        self._idle = _status_bytes("VmRSS")
+        self._idle_libraries = _library_bytes() if self._idle else 0
+
+    def read(self) -> Memory:
+        high_water = _status_bytes("VmHWM")
+        if not high_water or not self._idle:
+            return Memory()
+        libraries = _library_bytes() - self._idle_libraries
+        self._peak = max(self._peak, high_water - libraries - self._idle)
+        return Memory(process_peak=_mb(self._peak), idle=_mb(self._idle))
+
+
+class CudaMeter:
+    """The driver's count for this process, which sees every runtime, and PyTorch's own.
+
+    Make it before the process has a CUDA context.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+        before = process_bytes(self._uuid)
+        torch.cuda.set_device(device.index or 0)
+        torch.cuda.synchronize(device)
+        now = process_bytes(self._uuid)
+        self._pid = own_pid(set(before), set(now))
+        self._idle = now.get(self._pid)
+
+    def read(self) -> Memory:
+        torch.cuda.synchronize(self._device)
+        allocated = _mb(torch.cuda.max_memory_allocated(self._device))
+        held = process_bytes(self._uuid).get(self._pid)
+        if not held or not self._idle:
+            return Memory(max_allocated=allocated)
+        # Runtimes keep what they have taken; PyTorch alone hands blocks back, and counts them.
+        reserved = torch.cuda.memory_reserved(self._device)
+        handed_back = torch.cuda.max_memory_reserved(self._device) - reserved
+        peak = held + handed_back - self._idle
+        return Memory(max_allocated=allocated, process_peak=_mb(peak), idle=_mb(self._idle))
+
+
+def start_meter(device: torch.device) -> CpuMeter | CudaMeter:
+    return CudaMeter(device) if device.type == "cuda" else CpuMeter()
+
+
+def process_bytes(uuid: str) -> dict[int | None, int | None]:
+    """Device memory by process. By UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES."""
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        running = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        return {process.pid: process.usedGpuMemory for process in running}
+    return {}
+
+
+def own_pid(before: set[int | None], after: set[int | None]) -> int | None:
+    """In a container NVML gives the host's ids: ours is then the only one that has just come."""
+    if os.getpid() in after:
+        return os.getpid()
+    new = after - before
+    return new.pop() if len(new) == 1 else None
+
+
+def _status_bytes(field: str) -> int | None:
+    status = Path("/proc/self/status")
+    found = status.exists() and re.search(rf"^{field}:\s+(\d+) kB", status.read_text(), re.M)
+    return int(found[1]) * 1024 if found else None
+
+
+def _library_bytes() -> int:
+    maps = psutil.Process().memory_maps()
+    return sum(each.rss for each in maps if re.search(r"\.so(\.[\d.]+)?$", each.path))
+
+
+def _mb(size_bytes: int) -> float | None:
+    return round(size_bytes / MB, 3) if size_bytes > 0 else None

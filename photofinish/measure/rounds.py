@@ -1,0 +1,83 @@
+"""Workers that take turns in short rounds, so that the machine's drift falls on all alike."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from photofinish.measure import stats
+from photofinish.measure.clock import LONG_CALL_MS
+from photofinish.measure.jobs import Built, Job
+from photofinish.processes.worker import Call, ForkServer, Worker
+from photofinish.results import Final
+
+TURN_MS = 100.0
+AFTER_SWITCH_MS = 20.0
+MOST_CALLS_PER_TURN = 100
+MOST_ROUNDS = 20
+ROW_BUDGET_MS = 3000.0
+PAIR_BUDGET_MS = 1500.0
+
+
+@dataclass(frozen=True)
+class Runner:
+    """A worker that is warm and suspended."""
+
+    worker: Worker
+    call_ms: float
+
+    @property
+    def dropped(self) -> int:
+        return math.ceil(AFTER_SWITCH_MS / self.call_ms) if self.call_ms < LONG_CALL_MS else 0
+
+    @property
+    def calls(self) -> int:
+        return min(math.ceil(TURN_MS / self.call_ms), MOST_CALLS_PER_TURN)
+
+
+def load(server: ForkServer, job: Job, built: Built, timeout_s: float) -> Worker:
+    worker = server.spawn(timeout_s)
+    arguments = (job.workload, built.artifact, job.row.device, job.threads)
+    worker.keep(Call("photofinish.measure.station:Station", arguments))
+    return worker
+
+
+def warm(worker: Worker) -> Runner:
+    with worker.awake():
+        return Runner(worker, worker.ask("warm_up"))
+
+
+def take_turns(
+    runners: Sequence[Runner], least_rounds: int, budget_ms: float = ROW_BUDGET_MS
+) -> list[list[list[float]]]:
+    """Each runner's rounds of samples, in the order AB, BA, AB, ...
+
+    The count is fixed beforehand: stopping when an interval looks good would make it too narrow.
+    """
+    round_ms = sum((each.dropped + each.calls) * each.call_ms for each in runners)
+    rounds = max(least_rounds, 2, min(int(budget_ms / round_ms), MOST_ROUNDS))
+    rounds += rounds % len(runners)
+    samples: list[list[list[float]]] = [[] for _ in runners]
+    order = list(zip(runners, samples, strict=True))
+    for _ in range(rounds):
+        for runner, own in order:
+            with runner.worker.awake():
+                own.append(runner.worker.ask("timing", runner.dropped, runner.calls))
+        order.reverse()
+    return samples
+
+
+def run_final(server: ForkServer, first: Job, second: Job, pairs: int, timeout_s: float) -> Final:
+    """Each pair of fresh workers gives one ratio, and the interval is over the pairs."""
+    entrants = [(job, server.call(job.build, timeout_s)) for job in (first, second)]
+    pair_ratios = []
+    for pair in range(pairs):
+        direction = -1 if pair % 2 else 1
+        with contextlib.ExitStack() as stack:
+            runners = [
+                warm(stack.enter_context(load(server, job, built, timeout_s)))
+                for job, built in entrants[::direction]
+            ]
+            of_first, of_second = take_turns(runners, 2, PAIR_BUDGET_MS)[::direction]
+        pair_ratios.append(stats.paired_speedup(of_second, of_first).value)
+    return stats.decide_final(first.row.id, second.row.id, pair_ratios)

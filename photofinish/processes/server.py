@@ -1,0 +1,152 @@
+"""The fork server, and the loop that each of its workers runs.
+
+The standard library's fork server imports the user's `__main__` again in every child, and lets a
+suspended child outlive a killed parent; this one does neither.
+"""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import os
+import pkgutil
+import signal
+import socket
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+from photofinish.errors import InputError, RowFailure, Unavailable, one_line
+
+# What every worker would otherwise import for itself. Plug-ins add theirs by importing it.
+PRELOAD = (
+    "photofinish.catalog",
+    "photofinish.measure.station",
+    "photofinish.inference.prepare",
+    "photofinish.inference.workload",
+)
+OUT_OF_MEMORY_PHRASES = (
+    "out of memory",
+    "can't allocate memory",
+    "cannot allocate memory",
+    "failed to allocate memory",
+    "bad_alloc",
+    "status_alloc_failed",
+)
+PR_SET_PDEATHSIG = 1
+
+
+def serve(control: Connection) -> None:
+    """Forks and reaps workers on request, and ends them all when the parent goes away."""
+    try:
+        _preload()
+    except Exception as error:
+        control.send(_as_failure(error))
+        return
+    workers: set[int] = set()
+    try:
+        control.send(None)
+        while True:
+            match control.recv():
+                case ("fork", quiet):
+                    with socket.fromfd(
+                        control.fileno(), socket.AF_UNIX, socket.SOCK_STREAM
+                    ) as sock:
+                        _, (channel,), _, _ = socket.recv_fds(sock, 1, 1)
+                    server = os.getpid()
+                    if (pid := os.fork()) == 0:
+                        control.close()
+                        _work(Connection(channel), server, quiet)
+                    os.setpgid(pid, pid)
+                    os.close(channel)
+                    workers.add(pid)
+                    control.send(pid)
+                case ("end", pid):
+                    workers.remove(pid)
+                    control.send(_end(pid))
+    except (EOFError, ConnectionError):
+        pass
+    finally:
+        for pid in workers:
+            _end(pid)
+
+
+def _preload() -> None:
+    import torch
+
+    from photofinish.registry import load_plugins
+
+    for name in PRELOAD:
+        importlib.import_module(name)
+    load_plugins()
+    if torch.cuda.is_initialized():
+        raise InputError(
+            "a library or plug-in started CUDA while it was imported, which forked workers cannot "
+            "survive; move that call into a function, or uninstall the library"
+        )
+    gc.collect()
+    gc.freeze()
+    # Free heap that workers inherited would take their allocations without growing them.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def _end(pid: int) -> int:
+    """Kills a worker with whatever it started, and gives its exit code."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _work(channel: Connection, server: int, quiet: bool) -> NoReturn:
+    """Answers requests until the channel closes. `.name` calls a method of the object kept last."""
+    try:
+        _detach(server, quiet)
+        os.set_inheritable(channel.fileno(), False)
+        kept: Any = None
+        while True:
+            name, args, keep = channel.recv()
+            try:
+                function = getattr(kept, name[1:]) if name[0] == "." else pkgutil.resolve_name(name)
+                answer = function(*args)
+                if keep:
+                    kept, answer = answer, None
+                channel.send(answer)
+            except BaseException as error:
+                if quiet or os.environ.get("PHOTOFINISH_VERBOSE"):
+                    traceback.print_exc()
+                channel.send(_as_failure(error))
+    finally:
+        os._exit(0)
+
+
+def _detach(server: int, quiet: bool) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != server:
+            os._exit(1)
+        # When memory runs out, the system should take a worker and leave the run.
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+    if quiet:
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(nowhere, 1)
+        os.dup2(nowhere, 2)
+
+
+def _as_failure(error: BaseException) -> Exception:
+    """The worker's edge: any exception becomes one that the parent can unpickle without torch."""
+    if isinstance(error, InputError | RowFailure):
+        return error
+    if isinstance(error, Unavailable):
+        return RowFailure("unavailable", " ".join(str(error).split()))
+    text = str(error).lower()
+    exhausted = isinstance(error, MemoryError) or any(p in text for p in OUT_OF_MEMORY_PHRASES)
+    return RowFailure("oom" if exhausted else "failed", one_line(error))
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])))
+    os._exit(0)

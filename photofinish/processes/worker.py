@@ -1,0 +1,188 @@
+"""The parent's handles on the fork server and on its workers. Every wait blocks."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from photofinish.errors import RowFailure
+from photofinish.folders import cache_folder
+
+ENVIRONMENT = {
+    # A benchmark makes no network call that the user did not ask for.
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DISABLE_SAFETENSORS_CONVERSION": "1",
+    # A fork keeps no thread and no CUDA context, so imports must start neither.
+    "OPENBLAS_NUM_THREADS": "1",
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
+    "TOKENIZERS_PARALLELISM": "false",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    # A model's fingerprint hashes its pickle, in which sets must keep their order.
+    "PYTHONHASHSEED": "0",
+}
+# Finds photofinish in a plain checkout, without putting the checkout before the user's modules.
+BOOT = (
+    "import runpy, sys; sys.path.append(sys.argv.pop()); "
+    "runpy.run_module('photofinish.processes.server', run_name='__main__')"
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function by name (`module:function`), so that the parent need not import it."""
+
+    name: str
+    args: tuple[Any, ...] = ()
+
+
+class ForkServer(contextlib.AbstractContextManager["ForkServer"]):
+    """Starts importing at once; the first `spawn` waits for that to finish."""
+
+    def __init__(self, verbose: bool = False) -> None:
+        self._verbose = verbose
+        self._ready = False
+        self._socket, theirs = socket.socketpair()
+        self._control = Connection(os.dup(self._socket.fileno()))
+        defaults = {
+            "TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "inductor"),
+            "PHOTOFINISH_VERBOSE": "1" if verbose else "",
+            "PYTHONWARNINGS": "default" if verbose else "ignore",
+        }
+        root = Path(__file__).parents[2]
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", BOOT, str(theirs.fileno()), str(root)],
+                env=defaults | dict(os.environ) | ENVIRONMENT,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                start_new_session=True,
+            )
+
+    def spawn(self, timeout_s: float | None = None, quiet: bool = True) -> "Worker":
+        if not self._ready:
+            self._receive()
+            self._ready = True
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._control.send(("fork", quiet and not self._verbose))
+            socket.send_fds(self._socket, [b"!"], [theirs.fileno()])
+        return Worker(self, self._receive(), Connection(ours.detach()), timeout_s)
+
+    def call(self, call: Call, timeout_s: float | None = None, quiet: bool = True) -> Any:
+        """Runs one function in a worker of its own."""
+        with self.spawn(timeout_s, quiet) as worker:
+            return worker.call(call)
+
+    def end(self, pid: int) -> int:
+        self._control.send(("end", pid))
+        return self._receive()
+
+    def __exit__(self, *exception: object) -> None:
+        self._control.close()
+        self._socket.close()
+        if not self._ready:
+            self._process.kill()
+        self._process.wait()
+
+    def _receive(self) -> Any:
+        try:
+            answer = self._control.recv()
+        except EOFError:
+            raise ConnectionError("the fork server died; try again with --verbose") from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+
+class Worker(contextlib.AbstractContextManager["Worker"]):
+    """One forked process. A request that fails raises `RowFailure` and ends the worker."""
+
+    def __init__(
+        self, server: ForkServer, pid: int, channel: Connection, timeout_s: float | None
+    ) -> None:
+        self.pid = pid
+        self._server = server
+        self._channel = channel
+        self._timeout_s = timeout_s
+
+    @property
+    def alive(self) -> bool:
+        return not self._channel.closed
+
+    def call(self, call: Call) -> Any:
+        return self._request(call.name, call.args, keep=False)
+
+    def keep(self, call: Call) -> None:
+        """Makes an object in the worker, whose methods `ask` then calls."""
+        self._request(call.name, call.args, keep=True)
+
+    def ask(self, method: str, *args: Any) -> Any:
+        return self._request(f".{method}", args, keep=False)
+
+    def suspend(self) -> None:
+        """Stops the process, so that its spinning threads take nothing from another's turn."""
+        self._signal(signal.SIGSTOP)
+
+    @contextlib.contextmanager
+    def awake(self) -> Iterator[None]:
+        self._signal(signal.SIGCONT)
+        yield
+        self.suspend()
+
+    def close(self) -> int | None:
+        if not self.alive:
+            return None
+        self._channel.close()
+        return self._server.end(self.pid)
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _signal(self, number: int) -> None:
+        if self.alive:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, number)
+
+    def _request(self, name: str, args: tuple[Any, ...], keep: bool) -> Any:
+        oom_kills = _oom_kills()
+        try:
+            self._channel.send((name, args, keep))
+            if self._channel.poll(self._timeout_s):
+                answer = self._channel.recv()
+            else:
+                step = "loading" if keep else re.split("[.:]", name)[-1].replace("_", "-")
+                reason = f"the {step} step took over {self._timeout_s:g} s; raise --timeout"
+                answer = RowFailure("timeout", reason)
+        except (EOFError, ConnectionError):
+            answer = _death(self.close() or 0, _oom_kills() > oom_kills)
+        if isinstance(answer, Exception):
+            self.close()
+            raise answer
+        return answer
+
+
+def _death(exit_code: int, memory_ran_out: bool) -> RowFailure:
+    if exit_code == -signal.SIGKILL and memory_ran_out:
+        return RowFailure("oom", "the system ran out of memory and killed the worker")
+    if exit_code < 0:
+        how = f"was ended by {signal.Signals(-exit_code).name}"
+    else:
+        how = f"exited with code {exit_code}"
+    return RowFailure("failed", f"the worker {how}; --verbose shows its output")
+
+
+def _oom_kills() -> int:
+    counters = Path("/proc/vmstat")
+    found = counters.exists() and re.search(r"^oom_kill (\d+)", counters.read_text(), re.M)
+    return int(found[1]) if found else 0

@@ -1,0 +1,54 @@
+"""Which rows may win, and which do."""
+
+from collections.abc import Sequence
+
+from photofinish.results import Final, Interval, Limits, Row
+
+# Rounds cannot see a steady difference between processes, so rows this near meet in a final.
+CLOSE = 1.10
+ROUNDING = 1e-9
+
+
+def why_unsound(row: Row, limits: Limits) -> str | None:
+    if row.status != "ok":
+        return row.reason or row.status
+    quality = row.quality
+    if quality is None or row.params.get("random_weights"):
+        return None
+    if quality.f1_change is not None:
+        drop = -quality.f1_change.value
+        if drop > limits.max_f1_drop + ROUNDING:
+            return f"loses {drop:.4f} of F1, and the limit is {limits.max_f1_drop:g}"
+    elif quality.agreement is not None and quality.agreement < limits.min_agreement - ROUNDING:
+        return (
+            f"agrees with the baseline on {quality.agreement:.1%} of predictions, "
+            f"and {limits.min_agreement * 100:g}% is needed"
+        )
+    return None
+
+
+def leaders(heat: Sequence[Row], finals: Sequence[Final], limits: Limits) -> list[Row]:
+    """The fastest sound row among rows with one baseline, then those too close to call."""
+    sound = [row for row in heat if row.latency_ms and not why_unsound(row, limits)]
+    ids = {row.id for row in sound}
+    held = [final for final in finals if {final.first, final.second} <= ids]
+    beaten = {each for f in held if f.winner for each in (f.first, f.second) if each != f.winner}
+    speeds = _speeds(sound)
+    unbeaten = [row for row in sound if row.id not in beaten] or sound
+    ranked = sorted(unbeaten, key=lambda row: -speeds[row.id].value)
+    if not ranked:
+        return []
+    best = speeds[ranked[0].id]
+    return [
+        row
+        for row in ranked
+        if speeds[row.id].value * CLOSE >= best.value or speeds[row.id].high >= best.low
+    ]
+
+
+def _speeds(rows: Sequence[Row]) -> dict[str, Interval]:
+    """Speed-ups, which drift does not touch; where the baseline did not run, plain speeds."""
+    if all(row.speedup for row in rows):
+        return {row.id: row.speedup for row in rows if row.speedup}
+    rates = {row.id: 1 / row.latency_ms.median for row in rows if row.latency_ms}
+    return {row_id: Interval(value=rate, low=rate, high=rate) for row_id, rate in rates.items()}

@@ -1,0 +1,109 @@
+"""The one registry of backends and models, and the loading of plug-ins into it."""
+
+import difflib
+import fnmatch
+import functools
+import importlib
+import pkgutil
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+
+from photofinish.errors import InputError, one_line
+from photofinish.interfaces import Backend, Model, ModelRequest, Variant
+
+ModelFactory = Callable[[ModelRequest], Model]
+
+
+@dataclass(frozen=True)
+class ModelEntry:
+    name: str
+    about: str
+    aliases: tuple[str, ...]
+    matches: Callable[[str], object] | None
+    build: ModelFactory
+
+
+_backends: list[Backend] = []
+_models: dict[str, ModelEntry] = {}
+
+
+def register_backend(backend: Backend) -> None:
+    taken = {variant.name for known in _backends for variant in known.variants}
+    if twice := taken & {variant.name for variant in backend.variants}:
+        raise ValueError(f"a variant named {min(twice)} is registered already")
+    _backends.append(backend)
+
+
+def register_model(
+    name: str,
+    about: str,
+    *,
+    aliases: Sequence[str] = (),
+    matches: Callable[[str], object] | None = None,
+) -> Callable[[ModelFactory], ModelFactory]:
+    """Decorates a function that builds a model. With `matches`, it serves any name that passes."""
+
+    def register(build: ModelFactory) -> ModelFactory:
+        if name in _models:
+            raise ValueError(f"a model named {name} is registered already")
+        _models[name] = ModelEntry(name, about, tuple(aliases), matches, build)
+        return build
+
+    return register
+
+
+@functools.cache
+def load_plugins() -> None:
+    for group in ("photofinish.backends", "photofinish.models"):
+        for found in pkgutil.iter_modules(importlib.import_module(group).__path__):
+            if not found.name.startswith("_"):
+                importlib.import_module(f"{group}.{found.name}")
+        for entry in entry_points(group=group):
+            try:
+                entry.load()
+            except Exception as error:
+                raise InputError(
+                    f"the plug-in {entry.value} does not load ({one_line(error)}); "
+                    "repair or uninstall it"
+                ) from error
+
+
+def variants() -> dict[str, tuple[Backend, Variant]]:
+    load_plugins()
+    return {variant.name: (each, variant) for each in _backends for variant in each.variants}
+
+
+def models() -> list[ModelEntry]:
+    load_plugins()
+    return list(_models.values())
+
+
+def select_variants(patterns: Sequence[str]) -> list[str]:
+    """The variant names that match, in the order asked; `all` matches every one."""
+    names = list(variants())
+    chosen: list[str] = []
+    for pattern in patterns:
+        matched = fnmatch.filter(names, re.sub("^all$", "*", pattern.lower()))
+        if not matched:
+            raise _unknown("backend", pattern, names)
+        chosen += matched
+    return list(dict.fromkeys(chosen))
+
+
+def find_model(name: str) -> tuple[str, ModelEntry]:
+    """The model's entry, and the name that its rows carry."""
+    for entry in models():
+        if not entry.matches and name.lower() in (entry.name.lower(), *entry.aliases):
+            return entry.name, entry
+    for entry in models():
+        if entry.matches and entry.matches(name):
+            return name, entry
+    raise _unknown("model", name, [entry.name for entry in models()])
+
+
+def _unknown(kind: str, name: str, known: Sequence[str]) -> InputError:
+    close = difflib.get_close_matches(name.lower(), known, n=1)
+    guess = f" Did you mean {close[0]}?" if close else ""
+    return InputError(f"there is no {kind} {name!r}.{guess} Choose from: {', '.join(known)}")

@@ -1,0 +1,1 @@
+"""Markdown from result files. Nothing here imports torch."""

@@ -1,0 +1,90 @@
+"""What the rows say, in words."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from photofinish.report.sections import Heat, Section
+from photofinish.report.tables import peak_mb, smallest
+from photofinish.report.text import escape, figure, listed, ratio
+from photofinish.results import Row
+
+
+def verdict(heat: Heat) -> str:
+    """The fastest sound variant of a heat and how sure that is, as plain text."""
+    place = f"{heat.rows[0].device}, batch {heat.rows[0].batch_size}"
+    if not heat.leaders or not (latency := heat.leaders[0].latency_ms):
+        return f"{place}: no sound variant"
+    winner, *tied = heat.leaders
+    text = f"{place}: {winner.backend}, {figure(latency.median)} ms"
+    if winner.speedup and not winner.is_baseline:
+        text += f", {ratio(winner.speedup)} the baseline"
+    names = {row.id: row.backend for row in heat.rows}
+    beaten = [
+        names[each]
+        for final in heat.finals
+        for each in (final.first, final.second)
+        if final.winner == winner.id and each != winner.id and each in names
+    ]
+    if beaten:
+        text += f"; beat {listed(beaten)} in the final"
+    if tied:
+        text += f"; too close to call with {listed(row.backend for row in tied)}"
+    return text
+
+
+def conclusions(section: Section) -> str:
+    speed = [f"  - {escape(verdict(heat))}" for heat in section.heats]
+    lines = ["- Speed. The fastest sound variant:", *speed]
+    lines += [f"- Memory. {escape(text)}" for text in _memory(section)]
+    lines += [f"- Quantization. {escape(text)}" for text in _quantization(section)]
+    return "\n".join(lines)
+
+
+def _memory(section: Section) -> Iterator[str]:
+    measured = [heat for heat in section.heats if smallest(section, heat)]
+    for heat in {heat.rows[0].device: heat for heat in measured}.values():
+        row = smallest(section, heat)[0]
+        text = (
+            f"On {row.device} at batch {row.batch_size}, the sound variant that takes least is "
+            f"{row.backend}, with {figure(peak_mb(row) or 0)} MB"
+        )
+        if not row.is_baseline and heat.baseline and (baseline := peak_mb(heat.baseline)):
+            text += f" against the baseline's {figure(baseline)} MB"
+        yield f"{text}."
+
+
+def _quantization(section: Section) -> Iterator[str]:
+    by_variant = defaultdict(list)
+    for row in section.rows:
+        if row.ran.get("precision") == "int8" and row.speedup and row.quality:
+            by_variant[section.label(row)].append(row)
+    if not by_variant:
+        yield "No quantized variant was measured."
+    for name, rows in by_variant.items():
+        speedups = [row.speedup.value for row in rows if row.speedup]
+        text = f"{name} runs at {_span(speedups, lambda v: f'{figure(v)}×')} the baseline's speed"
+        text += _quality_cost(rows, section.random_weights)
+        unsound = [row.batch_size for row in rows if section.why_unsound(row)]
+        text += f"; it is not sound at batch {listed(unsound)}." if unsound else "; it is sound."
+        share = rows[0].ran.get("quantized_share")
+        if isinstance(share, float) and share < 0.5:
+            text += f" Only {share:.1%} of its weights are INT8."
+        yield text
+
+
+def _quality_cost(rows: Sequence[Row], random_weights: bool) -> str:
+    qualities = [row.quality for row in rows if row.quality]
+    if changes := [quality.f1_change for quality in qualities if quality.f1_change]:
+        worst = min(changes, key=lambda change: change.value)
+        return (
+            f" and changes F1 by {worst.value:+.4f} at worst "
+            f"(95% interval {worst.low:+.4f} to {worst.high:+.4f})"
+        )
+    agreements = [quality.agreement for quality in qualities if quality.agreement is not None]
+    if agreements and not random_weights:
+        return f" and agrees with it on {_span(agreements, '{:.1%}'.format)} of predictions"
+    return ""
+
+
+def _span(values: Sequence[float], show: Callable[[float], str]) -> str:
+    return " to ".join(dict.fromkeys([show(min(values)), show(max(values))]))

@@ -1,0 +1,189 @@
+"""The result format, as values. `docs/results.md` describes each field."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import math
+import types
+import typing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from photofinish.errors import InputError
+
+FORMAT = 1
+Status = Literal["ok", "wrong", "unavailable", "failed", "oom", "timeout"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    cpu: str
+    cpu_features: list[str] = field(default_factory=list)
+    cores: int | None = None
+    gpu: str | None = None
+    gpu_memory_mb: int | None = None
+    system: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What a row may lose and still be sound."""
+
+    max_f1_drop: float = 0.01
+    min_agreement: float = 0.99
+
+
+@dataclass(frozen=True, kw_only=True)
+class Interval:
+    """An estimate with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Latency:
+    median: float
+    p95: float | None = None
+    p99: float | None = None
+    rounds: list[list[float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speedup(Interval):
+    round_ratios: list[float] = field(default_factory=list)
+    paired: bool = True
+    baseline_ms: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    max_allocated: float | None = None
+    process_peak: float | None = None
+    idle: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quality:
+    examples: int
+    accuracy: float | None = None
+    f1: float | None = None
+    agreement: float | None = None
+    f1_change: Interval | None = None
+    output_error: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    id: str
+    baseline_id: str
+    machine: str
+    params: dict[str, Any] = field(default_factory=dict)
+    scenario: str
+    model: str
+    backend: str
+    device: str
+    batch_size: int
+    status: Status
+    reason: str | None = None
+    latency_ms: Latency | None = None
+    throughput: float | None = None
+    speedup: Speedup | None = None
+    memory_mb: Memory | None = None
+    quality: Quality | None = None
+    build_s: float | None = None
+    build_cached: bool | None = None
+    load_s: float | None = None
+    first_call_ms: float | None = None
+    ran: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.id == self.baseline_id
+
+
+@dataclass(frozen=True, kw_only=True)
+class Final(Interval):
+    """Two rows in fresh pairs of workers. The interval is on `first`'s speed over `second`'s."""
+
+    first: str
+    second: str
+    pair_ratios: list[float]
+    winner: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Results:
+    format: int = FORMAT
+    created: str | None = None
+    limits: Limits = Limits()
+    machines: dict[str, Machine] = field(default_factory=dict)
+    finals: list[Final] = field(default_factory=list)
+    rows: list[Row]
+
+
+def read_results(path: Path) -> Results:
+    try:
+        document = json.loads(path.read_bytes())
+        found = document.get("format") if isinstance(document, dict) else None
+        if isinstance(found, int) and found > FORMAT:
+            raise InputError(
+                f"{path} has result format {found}, and this photofinish reads up to {FORMAT}; "
+                "upgrade photofinish"
+            )
+        if found != FORMAT:
+            raise ValueError('it has no "format" number')
+        results = _parse(Results, document, "")
+        for row in results.rows:
+            _check_row(row, results)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not a photofinish result file ({error}); "
+            "give a JSON file that `photofinish run` wrote"
+        ) from error
+    return results
+
+
+def _check_row(row: Row, results: Results) -> None:
+    if row.machine not in results.machines:
+        raise ValueError(f"row {row.id} names the unknown machine {row.machine}")
+    positive = [row.batch_size]
+    positive += [row.latency_ms.median] if row.latency_ms else []
+    positive += [row.speedup.value, row.speedup.low, row.speedup.high] if row.speedup else []
+    if min(positive) <= 0:
+        raise ValueError(f"row {row.id} has a batch size, latency or speed-up of zero or less")
+
+
+_hints = functools.cache(typing.get_type_hints)
+
+
+def _parse(kind: Any, value: Any, where: str) -> Any:
+    """Builds `kind` from JSON. Fields that this version does not know are passed over."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return value
+    if origin is types.UnionType:
+        return None if value is None else _parse(arguments[0], value, where)
+    if origin is Literal and value in arguments:
+        return value
+    if origin is list and isinstance(value, list):
+        return [_parse(arguments[0], item, where) for item in value]
+    if origin is dict and isinstance(value, dict):
+        return {key: _parse(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        known = {key: hint for key, hint in _hints(kind).items() if key in value}
+        fields = {key: _parse(hint, value[key], f"{where}.{key}") for key, hint in known.items()}
+        try:
+            return kind(**fields)
+        except TypeError as error:
+            raise ValueError(f"{where[1:] or 'it'} lacks {str(error).split(': ')[-1]}") from error
+    if kind is float and type(value) in (int, float) and math.isfinite(value):
+        return value
+    if kind is not float and type(value) is kind:
+        return value
+    raise ValueError(f"{where[1:]} cannot be {str(value)[:40]!r}")
