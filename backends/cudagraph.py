@@ -1,0 +1,22 @@
+"""Eager kernels replayed from a CUDA graph, which takes away the cost of launching them."""
+
+from pathlib import Path
+
+from photofinish import Backend, Loaded, Target, Variant, register_backend
+
+from ._cuda import capture
+from ._modules import build_tuned, load_module
+
+VARIANTS = (
+    Variant(name="cudagraph-fp16", precision="fp16", devices=("cuda",), default_on=("cuda",)),
+    Variant(name="cudagraph-bf16", precision="bf16", devices=("cuda",)),
+)
+
+
+def load(artifact: Path, target: Target) -> Loaded:
+    tuned, facts = load_module(artifact, target)
+    graph = capture(tuned.module, tuned.buffers_for(target.example))
+    return Loaded(function=graph, ran=facts | {"cuda_graph": True})
+
+
+register_backend(Backend(variants=VARIANTS, build=build_tuned, load=load))

@@ -1,0 +1,30 @@
+"""Eager PyTorch. FP32 is the baseline, so it is the model as given, with PyTorch's defaults."""
+
+from pathlib import Path
+
+from photofinish import Backend, Build, Loaded, Target, Variant, register_backend
+
+from ._cuda import autotune
+from ._modules import build_tuned, by_name, load_module, save_module
+
+VARIANTS = (
+    Variant(name="eager-fp32", precision="fp32", default_on=("cpu", "cuda")),
+    Variant(name="eager-fp16", precision="fp16", default_on=("cuda",), options={"tuned": True}),
+    Variant(name="eager-bf16", precision="bf16", options={"tuned": True}),
+)
+
+
+def build(build: Build, target: Target) -> Path:
+    if target.variant.options.get("tuned"):
+        return build_tuned(build, target)
+    return build.cached("module", lambda folder: save_module(folder, build.module(), {}))
+
+
+def load(artifact: Path, target: Target) -> Loaded:
+    module, facts = load_module(artifact, target)
+    if target.variant.options.get("tuned") and target.device.type == "cuda":
+        autotune(module, list(target.example.values()))
+    return Loaded(function=by_name(module.forward, target), ran=facts)
+
+
+register_backend(Backend(variants=VARIANTS, build=build, load=load))

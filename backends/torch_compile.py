@@ -1,0 +1,75 @@
+"""torch.compile with frozen weights and static shapes; on a GPU, replayed from a CUDA graph."""
+
+import importlib.util
+import os
+import shutil
+import sysconfig
+from pathlib import Path
+
+import torch
+import torch._inductor.compile_fx
+from torch._dynamo.utils import counters
+from torch._inductor import config
+
+from photofinish import Backend, Build, Loaded, Target, Unavailable, Variant, register_backend
+from photofinish.interfaces import Function
+
+from ._cuda import capture
+from ._modules import build_tuned, by_name, load_module
+
+VARIANTS = (
+    Variant(name="compile-fp32", precision="fp32"),
+    Variant(name="compile-fp16", precision="fp16", default_on=("cuda",)),
+    Variant(name="compile-bf16", precision="bf16"),
+)
+
+
+def unavailable(variant: Variant, device: str) -> str | None:
+    if device == "cuda" and not importlib.util.find_spec("triton"):
+        return "torch.compile needs Triton on a GPU; run `pip install triton`"
+    # Inductor writes C++ for a CPU; Triton builds a small launcher in C.
+    variable, usual = ("CC", ("gcc", "clang")) if device == "cuda" else ("CXX", config.cpp.cxx)
+    compilers = [os.environ[variable]] if variable in os.environ else filter(None, usual)
+    if not any(shutil.which(compiler) for compiler in compilers):
+        return f"torch.compile needs a C++ compiler; install g++, or point {variable} at one"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "torch.compile needs Python's headers; install them (python3-dev on Debian)"
+    return None
+
+
+def build(build: Build, target: Target) -> Path:
+    """Compiled code lives in Inductor's own cache, which compiling once fills."""
+    tuned = build_tuned(build, target)
+    fill = torch.inference_mode()(lambda folder: _compile(tuned, target))
+    build.cached("compiled", fill, of=tuned.name, on=target.device, at=target.batch_size)
+    return tuned
+
+
+def load(artifact: Path, target: Target) -> Loaded:
+    # A pool of compiler processes would still be starting up while the row is timed.
+    config.compile_threads = 1
+    return _compile(artifact, target)
+
+
+def _compile(artifact: Path, target: Target) -> Loaded:
+    config.freezing = True
+    config.freezing_discard_parameters = True
+    tuned, facts = load_module(artifact, target)
+    on_gpu = target.device.type == "cuda"
+    function: Function
+    if on_gpu:
+        compiled = torch.compile(tuned.module, dynamic=False)
+        function = capture(compiled, tuned.buffers_for(target.example))
+    else:
+        function = by_name(torch.compile(tuned, dynamic=False), target)
+        function({name: tensor.clone() for name, tensor in target.example.items()})
+    if not (graphs := counters["stats"]["unique_graphs"]):
+        raise Unavailable("torch.compile captured no graph of this model, so it would run eagerly")
+    if any("recompile_limit" in reason for reason in counters["unimplemented"]):
+        raise Unavailable("torch.compile hit its recompile limit, so part would run eagerly")
+    breaks = sum(counters["graph_break"].values())
+    ran = {"frozen": True, "graphs": graphs, "graph_breaks": breaks, "cuda_graph": on_gpu}
+    return Loaded(function=function, ran=facts | ran)
+
+
+register_backend(Backend(variants=VARIANTS, build=build, load=load, unavailable=unavailable))

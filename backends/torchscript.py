@@ -1,0 +1,39 @@
+"""TorchScript: traced at the row's batch size and on its device, then frozen."""
+
+from pathlib import Path
+
+import torch
+
+from photofinish import Backend, Build, Loaded, Target, Variant, register_backend
+
+from ._artifacts import read_facts, write_facts
+from ._cuda import autotune
+from ._modules import build_tuned, by_name, load_module
+
+VARIANTS = (
+    Variant(name="torchscript-fp32", precision="fp32", default_on=("cpu",)),
+    Variant(name="torchscript-fp16", precision="fp16", default_on=("cuda",)),
+)
+
+
+def build(build: Build, target: Target) -> Path:
+    tuned = build_tuned(build, target)
+
+    def make(folder: Path) -> None:
+        module, facts = load_module(tuned, target)
+        # The row's own check covers every example; the tracer's would run this one twice more.
+        traced = torch.jit.trace(module, tuple(target.example.values()), check_trace=False)
+        torch.jit.save(torch.jit.freeze(traced), folder / "model.pt")
+        write_facts(folder, facts | {"frozen": True})
+
+    return build.cached("torchscript", make, of=tuned.name, on=target.device, at=target.batch_size)
+
+
+def load(artifact: Path, target: Target) -> Loaded:
+    module = torch.jit.load(artifact / "model.pt")
+    if target.device.type == "cuda":
+        autotune(module, list(target.example.values()))
+    return Loaded(function=by_name(module.forward, target), ran=read_facts(artifact))
+
+
+register_backend(Backend(variants=VARIANTS, build=build, load=load))
