@@ -73,8 +73,10 @@ def by_name(forward: Callable[..., Sequence[torch.Tensor]], target: Target) -> F
 def tf32_facts(target: Target) -> dict[str, Any]:
     if target.device.type != "cuda" or target.variant.precision != "fp32":
         return {"tf32": False} if target.variant.precision == "fp32" else {}
-    uses = {"convolutions": torch.backends.cudnn, "matmuls": torch.backends.cuda.matmul}
-    allowed = {f"tf32_{name}": bool(flags.allow_tf32) for name, flags in uses.items()}
+    allowed = {
+        "tf32_convolutions": bool(torch.backends.cudnn.allow_tf32),
+        "tf32_matmuls": bool(torch.backends.cuda.matmul.allow_tf32),
+    }
     return {"tf32": any(allowed.values()), **allowed}
 
 

@@ -72,7 +72,7 @@ def _replace_conv1d(module: nn.Module) -> None:
     """GPT-2's `Conv1D` is a linear layer with transposed weights, which PyTorch passes over."""
     for name, layer in list(module.named_modules()):
         if isinstance(layer, Conv1D):
-            linear = nn.Linear(*layer.weight.shape, device="meta")
+            linear = nn.Linear(len(layer.weight), len(layer.bias), device="meta")
             linear.weight, linear.bias = nn.Parameter(layer.weight.T.contiguous()), layer.bias
             module.set_submodule(name, linear)
 

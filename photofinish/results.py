@@ -152,7 +152,7 @@ def read_results(path: Path) -> Results:
 def _check_row(row: Row, results: Results) -> None:
     if row.machine not in results.machines:
         raise ValueError(f"row {row.id} names the unknown machine {row.machine}")
-    positive = [row.batch_size]
+    positive: list[float] = [row.batch_size]
     positive += [row.latency_ms.median] if row.latency_ms else []
     positive += [row.speedup.value, row.speedup.low, row.speedup.high] if row.speedup else []
     if min(positive) <= 0:

@@ -61,7 +61,7 @@ def stratified_order(labels: Sequence[Hashable]) -> list[int]:
     members = defaultdict(list)
     for index, label in enumerate(labels):
         members[label].append(index)
-    places = {}
+    places: dict[int, float] = {}
     for indices in members.values():
         rng.shuffle(indices)
         offset = rng.random()

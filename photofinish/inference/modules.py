@@ -69,7 +69,7 @@ def weights_hash(module: nn.Module) -> str:
     hasher = hashlib.sha256()
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         hasher.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
-        hasher.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy())
+        hasher.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
     return hasher.hexdigest()[:16]
 
 
