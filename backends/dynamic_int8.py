@@ -37,6 +37,10 @@ def build(build: Build, target: Target) -> Path:
     def make(folder: Path) -> None:
         module = build.module()
         _replace_conv1d(module)
+        for name, model in module.named_children():
+            # Its input comes by name, and the quantized layer has another name for it.
+            if isinstance(model, nn.Linear):
+                module.set_submodule(name, nn.Sequential(model))
         weights = _weights(module)
         quantization.quantize_dynamic(module, SETTINGS, inplace=True)
         converted = [each for each in module.modules() if each._get_name().startswith("DynamicQ")]

@@ -64,7 +64,8 @@ def load(artifact: Path, target: Target) -> Loaded:
     facts = read_facts(artifact)
     model = artifact.with_name(facts.pop("graph")) / MODEL_FILE
     session = open_session(model, target, _options(target, target.batch_size))
-    return Loaded(function=BoundSession(session, target), ran=facts | {"io_binding": True})
+    ran = {"io_binding": True, "threads": session.get_session_options().intra_op_num_threads}
+    return Loaded(function=BoundSession(session, target), ran=facts | ran)
 
 
 def open_session(model: Path, target: Target, options: ort.SessionOptions) -> ort.InferenceSession:

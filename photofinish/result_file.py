@@ -15,6 +15,8 @@ from photofinish.errors import InputError
 from photofinish.folders import results_folder
 from photofinish.results import Final, Limits, Machine, Results, Row, read_results
 
+MACHINE_ID = "m1"
+
 
 class ResultFile:
     def __init__(self, path: Path, start: Results) -> None:
@@ -32,9 +34,9 @@ class ResultFile:
             self._start, limits=self.limits, finals=self.finals, rows=list(self.rows.values())
         )
 
-    def machine_id(self, machine: Machine) -> str:
-        """The machine's key in this file. A file holds the rows of one machine."""
-        known = self._start.machines.setdefault("m1", machine)
+    def set_machine(self, machine: Machine) -> None:
+        """A run adds rows only to a file of its own machine."""
+        known = self._start.machines.setdefault(MACHINE_ID, machine)
         if known != machine:
             old, new = (vars(each) | each.versions for each in (known, machine))
             key = next(k for k in old | new if k != "versions" and old.get(k) != new.get(k))
@@ -42,7 +44,6 @@ class ResultFile:
                 f"{self.path} was measured with {key} {old.get(key)}, and this run has "
                 f"{new.get(key)}; leave out --resume and write to another file"
             )
-        return "m1"
 
     def add_row(self, row: Row) -> None:
         self._lines[row.id] = _encode(row)

@@ -9,12 +9,13 @@ from photofinish.inference.quality import judge
 from photofinish.inference.request import BASELINE, Cell, Entrant, Prepared, Request
 from photofinish.measure.jobs import Job
 from photofinish.processes.worker import Call
+from photofinish.result_file import MACHINE_ID
 from photofinish.results import Row
 
 SCENARIO = "inference"
 
 
-def plan(prepared: Prepared, request: Request, machine_id: str, threads: int) -> list[Job]:
+def plan(prepared: Prepared, request: Request, threads: int) -> list[Job]:
     """Device by device and from the smallest batch up, each baseline before its variants."""
     params = {"threads": threads, "include_transfers": request.include_transfers, **prepared.params}
 
@@ -23,7 +24,7 @@ def plan(prepared: Prepared, request: Request, machine_id: str, threads: int) ->
         row = Row(
             id=digest(place, entrant.variant, params),
             baseline_id=digest(place, BASELINE, params),
-            machine=machine_id,
+            machine=MACHINE_ID,
             params=params,
             scenario=SCENARIO,
             model=prepared.name,

@@ -25,7 +25,7 @@ def prepare(
 ) -> Prepared:
     torch.set_num_threads(machine.cores or 1)
     imported_before = set(sys.modules)
-    model = _build(name, request)
+    model = build_model(name, request)
     code = modules.code_hash(model.module, set(sys.modules) - imported_before)
     entrants = _entrants(model, request.backends, devices)
     calibrate = any(each.calibrated and not each.unavailable for each in entrants)
@@ -77,7 +77,7 @@ def prepare(
     )
 
 
-def _build(name: str, request: Request) -> Model:
+def build_model(name: str, request: Request) -> Model:
     torch.manual_seed(0)
     asked = ModelRequest(
         name=name, random_weights=request.random_weights, input_shape=request.input_shape

@@ -22,6 +22,7 @@ FINISHED = ("ok", "wrong")
 @dataclass(frozen=True, kw_only=True)
 class Effort:
     least_rounds: int = 5
+    row_budget_ms: float = 3000.0
     final_pairs: int = 5
     timeout_s: float = 600.0
 
@@ -82,7 +83,7 @@ class Heat:
     def _measure_baseline(self) -> Row:
         job = self._baseline
         self._partner, built, scored = self._enter(job)
-        (samples,) = rounds.take_turns([self._partner], self._effort.least_rounds)
+        (samples,) = self._take_turns([self._partner])
         row = _row(job, built, scored, scored.outputs, samples, Speedup(value=1, low=1, high=1))
         if row.status == "ok":
             self.reference = scored.outputs
@@ -112,13 +113,16 @@ class Heat:
         runner, built, scored = self._enter(job)
         with runner.worker:
             runners = [self._partner, runner] if self._partner else [runner]
-            *partner, samples = rounds.take_turns(runners, self._effort.least_rounds)
+            *partner, samples = self._take_turns(runners)
         speedup = None
         if partner:
             speedup = stats.paired_speedup(partner[0], samples)
         elif baseline.status == "ok" and baseline.latency_ms:
             speedup = stats.unpaired_speedup(baseline.latency_ms.rounds, samples)
         return _row(job, built, scored, self.reference, samples, speedup)
+
+    def _take_turns(self, runners: Sequence[rounds.Runner]) -> list[list[list[float]]]:
+        return rounds.take_turns(runners, self._effort.least_rounds, self._effort.row_budget_ms)
 
     def _enter(self, job: Job) -> tuple[rounds.Runner, Built, Scored]:
         timeout_s = self._effort.timeout_s

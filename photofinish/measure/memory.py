@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import sys
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ import torch
 from photofinish.results import Memory
 
 MB = 2**20
+LIBRARY = re.compile(r"\.so(\.[\d.]+)?$")
 
 
 class CpuMeter:
@@ -93,7 +95,8 @@ def _status_bytes(field: str) -> int | None:
 
 def _library_bytes() -> int:
     maps = psutil.Process().memory_maps()
-    return sum(each.rss for each in maps if re.search(r"\.so(\.[\d.]+)?$", each.path))
+    python = os.path.realpath(sys.executable)
+    return sum(each.rss for each in maps if LIBRARY.search(each.path) or each.path == python)
 
 
 def _mb(size_bytes: int) -> float | None:

@@ -15,7 +15,6 @@ TURN_MS = 100.0
 AFTER_SWITCH_MS = 20.0
 MOST_CALLS_PER_TURN = 100
 MOST_ROUNDS = 20
-ROW_BUDGET_MS = 3000.0
 PAIR_BUDGET_MS = 1500.0
 
 
@@ -48,7 +47,7 @@ def warm(worker: Worker) -> Runner:
 
 
 def take_turns(
-    runners: Sequence[Runner], least_rounds: int, budget_ms: float = ROW_BUDGET_MS
+    runners: Sequence[Runner], least_rounds: int, budget_ms: float = 0
 ) -> list[list[list[float]]]:
     """Each runner's rounds of samples, in the order AB, BA, AB, ...
 

@@ -1,0 +1,48 @@
+"""What the benchmarks share: real jobs and rows, and a table that sets the exit status."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from tabulate import tabulate
+
+from photofinish import cache
+from photofinish.inference.request import Request
+from photofinish.inference.run import check, jobs_for, run
+from photofinish.measure.heats import Effort
+from photofinish.measure.jobs import Job
+from photofinish.processes.worker import ForkServer
+from photofinish.result_file import open_result_file
+from photofinish.results import Results
+
+
+def device_parser(about: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    return parser
+
+
+@contextlib.contextmanager
+def planned(server: ForkServer, request: Request) -> Iterator[list[Job]]:
+    (name,), devices, machine = check(request, server)
+    with cache.scratch() as folder:
+        yield jobs_for(name, request, devices, machine, server, folder)[0]
+
+
+def measured(server: ForkServer, request: Request, out: Path | None = None) -> Results:
+    with (
+        cache.scratch() as folder,
+        open_result_file(out or folder / "rows.json", overwrite=True) as file,
+    ):
+        list(run(request, Effort(), server, file))
+        return file.results
+
+
+def finish(headers: Sequence[str], lines: Sequence[Sequence[object]]) -> NoReturn:
+    """The last cell of each line says whether it met its target."""
+    shown = [[*line[:-1], "met" if line[-1] else "MISSED"] for line in lines]
+    print(tabulate(shown, [*headers, "target"], "pipe", disable_numparse=True))
+    sys.exit(0 if all(line[-1] for line in lines) else 1)

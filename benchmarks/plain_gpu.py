@@ -1,0 +1,78 @@
+"""A plain hand-tuned GPU script. Only the model and the inputs come from photofinish."""
+
+import itertools
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+
+import torch
+
+from photofinish.datasets import samples
+from photofinish.inference.prepare import build_model
+from photofinish.inference.request import Request
+
+Batch = dict[str, torch.Tensor]
+
+
+def model_and_inputs(
+    name: str, batch_size: int, device: str
+) -> tuple[torch.nn.Module, list[Batch]]:
+    model = build_model(name, Request(models=(name,), random_weights=True))
+    items = itertools.cycle(samples.examples(model.task, 128, seed=0).items)
+    batches = [model.preprocess(list(itertools.islice(items, batch_size))) for _ in range(4)]
+    return model.module.to(device), [{k: v.to(device) for k, v in b.items()} for b in batches]
+
+
+def measure(name: str, batch_size: int, way: str) -> list[float]:
+    """The median of each round in ms. `way` is `eager`, `graph` or `compile`."""
+    module, batches = model_and_inputs(name, batch_size, "cuda")
+    with tempfile.TemporaryDirectory() as own_cache, torch.inference_mode():
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = own_cache
+        if way == "eager":
+            return _rounds(lambda batch: module(**batch), batches)
+        torch.backends.cudnn.benchmark = True
+        module = module.half().to(memory_format=torch.channels_last)
+        if way == "compile":
+            torch._inductor.config.freezing = True
+            module = torch.compile(module, dynamic=False)
+        return _rounds(_graphed(module, batches[0]), batches)
+
+
+def _graphed(module: Callable[..., object], example: Batch) -> Callable[[Batch], object]:
+    static = {
+        name: each.half().to(memory_format=torch.channels_last) if each.dim() == 4 else each.clone()
+        for name, each in example.items()
+    }
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            module(**static)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = module(**static)
+
+    def replay(batch: Batch) -> object:
+        for name, each in batch.items():
+            static[name].copy_(each)
+        graph.replay()
+        return output
+
+    return replay
+
+
+def _rounds(call: Callable[[Batch], object], batches: list[Batch]) -> list[float]:
+    """Eleven rounds of 0.1 s, of which the first two warm up."""
+    rotation = itertools.cycle(batches)
+    medians = []
+    for _ in range(11):
+        times_ms: list[float] = []
+        while sum(times_ms) < 100:
+            batch = next(rotation)
+            start = time.perf_counter()
+            call(batch)
+            torch.cuda.synchronize()
+            times_ms.append((time.perf_counter() - start) * 1e3)
+        medians.append(statistics.median(times_ms))
+    return medians[2:]

@@ -1,0 +1,100 @@
+import itertools
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from photofinish.inference.request import Request
+from photofinish.inference.run import run
+from photofinish.measure.heats import Effort
+from photofinish.processes.worker import ENVIRONMENT, ForkServer
+from photofinish.result_file import open_result_file
+from photofinish.results import read_results
+
+os.environ.update({k: v for k, v in ENVIRONMENT.items() if "TELEMETRY" in k})
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+ROOT = Path(__file__).parents[1]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def environment(tmp_path_factory):
+    """An empty cache and home, and plug-ins installed as a user's would be: by entry point."""
+    site = tmp_path_factory.mktemp("site")
+    examples = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/extending.md").read_text())
+    for name, code in zip(("example_backend", "example_model"), examples, strict=True):
+        (site / f"{name}.py").write_text(code)
+    (info := site / "test_plugins-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: test-plugins\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(
+        "[photofinish.backends]\nfaulty = faulty_backends\nexample = example_backend\n"
+        "[photofinish.models]\nexample = example_model\n"
+    )
+    paths = [site, ROOT / "tests/plugins", ROOT, os.environ.get("PYTHONPATH")]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PHOTOFINISH_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PHOTOFINISH_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("PYTHONPATH", os.pathsep.join(map(str, filter(None, paths))))
+        patch.delenv("PRETRAINED_MODEL_NAME", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def server(environment):
+    with ForkServer() as server:
+        yield server
+
+
+@pytest.fixture
+def measure(server, tmp_path):
+    """A real run with few rounds. A model named `:function` is one of `own_models.py`."""
+    files = (tmp_path / f"results-{index}.json" for index in itertools.count())
+
+    def measure(model, *backends, out=None, timeout_s=300, final_pairs=0, via=server, **options):
+        if model.startswith(":"):
+            model = f"{ROOT / 'tests/plugins/own_models.py'}{model}"
+        options = {"batch_sizes": (4,), "devices": ("cpu",), "examples": 16} | options
+        request = Request(models=(model,), backends=backends or None, **options)
+        effort = Effort(
+            least_rounds=2, row_budget_ms=0, final_pairs=final_pairs, timeout_s=timeout_s
+        )
+        with open_result_file(out or next(files), resume=True) as file:
+            list(run(request, effort, via, file))
+        return read_results(file.path)
+
+    return measure
+
+
+@pytest.fixture
+def start_cli():
+    started = []
+
+    def start(*arguments):
+        command = [sys.executable, "-m", "photofinish", *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started.append(subprocess.Popen(command, text=True, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture
+def shared_data():
+    folder = ROOT.parent / "shared/data"
+    if not folder.is_dir():
+        pytest.skip("the shared test data is not beside this checkout")
+    return folder

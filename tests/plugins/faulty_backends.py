@@ -1,0 +1,54 @@
+"""Backends that run the real module and then go wrong, each in its own way."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from photofinish.backends import eager
+
+from photofinish import Backend, Loaded, Variant, register_backend
+
+
+def siblings():
+    return [each for each in psutil.Process().parent().children() if each.pid != os.getpid()]
+
+
+def crowded():
+    if siblings():
+        torch.empty(2**60, dtype=torch.uint8)
+
+
+FAULTS = {
+    "segfault": lambda: os.kill(os.getpid(), signal.SIGSEGV),
+    "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "exits": lambda: os._exit(3),
+    "hangs": lambda: time.sleep(3600),
+    "oom": lambda: torch.empty(2**60, dtype=torch.uint8),
+    "raises": lambda: int("first line\nsecond line"),
+    "crowded": crowded,
+    "slow": lambda: time.sleep(0.3),
+}
+
+
+def load(artifact: Path, target):
+    real = eager.load(artifact, target).function
+    fault = FAULTS.get(target.variant.name.removeprefix("faulty-"))
+    ran = {"threads": torch.get_num_threads(), "others": [each.status() for each in siblings()]}
+    # The best that a constant can do: the mean of real outputs.
+    mean = [each.mean(0, keepdim=True).expand_as(each) for each in real(target.example)]
+
+    def function(inputs):
+        if fault and target.batch_size != 2:
+            fault()
+        return mean if target.variant.name == "faulty-constant" else real(inputs)
+
+    return Loaded(function=function, ran=ran)
+
+
+VARIANTS = [Variant(name=f"faulty-{name}", precision="fp32") for name in [*FAULTS, "none"]]
+# INT8 has the widest limit on the output error.
+VARIANTS.append(Variant(name="faulty-constant", precision="int8"))
+register_backend(Backend(variants=VARIANTS, build=eager.build, load=load))

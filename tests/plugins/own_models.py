@@ -1,0 +1,179 @@
+"""Small real models, each with a trait that trips benchmarks up."""
+
+import dataclasses
+
+import torch
+from torch import nn
+from transformers import BertConfig, BertForSequenceClassification, GPT2Config, GPT2Model
+
+from photofinish import Examples, Model
+
+
+def vectors(module, count=16, shape=(8,), name="x"):
+    generator = torch.Generator().manual_seed(1)
+    items = list(torch.randn(2 * count, *shape, generator=generator))
+    labels = torch.randint(2, (count,), generator=generator).tolist()
+    return Model(
+        module=module,
+        task="tensor",
+        preprocess=lambda chosen: {name: torch.stack(chosen)},
+        examples=Examples(name="vectors", items=items[:count], labels=labels),
+        calibration=Examples(name="other vectors", items=items[count:]),
+    )
+
+
+def tokenize(texts):
+    """In a tokenizer's order, which is not that of BERT's `forward`."""
+    ids = torch.zeros(len(texts), 12, dtype=torch.int64)
+    for row, text in zip(ids, texts, strict=True):
+        words = [1 + sum(word.encode()) % 49 for word in text.split()][:12]
+        row[: len(words)] = torch.tensor(words)
+    return {"input_ids": ids, "token_type_ids": ids * 0, "attention_mask": (ids > 0).long()}
+
+
+def linear():
+    return vectors(nn.Linear(8, 3), name="input")
+
+
+def tiny_bert():
+    config = BertConfig(
+        vocab_size=50,
+        hidden_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=64,
+        initializer_range=0.2,
+        num_labels=4,
+    )
+    return Model(module=BertForSequenceClassification(config), task="text", preprocess=tokenize)
+
+
+def tiny_gpt2():
+    config = GPT2Config(vocab_size=50, n_embd=32, n_layer=1, n_head=2, use_cache=False)
+    return Model(module=GPT2Model(config), task="text", preprocess=tokenize)
+
+
+class BranchesOnMask(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(50, 4)
+
+    def forward(self, input_ids, attention_mask, token_type_ids):
+        states = self.embedding(input_ids)
+        if attention_mask.all():
+            return states.mean(1)
+        return (states * attention_mask[..., None]).sum(1) / attention_mask.sum(1, keepdim=True)
+
+
+def branches_on_mask():
+    """None of its examples is padded."""
+    texts = [" ".join(f"w{row * word}" for word in range(20)) for row in range(1, 17)]
+    examples = Examples(name="long texts", items=texts)
+    return Model(module=BranchesOnMask(), task="text", preprocess=tokenize, examples=examples)
+
+
+class Wrapped(nn.Module):
+    def __init__(self, wrap):
+        super().__init__()
+        self.linear = nn.Linear(8, 3)
+        self.wrap = wrap
+
+    def forward(self, x):
+        return self.wrap(self.linear(x))
+
+
+@dataclasses.dataclass
+class Answer:
+    hidden: torch.Tensor
+    logits: torch.Tensor
+    nothing: None = None
+
+
+def overflows_fp16():
+    return vectors(Wrapped(lambda y: (y * 1e3 * 1e3).log_softmax(1)))
+
+
+def returns_dict():
+    return vectors(Wrapped(lambda y: {"hidden": -y, "logits": y}))
+
+
+def returns_dataclass():
+    return vectors(Wrapped(lambda y: Answer(hidden=-y, logits=y)))
+
+
+def returns_tensor():
+    return vectors(Wrapped(lambda y: y))
+
+
+def fixed_shape():
+    """Its batch size becomes a constant in any trace."""
+    return vectors(Wrapped(lambda y: torch.stack([y[i] * 2 for i in range(len(y))])), count=70)
+
+
+def outlier_among_batch_mates():
+    model = vectors(nn.Linear(8, 3), count=64, name="input")
+    model.examples.items[0].mul_(30)
+    return model
+
+
+def convolutions_only():
+    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    return vectors(module, shape=(3, 8, 8), name="input")
+
+
+def saturating_convolution():
+    """Its weights all quantize to 127, and its inputs to around 128."""
+    conv = nn.Conv2d(16, 8, 3, bias=False)
+    nn.init.constant_(conv.weight, 0.1)
+    return vectors(nn.Sequential(conv, nn.Flatten()), shape=(16, 8, 8), name="input")
+
+
+class ReusesAndViews(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 3)
+        self.norm = nn.BatchNorm2d(4)
+        self.norm.running_mean.fill_(3)
+
+    def forward(self, x):
+        y = self.conv(x)
+        return (self.norm(y) + y).view(len(x), -1)
+
+
+def reuses_and_views():
+    return vectors(ReusesAndViews(), shape=(3, 8, 8))
+
+
+class Temporary(nn.Module):
+    def forward(self, x):
+        return x * torch.ones(2**24, dtype=torch.float32, device=x.device)[:1].to(x.dtype)
+
+
+def temporary_of_64_mb():
+    return vectors(Temporary())
+
+
+def weights_of_64_mb():
+    def indices(chosen):
+        return {"input": (torch.stack(chosen)[:, 0].abs() * 99).long()}
+
+    return dataclasses.replace(linear(), module=nn.Embedding(2**21, 8), preprocess=indices)
+
+
+def data_of_128_mb():
+    module = nn.Sequential(nn.AdaptiveAvgPool1d(2), nn.Flatten())
+    return vectors(module, count=128, shape=(1, 2**18), name="input")
+
+
+class BusyOnGpu(nn.Module):
+    def forward(self, x):
+        torch.cuda._sleep(20_000_000)
+        return x + 1
+
+
+def busy_on_gpu():
+    return vectors(BusyOnGpu())
+
+
+def broken():
+    return vectors(nn.Linear(9, 3), name="input")

@@ -1,0 +1,191 @@
+import dataclasses
+
+import onnxruntime
+import pytest
+import torch
+from photofinish.backends import onnx_runtime, torch_compile
+from photofinish.models import transformers_classifiers  # noqa: F401
+from transformers import ViTConfig, ViTModel
+
+from photofinish import Target, Unavailable
+
+
+def states(results):
+    return {(row.backend, row.batch_size): (row.status, row.reason) for row in results.rows}
+
+
+def assert_all_ok(results):
+    assert set(states(results).values()) == {("ok", None)}, states(results)
+
+
+def test_cpu_variants_keep_the_f1_of_digits(measure):
+    names = "eager-*", "torchscript-*", "dynamic-int8", "onnx-fp32", "onnx-int8", "compile-fp32"
+    results = measure("digits", *names, batch_sizes=(16,), examples=None)
+    assert_all_ok(results)
+    rows = {row.backend: row for row in results.rows}
+    assert len(rows) == 9
+    for row in rows.values():
+        assert row.quality.examples == 500
+        assert row.quality.f1 > 0.97
+        assert row.throughput == pytest.approx(16e3 / row.latency_ms.median, rel=1e-3)
+    assert rows["eager-fp16"].ran["folded_batch_norms"] == 3
+    assert rows["eager-fp16"].quality.output_error > 10 * rows["onnx-fp32"].quality.output_error
+    assert rows["onnx-int8"].ran["quantized_ops"] == 3
+    assert rows["onnx-int8"].ran["provider"] == "CPUExecutionProvider"
+    assert rows["compile-fp32"].ran["graphs"] == 1
+
+
+def test_defaults_leave_out_what_is_unlikely_to_win(measure):
+    usual = {"eager-fp32", "torchscript-fp32", "onnx-fp32", "onnx-int8"}
+    assert {row.backend for row in measure("digits").rows} == usual
+    assert {row.backend for row in measure(":linear").rows} == usual | {"dynamic-int8"}
+
+
+def test_a_gpu_that_is_not_there_gives_unavailable_rows(measure):
+    """Trap 1."""
+    results = measure(":linear", "onnx-fp32", "cudagraph-fp16", devices=("cuda:63",))
+    assert [row.status for row in results.rows] == ["unavailable"] * 3
+    assert all("GPU" in row.reason or "CUDA" in row.reason for row in results.rows)
+    assert all(row.latency_ms is None for row in results.rows)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_onnx_runtime_may_not_answer_a_request_for_cuda_with_a_cpu_session(tmp_path):
+    """Trap 1, where PyTorch has a GPU and ONNX Runtime cannot use it."""
+    torch.onnx.export(torch.nn.ReLU(), (torch.ones(1),), tmp_path / "m.onnx", dynamo=False)
+    target = Target(
+        variant=onnx_runtime.VARIANTS[0],
+        device=torch.device("cuda:63"),
+        batch_size=1,
+        threads=1,
+        example={},
+    )
+    with pytest.raises(Unavailable, match="would run on the CPU"):
+        onnx_runtime.open_session(tmp_path / "m.onnx", target, onnxruntime.SessionOptions())
+
+
+def test_onnx_fp16_is_never_fp32_kernels_under_that_name(measure):
+    row = measure("digits", "onnx-fp16").rows[1]
+    if row.status == "ok":
+        assert row.ran["products"]["fp16"] > 0
+    else:
+        assert row.status == "unavailable"
+        assert "in FP16" in row.reason
+
+
+def test_a_trace_that_only_suits_full_masks_is_wrong(measure):
+    """Trap 2."""
+    baseline, traced = measure(":branches_on_mask", "torchscript-fp32").rows
+    assert (baseline.status, traced.status) == ("ok", "wrong")
+    assert traced.quality.agreement == 1
+    assert traced.latency_ms.median > 0
+
+
+def test_named_inputs_reach_their_own_arguments(measure, monkeypatch, request):
+    """Trap 3."""
+    monkeypatch.syspath_prepend(request.path.parent / "plugins")
+    import own_models
+
+    from photofinish.inference.modules import Flat
+
+    module = own_models.tiny_bert().module.eval()
+    inputs = own_models.tokenize(["a short one", "and one that is a little longer"])
+    by_name = module(**inputs).logits
+    assert not torch.allclose(module(*inputs.values()).logits, by_name)
+    assert torch.equal(Flat(module, list(inputs))(*inputs.values())[0], by_name)
+    assert_all_ok(measure(":tiny_bert", "torchscript-fp32", "onnx-fp32", "onnx-int8"))
+
+
+def test_fp16_overflow_is_wrong_and_earns_no_accuracy(measure):
+    """Trap 4."""
+    row = measure(":overflows_fp16", "eager-fp16").rows[1]
+    assert row.status == "wrong"
+    assert "non-finite" in row.reason
+    assert row.quality.accuracy == 0
+
+
+def test_dynamic_int8_converts_gpt2_and_refuses_plain_convolutions(measure):
+    """Trap 5."""
+    gpt2 = measure(":tiny_gpt2", "dynamic-int8").rows[1]
+    assert (gpt2.status, gpt2.ran["quantized_ops"], gpt2.ran["quantized_share"]) == ("ok", 4, 1)
+    assert measure(":convolutions_only", "dynamic-int8").rows[1].status == "unavailable"
+    digits = measure("digits", "dynamic-int8").rows[1]
+    share = 2560 / (2560 + 9 * (16 + 16 * 32 + 32 * 64))
+    assert digits.ran["quantized_share"] == pytest.approx(share, abs=1e-4)
+
+
+def test_quality_is_scored_at_each_batch_size(measure):
+    """Trap 6."""
+    results = measure(
+        ":outlier_among_batch_mates", "dynamic-int8", batch_sizes=(1, 64), examples=64
+    )
+    alone, together = (row.quality.output_error for row in results.rows if not row.is_baseline)
+    assert together > 3 * alone
+
+
+def test_ten_batch_sizes_are_all_compiled(measure):
+    """Trap 7."""
+    results = measure(":linear", "compile-fp32", batch_sizes=tuple(range(1, 11)))
+    assert_all_ok(results)
+    assert [row.ran["graphs"] for row in results.rows if not row.is_baseline] == [1] * 10
+
+
+def test_without_a_compiler_compile_is_unavailable(monkeypatch):
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv("PATH", "")
+    assert "install g++" in torch_compile.unavailable(torch_compile.VARIANTS[0], "cpu")
+
+
+def test_a_fixed_shape_export_scores_every_example(measure):
+    """Trap 8."""
+    results = measure(
+        ":fixed_shape", "torchscript-fp32", "onnx-fp32", batch_sizes=(64,), examples=None
+    )
+    assert_all_ok(results)
+    assert results.rows[2].ran["fixed_batch_size"] == 64
+    assert {(row.quality.examples, row.quality.agreement) for row in results.rows} == {(70, 1)}
+
+
+@pytest.mark.parametrize("model", [":returns_dict", ":returns_dataclass"])
+def test_structured_outputs_run_and_their_logits_are_scored(measure, model):
+    """Trap 10."""
+    expected = measure(":returns_tensor", "eager-fp32").rows[0].quality
+    results = measure(model, "torchscript-fp32", "onnx-fp32")
+    assert_all_ok(results)
+    for row in results.rows:
+        assert dataclasses.replace(row.quality, output_error=0) == expected
+
+
+def test_an_lstm_exported_for_batch_1_also_runs_at_16(measure):
+    """Trap 22."""
+    results = measure("rnn", "onnx-fp32", batch_sizes=(1, 16))
+    assert_all_ok(results)
+    assert results.rows[-1].build_s >= results.rows[1].build_s > 0
+    assert results.rows[-1].build_cached
+    assert results.rows[-1].model == "lstm"
+
+
+def test_tracing_gives_attention_no_mask_that_it_was_not_given():
+    """Trap 23; `test_gpu.py` has it for a CUDA graph."""
+    config = ViTConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=32)
+    program = torch.export.export(ViTModel(config).eval(), (torch.ones(1, 3, 32, 32),))
+    (attention,) = (node for node in program.graph.nodes if "scaled_dot" in str(node.target))
+    assert attention.args[3:4] in ((), (None,))
+
+
+def test_static_int8_does_not_saturate(measure):
+    """Trap 26. Signed weights give an error above 1 here, on a CPU without VNNI."""
+    row = measure(":saturating_convolution", "onnx-int8").rows[1]
+    assert row.ran["quantized_ops"] == 1
+    assert row.quality.output_error < 0.1
+
+
+def test_rewrites_that_would_change_a_model_are_left_out(measure):
+    row = measure(":reuses_and_views", "torchscript-fp32").rows[1]
+    assert (row.status, row.ran["folded_batch_norms"], row.ran["channels_last"]) == ("ok", 0, False)
+
+
+def test_the_examples_in_the_docs_run(measure):
+    results = measure("wine", "exported-fp32", examples=None)
+    assert_all_ok(results)
+    assert results.rows[1].quality.f1 > 0.9

@@ -1,0 +1,104 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from photofinish import InputError, cache
+from photofinish.result_file import open_result_file
+
+OWN_MODEL = """
+import torch
+from helper import finish
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        return finish(super().forward(x) {operator} 1)
+
+def build():
+    return Net(8, 3)
+"""
+
+
+def write_model(folder, operator="+", finish="y"):
+    (folder / "models.py").write_text(OWN_MODEL.format(operator=operator))
+    (folder / "helper.py").write_text(f"def finish(y):\n    return {finish}\n")
+    return f"{folder / 'models.py'}:build"
+
+
+@pytest.mark.parametrize("model", ["digits", ":tiny_bert"])
+def test_a_second_run_builds_nothing(measure, model):
+    first, second = (measure(model, "torchscript-fp32", "onnx-int8") for _ in range(2))
+    assert [row.build_cached for row in second.rows] == [True] * 3
+    assert [row.build_s for row in second.rows] == [row.build_s for row in first.rows]
+
+
+@pytest.mark.parametrize("edit", [{"operator": "-"}, {"finish": "-y"}], ids=["forward", "helper"])
+def test_edited_code_is_built_again(measure, tmp_path, edit):
+    """Trap 25."""
+    before = measure(write_model(tmp_path), "onnx-fp32", input_shape=(8,)).rows[1]
+    after = measure(write_model(tmp_path, **edit), "onnx-fp32", input_shape=(8,)).rows[1]
+    assert after.params["weights"] == before.params["weights"]
+    assert (after.status, after.build_cached) == ("ok", False)
+
+
+def test_a_truncated_entry_is_made_again():
+    def make(folder):
+        (folder / "file").write_text("whole")
+
+    first = cache.entry("truncated", "key", make)
+    assert cache.entry("truncated", "key", make).reused
+    (first.folder / "file").write_text("who")
+    assert not cache.entry("truncated", "key", make).reused
+    assert (first.folder / "file").read_text() == "whole"
+
+
+def test_scratch_that_a_killed_run_left_is_removed_and_a_live_runs_is_not():
+    with cache.scratch() as live:
+        (leftover := live.with_name("leftover")).mkdir()
+        with cache.scratch():
+            assert (live.exists(), leftover.exists()) == (True, False)
+    assert not live.exists()
+
+
+def test_resume_measures_only_what_is_missing(measure, tmp_path):
+    out = tmp_path / "out.json"
+    first = measure("digits", "torchscript-fp32", out=out)
+    resumed = measure("digits", "torchscript-fp32", "onnx-fp32", out=out)
+    assert resumed.rows[:2] == first.rows
+    assert (resumed.rows[2].status, resumed.rows[2].speedup.paired) == ("ok", True)
+
+
+def test_resume_refuses_other_weights_data_or_hardware(measure, tmp_path):
+    out = tmp_path / "out.json"
+    measure("digits", "eager-fp32", out=out)
+    before = out.read_bytes()
+    with pytest.raises(InputError, match="weights"):
+        measure("digits", "eager-fp32", out=out, random_weights=True)
+    with pytest.raises(InputError, match="in data"):
+        measure("digits", "eager-fp32", out=out, examples=17)
+    assert out.read_bytes() == before
+    document = json.loads(before)
+    document["machines"]["m1"]["cpu"] = "Another CPU"
+    out.write_text(json.dumps(document))
+    with pytest.raises(InputError, match="Another CPU"):
+        measure("digits", "eager-fp32", out=out)
+
+
+def test_two_runs_cannot_share_a_file(tmp_path):
+    path = tmp_path / "out.json"
+    with open_result_file(path), pytest.raises(InputError, match="another run"):
+        open_result_file(path).__enter__()
+
+
+def test_a_save_that_fails_leaves_the_file_whole(measure, tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    out = tmp_path / "out.json"
+    (row,) = measure(":linear", "eager-fp32", out=out).rows
+    before = out.read_bytes()
+    monkeypatch.setattr("os.fsync", full)
+    with open_result_file(out, resume=True) as file, pytest.raises(OSError, match="No space"):
+        file.add_row(replace(row, id="another"))
+    assert out.read_bytes() == before
+    assert list(tmp_path.iterdir()) == [out]

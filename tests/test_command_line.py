@@ -1,0 +1,102 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from photofinish import catalog
+from photofinish.cli import main
+
+ROOT = Path(__file__).parents[1]
+
+
+def shell(command, folder, **variables):
+    done = subprocess.run(
+        command, shell=True, cwd=folder, env=os.environ | variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_the_script_runs_from_anywhere_and_its_next_commands_work(tmp_path):
+    if not (ROOT / ".venv/installed-from").exists():
+        pytest.skip("the script would install .venv first")
+    (folder := tmp_path / "my folder").mkdir()
+    done = shell(
+        f"bash '{ROOT}/run_benchmark.sh' --backends onnx-fp32 --device cpu --final-pairs 0",
+        folder,
+        MODEL_NAME="digits",
+        BATCH_SIZES="1, 8",
+        N_RUNS="21",
+        PHOTOFINISH_HOME=str(tmp_path / "my home"),
+    )
+    (path,) = (tmp_path / "my home/results").iterdir()
+    document = json.loads(path.read_text())
+    assert document["format"] == 1
+    assert [row["batch_size"] for row in document["rows"]] == [1, 1, 8, 8]
+    assert len(document["rows"][1]["speedup"]["round_ratios"]) == 22
+    assert "left for digits" in done.stderr
+    assert "digits on cpu, batch 8: " in done.stdout
+    assert f"Results: {path}" in done.stdout
+
+    commands = done.stdout.split("Next:\n")[1].splitlines()[:-1]
+    again, _, listing = (shell(command, folder).stdout for command in commands)
+    assert done.stdout.startswith(again)
+    assert path.with_suffix(".md").read_text() == again
+    assert "mobilenet" in listing
+    converter = f"'{sys.executable}' '{ROOT}/convert_results_json_to_markdown.py'"
+    assert shell(converter, folder, PHOTOFINISH_HOME=str(path.parents[1])).stdout == again
+
+
+def test_a_run_that_measures_nothing_exits_with_1(tmp_path, capsys):
+    assert main(["run", "digits", "--device=cuda:63", f"--out={tmp_path}/out.json"]) == 1
+    assert "no sound variant" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "--batch-sizes=0",
+        "--batch-sizes=1,x",
+        "--batch-sizes=,",
+        "--device=tpu",
+        "--examples=-1",
+        "--timeout=nan",
+        "--max-f1-drop=2",
+        "--final-pairs=1",
+    ],
+)
+def test_a_bad_option_exits_with_2(option, capsys):
+    with pytest.raises(SystemExit) as stopped:
+        main(["run", "digits", option])
+    assert stopped.value.code == 2
+    assert f"argument {option.split('=')[0]}" in capsys.readouterr().err
+
+
+def test_earlier_results_are_not_replaced_unasked(tmp_path, capsys):
+    (out := tmp_path / "out.json").write_text("earlier")
+    assert main(["run", "digits", "--out", str(out)]) == 2
+    assert "--overwrite" in capsys.readouterr().err
+    assert main(["run", "digits", "--out", str(out), "--resume"]) == 2
+    assert main(["run", "digits", "--out", str(out / "below.json")]) == 2
+    assert out.read_text() == "earlier"
+
+
+def test_a_report_without_a_file_says_what_to_do(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PHOTOFINISH_HOME", str(tmp_path))
+    assert main(["report"]) == 2
+    assert "run a benchmark first" in capsys.readouterr().err
+    assert main(["report", "missing.json"]) == 2
+    assert "missing.json" in capsys.readouterr().err
+
+
+def test_doctor_names_what_is_missing_and_the_cure(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    lines = [line.split(maxsplit=2) for line in catalog.diagnosis().splitlines()]
+    states = {line[0]: line[2] for line in lines if line[1:2] == ["cpu"]}
+    assert {name for name, state in states.items() if state != "ready"} == {
+        f"compile-{precision}" for precision in ("fp32", "fp16", "bf16")
+    }
+    assert "install g++" in states["compile-fp32"]

@@ -1,0 +1,87 @@
+import onnxruntime
+import pytest
+import torch
+from photofinish.backends._cuda import capture
+from photofinish.models import transformers_classifiers  # noqa: F401
+from transformers import ViTConfig, ViTModel
+
+from photofinish.processes.worker import ForkServer
+from photofinish.ranking import why_unsound
+from photofinish.results import Limits
+
+pytestmark = pytest.mark.gpu
+CUDA = {"devices": ("cuda",)}
+
+
+def assert_digits_keep_their_f1(results, count):
+    assert [why_unsound(row, Limits()) for row in results.rows] == [None] * count
+    for row in results.rows:
+        assert (row.device, row.quality.examples) == ("cuda", 500)
+        assert row.quality.f1 > 0.97
+        assert row.memory_mb.process_peak > 0
+
+
+def test_pytorch_variants_keep_the_f1_of_digits(measure):
+    names = "eager-*", "torchscript-*", "cudagraph-*", "compile-*"
+    results = measure("digits", *names, batch_sizes=(16,), examples=None, **CUDA)
+    assert_digits_keep_their_f1(results, 10)
+    assert results.rows[0].ran["tf32_convolutions"]
+    assert all(row.ran["cuda_graph"] for row in results.rows if "compile" in row.backend)
+    assert results.machines["m1"].gpu == torch.cuda.get_device_name()
+
+
+def test_onnx_variants_keep_the_f1_of_digits(measure):
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        pytest.skip("onnxruntime-gpu is not installed")
+    results = measure("digits", "onnx-fp*", examples=None, **CUDA)
+    assert_digits_keep_their_f1(results, 3)
+    assert {row.ran["provider"] for row in results.rows[1:]} == {"CUDAExecutionProvider"}
+
+
+def test_padded_text_survives_capture(measure):
+    results = measure(":tiny_bert", "torchscript-fp16", "cudagraph-fp16", **CUDA)
+    assert [(row.status, row.reason) for row in results.rows] == [("ok", None)] * 3
+
+
+def test_cpu_rows_join_the_run_with_their_own_baseline(measure):
+    options = {"devices": ("cuda", "cpu"), "include_transfers": True}
+    rows = measure(":linear", "cudagraph-fp16", "dynamic-int8", **options).rows
+    assert [(row.backend, row.device, row.status) for row in rows] == [
+        ("eager-fp32", "cuda", "ok"),
+        ("cudagraph-fp16", "cuda", "ok"),
+        ("eager-fp32", "cpu", "ok"),
+        ("dynamic-int8", "cpu", "ok"),
+    ]
+    assert [row.baseline_id for row in rows] == [rows[0].id] * 2 + [rows[2].id] * 2
+
+
+def test_the_clock_waits_for_the_gpu(measure):
+    """Trap 13. Twenty million cycles take over 5 ms on any GPU, and their launch microseconds."""
+    (row,) = measure(":busy_on_gpu", "eager-fp32", **CUDA).rows
+    assert min(min(samples) for samples in row.latency_ms.rounds) > 5
+
+
+def test_memory_counts_the_capture_on_the_visible_gpu(measure, monkeypatch):
+    """Traps 16, 17 and 24."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", str(torch.cuda.device_count() - 1))
+    with ForkServer() as server:
+        rows = measure(":temporary_of_64_mb", "cudagraph-fp16", via=server, **CUDA).rows
+    for row in rows:
+        assert row.memory_mb.max_allocated == pytest.approx(64, rel=0.05)
+        assert 64 <= row.memory_mb.process_peak < 256
+
+
+@torch.inference_mode()
+def test_capture_gives_attention_no_mask_that_it_was_not_given(monkeypatch):
+    """Trap 23."""
+    real, masks = torch.nn.functional.scaled_dot_product_attention, []
+
+    def attention(*tensors, attn_mask=None, **options):
+        if torch.cuda.is_current_stream_capturing():
+            masks.append(attn_mask)
+        return real(*tensors, attn_mask=attn_mask, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
+    config = ViTConfig(hidden_size=64, num_hidden_layers=2, num_attention_heads=2, image_size=32)
+    capture(ViTModel(config).eval().cuda(), {"pixels": torch.ones(2, 3, 32, 32, device="cuda")})
+    assert masks == [None, None]

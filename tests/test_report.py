@@ -1,0 +1,184 @@
+import dataclasses
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+
+from photofinish.cli import main
+from photofinish.ranking import leaders
+from photofinish.report.markdown import report
+from photofinish.report.sections import sections
+from photofinish.report.text import figure
+from photofinish.results import (
+    Final,
+    Interval,
+    Latency,
+    Limits,
+    Machine,
+    Memory,
+    Quality,
+    Results,
+    Row,
+    Speedup,
+)
+
+ROOT = Path(__file__).parents[1]
+
+
+def row(name, speedup=1.0, f1=0.9, agreement=1.0, **fields):
+    change = None if f1 is None else Interval(value=f1 - 0.9, low=-0.1, high=0.1)
+    measured = {
+        "model": "net",
+        "status": "ok",
+        "latency_ms": Latency(median=12 / speedup),
+        "speedup": Speedup(value=speedup, low=speedup * 0.99, high=speedup * 1.01),
+        "memory_mb": Memory(process_peak=100 / speedup),
+        "quality": Quality(
+            examples=9, f1=f1, f1_change=change, agreement=agreement, output_error=0.1
+        ),
+    }
+    place = {"machine": "m1", "scenario": "inference", "device": "cpu", "batch_size": 4}
+    return Row(id=name, backend=name, baseline_id="base", **place, **measured | fields)
+
+
+def results(*rows, finals=()):
+    return Results(machines={"m1": Machine(cpu="A CPU")}, rows=list(rows), finals=list(finals))
+
+
+def final(first, second, winner):
+    return Final(first=first, second=second, winner=winner, pair_ratios=[], value=1, low=1, high=1)
+
+
+def names(rows, finals=(), **limits):
+    return [each.id for each in leaders(rows, finals, Limits(**limits))]
+
+
+def cells(markdown, name):
+    return re.findall(rf"^\| {name} +\| +(.*?) \|$", markdown, re.M)
+
+
+def test_only_sound_rows_lead():
+    rows = [
+        row("base"),
+        row("fair", 2, f1=0.89),
+        row("lossy", 4, f1=0.88),
+        row("bad", 8, status="wrong"),
+    ]
+    assert names(rows) == ["fair"]
+    assert names(rows, max_f1_drop=0.05) == ["lossy"]
+
+
+def test_without_labels_agreement_decides_and_with_random_weights_it_does_not():
+    rows = [row("base", f1=None), row("fast", 2, f1=None, agreement=0.98)]
+    assert names(rows) == ["base"]
+    assert names(rows, min_agreement=0.98) == ["fast"]
+    assert names([dataclasses.replace(r, params={"random_weights": True}) for r in rows]) == [
+        "fast"
+    ]
+
+
+def test_the_final_overrules_the_rounds():
+    rows = [row("base"), row("a", 2.1), row("b", 2)]
+    assert names(rows) == names(rows, [final("a", "b", None)]) == ["a", "b"]
+    assert names(rows, [final("a", "b", "b")]) == ["b"]
+
+
+def test_tables_mark_the_best_the_tied_the_unsound_and_the_missing():
+    absent = dict.fromkeys(["latency_ms", "speedup", "memory_mb", "quality"])
+    gone = dataclasses.replace(row("gone", status="oom", reason="too large"), **absent)
+    lossy = row("lossy", 6, f1=0.8, ran={"precision": "int8", "quantized_share": 0.04})
+    text = report(sections(results(row("base"), row("a", 3), row("b", 2.9), lossy, gone)))
+    assert cells(text, "a") == [
+        "**3.00× (2.97–3.03), 1.00 ms**",
+        "**4.00**",
+        "**33.3**",
+        "**0.9000**",
+    ]
+    assert cells(text, "b")[1:3] == ["**4.14**", "34.5"]
+    assert cells(text, "lossy")[1:] == ["2.00 †", "16.7 †", "0.8000 †"]
+    assert cells(text, "gone") == ["oom"] * 4
+    assert "- gone at batch 4, oom: too large" in text
+    assert "batch 4: a, 4.00 ms, 3.00× (2.97–3.03) the baseline; too close to call with b" in text
+    assert "changes F1 by -0.1000" in text
+    assert "Only 4.0% of its weights are INT8" in text
+
+
+def test_the_f1_table_says_how_to_get_labels_and_random_weights_are_flagged_in_every_table():
+    assert "--data imagenette" in report(sections(results(row("base", f1=None))))
+    text = report(sections(results(row("base", f1=None, params={"random_weights": True}))))
+    assert text.count(", with random weights**") == 4
+
+
+@pytest.mark.parametrize("name", ["<script>", "a|b", "*x* _y_ `z`", "[a](b)", "a\\|b", "&lt;"])
+def test_users_text_stays_text(name):
+    text = report(sections(results(row(name, model=name))))
+    tokens = MarkdownIt("commonmark").enable("table").parse(text)
+    shown = ["".join(child.content for child in t.children) for t in tokens if t.type == "inline"]
+    assert shown[0] == f"{name} on A CPU"
+    assert shown.count(name) == 4
+    assert "<script>" not in text
+
+
+@pytest.mark.parametrize(
+    ("value", "text"), [(0.012345, "0.0123"), (9.996, "10.0"), (123.4, "123"), (3441.2, "3,441")]
+)
+def test_figures_have_three_digits(value, text):
+    assert figure(value) == text
+
+
+@pytest.fixture
+def saved(tmp_path):
+    path = tmp_path / "results.json"
+    path.write_text(json.dumps(dataclasses.asdict(results(row("base"), row("a", 2)))))
+    return path
+
+
+def test_update_rewrites_only_what_is_between_the_markers(saved, tmp_path):
+    readme = tmp_path / "README.md"
+    readme.write_text("top\n<!-- results:start -->\nstale\n<!-- results:end -->\nbottom\n")
+    assert main(["report", str(saved), "--update", str(readme)]) == 0
+    text = readme.read_text()
+    assert text.startswith("top\n<!-- results:start -->\n\n<details>\n<summary>net on A CPU")
+    assert text.endswith("</details>\n\n<!-- results:end -->\nbottom\n")
+    assert "stale" not in text
+    readme.write_text("no markers")
+    assert main(["report", str(saved), "--update", str(readme)]) == 2
+    assert readme.read_text() == "no markers"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format": 1', '"format": 2', "upgrade photofinish"),
+        ('"format": 1', '"formal": 1', "format"),
+        ('"median": 12.0', '"median": "fast"', "rows.latency_ms.median"),
+        ('"median": 12.0', '"median": NaN', "rows.latency_ms.median"),
+        ('"batch_size": 4', '"batch_size": 0', "zero or less"),
+        ('"status": "ok", ', "", "status"),
+        ("}]}", "", "not a photofinish result file"),
+    ],
+)
+def test_a_damaged_result_file_gets_a_message(saved, capsys, old, new, message):
+    saved.write_text(saved.read_text().replace(old, new))
+    assert main(["report", str(saved)]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_reports_import_no_heavy_library(saved):
+    code = (
+        "import sys; from photofinish.cli import main; main(['report', sys.argv[1]]); "
+        "assert not {'torch', 'numpy', 'scipy', 'pandas'} & set(sys.modules)"
+    )
+    output = subprocess.run([sys.executable, "-c", code, saved], capture_output=True, check=True)
+    assert b"net on A CPU" in output.stdout
+
+
+def test_the_readme_shows_the_published_results(tmp_path):
+    published = sorted(set(ROOT.glob("results/*.json")) - set(ROOT.glob("results/run-*")))
+    (readme := tmp_path / "README.md").write_bytes((ROOT / "README.md").read_bytes())
+    assert main(["report", *map(str, published), "--update", str(readme)]) == 0
+    assert readme.read_text() == (ROOT / "README.md").read_text()

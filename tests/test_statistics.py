@@ -1,0 +1,142 @@
+import contextlib
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import f1_score
+
+from photofinish.inference.quality import judge, macro_f1
+from photofinish.measure import clock, rounds, stats
+
+
+class Queued:
+    """Work that is handed over at once and done only when it is waited for, as on a GPU."""
+
+    pending_s = 0.0
+
+    def step(self):
+        self.pending_s += 0.005
+
+    def wait(self):
+        time.sleep(self.pending_s)
+        self.pending_s = 0.0
+
+
+def test_the_clock_stops_when_the_work_is_done():
+    """Trap 13; `test_gpu.py` has it on a GPU."""
+    assert min(clock.time_calls(Queued(), 3)) >= 5
+
+
+def test_turns_are_balanced_and_drop_the_calls_after_a_switch():
+    log = []
+
+    class Recorder(str):
+        awake = contextlib.nullcontext
+
+        def ask(self, method, dropped, calls):
+            log.append((self, dropped))
+            return [1.0] * calls
+
+    runners = [rounds.Runner(Recorder("A"), 10.0), rounds.Runner(Recorder("B"), 100.0)]
+    first, second = rounds.take_turns(runners, least_rounds=5)
+    assert "".join(name for name, _ in log) == "ABBA" * 3
+    assert min(dropped for _, dropped in log) >= 1
+    assert (np.shape(first), np.shape(second)) == ((6, 10), (6, 1))
+
+
+def test_percentiles_wait_for_enough_samples():
+    few, some, many = (stats.latency([list(range(1, count + 1))]) for count in (99, 101, 501))
+    assert (few.median, few.p95, few.p99) == (50, None, None)
+    assert (some.p95, some.p99) == (96, None)
+    assert many.p99 == 496
+
+
+def test_the_interval_is_students_on_the_logarithms():
+    # log2 of the ratios: 0, 1, 2, with a standard error of 1/sqrt(3); t(2 d.f.) is 4.303.
+    interval = stats.ratio_interval([1, 2, 4])
+    half = 2 ** (4.303 / 3**0.5)
+    assert (interval.low, interval.value, interval.high) == pytest.approx(
+        (2 / half, 2, 2 * half), rel=1e-3
+    )
+
+
+def test_the_interval_covers_the_truth_despite_drift():
+    rng = np.random.default_rng(0)
+    covered = 0
+    for _ in range(400):
+        drift = rng.lognormal(0, 0.5, (6, 1))
+        baseline, variant = (
+            ms * drift * rng.lognormal(0, 0.05, (6, 1)) * np.ones(9) for ms in (3, 1)
+        )
+        speedup = stats.paired_speedup(baseline, variant)
+        covered += speedup.low <= 3 <= speedup.high
+        assert speedup.high / speedup.low < 1.5
+    assert 0.92 <= covered / 400 <= 0.98
+
+
+@pytest.mark.parametrize(
+    ("ratios", "winner"),
+    [
+        ([1.05, 1.06, 1.04], "a"),
+        ([0.95, 0.94, 0.96], "b"),
+        ([1.015, 1.0151, 1.0149], None),
+        ([1.3, 0.9, 1.2], None),
+    ],
+    ids=["first", "second", "under 2%", "inside the interval"],
+)
+def test_a_final_has_a_winner_only_beyond_doubt(ratios, winner):
+    assert stats.decide_final("a", "b", ratios).winner == winner
+
+
+def test_close_leaders_meet_in_a_final(measure, monkeypatch):
+    monkeypatch.setattr("photofinish.ranking.CLOSE", 1e6)
+    results = measure(":linear", "faulty-none", final_pairs=3)
+    (final,) = results.finals
+    assert {final.first, final.second} == {row.id for row in results.rows}
+    assert len(final.pair_ratios) == 3
+
+
+def test_a_finals_ratio_is_the_first_rows_speed_over_the_seconds(measure, monkeypatch):
+    monkeypatch.setattr("photofinish.ranking.CLOSE", 1e9)
+    results = measure(":linear", "faulty-slow", examples=4, final_pairs=2)
+    (final,) = results.finals
+    assert final.first == results.rows[0].id
+    assert min(final.pair_ratios) > 1
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 7)), min_size=1))
+def test_the_bootstraps_f1_is_scikit_learns(pairs):
+    labels, predictions = np.array(pairs).T
+    expected = f1_score(
+        labels, predictions, labels=np.unique(labels), average="macro", zero_division=0
+    )
+    assert macro_f1(labels, predictions) == pytest.approx(expected)
+
+
+def test_quality_counts_only_the_classes_in_the_labels():
+    reference = np.eye(3)[[0, 0, 1, 1] * 25]
+    outputs = np.eye(3)[[0, 2, 1, 1] * 25]
+    labels = [0, 0, 1, 1] * 25
+    quality, fault = judge([outputs], [reference], scored=100, labels=labels, arithmetic="int8")
+    # Class 0 has precision 1 and recall 1/2, so F1 2/3; class 1 is perfect.
+    assert (quality.accuracy, quality.agreement, quality.f1) == pytest.approx((0.75, 0.75, 5 / 6))
+    change = quality.f1_change
+    assert change.low < change.value == pytest.approx(-1 / 6)
+    assert change.value < change.high < 0
+    assert "output error" in fault
+
+
+def test_a_constant_is_wrong_even_where_outputs_barely_vary():
+    reference = 100 + np.random.default_rng(0).normal(0, 0.01, (50, 4))
+    constant = np.full_like(reference, 100)
+    assert judge([constant], [reference], scored=50, labels=None, arithmetic="int8")[1]
+
+
+def test_one_wrong_example_among_many_is_found():
+    reference = np.random.default_rng(0).normal(size=(5000, 4))
+    outputs = reference.copy()
+    outputs[7] += 2
+    fault = judge([outputs], [reference], scored=5000, labels=None, arithmetic="fp16")[1]
+    assert "on one example" in fault
