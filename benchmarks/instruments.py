@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import device_parser, finish, measured, planned
+from benchmarks.known_temporary import TEMPORARY_MB
 from photofinish.inference.request import BASELINE, Request
 from photofinish.measure import rounds, stats
 from photofinish.processes.worker import Call, ForkServer
@@ -16,7 +17,6 @@ CLOCK_CASES = {
     "cuda": [("resnet18", 64), ("bert", 64)],
 }
 CLOCK_ROUNDS = {"cpu": 40, "cuda": 10}
-TEMPORARY_MB = 256
 TOLERANCE = 0.05
 TIMEOUT_S = 600
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tabulate import tabulate
 
 from photofinish import machine, registry
+from photofinish.datasets.choice import locate
 from photofinish.folders import cache_folder
 from photofinish.inference.request import Request
 from photofinish.results import Machine
@@ -15,6 +16,8 @@ def check(request: Request) -> tuple[list[str], list[str], Machine]:
     """Refuses unknown names before anything is measured; gives the models, devices and machine."""
     names = [registry.find_model(name)[0] for name in request.models]
     registry.select_variants(request.backends or ())
+    for data in filter(None, (request.data, request.calibration_data)):
+        locate(data)
     devices = list(dict.fromkeys(_resolve(device) for device in request.devices))
     gpu = next((device for device in devices if device != "cpu"), None)
     return list(dict.fromkeys(names)), devices, machine.describe(gpu)

@@ -119,7 +119,7 @@ def _print_from_worker(function: str) -> int:
 
 def _with_options(defaults: Any, args: argparse.Namespace) -> Any:
     """A dataclass of settings, with those of its fields that the command line gives."""
-    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(defaults)}
+    given = {field.name: vars(args).get(field.name) for field in dataclasses.fields(defaults)}
     return dataclasses.replace(defaults, **{k: v for k, v in given.items() if v is not None})
 
 

@@ -108,6 +108,7 @@ def test_a_stopped_run_keeps_its_rows_and_leaves_no_process(start_cli, tmp_path,
             break
     # The server, the suspended baseline and the worker that hangs.
     while len(family := psutil.Process(run.pid).children(recursive=True)) < 3:
+        assert run.poll() is None
         time.sleep(0.05)
     run.send_signal(stop)
     errors = run.communicate(timeout=60)[1]

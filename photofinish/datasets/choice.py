@@ -92,17 +92,21 @@ def _has_train_split(data: str) -> bool:
     return all(images.find_split(path, names) for names in (["train"], images.SCORED_SPLITS))
 
 
-def _read(data: str, model: Model, request: Request, train: bool) -> Source:
+def locate(data: str) -> tuple[Path, str, str]:
+    """Where the data would be, the task that it is for, and its name."""
     path = Path(data).expanduser()
     if path.exists():
-        task, name = "image" if path.is_dir() else "text", path.resolve().name
-    elif data.lower() in downloads.TASKS:
-        task, name = downloads.TASKS[data.lower()], data.lower()
-    else:
-        raise InputError(
-            f"there is no file or folder {data}; give an image folder, a table of texts, "
-            f"or one of {', '.join(downloads.TASKS)}"
-        )
+        return path, "image" if path.is_dir() else "text", path.resolve().name
+    if data.lower() in downloads.TASKS:
+        return path, downloads.TASKS[data.lower()], data.lower()
+    raise InputError(
+        f"there is no file or folder {data}; give an image folder, a table of texts, "
+        f"or one of {', '.join(downloads.TASKS)}"
+    )
+
+
+def _read(data: str, model: Model, request: Request, train: bool) -> Source:
+    path, task, name = locate(data)
     if task != model.task:
         cure = {
             "image": "give it a folder of images",

@@ -1,11 +1,12 @@
 """A row inside its workers: building the artifact in one, running it in another."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +18,6 @@ from photofinish.inference.request import Cell, Prepared
 from photofinish.interfaces import Backend, Inputs, Target
 from photofinish.measure.clock import Outputs
 from photofinish.measure.jobs import Built
-
-ROTATED_BATCHES = 4
 
 
 class Materials:
@@ -78,32 +77,33 @@ class Inference:
         self._cell = cell
         self._device = target.device
         self._transfers = cell.include_transfers and target.device.type != "cpu"
-        self._staged: Iterator[Inputs] = iter(())
+        self._staged: Iterator[tuple[int, Inputs]] = iter(())
+        self._index = 0
+        self._outputs: Sequence[torch.Tensor] = ()
 
-    def outputs(self) -> Iterator[Outputs]:
-        size, count = self._cell.batch_size, self._cell.prepared.inputs.count
-        for start in range(0, count, size):
-            yield [_on_host(each, size)[: count - start] for each in self._call(self._batch(start))]
+    def stage(self, batches: Iterable[int]) -> None:
+        # What was staged goes first, so that the peak holds one batch and never two.
+        self._staged, self._outputs = iter(()), ()
+        size = self._cell.batch_size
+        place = torch.device("cpu") if self._transfers else self._device
+        read = functools.partial(_read, self._cell.prepared.inputs, size=size)
+        self._staged = itertools.cycle([(i, _moved(read(i * size), place)) for i in batches])
 
-    def stage(self) -> None:
-        starts = range(0, ROTATED_BATCHES * self._cell.batch_size, self._cell.batch_size)
-        self._staged = itertools.cycle([self._batch(start) for start in starts])
-
-    def step(self) -> object:
-        return self._call(next(self._staged))
+    def step(self) -> None:
+        self._index, inputs = next(self._staged)
+        if self._transfers:
+            self._outputs = [each.cpu() for each in self._function(_moved(inputs, self._device))]
+        else:
+            self._outputs = self._function(inputs)
 
     def wait(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize()
 
-    def _call(self, inputs: Inputs) -> list[torch.Tensor]:
-        if self._transfers:
-            return [each.cpu() for each in self._function(_moved(inputs, self._device))]
-        return list(self._function(inputs))
-
-    def _batch(self, start: int) -> Inputs:
-        batch = _read(self._cell.prepared.inputs, start, self._cell.batch_size)
-        return batch if self._transfers else _moved(batch, self._device)
+    def outputs(self) -> Outputs:
+        size = self._cell.batch_size
+        real = self._cell.prepared.inputs.count - self._index * size
+        return [_on_host(each, size)[:real] for each in self._outputs]
 
 
 def _target(cell: Cell) -> tuple[Backend, Target]:

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -27,15 +27,15 @@ class Workload(Protocol):
     @property
     def scored_batches(self) -> int: ...
 
-    def outputs(self) -> Iterator[Outputs]:
-        """What the timed function gives for each scored batch, holding one batch at a time."""
+    def stage(self, batches: Iterable[int]) -> None:
+        """Puts these batches in place, instead of any others, for steps to take in rotation."""
 
-    def stage(self) -> None:
-        """Puts the inputs of the coming steps in place."""
-
-    def step(self) -> object: ...
+    def step(self) -> None: ...
 
     def wait(self) -> None: ...
+
+    def outputs(self) -> Outputs:
+        """Those of the last step, on the host and without any padding."""
 
 
 def time_calls(workload: Workload, calls: int) -> list[float]:

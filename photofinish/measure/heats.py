@@ -33,16 +33,18 @@ def measure(
     """Adds each job's row to the file, unless it is finished. Each heat's baseline comes first."""
     todo = {job.row.id for job in jobs} - {r.id for r in file.rows.values() if r.status in FINISHED}
     progress.plan([job.row for job in jobs if job.row.id in todo])
-    reference = None
+    references: dict[str, Outputs | None] = {}
     for _, grouped in itertools.groupby(jobs, key=lambda job: job.row.baseline_id):
         members = list(grouped)
-        with contextlib.closing(Heat(members[0], server, file, effort, reference)) as heat:
+        device = members[0].row.device
+        heat = Heat(members[0], server, file, effort, references.get(device))
+        with contextlib.closing(heat):
             for job in (job for job in members if job.row.id in todo):
                 progress.start(job.row)
                 row = heat.row(job)
                 file.add_row(row)
                 progress.finish(row)
-            reference = heat.reference
+        references[device] = heat.reference
         _hold_finals({job.row.id: job for job in members}, server, file, effort, progress)
 
 
@@ -94,7 +96,10 @@ class Heat:
     def _measure_variant(self, job: Job) -> Row:
         baseline = self._file.rows[job.row.baseline_id]
         if baseline.status == "ok" and self._partner is None:
-            self._partner, _, scored = self._enter(self._baseline)
+            try:
+                self._partner, _, scored = self._enter(self._baseline)
+            except RowFailure as failure:
+                raise RowFailure("failed", f"the baseline did not run again: {failure}") from None
             self.reference = scored.outputs
         if self._partner:
             try:

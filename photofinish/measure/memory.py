@@ -47,7 +47,10 @@ class CudaMeter:
         self._uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
         before = process_bytes(self._uuid)
         torch.cuda.set_device(device.index or 0)
-        torch.cuda.synchronize(device)
+        # The first kernel of any process, whatever it is, makes the context grow.
+        torch.ones(1, device=device).item()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
         now = process_bytes(self._uuid)
         self._pid = own_pid(set(before), set(now))
         self._idle = now.get(self._pid)

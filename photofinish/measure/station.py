@@ -15,6 +15,7 @@ from photofinish.measure.memory import start_meter
 from photofinish.processes.worker import Call
 
 MEMORY_CALLS = 3
+ROTATED_BATCHES = 4
 
 
 class Station:
@@ -36,14 +37,14 @@ class Station:
         """Runs every scored example; the first calls also give the memory figures."""
         batches = self._workload.scored_batches
         collected = []
-        start = time.perf_counter()
-        for outputs in self._workload.outputs():
-            self._calls_ms.append((time.perf_counter() - start) * 1e3)
-            collected.append(outputs)
-            if len(collected) == min(MEMORY_CALLS, batches):
+        for index in range(max(batches, clock.LEAST_WARM_CALLS)):
+            self._workload.stage([index % batches])
+            self._calls_ms += clock.time_calls(self._workload, 1)
+            if index < MEMORY_CALLS:
                 self._memory = self._meter.read()
+            if index < batches:
+                collected.append(self._workload.outputs())
             self._give_up_if_hopeless(batches, timeout_s)
-            start = time.perf_counter()
         return Scored(
             outputs=[np.concatenate(parts) for parts in zip(*collected, strict=True)],
             memory=self._memory,
@@ -53,7 +54,7 @@ class Station:
         )
 
     def warm_up(self) -> float:
-        self._workload.stage()
+        self._workload.stage(range(ROTATED_BATCHES))
         return clock.warm_up(self._workload, self._calls_ms)
 
     def timing(self, dropped: int, calls: int) -> list[float]:
