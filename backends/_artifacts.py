@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from photofinish.errors import is_out_of_memory
+
 FACTS_FILE = "facts.json"
 
 
@@ -27,8 +29,9 @@ def outputs_match(
             (torch.as_tensor(ours).double(), theirs.double())
             for ours, theirs in zip(trial(), original(), strict=True)
         ]
-    except (MemoryError, OSError):
-        raise
-    except Exception:
+    except Exception as error:
+        # A shortage says nothing about the model, and the answer is cached.
+        if is_out_of_memory(error) or isinstance(error, OSError):
+            raise
         return False
     return all(a.shape == b.shape and (a - b).norm() <= 1e-4 * b.norm() for a, b in pairs)

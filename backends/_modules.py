@@ -55,6 +55,13 @@ def build_tuned(build: Build, target: Target) -> Path:
     return build.cached("tuned", make, dtype=dtype)
 
 
+def is_convolutional(module: nn.Module) -> bool:
+    """Whether convolutions are at least half of the layers that multiply by weights."""
+    convolutions = sum(isinstance(each, nn.modules.conv._ConvNd) for each in module.modules())
+    others = sum(isinstance(each, nn.Linear | nn.RNNBase) for each in module.modules())
+    return convolutions >= max(others, 1)
+
+
 def save_module(folder: Path, module: nn.Module, facts: dict[str, Any]) -> None:
     torch.save(module, folder / MODULE_FILE, pickle_module=cloudpickle)
     write_facts(folder, facts)
@@ -62,7 +69,8 @@ def save_module(folder: Path, module: nn.Module, facts: dict[str, Any]) -> None:
 
 def load_module(folder: Path, target: Target) -> tuple[Any, dict[str, Any]]:
     module = torch.load(folder / MODULE_FILE, map_location=target.device, weights_only=False)
-    return module, read_facts(folder) | tf32_facts(target)
+    # Recurrent layers gather their weights for cuDNN only in `to`.
+    return module.to(target.device), read_facts(folder) | tf32_facts(target)
 
 
 def by_name(forward: Callable[..., Sequence[torch.Tensor]], target: Target) -> Function:

@@ -1,5 +1,6 @@
 """The shared ONNX export, rewritten for FP16 or INT8."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,10 @@ from photofinish import Build
 from photofinish.machine import cpu_flags
 
 from ._artifacts import read_facts, write_facts
+from ._modules import is_convolutional
 from ._onnx_export import MODEL_FILE, feed
 
 CALIBRATION_BATCH = 8
-PRODUCTS = ("Conv", "Gemm", "MatMul")
 KEEPS_SIGN = ("MaxPool", "AveragePool", "GlobalAveragePool", "Flatten", "Reshape", "Identity")
 
 
@@ -39,13 +40,14 @@ def to_int8(build: Build, source: Path, folder: Path) -> None:
     """Static for convolutional models; dynamic for the rest, whose outliers ruin fixed scales."""
     model = _without_aliases(onnx.load(source / MODEL_FILE))
     facts = read_facts(source)
-    if _is_convolutional(model.graph):
+    if is_convolutional(build.module()):
         size = facts["fixed_batch_size"] or CALIBRATION_BATCH
         names = [each.name for each in model.graph.input]
         batches = (feed(batch, names) for batch in build.calibration(size))
         facts |= _quantize_static(model, batches, folder / MODEL_FILE)
     else:
         facts |= _quantize_dynamic(model, folder / MODEL_FILE)
+    facts["quantized_share"] = _quantized_share(onnx.load(folder / MODEL_FILE).graph)
     write_facts(folder, facts)
 
 
@@ -113,15 +115,17 @@ def _without_aliases(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def _is_convolutional(graph: onnx.GraphProto) -> bool:
-    """Whether convolutions outnumber the other products with weights."""
-    weights = {each.name for each in graph.initializer}
-    kinds = [n.op_type for n in graph.node if n.op_type in PRODUCTS and n.input[1] in weights]
-    return "Conv" in kinds and 2 * kinds.count("Conv") >= len(kinds)
+def _quantized_share(graph: onnx.GraphProto) -> float:
+    """Of the weights that are multiplied; embedding tables are only looked up."""
+    tables = {node.input[0] for node in graph.node if node.op_type == "Gather"}
+    weights = [each for each in graph.initializer if len(each.dims) > 1 and each.name not in tables]
+    bytes_wide = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
+    quantized = sum(math.prod(each.dims) for each in weights if each.data_type in bytes_wide)
+    return round(quantized / max(sum(math.prod(each.dims) for each in weights), 1), 4)
 
 
 def _weights_with_signed_inputs(graph: onnx.GraphProto) -> list[str]:
-    weights = {each.name for each in graph.initializer}
+    weights = {each.name: each for each in graph.initializer}
     never_negative = set()
     for node in graph.node:
         if node.op_type == "Relu" or (
@@ -134,4 +138,11 @@ def _weights_with_signed_inputs(graph: onnx.GraphProto) -> list[str]:
         if node.op_type == "Conv"
         and node.input[0] not in never_negative
         and node.input[1] in weights
+        and not _is_depthwise(node, weights[node.input[1]])
     ]
+
+
+def _is_depthwise(conv: onnx.NodeProto, weight: onnx.TensorProto) -> bool:
+    """Its kernel adds in 32 bits anyway, and is ten times slower with unsigned weights."""
+    groups = next((each.i for each in conv.attribute if each.name == "group"), 1)
+    return groups > 1 and list(weight.dims[:2]) == [groups, 1]

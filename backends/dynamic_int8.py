@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from photofinish import Backend, Build, Loaded, Target, Unavailable, Variant, register_backend
 
-from ._modules import by_name, load_module, save_module
+from ._modules import by_name, is_convolutional, load_module, save_module
 
 SETTINGS = {
     nn.Linear: quantization.per_channel_dynamic_qconfig,
@@ -18,8 +18,9 @@ SETTINGS = {
 }
 
 
-def convertible_share(module: nn.Module) -> float:
-    return _weights(module, (*SETTINGS, Conv1D)) / max(_weights(module), 1)
+def has_much_to_convert(module: nn.Module) -> bool:
+    convertible = _weights(module, (*SETTINGS, Conv1D))
+    return 2 * convertible > _weights(module) and not is_convolutional(module)
 
 
 VARIANTS = (
@@ -28,7 +29,7 @@ VARIANTS = (
         precision="int8",
         devices=("cpu",),
         default_on=("cpu",),
-        suits=lambda module: convertible_share(module) >= 0.5,
+        suits=has_much_to_convert,
     ),
 )
 
@@ -47,6 +48,7 @@ def build(build: Build, target: Target) -> Path:
         if not converted:
             raise Unavailable("the model has no linear or recurrent layer, so all would stay FP32")
         facts = {
+            "quantization": "dynamic",
             "quantized_ops": len(converted),
             "quantized_share": round(1 - _weights(module) / weights, 4),
             "engine": torch.backends.quantized.engine,

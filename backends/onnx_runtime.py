@@ -11,16 +11,18 @@ import onnxruntime as ort
 import torch
 
 from photofinish import Backend, Build, Loaded, Target, Unavailable, Variant, register_backend
+from photofinish.errors import is_out_of_memory, one_line
 from photofinish.interfaces import Inputs
 
 from ._artifacts import read_facts, write_facts
+from ._modules import is_convolutional
 from ._onnx_export import BATCH, MODEL_FILE, export, feed
 from ._onnx_precision import to_fp16, to_int8
 
 VARIANTS = (
     Variant(name="onnx-fp32", precision="fp32", default_on=("cpu",)),
     Variant(name="onnx-fp16", precision="fp16", default_on=("cuda",)),
-    Variant(name="onnx-int8", precision="int8", default_on=("cpu",), calibrated=True),
+    Variant(name="onnx-int8", precision="int8", default_on=("cpu",), calibrates=is_convolutional),
 )
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 PRODUCT = re.compile("Conv|MatMul|Gemm|LSTM|GRU|RNN|Attention|Einsum")
@@ -52,6 +54,11 @@ def build(build: Build, target: Target) -> Path:
 
     artifact = build.cached("onnx-trial", trial, of=graph.name, on=target.device)
     products = read_facts(artifact)["products"]
+    if elsewhere := products.get("elsewhere"):
+        raise Unavailable(
+            f"ONNX Runtime's {target.device.type.upper()} provider leaves {elsewhere} of this "
+            "model's convolutions or matrix products to the CPU"
+        )
     if precision != "fp32" and not products.get(precision):
         raise Unavailable(
             f"ONNX Runtime's {target.device.type.upper()} provider runs none of this model's "
@@ -70,15 +77,25 @@ def load(artifact: Path, target: Target) -> Loaded:
 
 def open_session(model: Path, target: Target, options: ort.SessionOptions) -> ort.InferenceSession:
     provider = PROVIDERS[target.device.type]
-    settings = {"device_id": target.device.index or 0} if target.device.type == "cuda" else {}
-    session = ort.InferenceSession(model, options, providers=[(provider, settings)])
+    if target.device.type == "cpu":
+        return ort.InferenceSession(model, options, providers=[provider], enable_fallback=False)
+    # By default its arena grows in powers of two, which would count as the model's memory.
+    settings = {"device_id": target.device.index or 0, "arena_extend_strategy": "kSameAsRequested"}
+    cannot_start = (
+        f"ONNX Runtime cannot start its {provider} and would run on the CPU; check the driver, "
+        "and that onnxruntime-gpu and PyTorch are built for the same CUDA version"
+    )
+    try:
+        session = ort.InferenceSession(
+            model, options, providers=[(provider, settings)], enable_fallback=False
+        )
+    except (RuntimeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise Unavailable(f"{cannot_start} ({one_line(error)})") from error
     # It lists providers that cannot load, and then gives a CPU session in their place.
     if session.get_providers()[0] != provider:
-        raise Unavailable(
-            f"ONNX Runtime cannot start its {provider} and would run on the CPU; check the "
-            "driver, and that onnxruntime-gpu and PyTorch are built for the same CUDA version"
-        )
-    session.disable_fallback()
+        raise Unavailable(cannot_start)
     return session
 
 
@@ -132,8 +149,12 @@ def _kernels(graph: Path, target: Target, example: Inputs, folder: Path) -> dict
     events = json.loads(profile.read_text())
     profile.unlink()
     nodes = [event["args"] for event in events if event["name"].endswith("_kernel_time")]
-    products = Counter(_precision(node) for node in nodes if PRODUCT.search(node["op_name"]))
     provider = session.get_providers()[0]
+    products = Counter(
+        _precision(node) if node["provider"] == provider else "elsewhere"
+        for node in nodes
+        if PRODUCT.search(node["op_name"])
+    )
     facts = {"provider": provider, "products": products, "quantized_ops": products["int8"]}
     if target.device.type == "cuda":
         facts["cpu_nodes"] = sum(node["provider"] != provider for node in nodes)

@@ -13,6 +13,7 @@ from torch._inductor import config
 
 from photofinish import Backend, Build, Loaded, Target, Unavailable, Variant, register_backend
 from photofinish.interfaces import Function
+from photofinish.measure.memory import forget_host_peak
 
 from ._cuda import capture
 from ._modules import build_tuned, by_name, load_module
@@ -48,7 +49,10 @@ def build(build: Build, target: Target) -> Path:
 def load(artifact: Path, target: Target) -> Loaded:
     # A pool of compiler processes would still be starting up while the row is timed.
     config.compile_threads = 1
-    return _compile(artifact, target)
+    loaded = _compile(artifact, target)
+    # What the compiler took and gave back is not the model's.
+    forget_host_peak()
+    return loaded
 
 
 def _compile(artifact: Path, target: Target) -> Loaded:

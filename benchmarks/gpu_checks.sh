@@ -1,13 +1,28 @@
 #!/usr/bin/env bash
-# Every check that needs a GPU, from a plain checkout. The first argument is where results go.
+# Every check that needs a GPU, from a plain checkout.
+# Usage: gpu_checks.sh FOLDER [STEP...], where FOLDER takes the result files.
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
-out=${1:-results}
+out=${1:?give a folder for the result files}
 python=${PYTHON:-python3}
-status=0
+shift
+(($#)) || set -- tests instruments cnns bert digits
 
-"$python" -m pytest -q -m gpu || status=1
-"$python" -m benchmarks.instruments --device cuda || status=1
-"$python" -m benchmarks.gpu_against_plain --out "$out/gpu-models.json" || status=1
-"$python" -m photofinish run digits --device cuda --backends all --batch-sizes 64 \
-    --final-pairs 0 --out "$out/gpu-digits.json" --overwrite || status=1
+step() {
+    case $1 in
+    tests) "$python" -m pytest -q -m gpu ;;
+    instruments) "$python" -m benchmarks.instruments --device cuda ;;
+    cnns) "$python" -m benchmarks.gpu_against_plain resnet18 mobilenet --out "$out/gpu-cnns.json" ;;
+    bert) "$python" -m benchmarks.gpu_against_plain bert --out "$out/gpu-bert.json" ;;
+    digits)
+        "$python" -m photofinish run digits --device cuda --backends all --batch-sizes 64 \
+            --final-pairs 0 --out "$out/gpu-digits.json" --overwrite
+        ;;
+    *) echo "there is no step $1" >&2 && false ;;
+    esac
+}
+
+status=0
+for name in "$@"; do
+    step "$name" || status=1
+done
 exit "$status"

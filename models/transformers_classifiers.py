@@ -33,13 +33,15 @@ from ._images import image_shape, imagenet_classes, stacked
 BERT = "textattack/bert-base-uncased-imdb"
 VIT = "google/vit-base-patch16-224"
 TOKENS = 128
+FILE_SUFFIXES = (".py", ".pt", ".pth", ".pt2", ".onnx", ".safetensors")
 SENTIMENTS = (("negative", "neg"), ("positive", "pos"))
 
 
 @register_model("bert", f"BERT-base for sentiment, {BERT} or $PRETRAINED_MODEL_NAME")
 def bert(request: ModelRequest) -> Model:
-    if not request.random_weights:
-        return _from_checkpoint(os.environ.get("PRETRAINED_MODEL_NAME") or BERT, request)
+    name = os.environ.get("PRETRAINED_MODEL_NAME") or BERT
+    if name != BERT or not request.random_weights:
+        return _from_checkpoint(name, request)
     config = BertConfig()
     tokens = _token_count(request, config)
     return Model(
@@ -66,12 +68,15 @@ def vit(request: ModelRequest) -> Model:
     )
 
 
+def _is_checkpoint(name: str) -> bool:
+    hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and Path(name).suffix not in FILE_SUFFIXES
+    return Path(name, "config.json").is_file() or bool(hub_id and not Path(name).is_file())
+
+
 @register_model(
     "OWNER/NAME",
     "a Transformers text or image classifier, from the Hub or a local folder",
-    matches=lambda name: (
-        re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or Path(name, "config.json").is_file()
-    ),
+    matches=_is_checkpoint,
 )
 def checkpoint(request: ModelRequest) -> Model:
     return _from_checkpoint(request.name, request)

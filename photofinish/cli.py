@@ -50,6 +50,8 @@ def _run(args: argparse.Namespace) -> int:
 
         request = _with_options(Request(models=(), examples=args.examples), args)
         file.limits = _with_options(file.limits, args)
+        if args.resume:
+            print(f"Resuming {shortest(file.path)}", file=sys.stderr)
         done: list[Section] = []
         try:
             for model in run(request, _with_options(Effort(), args), server, file):
@@ -63,7 +65,9 @@ def _run(args: argparse.Namespace) -> int:
                     f"Finished rows are kept; to go on, add --resume --out {kept}", file=sys.stderr
                 )
             raise
-        print(_closing(done, file))
+        finally:
+            if done:
+                print(_closing(done, file), flush=True)
     measured = (any(row.is_baseline and row.status == "ok" for row in each.rows) for each in done)
     return 0 if all(measured) else 1
 
@@ -88,6 +92,8 @@ def _closing(done: Sequence[Section], file: ResultFile) -> str:
 def _report(args: argparse.Namespace) -> int:
     found: list[Section] = []
     for path in args.files or [newest_run()]:
+        if not args.files:
+            print(f"The newest run is {shortest(path)}", file=sys.stderr)
         results = read_results(path)
         if not results.rows:
             raise InputError(f"{path} holds no rows; run a benchmark first")

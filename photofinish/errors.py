@@ -3,6 +3,14 @@
 from typing import Literal
 
 Failure = Literal["unavailable", "failed", "oom", "timeout"]
+OUT_OF_MEMORY_PHRASES = (
+    "out of memory",
+    "can't allocate memory",
+    "cannot allocate memory",
+    "failed to allocate memory",
+    "bad_alloc",
+    "status_alloc_failed",
+)
 
 
 class InputError(Exception):
@@ -23,6 +31,12 @@ class RowFailure(Exception):
 
     def __str__(self) -> str:
         return self.reason
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Runtimes say so in the text of errors of many types."""
+    text = str(error).lower()
+    return isinstance(error, MemoryError) or any(each in text for each in OUT_OF_MEMORY_PHRASES)
 
 
 def one_line(error: BaseException, limit: int = 300) -> str:

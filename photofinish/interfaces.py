@@ -58,7 +58,8 @@ class Variant:
     """A backend at one precision, under a short name.
 
     It runs on the device types in `devices`. A run without `--backends` takes it on those in
-    `default_on`, if `suits` accepts the module. A `calibrated` variant gets calibration examples.
+    `default_on`, if `suits` accepts the module. It gets calibration examples if
+    `calibrates` does.
     """
 
     name: str
@@ -66,7 +67,7 @@ class Variant:
     devices: tuple[str, ...] = ("cpu", "cuda")
     default_on: tuple[str, ...] = ()
     suits: Callable[[torch.nn.Module], bool] | None = None
-    calibrated: bool = False
+    calibrates: Callable[[torch.nn.Module], bool] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
 
 

@@ -13,6 +13,7 @@ import pynvml
 import torch
 
 import photofinish
+from photofinish.errors import one_line
 from photofinish.results import Machine
 
 PACKAGES = (
@@ -73,6 +74,12 @@ def missing_device(device: str) -> str | None:
         return "PyTorch finds no NVIDIA GPU"
     if (torch.device(device).index or 0) >= count:
         return f"there is no {device}: PyTorch finds {count} GPU(s), counted from 0"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return (
+            f"PyTorch cannot start CUDA {torch.version.cuda} ({one_line(error)}); update the driver"
+        )
     return None
 
 

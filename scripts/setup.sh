@@ -34,4 +34,6 @@ ln -sf ../poetry/bin/poetry "$venv/bin/poetry"
 VIRTUAL_ENV=$venv POETRY_KEYRING_ENABLED=false \
     "$venv/poetry/bin/python" -m poetry --directory "$root" install --no-interaction >&2 ||
     fail "cannot install the locked packages; check the network and free disk space, and run this again"
+# Proves the installation, and compiles the libraries' bytecode once instead of in every run.
+PYTHONDONTWRITEBYTECODE='' "$venv/bin/python" -P -m photofinish list >/dev/null
 echo "$wanted" >"$stamp"

@@ -93,7 +93,17 @@ def test_named_inputs_reach_their_own_arguments(measure, monkeypatch, request):
     by_name = module(**inputs).logits
     assert not torch.allclose(module(*inputs.values()).logits, by_name)
     assert torch.equal(Flat(module, list(inputs))(*inputs.values())[0], by_name)
-    assert_all_ok(measure(":tiny_bert", "torchscript-fp32", "onnx-fp32", "onnx-int8"))
+    assert_all_ok(measure(":tiny_bert", "torchscript-fp32", "onnx-fp32"))
+
+
+def test_a_transformer_is_quantized_dynamically_and_sets_no_examples_aside(measure):
+    row = measure(":tiny_bert", "onnx-int8").rows[1]
+    assert (row.status, row.ran["quantization"], row.params["calibration"]) == (
+        "ok",
+        "dynamic",
+        None,
+    )
+    assert row.ran["quantized_share"] > 0.9
 
 
 def test_fp16_overflow_is_wrong_and_earns_no_accuracy(measure):
@@ -177,6 +187,12 @@ def test_static_int8_does_not_saturate(measure):
     """Trap 26. Signed weights give an error above 1 here, on a CPU without VNNI."""
     row = measure(":saturating_convolution", "onnx-int8").rows[1]
     assert row.ran["quantized_ops"] == 1
+    assert row.quality.output_error < 0.1
+
+
+def test_depthwise_convolutions_keep_their_fast_signed_weights(measure):
+    row = measure(":saturating_depthwise", "onnx-int8").rows[1]
+    assert (row.ran["quantized_ops"], row.ran["unsigned_layers"]) == (1, 0)
     assert row.quality.output_error < 0.1
 
 

@@ -8,10 +8,11 @@ from photofinish.result_file import open_result_file
 
 OWN_MODEL = """
 import torch
-from helper import finish
 
 class Net(torch.nn.Linear):
     def forward(self, x):
+        from helper import finish
+
         return finish(super().forward(x) {operator} 1)
 
 def build():

@@ -50,6 +50,14 @@ def test_the_script_runs_from_anywhere_and_its_next_commands_work(tmp_path):
     assert shell(converter, folder, PHOTOFINISH_HOME=str(path.parents[1])).stdout == again
 
 
+def test_a_model_that_cannot_be_built_does_not_stop_the_next(tmp_path, capsys):
+    options = ["--backends=eager-fp32", "--batch-sizes=64", f"--out={tmp_path}/out.json"]
+    assert main(["run", "nowhere.py:build", "digits", *options]) == 2
+    output = capsys.readouterr()
+    assert "batch 64: eager-fp32" in output.out
+    assert "no file nowhere.py" in output.err
+
+
 def test_a_run_that_measures_nothing_exits_with_1(tmp_path, capsys):
     assert main(["run", "digits", "--device=cuda:63", f"--out={tmp_path}/out.json"]) == 1
     assert "no sound variant" in capsys.readouterr().out

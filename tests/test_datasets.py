@@ -1,7 +1,10 @@
 import csv
+import functools
 import hashlib
+import http.server
 import shutil
 import tarfile
+import threading
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -33,7 +36,9 @@ def make_folder(root, counts):
     for label, count in counts.items():
         (root / label).mkdir(parents=True)
         for index in range(count):
-            Image.new("RGB", (8, 8), (index, len(label), 0)).save(root / label / f"{index}.PNG")
+            Image.new("RGB", (8, 8), (4 * index, len(label), 0)).save(
+                root / label / f"{index}.JPEG"
+            )
     return str(root)
 
 
@@ -116,7 +121,18 @@ def test_a_model_with_its_own_examples_leaves_data_aside(measure, tmp_path):
     assert row.params["dataset"] == "held-out digits"
 
 
-def test_imagenette_is_downloaded_and_unpacked(tmp_path, monkeypatch):
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """The address of a local web server for `tmp_path`."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as web:
+        threading.Thread(target=web.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{web.server_port}"
+        web.shutdown()
+
+
+def test_imagenette_is_downloaded_and_unpacked(tmp_path, monkeypatch, served):
     """torchvision's own download, pointed at a small archive of the same layout."""
     for split in ("train", "val"):
         make_folder(tmp_path / "imagenette2-320" / split, {"n01440764": 1, "n03888257": 1})
@@ -124,8 +140,7 @@ def test_imagenette_is_downloaded_and_unpacked(tmp_path, monkeypatch):
     with tarfile.open(archive, "w:gz") as tar:
         tar.add(tmp_path / "imagenette2-320", "imagenette2-320")
     checksum = hashlib.md5(archive.read_bytes()).hexdigest()
-    monkeypatch.setitem(Imagenette._ARCHIVES, "320px", (archive.as_uri(), checksum))
-    monkeypatch.setattr("torchvision.datasets.utils._get_redirect_url", lambda url, **_: url)
+    monkeypatch.setitem(Imagenette._ARCHIVES, "320px", (f"{served}/{archive.name}", checksum))
     found = chosen(IMAGES, calibrate=True, data="imagenette")
     assert sorted(found.scored.labels) == [0, 701]
     assert {item.parts[-3] for item in found.calibration.items} == {"train"}

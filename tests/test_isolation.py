@@ -50,6 +50,12 @@ def test_without_a_baseline_no_row_passes_unchecked(measure):
     assert "nothing to check it against" in variant.reason
 
 
+def test_a_variant_is_still_checked_at_a_batch_too_large_for_the_baseline(measure):
+    *_, baseline, half = measure(":fits_in_16_bits_only", "eager-fp16", batch_sizes=(1, 8)).rows
+    assert (baseline.status, half.status, half.speedup) == ("oom", "ok", None)
+    assert 0 < half.quality.output_error < 0.01
+
+
 def test_the_waiting_baseline_is_suspended(measure):
     assert measure(":linear", "faulty-none").rows[1].ran["others"] == [psutil.STATUS_STOPPED]
 

@@ -15,6 +15,11 @@ def test_a_temporary_that_lives_for_one_call_is_seen(measure):
     assert row.memory_mb.idle > 100
 
 
+def test_the_meter_does_not_count_itself(measure):
+    (row,) = measure(":linear", "eager-fp32").rows
+    assert row.memory_mb.process_peak < 4
+
+
 def test_a_half_precision_row_holds_no_fp32_copy(measure):
     fp32, fp16 = measure(":weights_of_64_mb", "eager-fp16").rows
     assert 62 < fp32.memory_mb.process_peak < 76

@@ -91,7 +91,13 @@ def test_tables_mark_the_best_the_tied_the_unsound_and_the_missing():
     absent = dict.fromkeys(["latency_ms", "speedup", "memory_mb", "quality"])
     gone = dataclasses.replace(row("gone", status="oom", reason="too large"), **absent)
     lossy = row("lossy", 6, f1=0.8, ran={"precision": "int8", "quantized_share": 0.04})
-    text = report(sections(results(row("base"), row("a", 3), row("b", 2.9), lossy, gone)))
+    text = report(
+        sections(
+            results(
+                row("base"), row("a", 3), row("b", 2.9), lossy, gone, finals=[final("a", "b", None)]
+            )
+        )
+    )
     assert cells(text, "a") == [
         "**3.00× (2.97–3.03), 1.00 ms**",
         "**4.00**",
@@ -107,8 +113,25 @@ def test_tables_mark_the_best_the_tied_the_unsound_and_the_missing():
     assert "Only 4.0% of its weights are INT8" in text
 
 
+def test_a_tie_that_no_final_tested_is_not_called_one():
+    text = report(sections(results(row("base"), row("a", 3), row("b", 2.9))))
+    assert "close to b, with no final to settle it" in text
+
+
+def test_a_baseline_that_drifted_between_rows_is_pointed_out():
+    def text(baseline_ms):
+        speedup = Speedup(value=2, low=1.9, high=2.1, baseline_ms=baseline_ms)
+        return report(
+            sections(results(row("base"), dataclasses.replace(row("a"), speedup=speedup)))
+        )
+
+    assert "the baseline took 12.0 to 15.0 ms at batch 4" in text(15)
+    assert "drifted" not in text(12.5)
+
+
 def test_the_f1_table_says_how_to_get_labels_and_random_weights_are_flagged_in_every_table():
-    assert "--data imagenette" in report(sections(results(row("base", f1=None))))
+    unlabelled = row("base", f1=None, params={"task": "image", "labelled": False})
+    assert "--data imagenette" in report(sections(results(unlabelled)))
     text = report(sections(results(row("base", f1=None, params={"random_weights": True}))))
     assert text.count(", with random weights**") == 4
 

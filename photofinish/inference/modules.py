@@ -6,7 +6,9 @@ import inspect
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from modulefinder import ModuleFinder
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -77,7 +79,12 @@ def code_hash(module: nn.Module, imported: Iterable[str]) -> str:
     """Covers the files of the module's classes, and the user's own files among `imported`."""
     libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
     own = (vars(sys.modules[name]).get("__file__") for name in imported if sys.modules.get(name))
-    files = {file for file in own if file and not file.startswith(tuple(libraries))}
+    files: set[Any] = {file for file in own if file and not file.startswith(tuple(libraries))}
+    for file in [each for each in files if each.endswith(".py")]:
+        # Neighbours that it imports only inside a function are not loaded yet.
+        finder = ModuleFinder([str(Path(file).parent)])
+        finder.run_script(file)
+        files |= {getattr(each, "__file__", None) for each in finder.modules.values()}
     for kind in {base for each in module.modules() for base in type(each).__mro__}:
         files.add(getattr(inspect.getmodule(kind), "__file__", None))
     return digest_files(Path(file) for file in files if file and Path(file).is_file())

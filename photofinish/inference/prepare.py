@@ -57,6 +57,8 @@ def prepare(
         "data": cache.digest(inputs.digest, labels),
         "checkpoint": model.checkpoint,
         "random_weights": model.random_weights,
+        "task": model.task,
+        "labelled": labels is not None,
         "dataset": chosen.scored.name,
         "input_shapes": {name: list(shape) for name, (_, shape) in inputs.fields.items()},
         "calibration": chosen.calibration and chosen.calibration.name,
@@ -120,7 +122,7 @@ def _entrants(
                     variant=name,
                     precision=variant.precision,
                     device=device,
-                    calibrated=variant.calibrated,
+                    calibrated=bool(variant.calibrates and variant.calibrates(model.module)),
                     unavailable=catalog.why_unavailable(name, device),
                 )
                 entrants.append(entrant)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from photofinish import cache
+from photofinish.errors import InputError, RowFailure
 from photofinish.inference.plan import plan, refuse_mixing
 from photofinish.inference.request import Request
 from photofinish.measure.heats import Effort, measure
@@ -16,18 +17,30 @@ from photofinish.results import Machine
 
 
 def run(request: Request, effort: Effort, server: ForkServer, file: ResultFile) -> Iterator[str]:
-    """Yields each model's name as soon as its rows are in the file."""
+    """Yields each model's name as soon as its rows are in the file.
+
+    A model that cannot be prepared does not stop the others; its error is raised at the end.
+    """
     names, devices, machine = check(request, server)
     file.set_machine(machine)
+    refused: list[InputError | RowFailure] = []
     for name in names:
         with cache.scratch() as folder, contextlib.closing(Progress()) as progress:
             progress.note(f"Preparing {name}")
-            jobs, notes = jobs_for(name, request, devices, machine, server, folder)
+            try:
+                jobs, notes = jobs_for(name, request, devices, machine, server, folder)
+            except (InputError, RowFailure) as error:
+                refused.append(error)
+                if len(names) > 1:
+                    progress.note(f"Leaving out {name}: {error}")
+                continue
             for note in notes:
                 progress.note(note)
             refuse_mixing(jobs[0].row, file.rows.values())
             measure(jobs, server, file, effort, progress)
         yield name
+    if refused:
+        raise refused[0]
 
 
 def check(request: Request, server: ForkServer) -> tuple[list[str], list[str], Machine]:

@@ -38,7 +38,7 @@ class Materials:
 
     def calibration(self, batch_size: int) -> Iterator[Inputs]:
         if (store := self._prepared.calibration) is None:
-            raise RuntimeError("only a variant with calibrated=True gets calibration examples")
+            raise RuntimeError("only a variant that `calibrates` gets calibration examples")
         return (_read(store, start, batch_size) for start in range(0, store.count, batch_size))
 
     def cached(self, name: str, make: Callable[[Path], object], **key: object) -> Path:

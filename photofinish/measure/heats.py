@@ -33,37 +33,38 @@ def measure(
     """Adds each job's row to the file, unless it is finished. Each heat's baseline comes first."""
     todo = {job.row.id for job in jobs} - {r.id for r in file.rows.values() if r.status in FINISHED}
     progress.plan([job.row for job in jobs if job.row.id in todo])
-    references: dict[str, Outputs | None] = {}
+    last_good: dict[str, Job] = {}
     for _, grouped in itertools.groupby(jobs, key=lambda job: job.row.baseline_id):
-        members = list(grouped)
-        device = members[0].row.device
-        heat = Heat(members[0], server, file, effort, references.get(device))
+        baseline, *_ = members = list(grouped)
+        heat = Heat(baseline, last_good.get(baseline.row.device), server, file, effort)
         with contextlib.closing(heat):
             for job in (job for job in members if job.row.id in todo):
                 progress.start(job.row)
                 row = heat.row(job)
                 file.add_row(row)
                 progress.finish(row)
-        references[device] = heat.reference
+        if file.rows[baseline.row.id].status == "ok":
+            last_good[baseline.row.device] = baseline
         _hold_finals({job.row.id: job for job in members}, server, file, effort, progress)
 
 
 class Heat:
     """Keeps the baseline's worker, suspended, for one variant after another.
 
-    `reference` comes from an earlier heat, and serves only where this baseline cannot run.
+    `stand_in`, the baseline of a smaller batch, gives the reference where this one cannot run.
     """
 
     def __init__(
         self,
         baseline: Job,
+        stand_in: Job | None,
         server: ForkServer,
         file: ResultFile,
         effort: Effort,
-        reference: Outputs | None,
     ) -> None:
-        self.reference = reference
         self._baseline = baseline
+        self._stand_in = stand_in
+        self._reference: Outputs | None = None
         self._server = server
         self._file = file
         self._effort = effort
@@ -88,7 +89,7 @@ class Heat:
         (samples,) = self._take_turns([self._partner])
         row = _row(job, built, scored, scored.outputs, samples, Speedup(value=1, low=1, high=1))
         if row.status == "ok":
-            self.reference = scored.outputs
+            self._reference = scored.outputs
         else:
             self.close()
         return row
@@ -96,11 +97,10 @@ class Heat:
     def _measure_variant(self, job: Job) -> Row:
         baseline = self._file.rows[job.row.baseline_id]
         if baseline.status == "ok" and self._partner is None:
-            try:
-                self._partner, _, scored = self._enter(self._baseline)
-            except RowFailure as failure:
-                raise RowFailure("failed", f"the baseline did not run again: {failure}") from None
-            self.reference = scored.outputs
+            self._enter_again(self._baseline)
+        elif self._reference is None and self._stand_in:
+            self._enter_again(self._stand_in)
+            self.close()
         if self._partner:
             try:
                 return self._race(job, baseline)
@@ -111,8 +111,15 @@ class Heat:
             self.close()
         return self._race(job, baseline)
 
+    def _enter_again(self, baseline: Job) -> None:
+        try:
+            self._partner, _, scored = self._enter(baseline)
+        except RowFailure as failure:
+            raise RowFailure("failed", f"the baseline did not run again: {failure}") from None
+        self._reference = scored.outputs
+
     def _race(self, job: Job, baseline: Row) -> Row:
-        if self.reference is None:
+        if self._reference is None:
             reason = f"there is nothing to check it against: the baseline is {baseline.status}"
             raise RowFailure("failed", reason)
         runner, built, scored = self._enter(job)
@@ -124,7 +131,7 @@ class Heat:
             speedup = stats.paired_speedup(partner[0], samples)
         elif baseline.status == "ok" and baseline.latency_ms:
             speedup = stats.unpaired_speedup(baseline.latency_ms.rounds, samples)
-        return _row(job, built, scored, self.reference, samples, speedup)
+        return _row(job, built, scored, self._reference, samples, speedup)
 
     def _take_turns(self, runners: Sequence[rounds.Runner]) -> list[list[list[float]]]:
         return rounds.take_turns(runners, self._effort.least_rounds, self._effort.row_budget_ms)

@@ -1,19 +1,20 @@
 """Peak memory of this process above its idle size, from high-water marks and never by sampling."""
 
 import contextlib
+import ctypes
+import gc
 import os
 import re
 import sys
 from pathlib import Path
 
-import psutil
 import pynvml
 import torch
 
 from photofinish.results import Memory
 
 MB = 2**20
-LIBRARY = re.compile(r"\.so(\.[\d.]+)?$")
+LIBRARY = re.compile(rb"\.so(\.[\d.]+)?$")
 
 
 class CpuMeter:
@@ -72,6 +73,15 @@ def start_meter(device: torch.device) -> CpuMeter | CudaMeter:
     return CudaMeter(device) if device.type == "cuda" else CpuMeter()
 
 
+def forget_host_peak() -> None:
+    """Hands free heap back to the system, and starts the high-water mark again from there."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
 def process_bytes(uuid: str) -> dict[int | None, int | None]:
     """Device memory by process. By UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES."""
     with contextlib.suppress(pynvml.NVMLError):
@@ -97,9 +107,16 @@ def _status_bytes(field: str) -> int | None:
 
 
 def _library_bytes() -> int:
-    maps = psutil.Process().memory_maps()
-    python = os.path.realpath(sys.executable)
-    return sum(each.rss for each in maps if LIBRARY.search(each.path) or each.path == python)
+    """Line by line: the whole map at once would raise the peak by several megabytes."""
+    python = os.fsencode(os.path.realpath(sys.executable))
+    total_kb, in_library = 0, False
+    with Path("/proc/self/smaps").open("rb") as maps:
+        for line in maps:
+            if not line[:1].isupper():
+                in_library = bool(LIBRARY.search(line)) or line.rstrip().endswith(python)
+            elif in_library and line.startswith(b"Rss:"):
+                total_kb += int(line.split()[1])
+    return total_kb * 1024
 
 
 def _mb(size_bytes: int) -> float | None:

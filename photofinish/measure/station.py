@@ -1,6 +1,7 @@
 """One workload inside its worker, as the parent drives it."""
 
 import contextlib
+import json
 import pkgutil
 import time
 from pathlib import Path
@@ -50,7 +51,8 @@ class Station:
             memory=self._memory,
             load_s=self._load_s,
             first_call_ms=self._calls_ms[0],
-            ran=dict(self._workload.ran),
+            # Facts that a result file cannot hold fail here, where they cost one row.
+            ran=json.loads(json.dumps(dict(self._workload.ran), allow_nan=False)),
         )
 
     def warm_up(self) -> float:

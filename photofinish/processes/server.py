@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
-from photofinish.errors import InputError, RowFailure, Unavailable, one_line
+from photofinish.errors import InputError, RowFailure, Unavailable, is_out_of_memory, one_line
 
 # What every worker would otherwise import for itself. Plug-ins add theirs by importing it.
 PRELOAD = (
@@ -26,14 +26,6 @@ PRELOAD = (
     "photofinish.measure.station",
     "photofinish.inference.prepare",
     "photofinish.inference.workload",
-)
-OUT_OF_MEMORY_PHRASES = (
-    "out of memory",
-    "can't allocate memory",
-    "cannot allocate memory",
-    "failed to allocate memory",
-    "bad_alloc",
-    "status_alloc_failed",
 )
 PR_SET_PDEATHSIG = 1
 
@@ -76,6 +68,7 @@ def serve(control: Connection) -> None:
 def _preload() -> None:
     import torch
 
+    from photofinish.measure.memory import forget_host_peak
     from photofinish.registry import load_plugins
 
     for name in PRELOAD:
@@ -86,11 +79,9 @@ def _preload() -> None:
             "a library or plug-in started CUDA while it was imported, which forked workers cannot "
             "survive; move that call into a function, or uninstall the library"
         )
-    gc.collect()
-    gc.freeze()
     # Free heap that workers inherited would take their allocations without growing them.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    forget_host_peak()
+    gc.freeze()
 
 
 def _end(pid: int) -> int:
@@ -142,9 +133,7 @@ def _as_failure(error: BaseException) -> Exception:
         return error
     if isinstance(error, Unavailable):
         return RowFailure("unavailable", " ".join(str(error).split()))
-    text = str(error).lower()
-    exhausted = isinstance(error, MemoryError) or any(p in text for p in OUT_OF_MEMORY_PHRASES)
-    return RowFailure("oom" if exhausted else "failed", one_line(error))
+    return RowFailure("oom" if is_out_of_memory(error) else "failed", one_line(error))
 
 
 if __name__ == "__main__":

@@ -18,17 +18,19 @@ def verdict(heat: Heat) -> str:
     text = f"{place}: {winner.backend}, {figure(latency.median)} ms"
     if winner.speedup and not winner.is_baseline:
         text += f", {ratio(winner.speedup)} the baseline"
-    names = {row.id: row.backend for row in heat.rows}
-    beaten = [
-        names[each]
+    outcomes = {
+        other: final.winner
         for final in heat.finals
-        for each in (final.first, final.second)
-        if final.winner == winner.id and each != winner.id and each in names
-    ]
-    if beaten:
-        text += f"; beat {listed(beaten)} in the final"
-    if tied:
-        text += f"; too close to call with {listed(row.backend for row in tied)}"
+        for one, other in ((final.first, final.second), (final.second, final.first))
+        if one == winner.id
+    }
+    rivals = {
+        "beat {} in the final": [row for row in heat.rows if outcomes.get(row.id) == winner.id],
+        "too close to call with {}": [row for row in tied if row.id in outcomes],
+        "close to {}, with no final to settle it": [row for row in tied if row.id not in outcomes],
+    }
+    for phrase, rows in rivals.items():
+        text += f"; {phrase.format(listed(row.backend for row in rows))}" if rows else ""
     return text
 
 

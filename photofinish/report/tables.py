@@ -9,10 +9,11 @@ from photofinish.results import Row
 
 UNSOUND = "†"
 MEMORY_TIE = 1.01
-LABELS_HINT = (
-    "There are no labels, so F1 is unknown. For F1, add `--data FOLDER` (a folder of images per "
-    "class), `--data FILE.csv` (text and label columns), `--data imagenette` or `--data imdb`."
-)
+DRIFT = 1.10
+LABEL_SOURCES = {
+    "image": "add `--data FOLDER`, with a folder of images per class, or `--data imagenette`",
+    "text": "add `--data FILE.csv`, with text and label columns, or `--data imdb`",
+}
 
 
 def summary(section: Section) -> str:
@@ -33,7 +34,7 @@ def latency(section: Section) -> str:
         return figure(row.latency_ms.median) if row.latency_ms else None
 
     grid = _grid(section, "Inference time, median ms per batch", cell, lambda heat: heat.leaders)
-    return "\n\n".join([grid, *_reasons(section)])
+    return "\n\n".join([grid, *_reasons(section), *_drift(section)])
 
 
 def memory(section: Section) -> str:
@@ -75,9 +76,15 @@ def quality(section: Section) -> str:
         return [row for row in heat.rows if scores.get(row.id) == top]
 
     grid = _grid(section, "F1, macro average", cell, best)
+    params = section.rows[0].params
     if section.random_weights:
         return f"{grid}\n\nRandom weights have no F1, so the output error alone decides."
-    return grid if labelled else f"{grid}\n\n{LABELS_HINT}"
+    if labelled or not any(row.quality for row in section.rows):
+        return grid
+    if params.get("labelled"):
+        return f"{grid}\n\nF1 needs a first output with a score for each of two or more classes."
+    cure = LABEL_SOURCES.get(str(params.get("task")), "give the model labelled `examples`")
+    return f"{grid}\n\nThere are no labels, so F1 is unknown. For F1, {cure}."
 
 
 def peak_mb(row: Row) -> float | None:
@@ -137,3 +144,22 @@ def _reasons(section: Section) -> list[str]:
         names[listed(batches), reason].append(escape(label))
     lines = [f"- {listed(who)} at batch {at}, {reason}" for (at, reason), who in names.items()]
     return ["\n".join(lines)] if lines else []
+
+
+def _drift(section: Section) -> list[str]:
+    """Says so where times in one column were taken under conditions too unlike to compare."""
+    spans = []
+    for heat in section.heats:
+        times_ms = [
+            row.speedup.baseline_ms for row in heat.rows if row.speedup and row.speedup.baseline_ms
+        ]
+        if heat.baseline and heat.baseline.latency_ms:
+            times_ms.append(heat.baseline.latency_ms.median)
+        if times_ms and max(times_ms) > DRIFT * min(times_ms):
+            span = f"{figure(min(times_ms))} to {figure(max(times_ms))} ms"
+            spans.append(f"{span} at batch {heat.rows[0].batch_size}")
+    note = (
+        "The machine drifted: from row to row the baseline took {}. The speed-ups allow for that "
+        "and these times do not; a quieter machine gives steadier ones."
+    )
+    return [note.format(listed(spans))] if spans else []

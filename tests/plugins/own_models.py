@@ -121,11 +121,15 @@ def convolutions_only():
     return vectors(module, shape=(3, 8, 8), name="input")
 
 
-def saturating_convolution():
+def saturating_convolution(groups=1):
     """Its weights all quantize to 127, and its inputs to around 128."""
-    conv = nn.Conv2d(16, 8, 3, bias=False)
+    conv = nn.Conv2d(16, 16, 3, bias=False, groups=groups)
     nn.init.constant_(conv.weight, 0.1)
     return vectors(nn.Sequential(conv, nn.Flatten()), shape=(16, 8, 8), name="input")
+
+
+def saturating_depthwise():
+    return saturating_convolution(groups=16)
 
 
 class ReusesAndViews(nn.Module):
@@ -173,6 +177,14 @@ class BusyOnGpu(nn.Module):
 
 def busy_on_gpu():
     return vectors(BusyOnGpu())
+
+
+def fits_in_16_bits_only():
+    def allocate(y):
+        torch.empty(2**60 if len(y) > 4 and y.dtype == torch.float32 else 1, dtype=torch.uint8)
+        return y
+
+    return vectors(Wrapped(allocate))
 
 
 def broken():
