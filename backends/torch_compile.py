@@ -13,7 +13,7 @@ from torch._inductor import config
 
 from photofinish import Backend, Build, Loaded, Target, Unavailable, Variant, register_backend
 from photofinish.interfaces import Function
-from photofinish.measure.memory import forget_host_peak
+from photofinish.processes.heap import forget_host_peak
 
 from ._cuda import capture
 from ._modules import build_tuned, by_name, load_module

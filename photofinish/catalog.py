@@ -1,26 +1,11 @@
-"""Questions for the registry and the hardware, which the parent asks through a worker."""
+"""What exists and what can run here. The parent asks through a worker."""
 
-import re
 from collections.abc import Sequence
 
 from tabulate import tabulate
 
 from photofinish import machine, registry
-from photofinish.datasets.choice import locate
 from photofinish.folders import cache_folder
-from photofinish.inference.request import Request
-from photofinish.results import Machine
-
-
-def check(request: Request) -> tuple[list[str], list[str], Machine]:
-    """Refuses unknown names before anything is measured; gives the models, devices and machine."""
-    names = [registry.find_model(name)[0] for name in request.models]
-    registry.select_variants(request.backends or ())
-    for data in filter(None, (request.data, request.calibration_data)):
-        locate(data)
-    devices = list(dict.fromkeys(_resolve(device) for device in request.devices))
-    gpu = next((device for device in devices if device != "cpu"), None)
-    return list(dict.fromkeys(names)), devices, machine.describe(gpu)
 
 
 def why_unavailable(name: str, device: str) -> str | None:
@@ -73,12 +58,6 @@ def diagnosis() -> str:
             "`pip uninstall onnxruntime onnxruntime-gpu`, then install one of them."
         )
     return "\n\n".join(parts)
-
-
-def _resolve(device: str) -> str:
-    if device == "auto":
-        return "cpu" if machine.missing_device("cuda") else "cuda"
-    return re.sub(":0+$", "", device)
 
 
 def _table(rows: Sequence[Sequence[object]], headers: Sequence[str]) -> str:

@@ -38,17 +38,22 @@ def leaders(heat: Sequence[Row], finals: Sequence[Final], limits: Limits) -> lis
     ranked = sorted(unbeaten, key=lambda row: -speeds[row.id].value)
     if not ranked:
         return []
-    best = speeds[ranked[0].id]
-    return [
-        row
-        for row in ranked
-        if speeds[row.id].value * CLOSE >= best.value or speeds[row.id].high >= best.low
-    ]
+    # A noisy baseline can put speed-ups in the wrong order, so plain speeds count as well.
+    views = (speeds, _rates(sound))
+    return [row for row in ranked if any(_near(v[row.id], v[ranked[0].id]) for v in views)]
+
+
+def _near(speed: Interval, best: Interval) -> bool:
+    return speed.value * CLOSE >= best.value or speed.high >= best.low
 
 
 def _speeds(rows: Sequence[Row]) -> dict[str, Interval]:
     """Speed-ups, which drift does not touch; where the baseline did not run, plain speeds."""
     if all(row.speedup for row in rows):
         return {row.id: row.speedup for row in rows if row.speedup}
+    return _rates(rows)
+
+
+def _rates(rows: Sequence[Row]) -> dict[str, Interval]:
     rates = {row.id: 1 / row.latency_ms.median for row in rows if row.latency_ms}
     return {row_id: Interval(value=rate, low=rate, high=rate) for row_id, rate in rates.items()}

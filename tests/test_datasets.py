@@ -21,11 +21,11 @@ from PIL import Image
 from torchvision.datasets import Imagenette
 
 from photofinish import InputError, Model
-from photofinish.datasets.choice import choose, stratified_order
 from photofinish.datasets.images import read_image
 from photofinish.datasets.labels import class_indices
 from photofinish.datasets.store import write_store
 from photofinish.datasets.tables import read_table
+from photofinish.inference.examples import choose, stratified_order
 from photofinish.inference.request import Request
 
 IMAGES = Model(module=None, task="image", preprocess=None, classes=imagenet_classes())

@@ -87,6 +87,11 @@ def test_the_final_overrules_the_rounds():
     assert names(rows, [final("a", "b", "b")]) == ["b"]
 
 
+def test_a_row_with_the_lowest_time_is_not_dismissed_on_its_speed_up_alone():
+    rows = [row("base"), row("a", 3), row("b", 2, latency_ms=Latency(median=3.5))]
+    assert names(rows) == ["a", "b"]
+
+
 def test_tables_mark_the_best_the_tied_the_unsound_and_the_missing():
     absent = dict.fromkeys(["latency_ms", "speedup", "memory_mb", "quality"])
     gone = dataclasses.replace(row("gone", status="oom", reason="too large"), **absent)

@@ -1,6 +1,7 @@
-"""Work done once per model, in a worker: build it, choose its variants, preprocess its data."""
+"""Work done once, in a worker: check the request, build each model and preprocess its data."""
 
 import dataclasses
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,15 +10,28 @@ import cloudpickle
 import torch
 
 from photofinish import cache, catalog, registry
-from photofinish.datasets import choice, samples
+from photofinish.datasets import samples
 from photofinish.datasets.store import write_store
 from photofinish.errors import InputError, one_line
 from photofinish.inference import modules
+from photofinish.inference.examples import choose, locate
 from photofinish.inference.request import BASELINE, Entrant, Prepared, Request
 from photofinish.interfaces import Model, ModelRequest
+from photofinish.machine import describe, missing_device
 from photofinish.results import Machine
 
 NORM_CALIBRATION_EXAMPLES = 16
+
+
+def check(request: Request) -> tuple[list[str], list[str], Machine]:
+    """Refuses unknown names before anything is measured; gives the models, devices and machine."""
+    names = [registry.find_model(name)[0] for name in request.models]
+    registry.select_variants(request.backends or ())
+    for data in filter(None, (request.data, request.calibration_data)):
+        locate(data)
+    devices = list(dict.fromkeys(_resolve(device) for device in request.devices))
+    gpu = next((device for device in devices if device != "cpu"), None)
+    return list(dict.fromkeys(names)), devices, describe(gpu)
 
 
 def prepare(
@@ -29,7 +43,7 @@ def prepare(
     code = modules.code_hash(model.module, set(sys.modules) - imported_before)
     entrants = _entrants(model, request.backends, devices)
     calibrate = any(each.calibrated and not each.unavailable for each in entrants)
-    chosen = choice.choose(model, request, calibrate)
+    chosen = choose(model, request, calibrate)
 
     items = [*chosen.scored.items, *samples.probes(model.task)]
     inputs, hashes = write_store(folder / "inputs", items, model.preprocess)
@@ -97,6 +111,12 @@ def build_model(name: str, request: Request) -> Model:
         examples = model.calibration or samples.examples(model.task, NORM_CALIBRATION_EXAMPLES, 2)
         modules.calibrate_batch_norm(model.module, model.preprocess(examples.items))
     return model
+
+
+def _resolve(device: str) -> str:
+    if device == "auto":
+        return "cpu" if missing_device("cuda") else "cuda"
+    return re.sub(":0+$", "", device)
 
 
 def _entrants(

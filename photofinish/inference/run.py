@@ -44,7 +44,7 @@ def run(request: Request, effort: Effort, server: ForkServer, file: ResultFile) 
 
 
 def check(request: Request, server: ForkServer) -> tuple[list[str], list[str], Machine]:
-    return server.call(Call("photofinish.catalog:check", (request,)))
+    return server.call(Call("photofinish.inference.prepare:check", (request,)))
 
 
 def jobs_for(

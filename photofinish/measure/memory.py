@@ -1,8 +1,6 @@
 """Peak memory of this process above its idle size, from high-water marks and never by sampling."""
 
 import contextlib
-import ctypes
-import gc
 import os
 import re
 import sys
@@ -71,15 +69,6 @@ class CudaMeter:
 
 def start_meter(device: torch.device) -> CpuMeter | CudaMeter:
     return CudaMeter(device) if device.type == "cuda" else CpuMeter()
-
-
-def forget_host_peak() -> None:
-    """Hands free heap back to the system, and starts the high-water mark again from there."""
-    gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-    with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
 
 
 def process_bytes(uuid: str) -> dict[int | None, int | None]:

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from photofinish.errors import InputError, RowFailure, Unavailable, is_out_of_memory, one_line
+from photofinish.processes.heap import forget_host_peak
 
 # What every worker would otherwise import for itself. Plug-ins add theirs by importing it.
 PRELOAD = (
@@ -68,7 +69,6 @@ def serve(control: Connection) -> None:
 def _preload() -> None:
     import torch
 
-    from photofinish.measure.memory import forget_host_peak
     from photofinish.registry import load_plugins
 
     for name in PRELOAD:

@@ -1,0 +1,15 @@
+"""This process's own heap."""
+
+import contextlib
+import ctypes
+import gc
+from pathlib import Path
+
+
+def forget_host_peak() -> None:
+    """Hands free heap back to the system, and starts the high-water mark again from there."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")

@@ -1,0 +1,29 @@
+import ast
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+# A part imports only those before it. The plug-ins come last, so the core cannot import them.
+LAYERS = [
+    *("errors", "folders", "interfaces", "registry", "cache", "results", "ranking", "result_file"),
+    *("report", "progress", "machine", "processes", "measure", "datasets", "catalog", "inference"),
+    *("arguments", "cli", "__main__", "backends", "models"),
+]
+
+
+def test_imports_point_one_way():
+    upward = []
+    files = [
+        path for top in ("photofinish", "backends", "models") for path in (ROOT / top).rglob("*.py")
+    ]
+    for path in set(files) - {ROOT / "photofinish/__init__.py"}:
+        own = next(
+            part for part in path.relative_to(ROOT).with_suffix("").parts if part != "photofinish"
+        )
+        for node in ast.walk(ast.parse(path.read_text())):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            aliases = node.names if isinstance(node, ast.Import | ast.ImportFrom) else []
+            for top, part, *_ in (f"{prefix}{alias.name}.".split(".") for alias in aliases):
+                if top == "photofinish" and part in LAYERS[LAYERS.index(own) + 1 :]:
+                    upward.append(f"{path.name} imports {part}")
+    assert len(files) > 40
+    assert upward == []
