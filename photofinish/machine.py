@@ -69,7 +69,7 @@ def missing_device(device: str) -> str | None:
         return None
     if torch.version.cuda is None:
         return "this build of PyTorch has no CUDA support"
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    count = torch.cuda.device_count()
     if count == 0:
         return "PyTorch finds no NVIDIA GPU"
     if (torch.device(device).index or 0) >= count:

@@ -66,6 +66,10 @@ def test_the_server_has_started_no_thread_and_no_cuda(server):
         assert not worker.call(Call("torch.cuda:is_initialized"))
 
 
+def test_a_model_that_asks_for_cuda_is_not_slowed_by_the_servers_settings(server):
+    assert server.call(Call("os:getenv", ("PYTORCH_NVML_BASED_CUDA_CHECK",))) is None
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 def test_every_runtime_gets_the_same_thread_count(measure, threads):
     """Trap 14."""

@@ -114,6 +114,8 @@ def _work(channel: Connection, server: int, quiet: bool) -> NoReturn:
 
 
 def _detach(server: int, quiet: bool) -> None:
+    # Only the server needs this, and it makes each `torch.cuda.is_available()` slow.
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != server:
