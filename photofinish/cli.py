@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import io
 import os
 import shlex
 import sys
@@ -21,6 +22,8 @@ from photofinish.results import read_results
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     args = parser().parse_args(argv)
     commands = {"run": _run, "report": _report, "list": _list, "doctor": _doctor}
     try:

@@ -9,6 +9,8 @@ from photofinish.result_file import open_result_file
 OWN_MODEL = """
 import torch
 
+import parts
+
 class Net(torch.nn.Linear):
     def forward(self, x):
         from helper import finish
@@ -16,13 +18,16 @@ class Net(torch.nn.Linear):
         return finish(super().forward(x) {operator} 1)
 
 def build():
-    return Net(8, 3)
+    return Net(8, parts.sizes.CLASSES)
 """
 
 
 def write_model(folder, operator="+", finish="y"):
     (folder / "models.py").write_text(OWN_MODEL.format(operator=operator))
     (folder / "helper.py").write_text(f"def finish(y):\n    return {finish}\n")
+    (folder / "parts").mkdir(exist_ok=True)
+    (folder / "parts/__init__.py").write_text("from . import sizes\n")
+    (folder / "parts/sizes.py").write_text("CLASSES = 3\n")
     return f"{folder / 'models.py'}:build"
 
 

@@ -169,7 +169,7 @@ def test_imdb_comes_through_the_hub_client(tmp_path, monkeypatch):
         'text,label\n"Fine, really",1\nNA,0\n',
         "label\ttext\n1\tFine, really\n0\tNA\n",
         "\ufeffTEXT;Label\r\nFine, really;Good\r\n;\r\n\r\nNA;BAD\r\n",
-        'My reviews\n\nid, Sentence , sentiment,\n7, "Fine, really", 1.0,\n8, NA, 0.0,\n',
+        'My reviews\n\nid, Sentence , sentiment,\n7, "Fine, really", 1.0,\n8, NA, 0.00e+00,\n',
         "sep=|\ntext|label\nFine, really|1\ntext|label\nNA|0",
     ],
     ids=["csv", "tsv", "spreadsheet", "title and spaces", "repeated header"],

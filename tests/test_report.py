@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import os
 import re
 import subprocess
 import sys
@@ -203,6 +204,13 @@ def test_reports_import_no_heavy_library(saved):
     )
     output = subprocess.run([sys.executable, "-c", code, saved], capture_output=True, check=True)
     assert b"net on A CPU" in output.stdout
+
+
+def test_a_report_is_utf_8_in_any_locale(saved):
+    command = [sys.executable, "-m", "photofinish", "report", saved]
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    output = subprocess.run(command, capture_output=True, check=True, env=ascii_only)
+    assert "2.00×" in output.stdout.decode()
 
 
 def test_the_readme_shows_the_published_results(tmp_path):

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 
 from photofinish.errors import InputError
 
+# As spreadsheets and NumPy write one, too: 1.0, 1,00 or 1.000e+00.
+WHOLE_NUMBER = r"(\d{1,9})([.,]0*)?([eE]\+?0+)?"
+
 
 def class_indices(labels: Sequence[str], classes: Sequence[Sequence[str]], where: str) -> list[int]:
     """A label is one of a class's names, or its index; the order of folders means nothing."""
@@ -23,7 +26,7 @@ def class_indices(labels: Sequence[str], classes: Sequence[Sequence[str]], where
                 f"the label {label!r} in {where} names several classes, {sorted(found)}; "
                 "use the index of the one that you mean"
             )
-        if (number := re.fullmatch(r"(\d{1,9})([.,]0*)?", label.strip())) and (
+        if (number := re.fullmatch(WHOLE_NUMBER, label.strip())) and (
             int(number[1]) < len(classes)
         ):
             return int(number[1])

@@ -1,14 +1,14 @@
 """A model's module in the one form that every backend can take, and its fingerprint."""
 
+import ast
 import dataclasses
 import hashlib
 import inspect
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from modulefinder import ModuleFinder
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import nn
@@ -78,13 +78,28 @@ def weights_hash(module: nn.Module) -> str:
 def code_hash(module: nn.Module, imported: Iterable[str]) -> str:
     """Covers the files of the module's classes, and the user's own files among `imported`."""
     libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    own = (vars(sys.modules[name]).get("__file__") for name in imported if sys.modules.get(name))
-    files: set[Any] = {file for file in own if file and not file.startswith(tuple(libraries))}
-    for file in [each for each in files if each.endswith(".py")]:
-        # Neighbours that it imports only inside a function are not loaded yet.
-        finder = ModuleFinder([str(Path(file).parent)])
-        finder.run_script(file)
-        files |= {getattr(each, "__file__", None) for each in finder.modules.values()}
-    for kind in {base for each in module.modules() for base in type(each).__mro__}:
-        files.add(getattr(inspect.getmodule(kind), "__file__", None))
-    return digest_files(Path(file) for file in files if file and Path(file).is_file())
+    own = {
+        file
+        for file in _files(sys.modules[name] for name in imported)
+        if not any(map(file.is_relative_to, libraries))
+    }
+    own |= {neighbour for file in own for neighbour in _imported_neighbours(file)}
+    kinds = {base for each in module.modules() for base in type(each).__mro__}
+    return digest_files(own | _files(map(inspect.getmodule, kinds)))
+
+
+def _files(modules: Iterable[ModuleType | None]) -> set[Path]:
+    names = (vars(module).get("__file__") for module in modules if module)
+    return {Path(name) for name in names if name and Path(name).is_file()}
+
+
+def _imported_neighbours(file: Path) -> Iterator[Path]:
+    """From its source, since what it imports inside `forward` has not been loaded yet."""
+    nodes = ast.walk(ast.parse(file.read_bytes())) if file.suffix == ".py" else ()
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                top = (getattr(node, "module", None) or alias.name).partition(".")[0]
+                if top.isidentifier():
+                    yield from file.parent.glob(f"{top}.py")
+                    yield from file.parent.glob(f"{top}/**/*.py")
