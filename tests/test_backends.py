@@ -184,7 +184,7 @@ def test_tracing_gives_attention_no_mask_that_it_was_not_given():
 
 
 def test_static_int8_does_not_saturate(measure):
-    """Trap 26. Signed weights give an error above 1 here, on a CPU without VNNI."""
+    """Trap 26."""
     row = measure(":saturating_convolution", "onnx-int8").rows[1]
     assert row.ran["quantized_ops"] == 1
     assert row.quality.output_error < 0.1
