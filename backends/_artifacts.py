@@ -26,7 +26,7 @@ def outputs_match(
     """Whether a model and an FP32 rewrite of it both run, and give the same outputs."""
     try:
         pairs = [
-            (torch.as_tensor(ours).double(), theirs.double())
+            (torch.as_tensor(ours).double(), torch.as_tensor(theirs).double())
             for ours, theirs in zip(trial(), original(), strict=True)
         ]
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Device-side steps that GPU backends share: autotuning and graph capture."""
+"""Device-side steps that GPU backends share: a stream, autotuning, buffers and graph capture."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,6 +8,17 @@ import torch
 from photofinish.interfaces import Inputs
 
 Forward = Callable[..., Sequence[torch.Tensor]]
+
+
+def own_stream() -> torch.cuda.Stream:
+    """Moves this worker off the default stream, which cannot be captured.
+
+    Copies, kernels and replays then share one stream, so none has to wait for another.
+    """
+    if torch.cuda.current_stream() == torch.cuda.default_stream():
+        torch.cuda.synchronize()
+        torch.cuda.set_stream(torch.cuda.Stream())
+    return torch.cuda.current_stream()
 
 
 def autotune(forward: Forward, tensors: Sequence[torch.Tensor]) -> None:
@@ -23,12 +34,16 @@ def autotune(forward: Forward, tensors: Sequence[torch.Tensor]) -> None:
     torch.cuda.reset_peak_memory_stats()
 
 
+def buffers_like(example: Inputs) -> Inputs:
+    return {name: tensor.clone() for name, tensor in example.items()}
+
+
 @dataclass(frozen=True)
 class Graph:
-    """A captured forward pass. It holds `forward` because the graph points into its weights."""
+    """A captured forward pass. It holds `owner` because the graph points into its weights."""
 
-    forward: Forward
-    graph: torch.cuda.CUDAGraph
+    owner: object
+    replay: Callable[[], object]
     buffers: Inputs
     outputs: Sequence[torch.Tensor]
 
@@ -36,17 +51,15 @@ class Graph:
         # The copy also casts and changes the layout, in one kernel.
         for name, buffer in self.buffers.items():
             buffer.copy_(inputs[name])
-        self.graph.replay()
+        self.replay()
         return self.outputs
 
 
 def capture(forward: Forward, buffers: Inputs) -> Graph:
     """`buffers` become the graph's inputs, so they are the caller's own and in their final form."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        autotune(forward, list(buffers.values()))
+    stream = own_stream()
+    autotune(forward, list(buffers.values()))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         outputs = forward(*buffers.values())
-    return Graph(forward, graph, buffers, outputs)
+    return Graph(forward, graph.replay, buffers, outputs)

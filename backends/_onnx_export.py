@@ -1,19 +1,20 @@
 """One ONNX export per model, for every backend that starts from ONNX."""
 
 import shutil
+import tempfile
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-import onnxruntime
 import torch
+from onnx_ir.passes import common as passes
 
 from photofinish import Build, Target
 from photofinish.interfaces import Inputs
 
 from ._artifacts import outputs_match, read_facts, write_facts
+from ._onnx_graphs import MODEL_FILE, load, run_once, save, save_if_same
+from ._onnx_rewrites import narrow_to_read_token
 
-MODEL_FILE = "model.onnx"
 BATCH = "batch"
 OPSET = 18
 # The tracer takes a second where torch.export takes from ten to sixty.
@@ -29,9 +30,8 @@ def export(build: Build, target: Target) -> Path:
     return build.cached("onnx-fixed", lambda to: _export_fixed(build, size, to), at=size)
 
 
-def feed(inputs: Inputs, names: list[str]) -> dict[str, np.ndarray]:
-    """An export leaves out inputs that the model does not use."""
-    return {name: inputs[name].numpy() for name in names}
+def example_for(build: Build, graph: Path) -> Inputs:
+    return build.batch(read_facts(graph)["fixed_batch_size"] or 3)
 
 
 def _export_dynamic(build: Build, folder: Path) -> None:
@@ -40,18 +40,14 @@ def _export_dynamic(build: Build, folder: Path) -> None:
 
     def trial(exporter: str) -> list[object]:
         _write(module, build.batch(2), folder, exporter, dynamic=True)
-        session = onnxruntime.InferenceSession(
-            folder / MODEL_FILE, providers=["CPUExecutionProvider"]
-        )
-        return session.run(None, feed(other, [each.name for each in session.get_inputs()]))
+        return list(run_once(folder, other))
 
     for exporter in EXPORTERS:
         if outputs_match(partial(trial, exporter), partial(module, *other.values())):
-            write_facts(folder, {"exporter": exporter, "fixed_batch_size": None})
-            return
+            return _finish(folder, other, {"exporter": exporter, "fixed_batch_size": None})
         shutil.rmtree(folder)
         folder.mkdir()
-    write_facts(folder, {})
+    return write_facts(folder, {})
 
 
 def _export_fixed(build: Build, size: int, folder: Path) -> None:
@@ -62,7 +58,14 @@ def _export_fixed(build: Build, size: int, folder: Path) -> None:
     except RuntimeError:
         exporter = EXPORTERS[1]
         _write(module, example, folder, exporter, dynamic=False)
-    write_facts(folder, {"exporter": exporter, "fixed_batch_size": size})
+    _finish(folder, example, {"exporter": exporter, "fixed_batch_size": size})
+
+
+def _finish(folder: Path, example: Inputs, facts: dict[str, object]) -> None:
+    model = load(folder)
+    narrowed = narrow_to_read_token(model.graph)
+    kept = narrowed and save_if_same(model, folder, folder, example)
+    write_facts(folder, facts | {"narrowed_products": narrowed if kept else 0})
 
 
 def _write(
@@ -70,13 +73,20 @@ def _write(
 ) -> None:
     dynamo = exporter == "dynamo"
     axes = {name: {0: BATCH} for name in example}
-    torch.onnx.export(
-        module,
-        tuple(example.values()),
-        str(folder / MODEL_FILE),
-        input_names=list(example),
-        opset_version=OPSET,
-        dynamo=dynamo,
-        dynamic_axes=axes if dynamic and not dynamo else None,
-        dynamic_shapes=(tuple(axes.values()),) if dynamic and dynamo else None,
-    )
+    # Past 2 GB the tracer writes a file for each weight; `save` gathers them in one.
+    with tempfile.TemporaryDirectory(dir=folder) as raw:
+        torch.onnx.export(
+            module,
+            tuple(example.values()),
+            str(Path(raw, MODEL_FILE)),
+            input_names=list(example),
+            opset_version=OPSET,
+            dynamo=dynamo,
+            dynamic_axes=axes if dynamic and not dynamo else None,
+            dynamic_shapes=(tuple(axes.values()),) if dynamic and dynamo else None,
+        )
+        model = load(Path(raw))
+        # The tracer stores equal weights once, behind Identity nodes that hide them as weights.
+        passes.IdentityEliminationPass()(model)
+        passes.CommonSubexpressionEliminationPass()(model)
+        save(model, folder)

@@ -1,54 +1,114 @@
 """The shared ONNX export, rewritten for FP16 or INT8."""
 
-import math
-from collections.abc import Iterator
+import dataclasses
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common as passes
 from onnxruntime import quantization
-from onnxruntime.quantization import QuantType
 from onnxruntime.transformers.float16 import convert_float_to_float16
-from onnxruntime.transformers.onnx_model import OnnxModel
 
-from photofinish import Build
+from photofinish import Build, Unavailable
+from photofinish.interfaces import Inputs
 from photofinish.machine import cpu_flags
 
+from . import _calibration as calibration
 from ._artifacts import read_facts, write_facts
-from ._modules import is_convolutional
-from ._onnx_export import MODEL_FILE, feed
+from ._onnx_graphs import DATA_FILE, MODEL_FILE, Run, constant, load, producer, save, watcher
+from ._onnx_qdq import Dialect, quantize, quantized_tensors
 
-CALIBRATION_BATCH = 8
-KEEPS_SIGN = ("MaxPool", "AveragePool", "GlobalAveragePool", "Flatten", "Reshape", "Identity")
+PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "LSTM", "GRU", "RNN", "Einsum")
+NAMES = {ir.DataType.FLOAT: "fp32", ir.DataType.FLOAT16: "fp16"}
+RANGES_FILE = "ranges.json"
+# Between them, these two quantize every tensor that any runtime does.
+WIDEST = (Dialect(), Dialect(products=("Conv",), outputs=True))
+# The first in which quantize and dequantize nodes take FP16.
+FP16_QDQ_OPSET = 19
 
 
-def to_fp16(source: Path, folder: Path) -> None:
+def fp16_graph(build: Build, source: Path) -> Path:
     """Inputs and outputs stay FP32, as for every other backend."""
-    model = convert_float_to_float16(
-        onnx.load(source / MODEL_FILE),
-        keep_io_types=True,
-        # The defaults clip constants to 1e-7..1e4, which is narrower than FP16 itself.
-        min_positive_val=5.96e-8,
-        max_finite_val=65504.0,
-    )
-    OnnxModel(model).topological_sort()
-    onnx.save(model, folder / MODEL_FILE)
-    write_facts(folder, read_facts(source))
+
+    def make(folder: Path) -> None:
+        model = ir.from_proto(
+            convert_float_to_float16(
+                _with_types(source),
+                keep_io_types=True,
+                disable_shape_infer=True,
+                # The defaults clip constants to 1e-7..1e4, which is narrower than FP16 itself.
+                min_positive_val=5.96e-8,
+                max_finite_val=65504.0,
+            )
+        )
+        if any(node.op_type == "QuantizeLinear" for node in model.graph):
+            model.opset_imports[""] = FP16_QDQ_OPSET
+        save(model, folder)
+        write_facts(folder, read_facts(source))
+
+    return build.cached("onnx-fp16", make, of=source.name)
 
 
-def to_int8(build: Build, source: Path, folder: Path) -> None:
-    """Static for convolutional models; dynamic for the rest, whose outliers ruin fixed scales."""
-    model = _without_aliases(onnx.load(source / MODEL_FILE))
-    facts = read_facts(source)
-    if is_convolutional(build.module()):
-        size = facts["fixed_batch_size"] or CALIBRATION_BATCH
-        names = [each.name for each in model.graph.input]
-        batches = (feed(batch, names) for batch in build.calibration(size))
-        facts |= _quantize_static(model, batches, folder / MODEL_FILE)
-    else:
-        facts |= _quantize_dynamic(model, folder / MODEL_FILE)
-    facts["quantized_share"] = _quantized_share(onnx.load(folder / MODEL_FILE).graph)
-    write_facts(folder, facts)
+def static_int8_graph(
+    build: Build, source: Path, dialect: Dialect, open_graph: Callable[[Path], Run]
+) -> Path:
+    """Settings are tried on the calibration examples, through `open_graph`."""
+    key = {"of": source.name, "calibration": build.calibration_id}
+    ranges = build.cached("ranges", lambda to: _calibrate(build, source, to), **key)
+
+    def make(folder: Path) -> None:
+        known = json.loads((ranges / RANGES_FILE).read_text())
+        names = quantized_tensors(load(source).graph, dialect)
+        if not names:
+            raise Unavailable("the model has no convolution or linear layer to quantize")
+        observed = {name: calibration.Observed(**known[name]) for name in names}
+
+        def write(setting: calibration.Setting) -> dict[str, Any]:
+            model = load(source)
+            facts = quantize(model.graph, dialect, observed, setting)
+            save(model, folder)
+            return facts | {"quantized_share": quantized_share(model.graph)}
+
+        def simulate(setting: calibration.Setting) -> np.ndarray:
+            write(setting)
+            run = open_graph(folder)
+            return np.concatenate([np.array(run(batch)[0]) for batch in _batches(build, source)])
+
+        reference = np.load(ranges / "outputs.npy")
+        setting, facts = calibration.choose(
+            build.calibration_methods, observed, simulate, reference
+        )
+        write_facts(folder, read_facts(source) | facts | write(setting))
+
+    return build.cached("onnx-static", make, dialect=dialect, by=open_graph.__module__, **key)
+
+
+def dynamic_int8_graph(build: Build, source: Path) -> Path:
+    def make(folder: Path) -> None:
+        reduce_range = sums_saturate()
+        with tempfile.TemporaryDirectory(dir=folder) as raw:
+            quantization.quantize_dynamic(
+                onnx.load(source / MODEL_FILE),
+                Path(raw, MODEL_FILE),
+                op_types_to_quantize=["MatMul", "LSTM"],
+                per_channel=True,
+                reduce_range=reduce_range,
+                weight_type=quantization.QuantType.QInt8,
+                use_external_data_format=(source / DATA_FILE).exists(),
+            )
+            save(model := load(Path(raw)), folder)
+        facts = {"quantization": "dynamic", "weight_bits": 7 if reduce_range else 8}
+        facts["quantized_share"] = quantized_share(model.graph)
+        write_facts(folder, read_facts(source) | facts)
+
+    return build.cached("onnx-dynamic", make, of=source.name)
 
 
 def sums_saturate() -> bool:
@@ -57,92 +117,59 @@ def sums_saturate() -> bool:
     return "sse2" in flags and not any(flag.endswith("vnni") for flag in flags)
 
 
-class _Reader(quantization.CalibrationDataReader):
-    def __init__(self, batches: Iterator[dict[str, Any]]) -> None:
-        self._batches = batches
-
-    def get_next(self) -> dict[str, Any] | None:
-        return next(self._batches, None)
-
-
-def _quantize_static(
-    model: onnx.ModelProto, batches: Iterator[dict[str, Any]], to: Path
-) -> dict[str, Any]:
-    """Signed weights are fastest, and safe after a ReLU, where most activations are near 0.
-
-    Around a zero point of 128 their sums saturate, so those layers get unsigned weights.
-    """
-    unsigned = _weights_with_signed_inputs(model.graph) if sums_saturate() else []
-    overrides = {
-        name: [{"quant_type": QuantType.QUInt8, "symmetric": False, "axis": 0}] for name in unsigned
-    }
-    quantization.quantize_static(
-        model,
-        to,
-        _Reader(batches),
-        per_channel=True,
-        activation_type=QuantType.QUInt8,
-        weight_type=QuantType.QInt8,
-        # The scores themselves stay FP32: on 256 levels, close classes would tie.
-        op_types_to_quantize=["Conv", "Relu", "Clip", "Add", "MaxPool", "Concat"],
-        extra_options={"TensorQuantOverrides": overrides},
-    )
-    return {"quantization": "static", "calibration": "min-max", "unsigned_layers": len(unsigned)}
+def quantized_share(graph: ir.Graph) -> float:
+    """Of the weights that are multiplied; embedding tables are only looked up."""
+    weights = [
+        each.const_value
+        for each in graph.initializers.values()
+        if each.const_value is not None
+        and len(each.const_value.shape) > 1
+        and any(user.op_type not in ("Gather", "Add", "Expand") for user in each.consumers())
+    ]
+    quantized = sum(each.size for each in weights if each.dtype.itemsize == 1)
+    return round(quantized / max(sum(each.size for each in weights), 1), 4)
 
 
-def _quantize_dynamic(model: onnx.ModelProto, to: Path) -> dict[str, Any]:
-    reduce_range = sums_saturate()
-    quantization.quantize_dynamic(
-        model,
-        to,
-        op_types_to_quantize=["MatMul", "LSTM"],
-        per_channel=True,
-        reduce_range=reduce_range,
-        weight_type=QuantType.QInt8,
-    )
-    return {"quantization": "dynamic", "weight_bits": 7 if reduce_range else 8}
+def operators_by_precision(folder: Path) -> dict[str, dict[str, int]]:
+    """Of a graph's floating-point operators. A product is INT8 if both its factors are."""
+    model = load(folder)
+    passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+    found: dict[str, Counter[str]] = {}
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        precision = NAMES.get(node.outputs[0].dtype or ir.DataType.UNDEFINED)
+        factors = node.inputs[:2] if node.op_type in PRODUCTS else ()
+        if factors and all(producer(each, "DequantizeLinear") for each in factors):
+            precision = "int8"
+        if precision and constant(node.outputs[0]) is None:
+            found.setdefault(precision, Counter())[node.op_type] += 1
+    return {precision: dict(counts) for precision, counts in found.items()}
 
 
-def _without_aliases(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The tracer stores equal weights once, behind Identity nodes that the quantizer trips over."""
-    graph = model.graph
-    weights = {each.name: each for each in graph.initializer}
-    for node in [n for n in graph.node if n.op_type == "Identity" and n.input[0] in weights]:
-        own = graph.initializer.add()
-        own.CopyFrom(weights[node.input[0]])
-        own.name = node.output[0]
-        graph.node.remove(node)
+def _with_types(source: Path) -> onnx.ModelProto:
+    """Types are inferred before the weights are read, since inference takes at most 2 GB."""
+    bare = onnx.load(source / MODEL_FILE, load_external_data=False)
+    model = onnx.shape_inference.infer_shapes(bare)
+    onnx.load_external_data_for_model(model, str(source))
     return model
 
 
-def _quantized_share(graph: onnx.GraphProto) -> float:
-    """Of the weights that are multiplied; embedding tables are only looked up."""
-    tables = {node.input[0] for node in graph.node if node.op_type == "Gather"}
-    weights = [each for each in graph.initializer if len(each.dims) > 1 and each.name not in tables]
-    bytes_wide = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
-    quantized = sum(math.prod(each.dims) for each in weights if each.data_type in bytes_wide)
-    return round(quantized / max(sum(math.prod(each.dims) for each in weights), 1), 4)
+def _calibrate(build: Build, source: Path, folder: Path) -> None:
+    """The one pass over the calibration examples that every runtime's INT8 graph starts from."""
+    graph = load(source).graph
+    names = sorted({name for dialect in WIDEST for name in quantized_tensors(graph, dialect)})
+    outputs: dict[int, np.ndarray] = {}
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        watch = watcher(source, [str(graph.outputs[0].name), *names], Path(scratch))
+
+        def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+            for index, batch in enumerate(_batches(build, source)):
+                outputs[index], *arrays = watch(batch)
+                yield from zip(names, map(torch.from_numpy, arrays), strict=True)
+
+        observed = calibration.observe(tensors)
+    (folder / RANGES_FILE).write_text(json.dumps(observed, default=dataclasses.asdict))
+    np.save(folder / "outputs.npy", np.concatenate(list(outputs.values())))
 
 
-def _weights_with_signed_inputs(graph: onnx.GraphProto) -> list[str]:
-    weights = {each.name: each for each in graph.initializer}
-    never_negative = set()
-    for node in graph.node:
-        if node.op_type == "Relu" or (
-            node.op_type in KEEPS_SIGN and node.input[0] in never_negative
-        ):
-            never_negative.add(node.output[0])
-    return [
-        node.input[1]
-        for node in graph.node
-        if node.op_type == "Conv"
-        and node.input[0] not in never_negative
-        and node.input[1] in weights
-        and not _is_depthwise(node, weights[node.input[1]])
-    ]
-
-
-def _is_depthwise(conv: onnx.NodeProto, weight: onnx.TensorProto) -> bool:
-    """Its kernel adds in 32 bits anyway, and is ten times slower with unsigned weights."""
-    groups = next((each.i for each in conv.attribute if each.name == "group"), 1)
-    return groups > 1 and list(weight.dims[:2]) == [groups, 1]
+def _batches(build: Build, source: Path) -> Iterator[Inputs]:
+    return build.calibration(read_facts(source)["fixed_batch_size"] or calibration.BATCH_SIZE)

@@ -12,12 +12,16 @@ import torch
 
 from photofinish import Backend, Build, Loaded, Target, Unavailable, Variant, register_backend
 from photofinish.errors import is_out_of_memory, one_line
-from photofinish.interfaces import Inputs
+from photofinish.interfaces import Function, Inputs
 
 from ._artifacts import read_facts, write_facts
+from ._cuda import Graph, buffers_like, own_stream
 from ._modules import is_convolutional
-from ._onnx_export import BATCH, MODEL_FILE, export, feed
-from ._onnx_precision import to_fp16, to_int8
+from ._onnx_export import BATCH, example_for, export
+from ._onnx_graphs import ASK_THE_HOST, MODEL_FILE, feed, runner
+from ._onnx_precision import dynamic_int8_graph, fp16_graph, static_int8_graph, sums_saturate
+from ._onnx_qdq import Dialect
+from ._onnx_rewrites import fuse_attention
 
 VARIANTS = (
     Variant(name="onnx-fp32", precision="fp32", default_on=("cpu",)),
@@ -25,34 +29,42 @@ VARIANTS = (
     Variant(name="onnx-int8", precision="int8", default_on=("cpu",), calibrates=is_convolutional),
 )
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+# Linear layers stay FP32: with outputs on 256 levels, close classes would tie.
+DIALECT = Dialect(
+    products=("Conv",), outputs=True, against_saturation="unsigned" if sums_saturate() else None
+)
 PRODUCT = re.compile("Conv|MatMul|Gemm|LSTM|GRU|RNN|Attention|Einsum")
+FUSED = re.compile("Attention|Gelu|LayerNorm")
 INTEGER = re.compile("^Q[A-Z]|Integer|Quantize")
 
 
 def unavailable(variant: Variant, device: str) -> str | None:
+    reinstall = "run `pip uninstall onnxruntime`, then `pip install onnxruntime-gpu`"
     if PROVIDERS[device] not in ort.get_available_providers():
-        return "this ONNX Runtime has no CUDA provider; replace onnxruntime with onnxruntime-gpu"
+        return f"this ONNX Runtime has no CUDA provider; {reinstall}"
+    ours, theirs = (str(getattr(ort, "cuda_version", "")), str(torch.version.cuda))
+    if device == "cuda" and ours and ours.partition(".")[0] != theirs.partition(".")[0]:
+        return (
+            f"onnxruntime-gpu is for CUDA {ours} and PyTorch for CUDA {theirs}; "
+            "run `pip install --upgrade torch torchvision onnxruntime-gpu`"
+        )
     return None
 
 
 def build(build: Build, target: Target) -> Path:
     """The artifact says which graph to run, and which kernels a trial of it ran."""
     precision = target.variant.precision
-    graph = source = export(build, target)
-    if precision == "fp16":
-        graph = build.cached("onnx-fp16", lambda to: to_fp16(source, to), of=source.name)
-    elif precision == "int8":
-        key = {"of": source.name, "calibration": build.calibration_id}
-        graph = build.cached("onnx-int8", lambda to: to_int8(build, source, to), **key)
+    graph = _graph(build, target)
+    size = target.batch_size if target.device.type == "cuda" else 1
 
     def trial(folder: Path) -> None:
         facts = read_facts(graph)
-        example = build.batch(facts["fixed_batch_size"] or 1)
+        example = build.batch(facts["fixed_batch_size"] or size)
         write_facts(
             folder, facts | _kernels(graph, target, example, folder) | {"graph": graph.name}
         )
 
-    artifact = build.cached("onnx-trial", trial, of=graph.name, on=target.device)
+    artifact = build.cached("onnx-trial", trial, of=graph.name, on=target.device, at=size)
     products = read_facts(artifact)["products"]
     if elsewhere := products.get("elsewhere"):
         raise Unavailable(
@@ -67,20 +79,68 @@ def build(build: Build, target: Target) -> Path:
     return artifact
 
 
+def _graph(build: Build, target: Target) -> Path:
+    """INT8 is static for convolutions. Elsewhere, outliers make scales found per call better."""
+    graph = export(build, target)
+    precision = target.variant.precision
+    if precision == "int8" and _is_convolutional(build):
+        return static_int8_graph(build, graph, DIALECT, runner)
+    graph = _with_fused_attention(build, graph)
+    lower = {"fp16": fp16_graph, "int8": dynamic_int8_graph}.get(precision)
+    return lower(build, graph) if lower else graph
+
+
+def _is_convolutional(build: Build) -> bool:
+    """Kept, so that a row whose graph is cached does not read the model."""
+
+    def make(folder: Path) -> None:
+        write_facts(folder, {"convolutional": is_convolutional(build.module())})
+
+    return read_facts(build.cached("kind", make))["convolutional"]
+
+
+def _with_fused_attention(build: Build, source: Path) -> Path:
+    def make(folder: Path) -> None:
+        fused = fuse_attention(source, folder, example_for(build, source))
+        write_facts(folder, read_facts(source) if fused else {})
+
+    folder = build.cached("onnx-fused", make, of=source.name)
+    return folder if read_facts(folder) else source
+
+
 def load(artifact: Path, target: Target) -> Loaded:
     facts = read_facts(artifact)
     model = artifact.with_name(facts.pop("graph")) / MODEL_FILE
-    session = open_session(model, target, _options(target, target.batch_size))
+    graphed = facts.get("cuda_graph", False)
+    session = open_session(model, target, _options(target, target.batch_size), graphed)
+    bound = BoundSession(session, target)
+    function: Function = bound
+    if graphed:
+        # The session captures its first runs, and replays them on the same addresses ever after.
+        buffers = buffers_like(target.example)
+        function = Graph(bound, bound.run, buffers, bound(buffers))
     ran = {"io_binding": True, "threads": session.get_session_options().intra_op_num_threads}
-    return Loaded(function=BoundSession(session, target), ran=facts | ran)
+    return Loaded(function=function, ran=facts | ran)
 
 
-def open_session(model: Path, target: Target, options: ort.SessionOptions) -> ort.InferenceSession:
+def open_session(
+    model: Path, target: Target, options: ort.SessionOptions, graphed: bool = False
+) -> ort.InferenceSession:
     provider = PROVIDERS[target.device.type]
     if target.device.type == "cpu":
-        return ort.InferenceSession(model, options, providers=[provider], enable_fallback=False)
+        return ort.InferenceSession(
+            model,
+            options,
+            providers=[provider],
+            enable_fallback=False,
+            # On a CPU this fused kernel is slower than the two that it replaces.
+            disabled_optimizers=["SkipLayerNormFusion"],
+        )
     # By default its arena grows in powers of two, which would count as the model's memory.
     settings = {"device_id": target.device.index or 0, "arena_extend_strategy": "kSameAsRequested"}
+    settings["enable_cuda_graph"] = int(graphed)
+    if torch.cuda.is_initialized():
+        settings["user_compute_stream"] = own_stream().cuda_stream
     cannot_start = (
         f"ONNX Runtime cannot start its {provider} and would run on the CPU; check the driver, "
         "and that onnxruntime-gpu and PyTorch are built for the same CUDA version"
@@ -106,12 +166,14 @@ class BoundSession:
         self._session = session
         self._binding = session.io_binding()
         self._place = (target.device.type, target.device.index or 0)
-        self._on_gpu = target.device.type == "cuda"
-        example = {name: tensor.cpu() for name, tensor in target.example.items()}
-        arrays = feed(example, [each.name for each in session.get_inputs()])
+        arrays = feed(session, target.example)
         self._inputs = {name: (array.dtype.type, array.shape) for name, array in arrays.items()}
+        # This run only shows the outputs' shapes, and must not be captured.
+        uncaptured = ort.RunOptions()
+        uncaptured.add_run_config_entry("gpu_graph_id", "-1")
+        samples = session.run(None, arrays, uncaptured)
         self._outputs = []
-        for output, array in zip(session.get_outputs(), session.run(None, arrays), strict=True):
+        for output, array in zip(session.get_outputs(), samples, strict=True):
             tensor = torch.tensor(array, device=target.device)
             self._outputs.append(tensor)
             self._binding.bind_output(
@@ -121,11 +183,11 @@ class BoundSession:
     def __call__(self, inputs: Inputs) -> Sequence[torch.Tensor]:
         for name, (dtype, shape) in self._inputs.items():
             self._binding.bind_input(name, *self._place, dtype, shape, inputs[name].data_ptr())
-        if self._on_gpu:
-            # The session has a stream of its own, which does not wait for PyTorch's.
-            torch.cuda.current_stream().synchronize()
-        self._session.run_with_iobinding(self._binding)
+        self.run()
         return self._outputs
+
+    def run(self) -> None:
+        self._session.run_with_iobinding(self._binding)
 
 
 def _options(target: Target, batch_size: int) -> ort.SessionOptions:
@@ -144,7 +206,7 @@ def _kernels(graph: Path, target: Target, example: Inputs, folder: Path) -> dict
     options.enable_profiling = True
     options.profile_file_prefix = str(folder / "profile")
     session = open_session(graph / MODEL_FILE, target, options)
-    session.run(None, feed(example, [each.name for each in session.get_inputs()]))
+    session.run(None, feed(session, example))
     profile = Path(session.end_profiling())
     events = json.loads(profile.read_text())
     profile.unlink()
@@ -156,8 +218,11 @@ def _kernels(graph: Path, target: Target, example: Inputs, folder: Path) -> dict
         if PRODUCT.search(node["op_name"])
     )
     facts = {"provider": provider, "products": products, "quantized_ops": products["int8"]}
+    facts["fused"] = Counter(node["op_name"] for node in nodes if FUSED.search(node["op_name"]))
     if target.device.type == "cuda":
         facts["cpu_nodes"] = sum(node["provider"] != provider for node in nodes)
+        on_host = facts["cpu_nodes"] or any(node["op_name"] in ASK_THE_HOST for node in nodes)
+        facts["cuda_graph"] = not on_host
         facts["tf32"] = session.get_provider_options()[provider].get("use_tf32") == "1"
     return facts
 

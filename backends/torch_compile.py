@@ -10,22 +10,44 @@ import torch
 import torch._inductor.compile_fx
 from torch._dynamo.utils import counters
 from torch._inductor import config
+from transformers.pytorch_utils import Conv1D
 
 from photofinish import Backend, Build, Loaded, Target, Unavailable, Variant, register_backend
 from photofinish.interfaces import Function
 from photofinish.processes.heap import forget_host_peak
 
 from ._cuda import capture
-from ._modules import build_tuned, by_name, load_module
+from ._modules import build_tuned, by_name, is_mostly, load_module
+from ._scaled import build_scaled
+
+
+def _mostly_linear(module: torch.nn.Module) -> bool:
+    return is_mostly(module, (torch.nn.Linear, Conv1D))
+
 
 VARIANTS = (
     Variant(name="compile-fp32", precision="fp32"),
     Variant(name="compile-fp16", precision="fp16", default_on=("cuda",)),
     Variant(name="compile-bf16", precision="bf16"),
+    Variant(name="compile-int8", precision="int8", devices=("cuda",), calibrates=lambda _: True),
+    Variant(
+        name="compile-fp8",
+        precision="fp8",
+        devices=("cuda",),
+        default_on=("cuda",),
+        suits=_mostly_linear,
+        calibrates=lambda _: True,
+    ),
 )
+LEAST_CAPABILITY = {"int8": (8, 0), "fp8": (8, 9)}
 
 
 def unavailable(variant: Variant, device: str) -> str | None:
+    if least := LEAST_CAPABILITY.get(variant.precision):
+        found = max(map(torch.cuda.get_device_capability, range(torch.cuda.device_count())))
+        if found < least:
+            needed = f"{variant.precision.upper()} products need compute capability"
+            return "{} {}.{}, and this GPU has {}.{}".format(needed, *least, *found)
     if device == "cuda" and not importlib.util.find_spec("triton"):
         return "torch.compile needs Triton on a GPU; run `pip install triton`"
     # Inductor writes C++ for a CPU; Triton builds a small launcher in C.
@@ -40,7 +62,8 @@ def unavailable(variant: Variant, device: str) -> str | None:
 
 def build(build: Build, target: Target) -> Path:
     """Compiled code lives in Inductor's own cache, which compiling once fills."""
-    tuned = build_tuned(build, target)
+    eight_bit = target.variant.precision in LEAST_CAPABILITY
+    tuned = build_scaled(build, target) if eight_bit else build_tuned(build, target)
     fill = torch.inference_mode()(lambda folder: _compile(tuned, target))
     build.cached("compiled", fill, of=tuned.name, on=target.device, at=target.batch_size)
     return tuned
@@ -58,6 +81,13 @@ def load(artifact: Path, target: Target) -> Loaded:
 def _compile(artifact: Path, target: Target) -> Loaded:
     config.freezing = True
     config.freezing_discard_parameters = True
+    if target.variant.precision in LEAST_CAPABILITY:
+        # This fused path would read the layers' weights instead of calling the layers.
+        torch.backends.mha.set_fastpath_enabled(False)
+    if target.variant.precision == "int8":
+        # cuBLAS writes its sums out as INT32; a Triton product takes the scaling in.
+        config.max_autotune_gemm = True
+        config.benchmark_epilogue_fusion = False
     tuned, facts = load_module(artifact, target)
     on_gpu = target.device.type == "cuda"
     function: Function

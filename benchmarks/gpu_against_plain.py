@@ -53,7 +53,7 @@ def compare(server: ForkServer, heat: Heat) -> list[object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["resnet18", "mobilenet", "bert"])
+    parser.add_argument("models", nargs="*", default=["resnet18", "mobilenet"])
     parser.add_argument("--out", type=Path, help="keep photofinish's rows in this file")
     args = parser.parse_args()
     request = Request(

@@ -5,17 +5,19 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 out=${1:?give a folder for the result files}
 python=${PYTHON:-python3}
 shift
-(($#)) || set -- tests instruments cnns bert digits
+(($#)) || set -- tests instruments cnns transformers digits artifacts
 
 step() {
     case $1 in
     tests) "$python" -m pytest -q -m gpu ;;
     instruments) "$python" -m benchmarks.instruments --device cuda ;;
     cnns) "$python" -m benchmarks.gpu_against_plain resnet18 mobilenet --out "$out/gpu-cnns.json" ;;
-    bert) "$python" -m benchmarks.gpu_against_plain bert --out "$out/gpu-bert.json" ;;
+    transformers) "$python" -m benchmarks.gpu_8_bit --out "$out/gpu-transformers.json" ;;
+    artifacts) "$python" -m benchmarks.same_artifact --device cuda ;;
     digits)
-        "$python" -m photofinish run digits --device cuda --backends all --batch-sizes 64 \
-            --final-pairs 0 --out "$out/gpu-digits.json" --overwrite
+        "$python" -m photofinish run digits-vit --device cuda --batch-sizes 64 --final-pairs 0 \
+            --backends 'eager-*,torchscript-*,cudagraph-*,compile-*' \
+            --out "$out/gpu-digits.json" --overwrite
         ;;
     *) echo "there is no step $1" >&2 && false ;;
     esac

@@ -32,12 +32,14 @@ def planned(server: ForkServer, request: Request) -> Iterator[list[Job]]:
         yield jobs_for(name, request, devices, machine, server, folder)[0]
 
 
-def measured(server: ForkServer, request: Request, out: Path | None = None) -> Results:
+def measured(
+    server: ForkServer, request: Request, out: Path | None = None, finals: bool = True
+) -> Results:
     with (
         cache.scratch() as folder,
         open_result_file(out or folder / "rows.json", overwrite=True) as file,
     ):
-        list(run(request, Effort(), server, file))
+        list(run(request, Effort() if finals else Effort(final_pairs=0), server, file))
         return file.results
 
 

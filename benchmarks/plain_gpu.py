@@ -37,14 +37,14 @@ def measure(name: str, batch_size: int, way: str) -> list[float]:
         if way == "compile":
             torch._inductor.config.freezing = True
             module = torch.compile(module, dynamic=False)
-        return _rounds(_graphed(module, batches[0]), batches)
+        static = {
+            key: each.half().to(memory_format=torch.channels_last) if each.dim() == 4 else each + 0
+            for key, each in batches[0].items()
+        }
+        return _rounds(graphed(module, static), batches)
 
 
-def _graphed(module: Callable[..., object], example: Batch) -> Callable[[Batch], object]:
-    static = {
-        name: each.half().to(memory_format=torch.channels_last) if each.dim() == 4 else each.clone()
-        for name, each in example.items()
-    }
+def graphed(module: Callable[..., object], static: Batch) -> Callable[[Batch], object]:
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(3):

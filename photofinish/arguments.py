@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from photofinish import __version__
+from photofinish.interfaces import CALIBRATION_METHODS
 
 MOST_BATCH_SIZE = 65536
 
@@ -44,11 +45,20 @@ def _run_options(run: argparse.ArgumentParser) -> None:
     )
     add("--data", metavar="PATH|NAME", help="an image folder, a text table, imagenette or imdb")
     add("--calibration-data", metavar="PATH", help="examples for INT8 calibration")
+    add(
+        "--calibration-method",
+        dest="calibration_methods",
+        type=_methods,
+        metavar="A,B",
+        help=f"default: the best of {', '.join(CALIBRATION_METHODS)}",
+    )
     add("--examples", type=_examples, default=512, metavar="N|all", help="to score; default: 512")
     add("--text-column", metavar="NAME", help="a table's column of texts")
     add("--label-column", metavar="NAME", help="a table's column of labels")
     add("--input-shape", type=_counts, metavar="C,H,W", help="one input's shape, or its tokens")
     add("--random-weights", action="store_true", help="download nothing; F1 is not measured")
+    add("--prune", type=_number(0.001, 0.99), metavar="SHARE", help="add pruned rows; e.g. 0.2")
+    add("--prune-method", type=str.lower, choices=["unstructured", "structured"])
     add("--include-transfers", action="store_true", help="also time copies to and from the GPU")
     add("--threads", type=_count(1, 4096), metavar="N", help="default: the usable physical cores")
     add(
@@ -120,6 +130,14 @@ def _counts(text: str) -> tuple[int, ...]:
 
 def _examples(text: str) -> int | None:
     return None if text.lower() == "all" else _count(1, 10**9)(text)
+
+
+def _methods(text: str) -> tuple[str, ...]:
+    asked = set(_words(text.lower().replace("minmax", "min-max")))
+    if unknown := asked - set(CALIBRATION_METHODS):
+        known = ", ".join(CALIBRATION_METHODS)
+        raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not one of {known}")
+    return tuple(method for method in CALIBRATION_METHODS if method in asked)
 
 
 def _pairs(text: str) -> int:

@@ -12,7 +12,9 @@ def why_unavailable(name: str, device: str) -> str | None:
     backend, variant = registry.variants()[name]
     kind = device_type(device)
     if kind not in variant.devices:
-        return f"it runs on {' or '.join(variant.devices)} only, not on {kind}"
+        reason = f"it runs on {' or '.join(variant.devices)} only"
+        absent = machine.missing_device(variant.devices[0])
+        return f"{reason}, and {absent}" if absent else f"{reason}, not on {kind}"
     return machine.missing_device(device) or (
         backend.unavailable(variant, kind) if backend.unavailable else None
     )

@@ -42,6 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
+    if args.prune_method and args.prune is None:
+        raise InputError("--prune-method needs the share of weights to take out: --prune 0.2")
     with (
         open_result_file(args.out, resume=args.resume, overwrite=args.overwrite) as file,
         ForkServer(args.verbose) as server,

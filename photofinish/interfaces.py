@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 
 Inputs = Mapping[str, "torch.Tensor"]
 Function = Callable[[Inputs], Sequence["torch.Tensor"]]
-Precision = Literal["fp32", "fp16", "bf16", "int8"]
+Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
+CALIBRATION_METHODS = ("min-max", "percentile", "entropy")
 Task = Literal["image", "text", "tensor"]
 
 
@@ -83,9 +84,13 @@ class Target:
 
 
 class Build(Protocol):
-    """What a backend builds from. `calibration_id` belongs in the key of whatever is calibrated."""
+    """What a backend builds from. `calibration_id` belongs in the key of whatever is calibrated.
+
+    It also covers `calibration_methods`, the ways of clipping ranges that the run allows.
+    """
 
     calibration_id: str | None
+    calibration_methods: tuple[str, ...]
 
     def module(self) -> torch.nn.Module:
         """A private FP32 copy of the model, on the CPU and in eval mode.

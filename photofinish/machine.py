@@ -1,31 +1,19 @@
-"""The hardware and libraries of this machine. Asking about GPUs belongs in a worker."""
+"""The hardware of this machine. Asking about GPUs belongs in a worker."""
 
 import contextlib
 import functools
 import math
 import os
 import platform
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import psutil
 import pynvml
 import torch
 
-import photofinish
 from photofinish.errors import one_line
+from photofinish.packages import versions
 from photofinish.results import Machine
-
-PACKAGES = (
-    "torch",
-    "torchvision",
-    "transformers",
-    "timm",
-    "triton",
-    "onnx",
-    "onnxruntime",
-    "onnxruntime-gpu",
-)
 
 
 def describe(gpu: str | None) -> Machine:
@@ -52,15 +40,6 @@ def describe(gpu: str | None) -> Machine:
         system=f"{platform.system()} {platform.machine()}",
         versions=found,
     )
-
-
-@functools.cache
-def versions() -> dict[str, str]:
-    found = {"photofinish": photofinish.__version__, "python": platform.python_version()}
-    for package in PACKAGES:
-        with contextlib.suppress(PackageNotFoundError):
-            found[package] = version(package)
-    return found
 
 
 def missing_device(device: str) -> str | None:

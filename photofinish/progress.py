@@ -36,7 +36,7 @@ class Progress:
         self._show(_name(row))
 
     def start_final(self, first: Row, second: Row) -> None:
-        self.note(f"      final: {_name(first)} against {second.backend}")
+        self.note(f"      final: {_name(first)} against {second.name}")
         self._show("final")
 
     def finish(self, row: Row) -> None:
@@ -82,4 +82,4 @@ def _work(row: Row) -> float:
 
 
 def _name(row: Row) -> str:
-    return f"{row.model} {row.backend} on {row.device}, batch {row.batch_size}"
+    return f"{row.model} {row.name} on {row.device}, batch {row.batch_size}"

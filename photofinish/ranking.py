@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from photofinish.results import Final, Interval, Limits, Row
+from photofinish.results import Final, Interval, Limits, Quality, Row
 
 # Rounds cannot see a steady difference between processes, so rows this near meet in a final.
 CLOSE = 1.10
@@ -13,8 +13,10 @@ def why_unsound(row: Row, limits: Limits) -> str | None:
     if row.status != "ok":
         return row.reason or row.status
     quality = row.quality
-    if quality is None or row.params.get("random_weights"):
-        return None
+    if quality is None or not _has_scores(quality) or row.params.get("random_weights"):
+        # The output check held it against the pruned model, so it says nothing of the pruning.
+        unchecked = "without trained class scores, nothing shows what pruning has cost"
+        return unchecked if row.params.get("pruning") else None
     if quality.f1_change is not None:
         drop = -quality.f1_change.value
         if drop > limits.max_f1_drop + ROUNDING:
@@ -25,6 +27,10 @@ def why_unsound(row: Row, limits: Limits) -> str | None:
             f"and {limits.min_agreement * 100:g}% is needed"
         )
     return None
+
+
+def _has_scores(quality: Quality) -> bool:
+    return quality.f1_change is not None or quality.agreement is not None
 
 
 def leaders(heat: Sequence[Row], finals: Sequence[Final], limits: Limits) -> list[Row]:

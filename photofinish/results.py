@@ -106,6 +106,12 @@ class Row:
     def is_baseline(self) -> bool:
         return self.id == self.baseline_id
 
+    @property
+    def name(self) -> str:
+        """The variant, and what tells the row from others of that variant."""
+        pruning = self.params.get("pruning")
+        return f"{self.backend} pruned {pruning}" if pruning else self.backend
+
 
 @dataclass(frozen=True, kw_only=True)
 class Final(Interval):

@@ -1,26 +1,37 @@
+import dataclasses
 import itertools
 import os
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
+from photofinish import registry
+from photofinish.inference import workload
 from photofinish.inference.request import Request
-from photofinish.inference.run import run
+from photofinish.inference.run import check, jobs_for, run
 from photofinish.measure.heats import Effort
 from photofinish.processes.worker import ENVIRONMENT, ForkServer
 from photofinish.result_file import open_result_file
 from photofinish.results import read_results
 
 os.environ.update({k: v for k, v in ENVIRONMENT.items() if "TELEMETRY" in k})
+# Tests run two at a time, and threads that spin while they wait would starve each other.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 
 ROOT = Path(__file__).parents[1]
+
+
+def full_name(model):
+    """A model named `:function` is one of `own_models.py`."""
+    return f"{ROOT / 'tests/plugins/own_models.py'}{model}" if model.startswith(":") else model
 
 
 def pytest_runtest_setup(item):
@@ -58,14 +69,12 @@ def server(environment):
 
 @pytest.fixture
 def measure(server, tmp_path):
-    """A real run with few rounds. A model named `:function` is one of `own_models.py`."""
+    """A real run with few rounds."""
     files = (tmp_path / f"results-{index}.json" for index in itertools.count())
 
     def measure(model, *backends, out=None, timeout_s=300, final_pairs=0, via=server, **options):
-        if model.startswith(":"):
-            model = f"{ROOT / 'tests/plugins/own_models.py'}{model}"
         options = {"batch_sizes": (4,), "devices": ("cpu",), "examples": 16} | options
-        request = Request(models=(model,), backends=backends or None, **options)
+        request = Request(models=(full_name(model),), backends=backends or None, **options)
         effort = Effort(
             least_rounds=2, row_budget_ms=0, final_pairs=final_pairs, timeout_s=timeout_s
         )
@@ -74,6 +83,25 @@ def measure(server, tmp_path):
         return read_results(file.path)
 
     return measure
+
+
+@pytest.fixture
+def materials(server, tmp_path, monkeypatch):
+    """What a variant builds from, here in the test and on the CPU, whatever its devices."""
+
+    def materials(model, variant, batch_size=16, **options):
+        options |= {"backends": ("calibrated",), "batch_sizes": (batch_size,), "devices": ("cpu",)}
+        request = Request(models=(full_name(model),), **options)
+        (name,), devices, machine = check(request, server)
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        (cell,) = jobs_for(name, request, devices, machine, server, folder)[0][0].build.args
+        backend, target = workload._target(dataclasses.replace(cell, variant=variant))
+        return workload.Materials(cell.prepared, backend), target
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    registry.load_plugins()
+    with torch.no_grad():
+        yield materials
 
 
 @pytest.fixture

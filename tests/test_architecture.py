@@ -5,7 +5,17 @@ ROOT = Path(__file__).parents[1]
 # A part imports only those before it. The plug-ins come last, so the core cannot import them.
 LAYERS = [
     *("errors", "folders", "interfaces", "registry", "cache", "results", "ranking", "result_file"),
-    *("report", "progress", "machine", "processes", "measure", "datasets", "catalog", "inference"),
+    *(
+        "report",
+        "progress",
+        "packages",
+        "machine",
+        "processes",
+        "measure",
+        "datasets",
+        "catalog",
+        "inference",
+    ),
     *("arguments", "cli", "__main__", "backends", "models"),
 ]
 

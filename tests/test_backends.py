@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import onnxruntime
 import pytest
@@ -47,6 +48,23 @@ def test_a_gpu_that_is_not_there_gives_unavailable_rows(measure):
     assert [row.status for row in results.rows] == ["unavailable"] * 3
     assert all("GPU" in row.reason or "CUDA" in row.reason for row in results.rows)
     assert all(row.latency_ms is None for row in results.rows)
+
+
+def test_without_a_gpu_every_gpu_variant_is_unavailable_before_any_build(measure):
+    if torch.cuda.is_available():
+        pytest.skip("this machine has a GPU")
+    names = "tensorrt-*", "torchtrt-*", "cudagraph-*", "compile-int8", "compile-fp8"
+    _, *rows = measure(":linear", *names, devices=("auto",)).rows
+    assert len(rows) == 12
+    for row in rows:
+        assert (row.status, row.build_s, row.params["calibration"]) == ("unavailable", None, None)
+        assert re.fullmatch(
+            "it runs on cuda only, and .*(no NVIDIA GPU|no CUDA support)", row.reason
+        )
+
+
+def test_dynamic_int8_takes_a_layer_that_is_called_by_keyword(measure):
+    assert measure(":one_fragile_layer", "dynamic-int8").rows[1].ran["quantized_ops"] == 8
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -181,19 +199,6 @@ def test_tracing_gives_attention_no_mask_that_it_was_not_given():
     program = torch.export.export(ViTModel(config).eval(), (torch.ones(1, 3, 32, 32),))
     (attention,) = (node for node in program.graph.nodes if "scaled_dot" in str(node.target))
     assert attention.args[3:4] in ((), (None,))
-
-
-def test_static_int8_does_not_saturate(measure):
-    """Trap 26."""
-    row = measure(":saturating_convolution", "onnx-int8").rows[1]
-    assert row.ran["quantized_ops"] == 1
-    assert row.quality.output_error < 0.1
-
-
-def test_depthwise_convolutions_keep_their_fast_signed_weights(measure):
-    row = measure(":saturating_depthwise", "onnx-int8").rows[1]
-    assert (row.ran["quantized_ops"], row.ran["unsigned_layers"]) == (1, 0)
-    assert row.quality.output_error < 0.1
 
 
 def test_rewrites_that_would_change_a_model_are_left_out(measure):

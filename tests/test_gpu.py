@@ -1,15 +1,18 @@
 import onnxruntime
 import pytest
 import torch
+from photofinish.backends import tensor_rt, torch_tensor_rt
 from photofinish.backends._cuda import capture
 from photofinish.models import transformers_classifiers  # noqa: F401
 from transformers import ViTConfig, ViTModel
 
+from photofinish.catalog import why_unavailable
 from photofinish.processes.worker import ForkServer
 from photofinish.ranking import why_unsound
 from photofinish.results import Limits
 
 pytestmark = pytest.mark.gpu
+TENSORRT = [variant.name for variant in (*tensor_rt.VARIANTS, *torch_tensor_rt.VARIANTS)]
 CUDA = {"devices": ("cuda",)}
 
 
@@ -22,7 +25,7 @@ def assert_digits_keep_their_f1(results, count):
 
 
 def test_pytorch_variants_keep_the_f1_of_digits(measure):
-    names = "eager-*", "torchscript-*", "cudagraph-*", "compile-*"
+    names = "eager-*", "torchscript-*", "cudagraph-*", "compile-fp32", "compile-*16"
     results = measure("digits", *names, batch_sizes=(16,), examples=None, **CUDA)
     assert_digits_keep_their_f1(results, 10)
     assert results.rows[0].ran["tf32_convolutions"]
@@ -36,6 +39,51 @@ def test_onnx_variants_keep_the_f1_of_digits(measure):
     results = measure("digits", "onnx-fp*", examples=None, **CUDA)
     assert_digits_keep_their_f1(results, 3)
     assert {row.ran["provider"] for row in results.rows[1:]} == {"CUDAExecutionProvider"}
+    assert {(row.ran["cpu_nodes"], row.ran["cuda_graph"]) for row in results.rows[1:]} == {
+        (0, True)
+    }
+
+
+@pytest.mark.parametrize("variant", ["compile-int8", "compile-fp8"])
+def test_8_bit_products_keep_the_f1_of_a_transformer(measure, variant):
+    if reason := why_unavailable(variant, "cuda"):
+        pytest.skip(reason)
+    results = measure("digits-vit", variant, batch_sizes=(1, 64), examples=None, **CUDA)
+    assert [why_unsound(row, Limits()) for row in results.rows] == [None] * 4
+    for row in results.rows[1::2]:
+        assert (row.ran["quantized_ops"], row.ran["graphs"], row.ran["cuda_graph"]) == (8, 1, True)
+        assert row.quality.f1 > 0.95
+        assert 0.005 < row.quality.output_error < 0.1
+
+
+@pytest.mark.parametrize("model", [":tiny_gpt2", ":torch_encoder"])
+def test_other_kinds_of_transformer_run_in_8_bits(measure, model):
+    row = measure(model, "compile-int8", **CUDA).rows[1]
+    assert (row.status, row.reason) == ("ok", None)
+    assert row.ran["quantized_ops"] >= 2
+
+
+@pytest.mark.parametrize("model", ["digits", "digits-vit"])
+@pytest.mark.parametrize("variant", TENSORRT)
+def test_tensorrt_variants_keep_the_f1(measure, model, variant):
+    if "not installed" in (why_unavailable(variant, "cuda") or ""):
+        pytest.skip(f"the runtime of {variant} is not installed")
+    results = measure(model, variant, batch_sizes=(1, 16), examples=None, **CUDA)
+    assert [why_unsound(row, Limits()) for row in results.rows] == [None] * 4
+    for row in results.rows[1::2]:
+        assert row.ran["cuda_graph"]
+        assert row.ran.get("engine_mb", 0) > 0 or row.ran["pytorch_share"] < 0.5
+        assert (row.ran.get("quantized_ops", 0) > 0) == variant.endswith("int8")
+        assert row.memory_mb.process_peak > 0
+
+
+@pytest.mark.parametrize("variant", ["tensorrt-fp16", "torchtrt-fp16", "onnx-fp16"])
+@pytest.mark.parametrize("model", [":tiny_bert", "lstm"])
+def test_padded_text_and_recurrent_layers_run_outside_pytorch(measure, model, variant):
+    if reason := why_unavailable(variant, "cuda"):
+        pytest.skip(reason)
+    row = measure(model, variant, **CUDA).rows[1]
+    assert (row.status, row.reason) == ("ok", None)
 
 
 def test_padded_text_survives_capture(measure):

@@ -119,7 +119,9 @@ def test_quality_counts_only_the_classes_in_the_labels():
     reference = np.eye(3)[[0, 0, 1, 1] * 25]
     outputs = np.eye(3)[[0, 2, 1, 1] * 25]
     labels = [0, 0, 1, 1] * 25
-    quality, fault = judge([outputs], [reference], scored=100, labels=labels, arithmetic="int8")
+    quality, fault = judge(
+        [outputs], [reference], [reference], scored=100, labels=labels, arithmetic="int8"
+    )
     # Class 0 has precision 1 and recall 1/2, so F1 2/3; class 1 is perfect.
     assert (quality.accuracy, quality.agreement, quality.f1) == pytest.approx((0.75, 0.75, 5 / 6))
     change = quality.f1_change
@@ -131,12 +133,14 @@ def test_quality_counts_only_the_classes_in_the_labels():
 def test_a_constant_is_wrong_even_where_outputs_barely_vary():
     reference = 100 + np.random.default_rng(0).normal(0, 0.01, (50, 4))
     constant = np.full_like(reference, 100)
-    assert judge([constant], [reference], scored=50, labels=None, arithmetic="int8")[1]
+    assert judge([constant], [reference], [reference], scored=50, labels=None, arithmetic="int8")[1]
 
 
 def test_one_wrong_example_among_many_is_found():
     reference = np.random.default_rng(0).normal(size=(5000, 4))
     outputs = reference.copy()
     outputs[7] += 2
-    fault = judge([outputs], [reference], scored=5000, labels=None, arithmetic="fp16")[1]
+    fault = judge([outputs], [reference], [reference], scored=5000, labels=None, arithmetic="fp16")[
+        1
+    ]
     assert "on one example" in fault

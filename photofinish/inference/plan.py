@@ -16,14 +16,18 @@ SCENARIO = "inference"
 
 
 def plan(prepared: Prepared, request: Request, threads: int) -> list[Job]:
-    """Device by device and from the smallest batch up, each baseline before its variants."""
-    params = {"threads": threads, "include_transfers": request.include_transfers, **prepared.params}
+    """Device by device and from the smallest batch up, each baseline before its variants.
 
-    def job(entrant: Entrant, batch_size: int) -> Job:
+    A pruned row follows its unpruned twin, and the baseline is never pruned.
+    """
+    settings = {"threads": threads, "include_transfers": request.include_transfers}
+
+    def job(model: Prepared, entrant: Entrant, batch_size: int) -> Job:
         place = (SCENARIO, prepared.name, entrant.device, batch_size)
+        params = settings | model.params
         row = Row(
             id=digest(place, entrant.variant, params),
-            baseline_id=digest(place, BASELINE, params),
+            baseline_id=digest(place, BASELINE, settings | prepared.params),
             machine=MACHINE_ID,
             params=params,
             scenario=SCENARIO,
@@ -35,7 +39,7 @@ def plan(prepared: Prepared, request: Request, threads: int) -> list[Job]:
             reason=entrant.unavailable,
         )
         cell = Cell(
-            prepared=prepared,
+            prepared=model,
             variant=entrant.variant,
             device=entrant.device,
             batch_size=batch_size,
@@ -47,6 +51,7 @@ def plan(prepared: Prepared, request: Request, threads: int) -> list[Job]:
         arithmetic = "tf32" if tf32 else entrant.precision
         return Job(
             row=row,
+            checked_against=None if model is prepared else digest(place, BASELINE, params),
             threads=threads,
             build=Call("photofinish.inference.workload:build", (cell,)),
             workload=Call("photofinish.inference.workload:open_workload", (cell,)),
@@ -56,11 +61,12 @@ def plan(prepared: Prepared, request: Request, threads: int) -> list[Job]:
         )
 
     return [
-        job(entrant, batch_size)
+        job(model, entrant, batch_size)
         for device in dict.fromkeys(entrant.device for entrant in prepared.entrants)
         for batch_size in sorted(set(request.batch_sizes))
         for entrant in prepared.entrants
         if entrant.device == device
+        for model in filter(None, (prepared, prepared.pruned))
     ]
 
 
@@ -68,7 +74,7 @@ def refuse_mixing(planned: Row, earlier: Iterable[Row]) -> None:
     """Rows of one model in one file must come from the same weights, data and settings."""
     for row in earlier:
         if (row.scenario, row.model) == (planned.scenario, planned.model):
-            keys = row.params | planned.params
+            keys = [key for key in row.params | planned.params if key != "pruning"]
             if changed := [key for key in keys if row.params.get(key) != planned.params.get(key)]:
                 raise InputError(
                     f"the file's rows for {row.model} differ from this run's in "

@@ -15,8 +15,9 @@ from photofinish.datasets.store import write_store
 from photofinish.errors import InputError, one_line
 from photofinish.inference import modules
 from photofinish.inference.examples import choose, locate
+from photofinish.inference.pruning import prune
 from photofinish.inference.request import BASELINE, Entrant, Prepared, Request
-from photofinish.interfaces import Model, ModelRequest
+from photofinish.interfaces import CALIBRATION_METHODS, Model, ModelRequest
 from photofinish.machine import describe, missing_device
 from photofinish.results import Machine
 
@@ -77,8 +78,10 @@ def prepare(
         "input_shapes": {name: list(shape) for name, (_, shape) in inputs.fields.items()},
         "calibration": chosen.calibration and chosen.calibration.name,
     }
+    if calibration and request.calibration_methods != CALIBRATION_METHODS:
+        params["calibration_methods"] = list(request.calibration_methods)
     hardware = dataclasses.replace(machine, cores=None)
-    return Prepared(
+    prepared = Prepared(
         name=name,
         module_file=module_file,
         import_path=sys.path,
@@ -87,10 +90,24 @@ def prepare(
         scored=scored,
         labels=labels,
         calibration=calibration,
+        calibration_methods=request.calibration_methods,
         entrants=entrants,
         params=params,
         notes=chosen.notes,
     )
+    if request.prune is None:
+        return prepared
+    example = model.preprocess(items[:1])
+    facts = prune(flat, example, request.prune, request.prune_method == "structured")
+    torch.save(flat, pruned_file := folder / "pruned.pt", pickle_module=cloudpickle)
+    pruned = dataclasses.replace(
+        prepared,
+        module_file=pruned_file,
+        artifact_key=cache.digest(prepared.artifact_key, cache.digest_files([pruned_file])),
+        params=params | {"pruning": f"{request.prune * 100:g}% {request.prune_method}"},
+        facts=facts,
+    )
+    return dataclasses.replace(prepared, pruned=pruned)
 
 
 def build_model(name: str, request: Request) -> Model:

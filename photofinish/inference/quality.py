@@ -12,7 +12,7 @@ from photofinish.measure.stats import CONFIDENCE, digits
 from photofinish.results import Interval, Quality
 
 # Relative output error, by the coarsest arithmetic on either side. A constant scores 1 or more.
-ERROR_LIMITS = {"fp32": 0.001, "tf32": 0.05, "fp16": 0.05, "bf16": 0.25, "int8": 0.5}
+ERROR_LIMITS = {"fp32": 0.001, "tf32": 0.05, "fp16": 0.05, "bf16": 0.25, "int8": 0.5, "fp8": 0.5}
 # A fault in a few examples hides in the whole, so none may be this many times past the limit.
 WORST_EXAMPLE_FACTOR = 10
 RESAMPLES = 1000
@@ -21,22 +21,23 @@ RESAMPLES = 1000
 def judge(
     outputs: Outputs,
     reference: Outputs,
+    expected: Outputs,
     *,
     scored: int,
     labels: Sequence[int] | None,
     arithmetic: str,
 ) -> tuple[Quality, str | None]:
-    """The first `scored` examples give the quality; all are checked."""
-    shapes, expected = ([each.shape[1:] for each in side] for side in (outputs, reference))
+    """The first `scored` examples give the quality, against `reference`; all are checked."""
+    shapes, right = ([each.shape[1:] for each in side] for side in (outputs, expected))
     if not outputs:
         return Quality(examples=scored), "it returns no tensor"
-    if shapes != expected:
-        return Quality(examples=scored), f"outputs have shapes {shapes}, not {expected}"
+    if shapes != right:
+        return Quality(examples=scored), f"outputs have shapes {shapes}, not {right}"
     quality = _quality(outputs[0][:scored], reference[0][:scored], labels)
     broken = np.any([~np.isfinite(_rows(each)).all(axis=1) for each in outputs], axis=0)
     if broken.any():
         return quality, f"non-finite outputs for {broken.sum()} of {len(broken)} checked examples"
-    errors = [output_error(*pair) for pair in zip(outputs, reference, strict=True)]
+    errors = [output_error(*pair) for pair in zip(outputs, expected, strict=True)]
     overall, worst = np.max(errors, axis=0)
     limit = ERROR_LIMITS[arithmetic]
     fault = None

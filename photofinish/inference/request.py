@@ -1,11 +1,11 @@
 """What a run asks for, and what preparing a model makes of it. Both cross between processes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from photofinish.datasets.store import Store
-from photofinish.interfaces import Precision
+from photofinish.interfaces import CALIBRATION_METHODS, Precision
 
 BASELINE = "eager-fp32"
 
@@ -18,11 +18,14 @@ class Request:
     devices: tuple[str, ...] = ("auto",)
     data: str | None = None
     calibration_data: str | None = None
+    calibration_methods: tuple[str, ...] = CALIBRATION_METHODS
     examples: int | None = 512
     text_column: str | None = None
     label_column: str | None = None
     input_shape: tuple[int, ...] | None = None
     random_weights: bool = False
+    prune: float | None = None
+    prune_method: str = "unstructured"
     include_transfers: bool = False
     threads: int | None = None
 
@@ -38,7 +41,10 @@ class Entrant:
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
-    """A model and its data, on disk. `inputs` holds `scored` examples, then any probes."""
+    """A model and its data, on disk. `inputs` holds `scored` examples, then any probes.
+
+    `pruned` is the same but for the module, and `facts` say what was done to that.
+    """
 
     name: str
     module_file: Path
@@ -48,9 +54,12 @@ class Prepared:
     scored: int
     labels: list[int] | None
     calibration: Store | None
+    calibration_methods: tuple[str, ...]
     entrants: list[Entrant]
     params: dict[str, Any]
     notes: list[str]
+    facts: dict[str, Any] = field(default_factory=dict)
+    pruned: "Prepared | None" = None
 
 
 @dataclass(frozen=True, kw_only=True)

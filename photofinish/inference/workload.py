@@ -25,7 +25,9 @@ class Materials:
 
     def __init__(self, prepared: Prepared, backend: Backend) -> None:
         self.entries: dict[Path, cache.Entry] = {}
-        self.calibration_id = prepared.calibration.digest if prepared.calibration else None
+        self.calibration_methods = methods = prepared.calibration_methods
+        store = prepared.calibration
+        self.calibration_id = cache.digest(store.digest, methods) if store else None
         self._prepared = prepared
         source = Path(inspect.getfile(backend.build))
         self._code = cache.digest_files(source.parent.glob("*.py"))
@@ -71,7 +73,7 @@ class Inference:
     def __init__(self, cell: Cell, artifact: Path) -> None:
         backend, target = _target(cell)
         loaded = backend.load(artifact, target)
-        self.ran = {"precision": target.variant.precision, **loaded.ran}
+        self.ran = {"precision": target.variant.precision, **cell.prepared.facts, **loaded.ran}
         self.scored_batches = math.ceil(cell.prepared.inputs.count / cell.batch_size)
         self._function = loaded.function
         self._cell = cell

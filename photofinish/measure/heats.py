@@ -13,7 +13,7 @@ from photofinish.measure.jobs import Built, Job, Scored
 from photofinish.processes.worker import ForkServer
 from photofinish.progress import Progress
 from photofinish.result_file import ResultFile
-from photofinish.results import Row, Speedup
+from photofinish.results import Quality, Row, Speedup
 
 MOST_FINALS_PER_HEAT = 3
 FINISHED = ("ok", "wrong")
@@ -36,7 +36,7 @@ def measure(
     last_good: dict[str, Job] = {}
     for _, grouped in itertools.groupby(jobs, key=lambda job: job.row.baseline_id):
         baseline, *_ = members = list(grouped)
-        heat = Heat(baseline, last_good.get(baseline.row.device), server, file, effort)
+        heat = Heat(members, last_good.get(baseline.row.device), server, file, effort)
         with contextlib.closing(heat):
             for job in (job for job in members if job.row.id in todo):
                 progress.start(job.row)
@@ -56,13 +56,15 @@ class Heat:
 
     def __init__(
         self,
-        baseline: Job,
+        jobs: Sequence[Job],
         stand_in: Job | None,
         server: ForkServer,
         file: ResultFile,
         effort: Effort,
     ) -> None:
-        self._baseline = baseline
+        self._baseline = jobs[0]
+        self._jobs = {job.row.id: job for job in jobs}
+        self._expected: dict[str, Outputs] = {}
         self._stand_in = stand_in
         self._reference: Outputs | None = None
         self._server = server
@@ -87,7 +89,8 @@ class Heat:
         job = self._baseline
         self._partner, built, scored = self._enter(job)
         (samples,) = self._take_turns([self._partner])
-        row = _row(job, built, scored, scored.outputs, samples, Speedup(value=1, low=1, high=1))
+        verdict = job.judge(scored.outputs, scored.outputs, scored.outputs)
+        row = _row(job, built, scored, verdict, samples, Speedup(value=1, low=1, high=1))
         if row.status == "ok":
             self._reference = scored.outputs
         else:
@@ -122,7 +125,11 @@ class Heat:
         if self._reference is None:
             reason = f"there is nothing to check it against: the baseline is {baseline.status}"
             raise RowFailure("failed", reason)
+        if job.checked_against not in (None, job.row.id, *self._expected):
+            self._score_again(self._jobs[str(job.checked_against)])
         runner, built, scored = self._enter(job)
+        if job.checked_against == job.row.id:
+            self._expected[job.row.id] = scored.outputs
         with runner.worker:
             runners = [self._partner, runner] if self._partner else [runner]
             *partner, samples = self._take_turns(runners)
@@ -131,7 +138,18 @@ class Heat:
             speedup = stats.paired_speedup(partner[0], samples)
         elif baseline.status == "ok" and baseline.latency_ms:
             speedup = stats.unpaired_speedup(baseline.latency_ms.rounds, samples)
-        return _row(job, built, scored, self._reference, samples, speedup)
+        expected = self._expected[job.checked_against] if job.checked_against else self._reference
+        verdict = job.judge(scored.outputs, self._reference, expected)
+        return _row(job, built, scored, verdict, samples, speedup)
+
+    def _score_again(self, job: Job) -> None:
+        """For the outputs of a row that an earlier run finished."""
+        if (status := self._file.rows[job.row.id].status) != "ok":
+            reason = f"there is nothing to check it against: {job.row.name} is {status}"
+            raise RowFailure("failed", reason)
+        runner, _, scored = self._enter(job)
+        runner.worker.close()
+        self._expected[job.row.id] = scored.outputs
 
     def _take_turns(self, runners: Sequence[rounds.Runner]) -> list[list[list[float]]]:
         return rounds.take_turns(runners, self._effort.least_rounds, self._effort.row_budget_ms)
@@ -148,11 +166,11 @@ def _row(
     job: Job,
     built: Built,
     scored: Scored,
-    reference: Outputs,
+    verdict: tuple[Quality, str | None],
     samples: stats.Rounds,
     speedup: Speedup | None,
 ) -> Row:
-    quality, fault = job.judge(scored.outputs, reference)
+    quality, fault = verdict
     latency = stats.latency(samples)
     return replace(
         job.row,

@@ -15,15 +15,17 @@ class Job:
     """A planned row. One that is known not to run has its status and reason already.
 
     `build` gives a `Built`. `workload`, with the artifact as a last argument, gives a context
-    manager of a `Workload`. `judge` takes the row's outputs and the baseline's, and gives the
-    quality and why the row is wrong, if it is.
+    manager of a `Workload`. `judge` takes the row's outputs, the baseline's and those that it
+    should have, and gives the quality and why the row is wrong, if it is. A row should have the
+    baseline's outputs, or, if its model was changed on purpose, those of `checked_against`.
     """
 
     row: Row
     threads: int
     build: Call
     workload: Call
-    judge: Callable[[Outputs, Outputs], tuple[Quality, str | None]]
+    judge: Callable[[Outputs, Outputs, Outputs], tuple[Quality, str | None]]
+    checked_against: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,9 @@ from photofinish.report.tables import peak_mb, smallest
 from photofinish.report.text import escape, figure, listed, ratio
 from photofinish.results import Row
 
+# Two processes with the same code can differ by this much, whatever their intervals say.
+LEAST_PRUNING_GAIN = 1.05
+
 
 def verdict(heat: Heat) -> str:
     """The fastest sound variant of a heat and how sure that is, as plain text."""
@@ -15,7 +18,7 @@ def verdict(heat: Heat) -> str:
     if not heat.leaders or not (latency := heat.leaders[0].latency_ms):
         return f"{place}: no sound variant"
     winner, *tied = heat.leaders
-    text = f"{place}: {winner.backend}, {figure(latency.median)} ms"
+    text = f"{place}: {winner.name}, {figure(latency.median)} ms"
     if winner.speedup and not winner.is_baseline:
         text += f", {ratio(winner.speedup)} the baseline"
     outcomes = {
@@ -30,7 +33,7 @@ def verdict(heat: Heat) -> str:
         "close to {}, with no final to settle it": [row for row in tied if row.id not in outcomes],
     }
     for phrase, rows in rivals.items():
-        text += f"; {phrase.format(listed(row.backend for row in rows))}" if rows else ""
+        text += f"; {phrase.format(listed(row.name for row in rows))}" if rows else ""
     return text
 
 
@@ -39,6 +42,7 @@ def conclusions(section: Section) -> str:
     lines = ["- Speed. The fastest sound variant:", *speed]
     lines += [f"- Memory. {escape(text)}" for text in _memory(section)]
     lines += [f"- Quantization. {escape(text)}" for text in _quantization(section)]
+    lines += [f"- Pruning. {escape(text)}" for text in _pruning(section)]
     return "\n".join(lines)
 
 
@@ -48,7 +52,7 @@ def _memory(section: Section) -> Iterator[str]:
         row = smallest(section, heat)[0]
         text = (
             f"On {row.device} at batch {row.batch_size}, the sound variant that takes least is "
-            f"{row.backend}, with {figure(peak_mb(row) or 0)} MB"
+            f"{row.name}, with {figure(peak_mb(row) or 0)} MB"
         )
         if not row.is_baseline and heat.baseline and (baseline := peak_mb(heat.baseline)):
             text += f" against the baseline's {figure(baseline)} MB"
@@ -58,7 +62,8 @@ def _memory(section: Section) -> Iterator[str]:
 def _quantization(section: Section) -> Iterator[str]:
     by_variant = defaultdict(list)
     for row in section.rows:
-        if row.ran.get("precision") == "int8" and row.speedup and row.quality:
+        quantized = row.ran.get("precision") in ("int8", "fp8") and not row.params.get("pruning")
+        if quantized and row.speedup and row.quality:
             by_variant[section.label(row)].append(row)
     if not by_variant:
         yield "No quantized variant was measured."
@@ -70,8 +75,33 @@ def _quantization(section: Section) -> Iterator[str]:
         text += f"; it is not sound at batch {listed(unsound)}." if unsound else "; it is sound."
         share = rows[0].ran.get("quantized_share")
         if isinstance(share, float) and share < 0.5:
-            text += f" Only {share:.1%} of its weights are INT8."
+            text += f" Only {share:.1%} of its weights are {rows[0].ran['precision'].upper()}."
         yield text
+
+
+def _pruning(section: Section) -> Iterator[str]:
+    """Each pruned row is held against its unpruned twin, since both have one baseline."""
+    measured = [row for row in section.rows if row.speedup and row.status == "ok"]
+    twins = {(row.baseline_id, row.name): row.speedup for row in measured}
+    by_pruning = defaultdict(list)
+    for row in (row for row in measured if row.params.get("pruning")):
+        by_pruning[str(row.params["pruning"])].append(row)
+    for pruning, rows in by_pruning.items():
+        sparsity = rows[0].ran.get("sparsity")
+        text = f"Asked for {pruning}, it takes out "
+        text += f"{sparsity:.1%} of the weights" if isinstance(sparsity, float) else "weights"
+        alone = [row for row in rows if row.backend == rows[0].backend]
+        text += f"{_quality_cost(alone, section.random_weights)}. "
+        gains = [
+            f"{section.label(row).replace(row.name, row.backend)} "
+            f"{figure(row.speedup.value / twin.value)}× at batch {row.batch_size}"
+            for row in rows
+            if row.speedup
+            and (twin := twins.get((row.baseline_id, row.backend)))
+            and row.speedup.low > twin.high * LEAST_PRUNING_GAIN
+        ]
+        nothing = "Nothing got faster: no pruned row is clearly ahead of its unpruned twin."
+        yield text + (f"Faster than unpruned: {listed(gains)}." if gains else nothing)
 
 
 def _quality_cost(rows: Sequence[Row], random_weights: bool) -> str:
@@ -84,7 +114,9 @@ def _quality_cost(rows: Sequence[Row], random_weights: bool) -> str:
         )
     agreements = [quality.agreement for quality in qualities if quality.agreement is not None]
     if agreements and not random_weights:
-        return f" and agrees with it on {_span(agreements, '{:.1%}'.format)} of predictions"
+        return (
+            f" and agrees with the baseline on {_span(agreements, '{:.1%}'.format)} of predictions"
+        )
     return ""
 
 

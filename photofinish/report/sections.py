@@ -40,7 +40,7 @@ class Section:
         return bool(self.heats[0].rows[0].params.get("random_weights"))
 
     def label(self, row: Row) -> str:
-        return f"{row.backend} ({row.device})" if len(self.devices) > 1 else row.backend
+        return f"{row.name} ({row.device})" if len(self.devices) > 1 else row.name
 
     def why_unsound(self, row: Row) -> str | None:
         return ranking.why_unsound(row, self.limits)

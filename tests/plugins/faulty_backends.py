@@ -51,4 +51,6 @@ def load(artifact: Path, target):
 VARIANTS = [Variant(name=f"faulty-{name}", precision="fp32") for name in [*FAULTS, "none"]]
 # INT8 has the widest limit on the output error.
 VARIANTS.append(Variant(name="faulty-constant", precision="int8"))
+# Has a run prepare calibration examples, for tests that build a GPU variant's graph without one.
+VARIANTS.append(Variant(name="calibrated", precision="fp32", calibrates=lambda _: True))
 register_backend(Backend(variants=VARIANTS, build=eager.build, load=load))

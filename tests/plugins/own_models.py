@@ -187,5 +187,85 @@ def fits_in_16_bits_only():
     return vectors(Wrapped(allocate))
 
 
+def embedding_of_2_gb():
+    """2.1 GiB of weights. Its examples read the last rows, which lie past 2 GiB in any file."""
+    rows, width = 2**17 + 2**13, 2**12
+    table = torch.empty(rows, width).zero_()
+    table[-99:] = torch.randn(99, width)
+    module = nn.Sequential(nn.Embedding.from_pretrained(table), nn.Linear(width, 3))
+
+    def indices(chosen):
+        return {"input": rows - 1 - (torch.stack(chosen)[:, 0].abs() * 20).long()}
+
+    return dataclasses.replace(linear(), module=module, preprocess=indices)
+
+
+class OneFragileLayer(nn.Module):
+    """The third layer's input has a channel a thousand times the rest, which it all but ignores."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(32, 32, bias=False) for _ in range(8))
+        for layer in self.layers:
+            nn.init.orthogonal_(layer.weight)
+        self.layers[1].weight.data[0] *= 1000
+        self.layers[2].weight.data[:, 0] /= 1000
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(input=x)
+        return x
+
+
+def one_fragile_layer():
+    return vectors(OneFragileLayer(), count=64, shape=(32,))
+
+
+def one_fragile_layer_on_huge_examples():
+    model = one_fragile_layer()
+    for example in model.examples.items:
+        example.mul_(50)
+    return model
+
+
+class Residual(nn.Module):
+    """Only the 64 channels inside the block pass from one layer to just one other."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 16, 3, padding=1)
+        self.block = nn.Sequential(
+            *(nn.Conv2d(16, 64, 1), nn.BatchNorm2d(64), nn.ReLU()),
+            *(nn.Conv2d(64, 64, 3, padding=1, groups=64), nn.ReLU()),
+            nn.Conv2d(64, 16, 1),
+        )
+
+    def forward(self, x):
+        y = self.stem(x).relu()
+        return (y + self.block(y)).relu().mean((2, 3))
+
+
+def residual():
+    return vectors(Residual(), count=32, shape=(3, 8, 8))
+
+
+def torch_encoder():
+    layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    return vectors(nn.Sequential(layer, nn.Flatten()), count=32, shape=(5, 32), name="input")
+
+
+class ReadsOneFeature(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8, bias=False)
+
+    def forward(self, x):
+        return self.linear(x)[:, 0].unsqueeze(1)
+
+
+def reads_one_feature():
+    return vectors(ReadsOneFeature())
+
+
 def broken():
     return vectors(nn.Linear(9, 3), name="input")

@@ -1,0 +1,116 @@
+"""OpenVINO on the CPU, from the shared ONNX export, compiled for latency at a fixed shape."""
+
+import importlib.util
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from photofinish import Backend, Build, Loaded, Target, Unavailable, Variant, register_backend
+from photofinish.interfaces import Inputs
+from photofinish.packages import install_extra
+
+from ._artifacts import read_facts, write_facts
+from ._onnx_export import export
+from ._onnx_graphs import MODEL_FILE, Run
+from ._onnx_precision import static_int8_graph, sums_saturate
+from ._onnx_qdq import Dialect
+
+VARIANTS = (
+    Variant(name="openvino-fp32", precision="fp32", devices=("cpu",)),
+    Variant(name="openvino-int8", precision="int8", devices=("cpu",), calibrates=lambda _: True),
+)
+DIALECT = Dialect(against_saturation="7-bit" if sums_saturate() else None)
+PRODUCT = re.compile("onvolution|FullyConnected|MatMul|RNN|Attention")
+PRECISIONS = {"f32": "fp32", "f16": "fp16", "i8": "int8", "u8": "int8"}
+IR_FILE = "model.xml"
+
+
+def unavailable(variant: Variant, device: str) -> str | None:
+    if importlib.util.find_spec("openvino") is None:
+        return f"OpenVINO is not installed; {install_extra('openvino')}"
+    return None
+
+
+def build(build: Build, target: Target) -> Path:
+    import openvino
+
+    graph = export(build, target)
+    if target.variant.precision == "int8":
+        graph = static_int8_graph(build, graph, DIALECT, _open_for_calibration)
+
+    def convert(folder: Path) -> None:
+        model = openvino.Core().read_model(graph / MODEL_FILE)
+        # Unless told not to, it would round the weights to FP16.
+        openvino.save_model(model, folder / IR_FILE, compress_to_fp16=False)
+        write_facts(folder, read_facts(graph))
+
+    return build.cached("openvino", convert, of=graph.name)
+
+
+def load(artifact: Path, target: Target) -> Loaded:
+    precision = target.variant.precision
+    request = Request(artifact / IR_FILE, target.example, target.threads, precision)
+    layers = (each.get_rt_info() for each in request.compiled.get_runtime_model().get_ops())
+    kinds = [
+        layer["runtimePrecision"].astype(str)
+        for layer in layers
+        if PRODUCT.search(layer["layerType"].astype(str))
+    ]
+    products = Counter(PRECISIONS.get(kind, kind) for kind in kinds)
+    if (precision == "int8" or products) and not products[precision]:
+        raise Unavailable(
+            f"OpenVINO runs none of this model's convolutions or matrix products in "
+            f"{precision.upper()} on this CPU"
+        )
+    floats = request.compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+    ran = {
+        "products": products,
+        "quantized_ops": products["int8"],
+        "execution_precision": PRECISIONS.get(floats, floats),
+        "threads": request.compiled.get_property("INFERENCE_NUM_THREADS"),
+    }
+    return Loaded(function=request, ran=read_facts(artifact) | ran)
+
+
+class Request:
+    """Reads the caller's tensors where they are, and gives views of its own outputs."""
+
+    def __init__(self, file: Path, example: Inputs, threads: int, precision: str) -> None:
+        import openvino
+
+        core = openvino.Core()
+        model = core.read_model(file)
+        self._names = [
+            next(name for name in example if name in each.get_names()) for each in model.inputs
+        ]
+        model.reshape({name: list(example[name].shape) for name in self._names})
+        settings: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+        if precision == "fp32":
+            # Left alone, it computes in 16 bits on any CPU that can.
+            settings["INFERENCE_PRECISION_HINT"] = "f32"
+        self.compiled = core.compile_model(model, "CPU", settings)
+        self._request = self.compiled.create_infer_request()
+
+    def __call__(self, inputs: Inputs) -> Sequence[torch.Tensor]:
+        arrays = [inputs[name].numpy() for name in self._names]
+        outputs = self._request.infer(arrays, share_inputs=True, share_outputs=True)
+        return [torch.from_numpy(each) for each in outputs.to_tuple()]
+
+
+def _open_for_calibration(folder: Path) -> Run:
+    """Settings are tried on OpenVINO's own kernels, which shows whether their sums saturate."""
+    request = None
+
+    def run(inputs: Inputs) -> list[Any]:
+        nonlocal request
+        request = request or Request(folder / MODEL_FILE, inputs, torch.get_num_threads(), "int8")
+        return [each.numpy() for each in request(inputs)]
+
+    return run
+
+
+register_backend(Backend(variants=VARIANTS, build=build, load=load, unavailable=unavailable))

@@ -1,0 +1,203 @@
+"""Torch-TensorRT, from an exported program or from TorchScript, replayed from a CUDA graph.
+
+Both front ends ignore `enabled_precisions`, so FP16 is a model cast to FP16, and INT8 one that
+ModelOpt has given quantize operators. Both results are stored as TorchScript.
+"""
+
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from photofinish import (
+    Backend,
+    Build,
+    Loaded,
+    Target,
+    Unavailable,
+    Variant,
+    cache,
+    register_backend,
+)
+from photofinish.errors import one_line
+from photofinish.packages import install_extra, unmet_requirement
+
+from ._artifacts import read_facts, write_facts
+from ._cuda import capture
+from ._layer_calibration import calibrate
+from ._modules import multiplied_weights, replace_conv1d
+from .tensor_rt import GPU, timing_cache
+
+JIT = {"front_end": "torchscript"}
+VARIANTS = (
+    Variant(name="torchtrt-fp32", precision="fp32", devices=GPU),
+    Variant(name="torchtrt-fp16", precision="fp16", devices=GPU),
+    Variant(name="torchtrt-int8", precision="int8", devices=GPU, calibrates=lambda _: True),
+    Variant(name="torchtrt-jit-fp32", precision="fp32", devices=GPU, options=JIT),
+    Variant(name="torchtrt-jit-fp16", precision="fp16", devices=GPU, options=JIT),
+)
+MODEL_FILE = "model.pt"
+ENGINE, QUANTIZE = "tensorrt::execute_engine", "tensorrt::quantize_op"
+# Tracing adds these to pass sizes around; they compute nothing.
+BOOKKEEPING = ("aten::size", "aten::Int", "aten::__getitem__")
+
+
+def unavailable(variant: Variant, device: str) -> str | None:
+    cure = install_extra("tensorrt")
+    if importlib.util.find_spec("torch_tensorrt") is None:
+        return f"Torch-TensorRT is not installed; {cure}"
+    if variant.precision == "int8" and importlib.util.find_spec("modelopt") is None:
+        return f"INT8 in Torch-TensorRT needs nvidia-modelopt; {cure}"
+    if unmet := unmet_requirement("torch-tensorrt"):
+        return f"{unmet}; {cure}"
+    return None
+
+
+def build(build: Build, target: Target) -> Path:
+    def make(folder: Path) -> None:
+        tensors = tuple(_buffers(target).values())
+        module, facts = prepared_module(build, target)
+        front_end = _from_torchscript if target.variant.options == JIT else _from_program
+        compiled, operators = front_end(module, tensors, target)
+        facts |= partition_facts(compiled, operators)
+        torch.jit.save(compiled, folder / MODEL_FILE)
+        # `disable_tf32` is left off, so TensorRT may use TF32 for whatever is FP32.
+        write_facts(folder, facts | {"tf32": target.variant.precision == "fp32"})
+
+    calibration = build.calibration_id if target.variant.calibrates else None
+    key = {"on": target.device, "at": target.batch_size, "calibration": calibration}
+    return build.cached(target.variant.name, make, **key)
+
+
+def prepared_module(build: Build, target: Target) -> tuple[nn.Module, dict[str, Any]]:
+    """TensorRT folds batch norm and chooses layouts by itself."""
+    module = build.module().to(target.device)
+    facts = _quantize(build, module) if target.variant.precision == "int8" else {}
+    return module.to(_dtype(target)), facts
+
+
+def _quantize(build: Build, module: nn.Module) -> dict[str, Any]:
+    """ModelOpt places the operators; the shared calibration says where, and at what range."""
+    import modelopt.torch.quantization as modelopt
+
+    replace_conv1d(module)
+    weights = multiplied_weights(module)
+    groups, facts = calibrate(
+        build, module, "int8", lambda each: type(each) in (nn.Linear, nn.Conv2d)
+    )
+    limits = {name: group.limit for group in groups for name in group.layers}
+    rules: list[dict[str, Any]] = [{"quantizer_name": "*", "enable": False}]
+    for name in limits:
+        for kind, axis in (("weight", 0), ("input", None)):
+            settings = {"num_bits": 8, "axis": axis}
+            rules.append({"quantizer_name": f"{name}.{kind}_quantizer", "cfg": settings})
+    modelopt.quantize(module, {"quant_cfg": rules, "algorithm": None})
+    layers: dict[str, Any] = {name: module.get_submodule(name) for name in limits}
+    for name, layer in layers.items():
+        others = list(range(1, layer.weight.dim()))
+        layer.weight_quantizer.amax = layer.weight.abs().amax(others, keepdim=True).clamp(min=1e-4)
+        layer.input_quantizer.amax = layer.weight.new_tensor(limits[name])
+    share = sum(layer.weight.numel() for layer in layers.values()) / weights
+    return facts | {"quantized_ops": len(layers), "quantized_share": round(share, 4)}
+
+
+def exported(module: nn.Module, tensors: Sequence[torch.Tensor], precision: str) -> Any:
+    if precision != "int8":
+        return torch.export.export(module, tuple(tensors), strict=False)
+    from modelopt.torch.quantization.utils import export_torch_mode
+
+    with export_torch_mode():
+        return torch.export.export(module, tuple(tensors), strict=False)
+
+
+def _from_program(
+    module: nn.Module, tensors: Sequence[torch.Tensor], target: Target
+) -> tuple[Any, int]:
+    program = exported(module, tensors, target.variant.precision)
+    operators = sum(node.op == "call_function" for node in program.graph.nodes)
+    timings = timing_cache("torch", target)
+    with cache.lock(timings.name):
+        compiled = _torch_tensorrt().dynamo.compile(
+            program,
+            arg_inputs=list(tensors),
+            device=target.device,
+            min_block_size=1,
+            truncate_double=True,
+            timing_cache_path=str(timings),
+        )
+    return torch.jit.trace(compiled, tuple(tensors), check_trace=False), operators
+
+
+def _from_torchscript(
+    module: nn.Module, tensors: Sequence[torch.Tensor], target: Target
+) -> tuple[Any, int]:
+    traced = torch.jit.trace(module, tuple(tensors), check_trace=False)
+    operators = len(_operators(traced))
+    compiled = _torch_tensorrt().ts.compile(
+        traced,
+        inputs=list(tensors),
+        device=target.device,
+        enabled_precisions={_dtype(target)},
+        truncate_long_and_double=True,
+        min_block_size=1,
+    )
+    return compiled, operators
+
+
+def partition_facts(compiled: Any, operators: int) -> dict[str, Any]:
+    """Where it can convert nothing, Torch-TensorRT gives the PyTorch model back with a warning."""
+    kinds = _operators(compiled)
+    if ENGINE not in kinds:
+        raise Unavailable("Torch-TensorRT converted none of this model, so PyTorch would run it")
+    if QUANTIZE in kinds:
+        raise Unavailable("Torch-TensorRT left quantization to PyTorch, which only simulates INT8")
+    left = len(kinds) - kinds.count(ENGINE)
+    return {
+        "engines": kinds.count(ENGINE),
+        "pytorch_ops": left,
+        "pytorch_share": round(left / max(operators, left, 1), 4),
+    }
+
+
+def _operators(module: Any) -> list[str]:
+    kinds = (node.kind() for node in module.inlined_graph.nodes())
+    return [kind for kind in kinds if not kind.startswith("prim::") and kind not in BOOKKEEPING]
+
+
+def load(artifact: Path, target: Target) -> Loaded:
+    _torch_tensorrt()
+    module = torch.jit.load(artifact / MODEL_FILE)
+
+    def forward(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        outputs = module(*tensors)
+        return [outputs] if isinstance(outputs, torch.Tensor) else outputs
+
+    graph = capture(forward, _buffers(target))
+    return Loaded(function=graph, ran=read_facts(artifact) | {"cuda_graph": True})
+
+
+def _dtype(target: Target) -> torch.dtype:
+    return torch.float32 if target.variant.precision == "fp32" else torch.float16
+
+
+def _buffers(target: Target) -> dict[str, torch.Tensor]:
+    return {
+        name: tensor.to(_dtype(target) if tensor.is_floating_point() else tensor.dtype, copy=True)
+        for name, tensor in target.example.items()
+    }
+
+
+def _torch_tensorrt() -> Any:
+    """Importing it starts CUDA, and registers the operator that runs its engines."""
+    try:
+        import torch_tensorrt
+    except Exception as error:
+        cure = install_extra("tensorrt")
+        raise Unavailable(f"Torch-TensorRT does not load ({one_line(error)}); {cure}") from error
+    return torch_tensorrt
+
+
+register_backend(Backend(variants=VARIANTS, build=build, load=load, unavailable=unavailable))

@@ -1,0 +1,71 @@
+"""BERT-base and ViT-B at batch 64 with random weights, so for speed only.
+
+The best 8-bit row must be 1.25 times as fast as the best 16-bit row, and that at most 5% slower
+than `plain_gpu.py`.
+"""
+
+import argparse
+import functools
+import statistics
+from pathlib import Path
+
+from benchmarks.harness import finish, measured
+from photofinish.inference.request import Request
+from photofinish.processes.worker import Call, ForkServer
+from photofinish.report.sections import Heat, sections
+from photofinish.report.text import figure
+from photofinish.results import Row
+
+BATCH_SIZE = 64
+HEADERS = ["model", "best 16-bit", "plain ms", "ours ÷ plain", "best 8-bit", "8-bit gain"]
+
+
+@functools.cache
+def ceiling_tflops(server: ForkServer, precision: str) -> float:
+    """INT8's rated peak is FP8's, and PyTorch has no INT8 product that comes near it."""
+    return server.call(Call("benchmarks.ceilings:peak_tflops", (precision.replace("int", "fp"),)))
+
+
+def compare(server: ForkServer, heat: Heat) -> list[object]:
+    model = heat.rows[0].model
+    flops = BATCH_SIZE * server.call(Call("benchmarks.ceilings:flops_per_example", (model,)))
+
+    def ms(row: Row) -> float:
+        assert row.latency_ms
+        return row.latency_ms.median
+
+    def best(bits: str) -> tuple[float, str]:
+        rows = (r for r in heat.rows if r.status == "ok" and r.ran["precision"].endswith(bits))
+        row = min(rows, key=ms)
+        tflops, ceiling = flops / ms(row) / 1e9, ceiling_tflops(server, row.ran["precision"])
+        share = f"{tflops:.0f} of {ceiling:.0f} TFLOP/s, {tflops / ceiling:.0%}"
+        return ms(row), f"{row.backend}, {figure(ms(row))} ms ({share})"
+
+    (wide_ms, wide), (narrow_ms, narrow) = best("16"), best("8")
+    rounds = server.call(Call("benchmarks.plain_gpu:measure", (model, BATCH_SIZE, "compile")))
+    against_plain, gain = wide_ms / (plain_ms := statistics.median(rounds)), wide_ms / narrow_ms
+    line = [model, wide, figure(plain_ms), f"{against_plain:.3f}", narrow, f"{gain:.3f}×"]
+    print(*line, sep=" | ", flush=True)
+    return [*line, against_plain <= 1.05 and gain >= 1.25]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backends", default="compile-*16,compile-*8", metavar="A,B")
+    parser.add_argument("--out", type=Path, help="keep photofinish's rows in this file")
+    args = parser.parse_args()
+    request = Request(
+        models=("bert", "vit"),
+        backends=tuple(args.backends.split(",")),
+        batch_sizes=(BATCH_SIZE,),
+        devices=("cuda",),
+        random_weights=True,
+    )
+    with ForkServer() as server:
+        found = sections(measured(server, request, args.out, finals=False))
+        lines = [compare(server, *section.heats) for section in found]
+    finish(HEADERS, lines)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""A few lines per runtime that run one of photofinish's artifacts, with none of its backends."""
+
+import itertools
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import onnxruntime
+import torch
+
+from benchmarks.plain_gpu import Batch, graphed
+from photofinish.inference.request import Cell
+
+Script = Callable[[Batch], object]
+
+
+def module(artifact: Path, cell: Cell, example: Batch) -> Script:
+    loaded = torch.load(artifact / "module.pt", cell.device, weights_only=False)
+    return lambda batch: loaded(*batch.values())
+
+
+def torchscript(artifact: Path, cell: Cell, example: Batch) -> Script:
+    loaded = torch.jit.load(artifact / "model.pt")
+    return lambda batch: loaded(*batch.values())
+
+
+def captured(artifact: Path, cell: Cell, example: Batch) -> Script:
+    loaded = torch.load(artifact / "module.pt", cell.device, weights_only=False)
+    forward = loaded.module if cell.device == "cuda" else loaded
+    if cell.variant.startswith("compile"):
+        config = torch._inductor.config
+        config.freezing = config.freezing_discard_parameters = True
+        if cell.variant == "compile-int8":
+            config.max_autotune_gemm, config.benchmark_epilogue_fusion = True, False
+        config.compile_threads = 1
+        forward = torch.compile(forward, dynamic=False)
+    if cell.device == "cpu":
+        return lambda batch: forward(*batch.values())
+    return graphed(lambda **batch: forward(*batch.values()), loaded.buffers_for(example))
+
+
+def onnx(artifact: Path, cell: Cell, example: Batch) -> Script:
+    facts = json.loads((artifact / "facts.json").read_text())
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = cell.threads
+    file = artifact.with_name(facts["graph"]) / "model.onnx"
+    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    names = [each.name for each in session.get_inputs()]
+    return lambda batch: session.run(None, {name: batch[name].numpy() for name in names})
+
+
+def open_vino(artifact: Path, cell: Cell, example: Batch) -> Script:
+    import openvino
+
+    model = openvino.Core().read_model(artifact / "model.xml")
+    names = [each.any_name for each in model.inputs]
+    model.reshape({name: list(example[name].shape) for name in names})
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": cell.threads}
+    if cell.variant.endswith("fp32"):
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
+    compiled = openvino.compile_model(model, "CPU", settings)
+    return lambda batch: compiled([batch[name].numpy() for name in names])
+
+
+ON_BOTH = {"eager": module, "torchscript": torchscript, "compile": captured}
+SCRIPTS = {
+    "cpu": ON_BOTH | {"dynamic": module, "onnx": onnx, "openvino": open_vino},
+    "cuda": ON_BOTH | {"cudagraph": captured},
+}
+
+
+class Timed:
+    """A script under a clock of its own. It takes turns as a row does."""
+
+    @torch.inference_mode()
+    def __init__(self, artifact: Path, cell: Cell) -> None:
+        torch.set_num_threads(cell.threads)
+        torch.backends.cudnn.benchmark = cell.variant != "eager-fp32"
+        size = cell.batch_size
+        stored = [cell.prepared.inputs.read(index * size, size) for index in range(4)]
+        batches = [{k: torch.tensor(v, device=cell.device) for k, v in b.items()} for b in stored]
+        self._call = SCRIPTS[cell.device][cell.variant.split("-")[0]](artifact, cell, batches[0])
+        self._wait = torch.cuda.synchronize if cell.device == "cuda" else lambda: None
+        self._batches = itertools.cycle(batches)
+
+    def warm_up(self) -> float:
+        return self.timing(5, 1)[0]
+
+    @torch.inference_mode()
+    def timing(self, dropped: int, calls: int) -> list[float]:
+        times_ms = []
+        for batch in itertools.islice(self._batches, dropped + calls):
+            start = time.perf_counter()
+            self._call(batch)
+            self._wait()
+            times_ms.append((time.perf_counter() - start) * 1e3)
+        return times_ms[dropped:]

@@ -1,0 +1,117 @@
+import numpy as np
+import pytest
+import torch
+from photofinish.backends import _calibration as calibration
+from photofinish.backends import _scaled
+from photofinish.backends._modules import load_module
+from scipy import stats
+
+from photofinish import Unavailable
+from photofinish.inference.quality import output_error
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def observed(*batches):
+    return calibration.observe(lambda: (("x", torch.tensor(each)) for each in batches))["x"]
+
+
+def test_each_method_clips_where_its_definition_says():
+    normal = np.random.default_rng(0).normal(size=10**6).astype(np.float32)
+    found = observed(normal, np.zeros(10**6, np.float32), np.float32([-9, 40]))
+    assert found.bounds("min-max") == (-9, 40)
+    assert found.limit("percentile") == pytest.approx(stats.halfnorm.ppf(0.9999), rel=0.02)
+    assert stats.halfnorm.ppf(0.99) < found.limit("entropy") < 8
+    assert observed(np.abs(normal)).bounds("entropy")[0] == 0
+    assert observed(np.linspace(0, 5, 10**5)).limit("entropy") == pytest.approx(5)
+    assert observed(np.zeros(3)).limit("entropy") > 0
+    with pytest.raises(Unavailable, match="not finite"):
+        observed(np.float32([1, np.inf]))
+
+
+def test_the_method_can_be_forced_and_is_then_a_parameter_of_the_rows(measure):
+    best = measure("digits", "onnx-int8").rows[1]
+    forced = measure("digits", "onnx-int8", calibration_methods=("entropy",)).rows[1]
+    assert (best.ran["settings_tried"], "calibration_methods" in best.params) == (3, False)
+    assert (forced.ran["calibration"], forced.params["calibration_methods"]) == (
+        "entropy",
+        ["entropy"],
+    )
+    assert best.ran["calibration_error"] <= forced.ran["calibration_error"]
+
+
+def test_the_choice_does_not_depend_on_the_scored_examples(materials, monkeypatch, tmp_path):
+    chosen = []
+    for model in ("one_fragile_layer", "one_fragile_layer_on_huge_examples"):
+        monkeypatch.setenv("PHOTOFINISH_CACHE", str(tmp_path / model))
+        build, target = materials(f":{model}", "compile-int8")
+        chosen.append(load_module(_scaled.build_scaled(build, target), target)[1])
+    assert chosen[0] == chosen[1]
+
+
+def test_a_fragile_layer_stays_in_floating_point(materials):
+    build, target = materials(":one_fragile_layer", "compile-int8")
+    tuned, facts = load_module(_scaled.build_scaled(build, target), target)
+    floating = [i for i, each in enumerate(tuned.module.model.layers) if len(each.weight)]
+    assert (floating, facts["spared_inputs"], facts["quantized_share"]) == ([2], 1, 7 / 8)
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize("batch_size", [1, 64])
+def test_scaled_products_keep_a_transformer_s_outputs(materials, precision, batch_size):
+    """On the CPU's versions of the products; `test_gpu.py` compiles them."""
+    build, target = materials("digits-vit", f"compile-{precision}")
+    tuned, facts = load_module(_scaled.build_scaled(build, target), target)
+    assert (facts["quantized_ops"], facts["merged_layers"], facts["patch_products"]) == (8, 6, 1)
+    products = [each for each in tuned.modules() if isinstance(each, _scaled.Product)]
+    assert {each.weight.element_size() for each in products} == {1}
+    images = build.batch(64)["input"]
+    ours = torch.cat([tuned(part)[0] for part in images.split(batch_size)]).float()
+    error = output_error(ours.numpy(), build.module()(images)[0].numpy())[0]
+    assert error == pytest.approx(facts["calibration_error"], rel=0.5)
+    assert 0.005 < error < 0.1
+
+
+def test_convolutions_alone_give_no_8_bit_compile_row(materials):
+    with pytest.raises(Unavailable, match="no layer that this runtime runs in FP8"):
+        _scaled.build_scaled(*materials(":convolutions_only", "compile-fp8"))
+
+
+def test_the_fast_gelu_is_as_near_as_it_says():
+    x = torch.linspace(-300, 300, 600_001)
+    assert (_scaled.TanhGelu()(x) - torch.nn.functional.gelu(x)).abs().max() < 0.0005
+
+
+def test_openvino_rows_say_what_their_kernels_compute_in(measure):
+    pytest.importorskip("openvino", reason="OpenVINO is not installed")
+    _, full, quantized = measure("digits", "openvino-*", examples=None).rows
+    assert (full.status, full.ran["products"]) == ("ok", {"fp32": 4})
+    assert (full.ran["execution_precision"], full.ran["threads"]) == (
+        "fp32",
+        full.params["threads"],
+    )
+    assert (quantized.status, quantized.ran["products"]) == ("ok", {"int8": 4})
+    assert quantized.quality.f1 > 0.97
+    fragile = measure(":one_fragile_layer", "openvino-int8").rows[1]
+    assert (fragile.status, fragile.ran["products"]) == ("ok", {"int8": 7, "fp32": 1})
+
+
+@pytest.mark.parametrize("variant", ["onnx-int8", "openvino-int8"])
+def test_static_int8_does_not_saturate(measure, variant):
+    """Trap 26."""
+    row = measure(":saturating_convolution", variant).rows[1]
+    if row.status == "unavailable" and "not installed" in row.reason:
+        pytest.skip(row.reason)
+    assert row.ran["quantized_ops"] == 1
+    assert row.quality.output_error < 0.1
+
+
+def test_depthwise_convolutions_keep_their_fast_signed_weights(measure):
+    row = measure(":saturating_depthwise", "onnx-int8").rows[1]
+    assert (row.ran["quantized_ops"], row.ran["unsigned_layers"]) == (1, 0)
+    assert row.quality.output_error < 0.1
+
+
+def test_every_convolution_around_a_residual_sum_runs_in_int8(measure):
+    row = measure(":residual", "onnx-int8").rows[1]
+    assert (row.status, row.ran["products"]) == ("ok", {"int8": 4})
