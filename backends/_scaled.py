@@ -25,6 +25,7 @@ def build_scaled(build: Build, target: Target) -> Path:
 
     def make(folder: Path) -> None:
         tuned, _ = load_module(source, target)
+        avoid_fused_encoder()
         replace_conv1d(tuned)
         groups, facts = calibrate(build, tuned, precision, _fits)
         weights = multiplied_weights(tuned)
@@ -45,6 +46,12 @@ def build_scaled(build: Build, target: Target) -> Path:
         for name, layer in list(tuned.named_modules(remove_duplicate=False)):
             if layer in swaps:
                 tuned.set_submodule(name, swaps[layer])
+        try:
+            tuned(*target.example.values())
+        except RuntimeError:
+            # The model may `view` a layer's output in a way that a slice does not allow.
+            for part in parts.values():
+                part.copies = True
         facts |= {
             "quantized_ops": len(products),
             "merged_layers": sum(len(layers) for layers in members if len(layers) > 1),
@@ -55,6 +62,11 @@ def build_scaled(build: Build, target: Target) -> Path:
 
     key = {"of": source.name, "calibration": build.calibration_id, "precision": precision}
     return build.cached("scaled", make, **key)
+
+
+def avoid_fused_encoder() -> None:
+    """PyTorch's fused encoder layer reads its linear layers' weights instead of calling them."""
+    torch.backends.mha.set_fastpath_enabled(False)
 
 
 def _fits(layer: nn.Module) -> bool:
@@ -79,8 +91,8 @@ class Product(nn.Module):
         biases = [each.weight[:, 0] * 0 if each.bias is None else each.bias for each in layers]
         self.register_buffer("weight", to_8_bits(weight / scale, precision))
         self.register_buffer("bias", torch.cat(biases).half())
-        # A scalar would be written into the kernel, and each layer would compile one of its own.
-        self.register_buffer("input_factor", torch.full_like(weight[0], factor))
+        # With fewer dimensions it would be written into the kernel, one to compile per layer.
+        self.register_buffer("input_factor", weight.new_full((1, 1), factor))
         self.register_buffer("output_scale", scale.squeeze() / factor)
         self.register_buffer("one", weight.new_ones(()))
 
@@ -115,13 +127,15 @@ class Part(nn.Module):
     def __init__(self, product: Product, index: int) -> None:
         super().__init__()
         self.product = product
+        self.copies = False
         self.start = sum(product.widths[:index])
         self.stop = self.start + product.widths[index]
         # Some models ask a layer's weight which type their activations should have.
         self.register_buffer("weight", product.bias.new_empty(0))
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self.product(input)[..., self.start : self.stop].contiguous()
+        share = self.product(input)[..., self.start : self.stop]
+        return share.contiguous() if self.copies else share
 
 
 class TanhGelu(nn.Module):

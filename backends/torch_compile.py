@@ -18,7 +18,7 @@ from photofinish.processes.heap import forget_host_peak
 
 from ._cuda import capture
 from ._modules import build_tuned, by_name, is_mostly, load_module
-from ._scaled import build_scaled
+from ._scaled import avoid_fused_encoder, build_scaled
 
 
 def _mostly_linear(module: torch.nn.Module) -> bool:
@@ -82,8 +82,7 @@ def _compile(artifact: Path, target: Target) -> Loaded:
     config.freezing = True
     config.freezing_discard_parameters = True
     if target.variant.precision in LEAST_CAPABILITY:
-        # This fused path would read the layers' weights instead of calling the layers.
-        torch.backends.mha.set_fastpath_enabled(False)
+        avoid_fused_encoder()
     if target.variant.precision == "int8":
         # cuBLAS writes its sums out as INT32; a Triton product takes the scaling in.
         config.max_autotune_gemm = True

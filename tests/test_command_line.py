@@ -1,5 +1,7 @@
+import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -50,6 +52,28 @@ def test_the_script_runs_from_anywhere_and_its_next_commands_work(tmp_path):
     assert shell(converter, folder, PHOTOFINISH_HOME=str(path.parents[1])).stdout == again
 
 
+@pytest.mark.parametrize("gpus", ["GPU 0: NVIDIA L4", "No devices were found"])
+def test_set_up_tries_tensorrt_once_beside_a_gpu_and_carries_on_if_that_fails(tmp_path, gpus):
+    """In a copy that is set up already, with stand-ins for `nvidia-smi` and a failing Poetry."""
+    for name in ("scripts/setup.sh", "poetry.lock", "pyproject.toml"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / name)
+    programs = {
+        "bin/nvidia-smi": f"echo {gpus}",
+        ".venv/bin/python": "",
+        ".venv/poetry/bin/python": 'echo "$@" >>calls; exit 1',
+    }
+    for name, body in programs.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    stamp = 'echo "$PWD $(cat poetry.lock pyproject.toml | cksum)" >.venv/installed-from'
+    command = f"touch calls; {stamp}; bash scripts/setup.sh && bash scripts/setup.sh"
+    done = shell(command, tmp_path, PATH=f"{tmp_path}/bin:{os.environ['PATH']}")
+    tries = (tmp_path / "calls").read_text().count("--extras tensorrt")
+    assert tries == done.stderr.count("bash scripts/setup.sh tensorrt") == gpus.startswith("GPU")
+
+
 def test_a_model_that_cannot_be_built_does_not_stop_the_next(tmp_path, capsys):
     options = ["--backends=eager-fp32", "--batch-sizes=64", f"--out={tmp_path}/out.json"]
     assert main(["run", "nowhere.py:build", "digits", *options]) == 2
@@ -74,6 +98,9 @@ def test_a_run_that_measures_nothing_exits_with_1(tmp_path, capsys):
         "--timeout=nan",
         "--max-f1-drop=2",
         "--final-pairs=1",
+        "--prune=20",
+        "--prune-method=random",
+        "--calibration-method=best",
     ],
 )
 def test_a_bad_option_exits_with_2(option, capsys):
@@ -104,7 +131,8 @@ def test_doctor_names_what_is_missing_and_the_cure(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     lines = [line.split(maxsplit=2) for line in catalog.diagnosis().splitlines()]
     states = {line[0]: line[2] for line in lines if line[1:2] == ["cpu"]}
-    assert {name for name, state in states.items() if state != "ready"} == {
-        f"compile-{precision}" for precision in ("fp32", "fp16", "bf16")
-    }
+    missing = {f"compile-{precision}" for precision in ("fp32", "fp16", "bf16")}
+    if not importlib.util.find_spec("openvino"):
+        missing |= {"openvino-fp32", "openvino-int8"}
+    assert {name for name, state in states.items() if state != "ready"} == missing
     assert "install g++" in states["compile-fp32"]
