@@ -15,11 +15,11 @@ from photofinish.inference.quality import output_error
 BATCH_SIZE = 8
 BINS = 2048
 LEVELS = 128
-PERCENTILE = 99.99
+PERCENTILE = 99.999
 # The output error at which classifiers start to lose F1. Past it, fragile layers are spared.
 ERROR_GOAL = 0.2
 SPARED_SHARES = (0.125, 0.25, 0.5)
-# Sparing layers costs speed, so it must take away this much of the error.
+# Sparing costs speed, and clipping may only suit these few examples, so each must gain this much.
 WORTHWHILE = 0.8
 
 
@@ -103,7 +103,10 @@ def choose(
             errors[setting] = found if math.isfinite(found) else 1e9
         return errors[setting]
 
-    best = min((Setting(method) for method in methods), key=error)
+    plain = Setting(methods[0])
+    best = min(map(Setting, methods), key=error)
+    if error(best) > WORTHWHILE * error(plain):
+        best = plain
     fragile = sorted(inputs, key=lambda name: -inputs[name].fragility)
     for share in SPARED_SHARES:
         if error(best) <= ERROR_GOAL:

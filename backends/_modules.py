@@ -7,7 +7,6 @@ from typing import Any
 import cloudpickle
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from photofinish import Build, Target
 from photofinish.interfaces import Function
@@ -53,15 +52,6 @@ def multiplied_weights(module: nn.Module, kinds: tuple[type, ...] = (nn.Module,)
         for weight in layer.parameters(recurse=False)
         if weight.dim() > 1
     )
-
-
-def replace_conv1d(module: nn.Module) -> None:
-    """GPT-2's `Conv1D` is a linear layer with transposed weights, which PyTorch passes over."""
-    for name, layer in list(module.named_modules()):
-        if isinstance(layer, Conv1D):
-            linear = nn.Linear(len(layer.weight), len(layer.bias), device="meta")
-            linear.weight, linear.bias = nn.Parameter(layer.weight.T.contiguous()), layer.bias
-            module.set_submodule(name, linear)
 
 
 def save_module(folder: Path, module: nn.Module, facts: dict[str, Any]) -> None:

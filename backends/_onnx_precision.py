@@ -104,7 +104,7 @@ def dynamic_int8_graph(build: Build, source: Path) -> Path:
                 use_external_data_format=(source / DATA_FILE).exists(),
             )
             save(model := load(Path(raw)), folder)
-        facts = {"quantization": "dynamic", "weight_bits": 7 if reduce_range else 8}
+        facts: dict[str, Any] = {"quantization": "dynamic", "weight_bits": 7 if reduce_range else 8}
         facts["quantized_share"] = quantized_share(model.graph)
         write_facts(folder, read_facts(source) | facts)
 

@@ -1,5 +1,6 @@
 """Quantize and dequantize nodes, placed where each runtime turns them into INT8 kernels."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -130,13 +131,28 @@ def _rounded_weight(
     weight: Any = constant(node.inputs[1])
     axis = 0 if node.op_type == "Conv" or node.attributes.get_int("transB") else 1
     others = tuple(each for each in range(weight.ndim) if each != axis)
-    step = np.abs(weight).max(others, keepdims=True) / (63 if guard == "7-bit" else 127)
+    top = 63 if guard == "7-bit" else 127
+    step = np.abs(weight).max(others, keepdims=True) / top
     # A bias is kept in 32 bits at this scale, and an almost empty channel would overflow that.
     scale = _scale(np.maximum(step, step.max() * 1e-4), dialect)
     zero, kind = (128, np.uint8) if guard == "unsigned" else (0, np.int8)
-    integers = (np.round(weight / scale).clip(-127, 127) + zero).astype(kind)
+    rounding = _round_windows if node.op_type == "Conv" else np.round
+    integers = (rounding(weight / scale).clip(-top, top) + zero).astype(kind)
     zeros = np.full(scale.size, zero, kind)
     return add_node(graph, "DequantizeLinear", integers, scale.ravel(), zeros, axis=axis)
+
+
+def _round_windows(weight: np.ndarray) -> np.ndarray:
+    """Rounds so that each window of a convolution keeps its sum, moving the nearest misses.
+
+    Neighbouring inputs are alike, so errors that cancel in a window cancel in the output too.
+    """
+    size = math.prod(weight.shape[2:])
+    windows = weight.reshape(-1, size if size > 1 else weight.shape[1])
+    lost = windows - (rounded := np.round(windows))
+    owed = np.round(lost.sum(axis=1, keepdims=True))
+    places = np.argsort(np.argsort(-lost * np.sign(owed), axis=1), axis=1)
+    return (rounded + np.sign(owed) * (places < np.abs(owed))).reshape(weight.shape)
 
 
 def _is_depthwise(conv: ir.Node) -> bool:

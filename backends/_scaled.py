@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._inductor import inductor_prims
 from transformers.activations import GELUActivation
 
 from photofinish import Build, Target
+from photofinish.inference.modules import replace_conv1d
 
 from ._artifacts import read_facts
 from ._layer_calibration import LARGEST, calibrate, to_8_bits, weight_scale
-from ._modules import build_tuned, load_module, multiplied_weights, replace_conv1d, save_module
+from ._modules import build_tuned, load_module, multiplied_weights, save_module
 
 # Both products take only widths that are multiples of this, and INT8's needs more rows than it.
 ALIGNMENT = 16
@@ -48,6 +48,8 @@ def build_scaled(build: Build, target: Target) -> Path:
                 tuned.set_submodule(name, swaps[layer])
         try:
             tuned(*target.example.values())
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError:
             # The model may `view` a layer's output in a way that a slice does not allow.
             for part in parts.values():
@@ -61,7 +63,7 @@ def build_scaled(build: Build, target: Target) -> Path:
         save_module(folder, tuned, read_facts(source) | facts)
 
     key = {"of": source.name, "calibration": build.calibration_id, "precision": precision}
-    return build.cached("scaled", make, **key)
+    return build.cached("scaled", make, several=target.batch_size > 1, **key)
 
 
 def avoid_fused_encoder() -> None:
@@ -116,9 +118,7 @@ class Product(nn.Module):
         count = len(rows)
         if count <= ALIGNMENT:
             rows = nn.functional.pad(rows, (0, 0, 0, 2 * ALIGNMENT - count))
-        result = (torch._int_mm(rows, self.weight.T) * self.output_scale + self.bias).half()
-        # Stored in this shape, the scaling joins the product's kernel and no INT32 is written.
-        return inductor_prims.force_stride_order(result, result.stride())[:count]
+        return (torch._int_mm(rows, self.weight.T)[:count] * self.output_scale + self.bias).half()
 
 
 class Part(nn.Module):

@@ -9,13 +9,13 @@ from torch.ao.nn.quantized import dynamic
 from transformers.pytorch_utils import Conv1D
 
 from photofinish import Backend, Build, Loaded, Target, Unavailable, Variant, register_backend
+from photofinish.inference.modules import replace_conv1d
 
 from ._modules import (
     by_name,
     is_mostly,
     load_module,
     multiplied_weights,
-    replace_conv1d,
     save_module,
 )
 

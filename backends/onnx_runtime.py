@@ -54,7 +54,7 @@ def unavailable(variant: Variant, device: str) -> str | None:
 def build(build: Build, target: Target) -> Path:
     """The artifact says which graph to run, and which kernels a trial of it ran."""
     precision = target.variant.precision
-    graph = _graph(build, target)
+    graph = graph_for(build, target)
     size = target.batch_size if target.device.type == "cuda" else 1
 
     def trial(folder: Path) -> None:
@@ -79,7 +79,7 @@ def build(build: Build, target: Target) -> Path:
     return artifact
 
 
-def _graph(build: Build, target: Target) -> Path:
+def graph_for(build: Build, target: Target) -> Path:
     """INT8 is static for convolutions. Elsewhere, outliers make scales found per call better."""
     graph = export(build, target)
     precision = target.variant.precision
@@ -221,9 +221,11 @@ def _kernels(graph: Path, target: Target, example: Inputs, folder: Path) -> dict
     facts["fused"] = Counter(node["op_name"] for node in nodes if FUSED.search(node["op_name"]))
     if target.device.type == "cuda":
         facts["cpu_nodes"] = sum(node["provider"] != provider for node in nodes)
-        on_host = facts["cpu_nodes"] or any(node["op_name"] in ASK_THE_HOST for node in nodes)
-        facts["cuda_graph"] = not on_host
-        facts["tf32"] = session.get_provider_options()[provider].get("use_tf32") == "1"
+        # Nodes that only work out shapes on the CPU do no harm; a copy to or from it does.
+        kinds = {node["op_name"] for node in nodes}
+        facts["cuda_graph"] = kinds.isdisjoint({*ASK_THE_HOST, "MemcpyFromHost", "MemcpyToHost"})
+        allowed = session.get_provider_options()[provider].get("use_tf32") == "1"
+        facts["tf32"] = allowed and products["fp32"] > 0
     return facts
 
 

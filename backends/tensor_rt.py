@@ -96,7 +96,8 @@ def build_engine(
     """One engine for one batch size, so that every kernel is chosen for that shape."""
     precision = target.variant.precision
     operators = operators_by_precision(graph)
-    if precision != "fp32" and operators.get(precision, {}).keys().isdisjoint(PRODUCTS):
+    multiplied_in = {each for each, kinds in operators.items() if kinds.keys() & PRODUCTS}
+    if precision not in ("fp32", *multiplied_in):
         raise Unavailable(f"no convolution or matrix product of its graph is {precision.upper()}")
     trt, log = importlib.import_module(runtime), _log(runtime)
     builder = trt.Builder(log)
@@ -106,9 +107,10 @@ def build_engine(
         faults = "; ".join(parser.get_error(index).desc() for index in range(parser.num_errors))
         raise RuntimeError(f"{RUNTIMES[runtime]} cannot parse the graph: {faults}")
     config, profile = builder.create_builder_config(), builder.create_optimization_profile()
-    for name in (network.get_input(index).name for index in range(network.num_inputs)):
-        shape = tuple(target.example[name].shape)
-        profile.set_shape(name, shape, shape, shape)
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        # With a free dimension, TensorRT-RTX starts on general kernels, which a graph would keep.
+        tensor.shape = shape = tuple(target.example[tensor.name].shape)
+        profile.set_shape(tensor.name, shape, shape, shape)
     config.add_optimization_profile(profile)
     if runtime == "tensorrt":
         engine = _build_with_timing_cache(builder, network, config, target)
@@ -121,7 +123,7 @@ def build_engine(
     kinds = {node.op_type for node in graphs.load(graph).graph}
     facts = {
         "runtime": RUNTIMES[runtime],
-        "tf32": "fp32" in operators and config.get_flag(trt.BuilderFlag.TF32),
+        "tf32": "fp32" in multiplied_in and config.get_flag(trt.BuilderFlag.TF32),
         "operators": operators,
         "quantized_ops": sum(operators.get("int8", {}).values()),
         "engine_mb": round(engine.nbytes / 2**20, 3),
@@ -184,8 +186,6 @@ class Engine:
         outputs = [n for n in names if self._engine.get_tensor_mode(n) == trt.TensorIOMode.OUTPUT]
         # An export leaves out inputs that the model does not use.
         self._places: Mapping[str, int] = {n: i for i, n in enumerate(example) if n in names}
-        for name in self._places:
-            self._checked(self._context.set_input_shape(name, tuple(example[name].shape)))
         device = next(iter(example.values())).device
         self._outputs = []
         for name in outputs:

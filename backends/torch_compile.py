@@ -43,11 +43,9 @@ LEAST_CAPABILITY = {"int8": (8, 0), "fp8": (8, 9)}
 
 
 def unavailable(variant: Variant, device: str) -> str | None:
-    if least := LEAST_CAPABILITY.get(variant.precision):
-        found = max(map(torch.cuda.get_device_capability, range(torch.cuda.device_count())))
-        if found < least:
-            needed = f"{variant.precision.upper()} products need compute capability"
-            return "{} {}.{}, and this GPU has {}.{}".format(needed, *least, *found)
+    gpus = range(torch.cuda.device_count() if variant.precision in LEAST_CAPABILITY else 0)
+    if (reasons := [_too_old(variant, gpu) for gpu in gpus]) and all(reasons):
+        return reasons[0]
     if device == "cuda" and not importlib.util.find_spec("triton"):
         return "torch.compile needs Triton on a GPU; run `pip install triton`"
     # Inductor writes C++ for a CPU; Triton builds a small launcher in C.
@@ -60,9 +58,19 @@ def unavailable(variant: Variant, device: str) -> str | None:
     return None
 
 
+def _too_old(variant: Variant, gpu: int) -> str | None:
+    least, found = LEAST_CAPABILITY[variant.precision], torch.cuda.get_device_capability(gpu)
+    if found >= least:
+        return None
+    needed = f"{variant.precision.upper()} products need compute capability"
+    return "{} {}.{}, and this GPU has {}.{}".format(needed, *least, *found)
+
+
 def build(build: Build, target: Target) -> Path:
     """Compiled code lives in Inductor's own cache, which compiling once fills."""
     eight_bit = target.variant.precision in LEAST_CAPABILITY
+    if eight_bit and (reason := _too_old(target.variant, target.device.index)):
+        raise Unavailable(reason)
     tuned = build_scaled(build, target) if eight_bit else build_tuned(build, target)
     fill = torch.inference_mode()(lambda folder: _compile(tuned, target))
     build.cached("compiled", fill, of=tuned.name, on=target.device, at=target.batch_size)
@@ -83,10 +91,6 @@ def _compile(artifact: Path, target: Target) -> Loaded:
     config.freezing_discard_parameters = True
     if target.variant.precision in LEAST_CAPABILITY:
         avoid_fused_encoder()
-    if target.variant.precision == "int8":
-        # cuBLAS writes its sums out as INT32; a Triton product takes the scaling in.
-        config.max_autotune_gemm = True
-        config.benchmark_epilogue_fusion = False
     tuned, facts = load_module(artifact, target)
     on_gpu = target.device.type == "cuda"
     function: Function

@@ -23,12 +23,13 @@ from photofinish import (
     register_backend,
 )
 from photofinish.errors import one_line
+from photofinish.inference.modules import replace_conv1d
 from photofinish.packages import install_extra, unmet_requirement
 
 from ._artifacts import read_facts, write_facts
 from ._cuda import capture
 from ._layer_calibration import calibrate
-from ._modules import multiplied_weights, replace_conv1d
+from ._modules import multiplied_weights
 from .tensor_rt import GPU, timing_cache
 
 JIT = {"front_end": "torchscript"}
@@ -139,7 +140,7 @@ def _from_torchscript(
     compiled = _torch_tensorrt().ts.compile(
         traced,
         inputs=list(tensors),
-        device=target.device,
+        device=_torch_tensorrt().Device(gpu_id=target.device.index),
         enabled_precisions={_dtype(target)},
         truncate_long_and_double=True,
         min_block_size=1,

@@ -31,8 +31,6 @@ def captured(artifact: Path, cell: Cell, example: Batch) -> Script:
     if cell.variant.startswith("compile"):
         config = torch._inductor.config
         config.freezing = config.freezing_discard_parameters = True
-        if cell.variant == "compile-int8":
-            config.max_autotune_gemm, config.benchmark_epilogue_fusion = True, False
         config.compile_threads = 1
         forward = torch.compile(forward, dynamic=False)
     if cell.device == "cpu":

@@ -3,11 +3,10 @@ import shutil
 import onnx
 import pytest
 import torch
-from photofinish.backends import onnx_runtime
+from photofinish.backends import _onnx_graphs, onnx_runtime, tensor_rt
 from photofinish.backends._artifacts import read_facts
 from photofinish.backends._onnx_export import export
 from photofinish.backends._onnx_graphs import run_once
-from photofinish.backends._onnx_precision import dynamic_int8_graph, fp16_graph
 
 from photofinish.inference.quality import output_error
 
@@ -33,7 +32,7 @@ def test_a_transformer_runs_on_fused_kernels_and_narrows_to_its_class_token(meas
 def test_fused_attention_keeps_masks_right_in_fp16_too(materials, model):
     """Padded, causal and absent masks. The CUDA provider is given this graph."""
     build, target = materials(model, "onnx-fp16")
-    graph = onnx_runtime._graph(build, target)
+    graph = onnx_runtime.graph_for(build, target)
     operators = [node.op_type for node in onnx.load(graph / "model.onnx").graph.node]
     assert ("MultiHeadAttention" in operators, "Softmax" in operators) == (True, False)
     assert 1e-5 < error(build, graph) < 0.01
@@ -46,9 +45,7 @@ def test_reading_one_feature_is_not_taken_for_reading_one_token(materials):
     assert error(build, graph) < 1e-5
 
 
-def test_a_model_over_2_gb_is_exported_and_converted_with_external_data(
-    materials, monkeypatch, tmp_path, request
-):
+def test_a_model_over_2_gb_runs_from_external_data(materials, monkeypatch, tmp_path, request):
     """Trap 19."""
     request.addfinalizer(lambda: shutil.rmtree(tmp_path))
     monkeypatch.setenv("PHOTOFINISH_CACHE", str(tmp_path / "cache"))
@@ -57,7 +54,16 @@ def test_a_model_over_2_gb_is_exported_and_converted_with_external_data(
     expected = build.module()(*inputs.values())[0]
     artifact = onnx_runtime.build(build, target)
     torch.testing.assert_close(onnx_runtime.load(artifact, target).function(inputs)[0], expected)
-    graph = export(build, target)
-    assert (graph / "model.onnx.data").stat().st_size > 2**31
-    for convert in (fp16_graph, dynamic_int8_graph):
-        assert output_error(run_once(convert(build, graph), inputs)[0], expected.numpy())[0] < 0.05
+    assert (export(build, target) / "model.onnx.data").stat().st_size > 2**31
+
+
+def test_every_rewrite_reads_and_writes_external_data(materials, monkeypatch, tmp_path):
+    """Trap 19 at a small size, since gigabytes take minutes."""
+    monkeypatch.setenv("PHOTOFINISH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(_onnx_graphs, "MOST_INLINE_BYTES", 0)
+    for variant in ("onnx-fp16", "onnx-int8", "tensorrt-int8"):
+        build, target = materials(":tiny_bert", variant)
+        graph_for = tensor_rt.graph_for if "tensorrt" in variant else onnx_runtime.graph_for
+        graph = graph_for(build, target)
+        assert (graph / "model.onnx.data").stat().st_size > 8000
+        assert error(build, graph) < 0.3

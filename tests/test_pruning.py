@@ -56,6 +56,12 @@ def test_structured_pruning_narrows_a_transformer_s_feed_forward_layers_and_no_h
     assert layer.attention.self.value.weight.shape == (32, 32)
 
 
+def test_structured_pruning_narrows_gpt2(own_models):
+    model, inputs = own_models.tiny_gpt2().module.eval(), own_models.tokenize(["a text"])
+    prune(Flat(model, list(inputs)), inputs, 1 / 6, structured=True)
+    assert model.h[0].mlp.c_proj.in_features == 96
+
+
 def test_a_model_with_no_channel_to_remove_is_refused():
     with pytest.raises(InputError, match="--prune-method unstructured"):
         prune(Flat(torch.nn.Linear(4, 4), ["input"]), {"x": torch.ones(1, 4)}, 0.2, True)
@@ -74,7 +80,7 @@ def test_pruned_rows_are_checked_against_the_pruned_model_and_scored_against_the
     ]
     assert {row.baseline_id for row in results.rows} == {whole.id}
     assert (exported.status, constant.status) == ("ok", "wrong")
-    assert exported.quality.output_error < 1e-5
+    assert exported.quality.output_error == pruned.quality.output_error > 0.1
     assert exported.ran["sparsity"] == pytest.approx(0.8, abs=0.001)
     assert exported.quality.f1_change.value == pytest.approx(pruned.quality.f1 - whole.quality.f1)
     assert "loses" in why_unsound(exported, Limits())

@@ -38,6 +38,7 @@ def test_engines_build_from_graphs_that_give_the_right_numbers(
     size_mb = (tmp_path / tensor_rt.ENGINE_FILE).stat().st_size / 2**20
     assert facts["engine_mb"] == pytest.approx(size_mb, abs=0.001)
     assert (facts["runtime"], facts["cuda_graph"]) == ("TensorRT-RTX", True)
+    assert precision == "fp32" or not facts["tf32"]
     assert facts["operators"][precision].keys() >= PRODUCTS[model].keys()
     for other in facts["operators"].keys() - {precision, "fp16"}:
         assert facts["operators"][other].keys().isdisjoint({"Conv", "MatMul", "Gemm"})

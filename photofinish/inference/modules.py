@@ -12,6 +12,7 @@ from types import ModuleType
 
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from photofinish.cache import digest_files
 from photofinish.interfaces import Inputs
@@ -65,6 +66,15 @@ def calibrate_batch_norm(module: nn.Module, inputs: Inputs) -> None:
     if norms:
         module(**inputs)
     module.eval()
+
+
+def replace_conv1d(module: nn.Module) -> None:
+    """GPT-2's `Conv1D` is a linear layer with transposed weights, which PyTorch passes over."""
+    for name, layer in list(module.named_modules()):
+        if isinstance(layer, Conv1D):
+            linear = nn.Linear(len(layer.weight), len(layer.bias), device="meta")
+            linear.weight, linear.bias = nn.Parameter(layer.weight.T.contiguous()), layer.bias
+            module.set_submodule(name, linear)
 
 
 def weights_hash(module: nn.Module) -> str:

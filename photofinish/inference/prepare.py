@@ -66,7 +66,7 @@ def prepare(
     torch.save(flat, module_file, pickle_module=cloudpickle)
     # The pickle holds what neither weights nor files show, such as a layer's settings.
     code = cache.digest(code, cache.digest_files([module_file]))
-    params = {
+    params: dict[str, object] = {
         "weights": modules.weights_hash(model.module),
         "code": code,
         "data": cache.digest(inputs.digest, labels),

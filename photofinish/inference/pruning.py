@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from photofinish.errors import InputError
+from photofinish.inference.modules import replace_conv1d
 from photofinish.interfaces import Inputs
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -53,6 +54,7 @@ def _weights(module: nn.Module) -> list[torch.Tensor]:
 
 def _remove_channels(module: nn.Module, example: Inputs, wanted: float) -> None:
     """The same share of each chain's channels goes, the weakest first, so layers really shrink."""
+    replace_conv1d(module)
     chains = _chains(module, example)
     layers: dict[str, Any] = dict(module.named_modules())
 
@@ -69,8 +71,8 @@ def _remove_channels(module: nn.Module, example: Inputs, wanted: float) -> None:
     possible = [percent for percent in range(MOST_CHANNELS_PERCENT + 1) if removed(percent)]
     if not possible:
         raise InputError(
-            "no channel of this model passes from one layer to just one other, so none can be "
-            "removed; use --prune-method unstructured"
+            "no channel of this model passes from one convolution or linear layer to just one "
+            "other, so none can be removed; use --prune-method unstructured"
         )
     percent = min(possible, key=lambda percent: abs(removed(percent) - wanted))
     for chain, width in zip(chains, widths(percent), strict=True):

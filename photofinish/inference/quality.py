@@ -37,8 +37,10 @@ def judge(
     broken = np.any([~np.isfinite(_rows(each)).all(axis=1) for each in outputs], axis=0)
     if broken.any():
         return quality, f"non-finite outputs for {broken.sum()} of {len(broken)} checked examples"
-    errors = [output_error(*pair) for pair in zip(outputs, expected, strict=True)]
-    overall, worst = np.max(errors, axis=0)
+    (overall, worst), (from_baseline, _) = (
+        np.max([output_error(*pair) for pair in zip(outputs, side, strict=True)], axis=0)
+        for side in (expected, reference)
+    )
     limit = ERROR_LIMITS[arithmetic]
     fault = None
     if overall > limit:
@@ -47,7 +49,7 @@ def judge(
         fault = (
             f"output error {worst:.2g} on one example is past the {arithmetic} limit of {most:g}"
         )
-    return replace(quality, output_error=digits(overall, 3)), fault
+    return replace(quality, output_error=digits(from_baseline, 3)), fault
 
 
 def output_error(output: np.ndarray, reference: np.ndarray) -> tuple[float, float]:

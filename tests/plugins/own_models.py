@@ -267,5 +267,18 @@ def reads_one_feature():
     return vectors(ReadsOneFeature())
 
 
+class FlattensItsQuery(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query, self.key = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x):
+        return self.query(x).view(-1).view(x.shape) * self.key(x)
+
+
+def flattens_its_query():
+    return vectors(FlattensItsQuery(), shape=(16,))
+
+
 def broken():
     return vectors(nn.Linear(9, 3), name="input")
