@@ -102,6 +102,8 @@ def materials(server, tmp_path, monkeypatch):
     registry.load_plugins()
     with torch.no_grad():
         yield materials
+    # A build has a process to itself, and may change such a setting.
+    torch.backends.mha.set_fastpath_enabled(True)
 
 
 @pytest.fixture

@@ -1,8 +1,11 @@
+import itertools
+
 import onnxruntime
 import pytest
 import torch
 from photofinish.backends import tensor_rt, torch_tensor_rt
 from photofinish.backends._cuda import capture
+from photofinish.backends._scaled import Product
 from photofinish.models import transformers_classifiers  # noqa: F401
 from transformers import ViTConfig, ViTModel
 
@@ -54,6 +57,19 @@ def test_8_bit_products_keep_the_f1_of_a_transformer(measure, variant):
         assert (row.ran["quantized_ops"], row.ran["graphs"], row.ran["cuda_graph"]) == (8, 1, True)
         assert row.quality.f1 > 0.95
         assert 0.005 < row.quality.output_error < 0.1
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@torch.inference_mode()
+def test_8_bit_products_take_any_count_of_rows(precision):
+    if reason := why_unavailable(f"compile-{precision}", "cuda"):
+        pytest.skip(reason)
+    torch.manual_seed(0)
+    for rows, width in itertools.product([1, 16, 17, 31, 33, 197, 1000], [16, 48, 768]):
+        layer = torch.nn.Linear(width, 3 * width, device="cuda")
+        x = torch.randn(rows, width, device="cuda")
+        ours = Product([layer], float(x.abs().max()), precision)(x.half())
+        assert (ours - layer(x)).norm() < 0.06 * layer(x).norm(), (rows, width)
 
 
 @pytest.mark.parametrize("model", [":tiny_gpt2", ":torch_encoder"])

@@ -1,22 +1,26 @@
 import shutil
 
 import onnx
+import onnxruntime
 import pytest
 import torch
 from photofinish.backends import _onnx_graphs, onnx_runtime, tensor_rt
 from photofinish.backends._artifacts import read_facts
 from photofinish.backends._onnx_export import export
-from photofinish.backends._onnx_graphs import run_once
+from photofinish.backends._onnx_graphs import runner
 
 from photofinish.inference.quality import output_error
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def error(build, graph, size=32):
-    inputs = build.batch(size)
+def error(build, graph):
+    """Unoptimized: with a free batch size, ONNX Runtime's fusions can crash on FP16 on a CPU."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    inputs = build.batch(32)
     expected = build.module()(*inputs.values())[0].numpy()
-    return output_error(run_once(graph, inputs)[0], expected)[0]
+    return output_error(runner(graph, options)(inputs)[0], expected)[0]
 
 
 @pytest.mark.parametrize(("model", "layers"), [(":tiny_bert", 1), ("digits-vit", 2)])
