@@ -139,7 +139,7 @@ class Part(nn.Module):
 
 
 class TanhGelu(nn.Module):
-    """Within 0.0005 of GELU, far below 8-bit rounding, in a third of the instructions."""
+    """Within 0.0005 of GELU, far below 8-bit rounding, and cheaper than its error function."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x = input.float()

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from PIL import Image
 
 from photofinish import InputError
 from photofinish.cli import main
@@ -104,6 +105,16 @@ def test_without_scores_a_pruned_row_cannot_win(measure):
     whole, pruned = measure("digits", "eager-fp32", prune=0.2, random_weights=True).rows
     assert (pruned.status, why_unsound(whole, Limits())) == ("ok", None)
     assert "what pruning has cost" in why_unsound(pruned, Limits())
+
+
+def test_a_model_that_reads_image_files_is_pruned(measure, tmp_path):
+    (folder := tmp_path / "images").mkdir()
+    for shade in (0, 255):
+        Image.new("RGB", (9, 9), (shade, 9, 9)).save(folder / f"{shade}.png")
+    options = {"data": str(folder), "prune": 0.2, "prune_method": "structured"}
+    pruned = measure("resnet18", "eager-fp32", random_weights=True, **options).rows[1]
+    assert pruned.status == "ok"
+    assert pruned.ran["removed_share"] == pytest.approx(0.2, abs=0.02)
 
 
 def test_the_flags_reach_the_rows(tmp_path, capsys):

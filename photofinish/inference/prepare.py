@@ -97,7 +97,7 @@ def prepare(
     )
     if request.prune is None:
         return prepared
-    example = model.preprocess(items[:1])
+    example = {key: torch.from_numpy(array) for key, array in inputs.read(0, 1).items()}
     facts = prune(flat, example, request.prune, request.prune_method == "structured")
     torch.save(flat, pruned_file := folder / "pruned.pt", pickle_module=cloudpickle)
     pruned = dataclasses.replace(
