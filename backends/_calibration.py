@@ -11,6 +11,7 @@ from scipy.stats import entropy
 
 from photofinish import Unavailable
 from photofinish.inference.quality import output_error
+from photofinish.measure.stats import digits
 
 BATCH_SIZE = 8
 BINS = 2048
@@ -117,7 +118,7 @@ def choose(
     return best, {
         "quantization": "static",
         "calibration": best.method,
-        "calibration_error": float(f"{error(best):.3g}"),
+        "calibration_error": digits(error(best), 3),
         "settings_tried": len(errors),
         "spared_inputs": len(best.spared),
     }

@@ -34,8 +34,12 @@ def autotune(forward: Forward, tensors: Sequence[torch.Tensor]) -> None:
     torch.cuda.reset_peak_memory_stats()
 
 
-def buffers_like(example: Inputs) -> Inputs:
-    return {name: tensor.clone() for name, tensor in example.items()}
+def buffers_like(example: Inputs, dtype: torch.dtype | None = None) -> Inputs:
+    """Copies, of which the floating-point ones take `dtype` if it is given."""
+    return {
+        name: tensor.to(dtype=dtype if tensor.is_floating_point() else None, copy=True)
+        for name, tensor in example.items()
+    }
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,9 @@ def export(build: Build, target: Target) -> Path:
     return build.cached("onnx-fixed", lambda to: _export_fixed(build, size, to), at=size)
 
 
-def example_for(build: Build, graph: Path) -> Inputs:
-    return build.batch(read_facts(graph)["fixed_batch_size"] or 3)
+def size_for(graph: Path, wanted: int) -> int:
+    """The wanted batch size, unless the graph takes only one."""
+    return read_facts(graph)["fixed_batch_size"] or wanted
 
 
 def _export_dynamic(build: Build, folder: Path) -> None:

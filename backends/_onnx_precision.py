@@ -22,6 +22,7 @@ from photofinish.machine import cpu_flags
 
 from . import _calibration as calibration
 from ._artifacts import read_facts, write_facts
+from ._onnx_export import size_for
 from ._onnx_graphs import DATA_FILE, MODEL_FILE, Run, constant, load, producer, save, watcher
 from ._onnx_qdq import Dialect, quantize, quantized_tensors
 
@@ -130,9 +131,8 @@ def quantized_share(graph: ir.Graph) -> float:
     return round(quantized / max(sum(each.size for each in weights), 1), 4)
 
 
-def operators_by_precision(folder: Path) -> dict[str, dict[str, int]]:
+def operators_by_precision(model: ir.Model) -> dict[str, dict[str, int]]:
     """Of a graph's floating-point operators. A product is INT8 if both its factors are."""
-    model = load(folder)
     passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     found: dict[str, Counter[str]] = {}
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
@@ -172,4 +172,4 @@ def _calibrate(build: Build, source: Path, folder: Path) -> None:
 
 
 def _batches(build: Build, source: Path) -> Iterator[Inputs]:
-    return build.calibration(read_facts(source)["fixed_batch_size"] or calibration.BATCH_SIZE)
+    return build.calibration(size_for(source, calibration.BATCH_SIZE))

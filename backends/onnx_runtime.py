@@ -17,7 +17,7 @@ from photofinish.interfaces import Function, Inputs
 from ._artifacts import read_facts, write_facts
 from ._cuda import Graph, buffers_like, own_stream
 from ._modules import is_convolutional
-from ._onnx_export import BATCH, example_for, export
+from ._onnx_export import BATCH, export, size_for
 from ._onnx_graphs import ASK_THE_HOST, MODEL_FILE, feed, runner
 from ._onnx_precision import dynamic_int8_graph, fp16_graph, static_int8_graph, sums_saturate
 from ._onnx_qdq import Dialect
@@ -59,7 +59,7 @@ def build(build: Build, target: Target) -> Path:
 
     def trial(folder: Path) -> None:
         facts = read_facts(graph)
-        example = build.batch(facts["fixed_batch_size"] or size)
+        example = build.batch(size_for(graph, size))
         write_facts(
             folder, facts | _kernels(graph, target, example, folder) | {"graph": graph.name}
         )
@@ -101,7 +101,7 @@ def _is_convolutional(build: Build) -> bool:
 
 def _with_fused_attention(build: Build, source: Path) -> Path:
     def make(folder: Path) -> None:
-        fused = fuse_attention(source, folder, example_for(build, source))
+        fused = fuse_attention(source, folder, build.batch(size_for(source, 3)))
         write_facts(folder, read_facts(source) if fused else {})
 
     folder = build.cached("onnx-fused", make, of=source.name)

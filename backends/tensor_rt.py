@@ -95,7 +95,7 @@ def build_engine(
 ) -> None:
     """One engine for one batch size, so that every kernel is chosen for that shape."""
     precision = target.variant.precision
-    operators = operators_by_precision(graph)
+    operators, captures = _survey(graph)
     multiplied_in = {each for each, kinds in operators.items() if kinds.keys() & PRODUCTS}
     if precision not in ("fp32", *multiplied_in):
         raise Unavailable(f"no convolution or matrix product of its graph is {precision.upper()}")
@@ -120,16 +120,22 @@ def build_engine(
     if engine is None:
         raise RuntimeError(f"{RUNTIMES[runtime]} cannot build an engine: {'; '.join(log.errors)}")
     (folder / ENGINE_FILE).write_bytes(engine)
-    kinds = {node.op_type for node in graphs.load(graph).graph}
     facts = {
         "runtime": RUNTIMES[runtime],
         "tf32": "fp32" in multiplied_in and config.get_flag(trt.BuilderFlag.TF32),
         "operators": operators,
         "quantized_ops": sum(operators.get("int8", {}).values()),
         "engine_mb": round(engine.nbytes / 2**20, 3),
-        "cuda_graph": kinds.isdisjoint(graphs.ASK_THE_HOST),
+        "cuda_graph": captures,
     }
     write_facts(folder, read_facts(graph) | facts)
+
+
+def _survey(graph: Path) -> tuple[dict[str, dict[str, int]], bool]:
+    """Its operators by precision, and whether a CUDA graph can hold them."""
+    model = graphs.load(graph)
+    captures = graphs.ASK_THE_HOST.isdisjoint(node.op_type for node in model.graph)
+    return operators_by_precision(model), captures
 
 
 def timing_cache(name: str, target: Target) -> Path:

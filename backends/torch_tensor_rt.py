@@ -27,7 +27,7 @@ from photofinish.inference.modules import replace_conv1d
 from photofinish.packages import install_extra, unmet_requirement
 
 from ._artifacts import read_facts, write_facts
-from ._cuda import capture
+from ._cuda import buffers_like, capture
 from ._layer_calibration import calibrate
 from ._modules import multiplied_weights
 from .tensor_rt import GPU, timing_cache
@@ -59,7 +59,7 @@ def unavailable(variant: Variant, device: str) -> str | None:
 
 def build(build: Build, target: Target) -> Path:
     def make(folder: Path) -> None:
-        tensors = tuple(_buffers(target).values())
+        tensors = tuple(buffers_like(target.example, _dtype(target)).values())
         module, facts = prepared_module(build, target)
         front_end = _from_torchscript if target.variant.options == JIT else _from_program
         compiled, operators = front_end(module, tensors, target)
@@ -176,19 +176,12 @@ def load(artifact: Path, target: Target) -> Loaded:
         outputs = module(*tensors)
         return [outputs] if isinstance(outputs, torch.Tensor) else outputs
 
-    graph = capture(forward, _buffers(target))
+    graph = capture(forward, buffers_like(target.example, _dtype(target)))
     return Loaded(function=graph, ran=read_facts(artifact) | {"cuda_graph": True})
 
 
 def _dtype(target: Target) -> torch.dtype:
     return torch.float32 if target.variant.precision == "fp32" else torch.float16
-
-
-def _buffers(target: Target) -> dict[str, torch.Tensor]:
-    return {
-        name: tensor.to(_dtype(target) if tensor.is_floating_point() else tensor.dtype, copy=True)
-        for name, tensor in target.example.items()
-    }
 
 
 def _torch_tensorrt() -> Any:

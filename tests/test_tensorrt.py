@@ -10,6 +10,7 @@ import pytest
 import torch
 from photofinish.backends import tensor_rt, torch_tensor_rt
 from photofinish.backends._artifacts import read_facts
+from photofinish.backends._cuda import buffers_like
 
 from photofinish import Unavailable, packages
 from photofinish.inference.quality import output_error
@@ -88,7 +89,7 @@ def test_modelopt_exports_the_shared_calibration_as_quantize_operators(materials
     pytest.importorskip("modelopt", reason="nvidia-modelopt is not installed")
     build, target = materials(model, "torchtrt-int8")
     module, facts = torch_tensor_rt.prepared_module(build, target)
-    tensors = list(torch_tensor_rt._buffers(target).values())
+    tensors = list(buffers_like(target.example, torch.float16).values())
     program = torch_tensor_rt.exported(module, tensors, "int8")
     operators = [node for node in program.graph.nodes if "tensorrt.quantize_op" in str(node.target)]
     assert len(operators) == 2 * facts["quantized_ops"] > 0

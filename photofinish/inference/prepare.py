@@ -17,6 +17,7 @@ from photofinish.inference import modules
 from photofinish.inference.examples import choose, locate
 from photofinish.inference.pruning import prune
 from photofinish.inference.request import BASELINE, Entrant, Prepared, Request
+from photofinish.inference.workload import read_batch
 from photofinish.interfaces import CALIBRATION_METHODS, Model, ModelRequest
 from photofinish.machine import describe, missing_device
 from photofinish.results import Machine
@@ -97,7 +98,7 @@ def prepare(
     )
     if request.prune is None:
         return prepared
-    example = {key: torch.from_numpy(array) for key, array in inputs.read(0, 1).items()}
+    example = read_batch(inputs, 0, 1)
     facts = prune(flat, example, request.prune, request.prune_method == "structured")
     torch.save(flat, pruned_file := folder / "pruned.pt", pickle_module=cloudpickle)
     pruned = dataclasses.replace(

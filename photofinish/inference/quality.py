@@ -37,10 +37,8 @@ def judge(
     broken = np.any([~np.isfinite(_rows(each)).all(axis=1) for each in outputs], axis=0)
     if broken.any():
         return quality, f"non-finite outputs for {broken.sum()} of {len(broken)} checked examples"
-    (overall, worst), (from_baseline, _) = (
-        np.max([output_error(*pair) for pair in zip(outputs, side, strict=True)], axis=0)
-        for side in (expected, reference)
-    )
+    overall, worst = _largest_errors(outputs, expected)
+    from_baseline = overall if expected is reference else _largest_errors(outputs, reference)[0]
     limit = ERROR_LIMITS[arithmetic]
     fault = None
     if overall > limit:
@@ -50,6 +48,10 @@ def judge(
             f"output error {worst:.2g} on one example is past the {arithmetic} limit of {most:g}"
         )
     return replace(quality, output_error=digits(from_baseline, 3)), fault
+
+
+def _largest_errors(outputs: Outputs, others: Outputs) -> np.ndarray:
+    return np.max([output_error(*pair) for pair in zip(outputs, others, strict=True)], axis=0)
 
 
 def output_error(output: np.ndarray, reference: np.ndarray) -> tuple[float, float]:

@@ -36,12 +36,12 @@ class Materials:
         return torch.load(self._prepared.module_file, weights_only=False)
 
     def batch(self, size: int) -> Inputs:
-        return _read(self._prepared.inputs, 0, size)
+        return read_batch(self._prepared.inputs, 0, size)
 
     def calibration(self, batch_size: int) -> Iterator[Inputs]:
         if (store := self._prepared.calibration) is None:
             raise RuntimeError("only a variant that `calibrates` gets calibration examples")
-        return (_read(store, start, batch_size) for start in range(0, store.count, batch_size))
+        return (read_batch(store, start, batch_size) for start in range(0, store.count, batch_size))
 
     def cached(self, name: str, make: Callable[[Path], object], **key: object) -> Path:
         entry = cache.entry(name, (self._prepared.artifact_key, self._code, key), make)
@@ -88,7 +88,7 @@ class Inference:
         self._staged, self._outputs = iter(()), ()
         size = self._cell.batch_size
         place = torch.device("cpu") if self._transfers else self._device
-        read = functools.partial(_read, self._cell.prepared.inputs, size=size)
+        read = functools.partial(read_batch, self._cell.prepared.inputs, size=size)
         self._staged = itertools.cycle([(i, _moved(read(i * size), place)) for i in batches])
 
     def step(self) -> None:
@@ -115,7 +115,7 @@ def _target(cell: Cell) -> tuple[Backend, Target]:
     if device.type == "cuda":
         device = torch.device("cuda", device.index or 0)
         torch.cuda.set_device(device)
-    example = _moved(_read(cell.prepared.inputs, 0, cell.batch_size), device)
+    example = _moved(read_batch(cell.prepared.inputs, 0, cell.batch_size), device)
     return backend, Target(
         variant=variant,
         device=device,
@@ -125,7 +125,7 @@ def _target(cell: Cell) -> tuple[Backend, Target]:
     )
 
 
-def _read(store: Store, start: int, size: int) -> Inputs:
+def read_batch(store: Store, start: int, size: int) -> Inputs:
     return {name: torch.from_numpy(array) for name, array in store.read(start, size).items()}
 
 
