@@ -1,5 +1,6 @@
 """What the PyTorch backends share: a tuned module at a precision, stored and loaded."""
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,18 @@ import torch
 from torch import nn
 
 from photofinish import Build, Target
+from photofinish.inference.opaque import graph_operators, holds_torchscript
 from photofinish.interfaces import Function
+from photofinish.processes.heap import forget_host_peak
 
+from . import _masks  # noqa: F401
 from ._artifacts import read_facts, write_facts
 from ._tuning import Tuned, tune
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 MODULE_FILE = "module.pt"
+CONVOLUTION = re.compile(r"_?conv(?!ert)")
+OTHER_PRODUCT = re.compile("linear|addmm|gemm|matmul|lstm|gru|rnn")
 
 
 def build_tuned(build: Build, target: Target, dtype: torch.dtype | None = None) -> Path:
@@ -34,6 +40,9 @@ def is_convolutional(module: nn.Module) -> bool:
     """Whether convolutions are at least half of the layers that multiply by weights."""
     convolutions = sum(isinstance(each, nn.modules.conv._ConvNd) for each in module.modules())
     others = sum(isinstance(each, nn.Linear | nn.RNNBase) for each in module.modules())
+    operators = graph_operators(module)
+    convolutions += sum(bool(CONVOLUTION.match(name)) for name in operators)
+    others += sum(bool(OTHER_PRODUCT.match(name)) for name in operators)
     return convolutions >= max(others, 1)
 
 
@@ -61,6 +70,12 @@ def save_module(folder: Path, module: nn.Module, facts: dict[str, Any]) -> None:
 
 def load_module(folder: Path, target: Target) -> tuple[Any, dict[str, Any]]:
     module = torch.load(folder / MODULE_FILE, map_location=target.device, weights_only=False)
+    if holds_torchscript(module):
+        # It came packed, and the packed copy is not the model's.
+        forget_host_peak()
+        if target.device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
     # Recurrent layers gather their weights for cuDNN only in `to`.
     return module.to(target.device), read_facts(folder) | tf32_facts(target)
 

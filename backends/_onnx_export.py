@@ -9,23 +9,26 @@ import torch
 from onnx_ir.passes import common as passes
 
 from photofinish import Build, Target
+from photofinish.inference.opaque import holds_torchscript
 from photofinish.interfaces import Inputs
 
 from ._artifacts import outputs_match, read_facts, write_facts
-from ._onnx_graphs import MODEL_FILE, load, run_once, save, save_if_same
+from ._onnx_graphs import BATCH, MODEL_FILE, OPSET, load, run_once, save, save_if_same
+from ._onnx_import import tidied_graph
 from ._onnx_rewrites import narrow_to_read_token
 
-BATCH = "batch"
-OPSET = 18
 # The tracer takes a second where torch.export takes from ten to sixty.
 EXPORTERS = ("torchscript", "dynamo")
 
 
 def export(build: Build, target: Target) -> Path:
     """A graph for any batch size where the model allows, and otherwise for this row's."""
-    folder = build.cached("onnx", lambda to: _export_dynamic(build, to))
-    if read_facts(folder):
-        return folder
+    if build.onnx:
+        return tidied_graph(build)
+    if not build.fixed_batch_size:
+        folder = build.cached("onnx", lambda to: _export_dynamic(build, to))
+        if read_facts(folder):
+            return folder
     size = target.batch_size
     return build.cached("onnx-fixed", lambda to: _export_fixed(build, size, to), at=size)
 
@@ -73,6 +76,9 @@ def _write(
     module: torch.nn.Module, example: Inputs, folder: Path, exporter: str, dynamic: bool
 ) -> None:
     dynamo = exporter == "dynamo"
+    if holds_torchscript(module):
+        # The exporter cannot call TorchScript from Python, and takes a module that is all of it.
+        module = torch.jit.trace(module, tuple(example.values()), check_trace=False)
     axes = {name: {0: BATCH} for name in example}
     # Past 2 GB the tracer writes a file for each weight; `save` gathers them in one.
     with tempfile.TemporaryDirectory(dir=folder) as raw:

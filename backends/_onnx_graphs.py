@@ -16,6 +16,8 @@ from photofinish.interfaces import Inputs
 
 from ._artifacts import outputs_match
 
+BATCH = "batch"
+OPSET = 18
 MODEL_FILE = "model.onnx"
 DATA_FILE = "model.onnx.data"
 # One file holds less than 2 GiB, and the nodes need some of that.

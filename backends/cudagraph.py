@@ -5,6 +5,7 @@ from pathlib import Path
 from photofinish import Backend, Loaded, Target, Variant, register_backend
 
 from ._cuda import capture
+from ._loaders import CAPTURE, module_loader
 from ._modules import build_tuned, load_module
 
 VARIANTS = (
@@ -19,4 +20,9 @@ def load(artifact: Path, target: Target) -> Loaded:
     return Loaded(function=graph, ran=facts | {"cuda_graph": True})
 
 
-register_backend(Backend(variants=VARIANTS, build=build_tuned, load=load))
+def export(artifact: Path, target: Target, folder: Path) -> str:
+    body = "return capture(module.module, module.buffers_for(tensors))"
+    return module_loader(artifact, target, folder, body, *CAPTURE)
+
+
+register_backend(Backend(variants=VARIANTS, build=build_tuned, load=load, export=export))

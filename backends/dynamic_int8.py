@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from photofinish import Backend, Build, Loaded, Target, Unavailable, Variant, register_backend
 from photofinish.inference.modules import replace_conv1d
 
+from ._loaders import CALL_MODULE, module_loader
 from ._modules import (
     by_name,
     is_mostly,
@@ -56,7 +57,9 @@ def build(build: Build, target: Target) -> Path:
         quantization.quantize_dynamic(module, SETTINGS, inplace=True)
         converted = [each for each in module.modules() if each._get_name().startswith("DynamicQ")]
         if not converted:
-            raise Unavailable("the model has no linear or recurrent layer, so all would stay FP32")
+            raise Unavailable(
+                "the model has no nn.Linear or recurrent layer, so all would stay FP32"
+            )
         for layer in (each for each in converted if isinstance(each, dynamic.Linear)):
             layer.__class__ = _Linear
         facts = {
@@ -75,4 +78,8 @@ def load(artifact: Path, target: Target) -> Loaded:
     return Loaded(function=by_name(module.forward, target), ran=facts)
 
 
-register_backend(Backend(variants=VARIANTS, build=build, load=load))
+def export(artifact: Path, target: Target, folder: Path) -> str:
+    return module_loader(artifact, target, folder, CALL_MODULE)
+
+
+register_backend(Backend(variants=VARIANTS, build=build, load=load, export=export))

@@ -5,6 +5,7 @@ from pathlib import Path
 from photofinish import Backend, Build, Loaded, Target, Variant, register_backend
 
 from ._cuda import autotune
+from ._loaders import CALL_MODULE, module_loader
 from ._modules import build_tuned, by_name, load_module, save_module
 
 VARIANTS = (
@@ -27,4 +28,10 @@ def load(artifact: Path, target: Target) -> Loaded:
     return Loaded(function=by_name(module.forward, target), ran=facts)
 
 
-register_backend(Backend(variants=VARIANTS, build=build, load=load))
+def export(artifact: Path, target: Target, folder: Path) -> str:
+    tuned = target.variant.options.get("tuned") and target.device.type == "cuda"
+    body = "torch.backends.cudnn.benchmark = True\n" if tuned else ""
+    return module_loader(artifact, target, folder, body + CALL_MODULE)
+
+
+register_backend(Backend(variants=VARIANTS, build=build, load=load, export=export))

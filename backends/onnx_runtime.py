@@ -16,9 +16,11 @@ from photofinish.interfaces import Function, Inputs
 
 from ._artifacts import read_facts, write_facts
 from ._cuda import Graph, buffers_like, own_stream
+from ._loaders import copy_files
 from ._modules import is_convolutional
-from ._onnx_export import BATCH, export, size_for
-from ._onnx_graphs import ASK_THE_HOST, MODEL_FILE, feed, runner
+from ._onnx_export import export, size_for
+from ._onnx_graphs import ASK_THE_HOST, BATCH, DATA_FILE, MODEL_FILE, feed, runner
+from ._onnx_import import given_graph
 from ._onnx_precision import dynamic_int8_graph, fp16_graph, static_int8_graph, sums_saturate
 from ._onnx_qdq import Dialect
 from ._onnx_rewrites import fuse_attention
@@ -33,6 +35,8 @@ PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 DIALECT = Dialect(
     products=("Conv",), outputs=True, against_saturation="unsigned" if sums_saturate() else None
 )
+# This fused kernel is slower there than the two that it replaces.
+SLOW_ON_A_CPU = ["SkipLayerNormFusion"]
 PRODUCT = re.compile("Conv|MatMul|Gemm|LSTM|GRU|RNN|Attention|Einsum")
 FUSED = re.compile("Attention|Gelu|LayerNorm")
 INTEGER = re.compile("^Q[A-Z]|Integer|Quantize")
@@ -81,8 +85,10 @@ def build(build: Build, target: Target) -> Path:
 
 def graph_for(build: Build, target: Target) -> Path:
     """INT8 is static for convolutions. Elsewhere, outliers make scales found per call better."""
-    graph = export(build, target)
     precision = target.variant.precision
+    if build.onnx and precision == "fp32":
+        return given_graph(build)
+    graph = export(build, target)
     if precision == "int8" and _is_convolutional(build):
         return static_int8_graph(build, graph, DIALECT, runner)
     graph = _with_fused_attention(build, graph)
@@ -133,8 +139,7 @@ def open_session(
             options,
             providers=[provider],
             enable_fallback=False,
-            # On a CPU this fused kernel is slower than the two that it replaces.
-            disabled_optimizers=["SkipLayerNormFusion"],
+            disabled_optimizers=SLOW_ON_A_CPU,
         )
     # By default its arena grows in powers of two, which would count as the model's memory.
     settings = {"device_id": target.device.index or 0, "arena_extend_strategy": "kSameAsRequested"}
@@ -235,4 +240,42 @@ def _precision(node: dict[str, Any]) -> str:
     return "fp16" if "float16" in node["input_type_shape"][0] else "fp32"
 
 
-register_backend(Backend(variants=VARIANTS, build=build, load=load, unavailable=unavailable))
+def write_out(artifact: Path, target: Target, folder: Path) -> str:
+    """Its loader takes arrays on the host, so on a GPU each call also pays for the copies."""
+    copy_files(artifact.with_name(read_facts(artifact)["graph"]), folder, MODEL_FILE, DATA_FILE)
+    on_cpu = target.device.type == "cpu"
+    return f"""
+import onnxruntime as ort
+
+PROVIDER = "{PROVIDERS[target.device.type]}"
+THREADS = {target.threads}
+
+
+def load(example):
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    options.add_free_dimension_override_by_name("{BATCH}", BATCH_SIZE)
+    {"" if on_cpu else "ort.preload_dlls()"}
+    session = ort.InferenceSession(
+        HERE / "{MODEL_FILE}",
+        options,
+        providers=[PROVIDER],
+        disabled_optimizers={SLOW_ON_A_CPU if on_cpu else []},
+    )
+    if session.get_providers()[0] != PROVIDER:
+        raise RuntimeError(f"ONNX Runtime cannot start its {{PROVIDER}}")
+    names = [each.name for each in session.get_inputs()]
+    return lambda inputs: session.run(None, {{name: inputs[name] for name in names}})
+""".replace("\n    \n", "\n")
+
+
+register_backend(
+    Backend(
+        variants=VARIANTS,
+        build=build,
+        load=load,
+        unavailable=unavailable,
+        export=write_out,
+        takes_onnx=True,
+    )
+)

@@ -14,6 +14,7 @@ from photofinish.interfaces import Inputs
 from photofinish.packages import install_extra
 
 from ._artifacts import read_facts, write_facts
+from ._loaders import copy_files
 from ._onnx_export import export
 from ._onnx_graphs import MODEL_FILE, Run
 from ._onnx_precision import static_int8_graph, sums_saturate
@@ -88,17 +89,19 @@ class Request:
             next(name for name in example if name in each.get_names()) for each in model.inputs
         ]
         model.reshape({name: list(example[name].shape) for name in self._names})
-        settings: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-        if precision == "fp32":
-            # Left alone, it computes in 16 bits on any CPU that can.
-            settings["INFERENCE_PRECISION_HINT"] = "f32"
-        self.compiled = core.compile_model(model, "CPU", settings)
+        self.compiled = core.compile_model(model, "CPU", _settings(threads, precision))
         self._request = self.compiled.create_infer_request()
 
     def __call__(self, inputs: Inputs) -> Sequence[torch.Tensor]:
         arrays = [inputs[name].numpy() for name in self._names]
         outputs = self._request.infer(arrays, share_inputs=True, share_outputs=True)
         return [torch.from_numpy(each) for each in outputs.to_tuple()]
+
+
+def _settings(threads: int, precision: str) -> dict[str, Any]:
+    # Left alone, it computes FP32 in 16 bits on any CPU that can.
+    exact = {"INFERENCE_PRECISION_HINT": "f32"} if precision == "fp32" else {}
+    return {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, **exact}
 
 
 def _open_for_calibration(folder: Path) -> Run:
@@ -113,4 +116,30 @@ def _open_for_calibration(folder: Path) -> Run:
     return run
 
 
-register_backend(Backend(variants=VARIANTS, build=build, load=load, unavailable=unavailable))
+def write_out(artifact: Path, target: Target, folder: Path) -> str:
+    copy_files(artifact, folder, IR_FILE, "model.bin")
+    return f"""
+import openvino
+
+
+def load(example):
+    core = openvino.Core()
+    model = core.read_model(HERE / "{IR_FILE}")
+    names = [next(name for name in example if name in each.get_names()) for each in model.inputs]
+    model.reshape({{name: list(example[name].shape) for name in names}})
+    settings = {_settings(target.threads, target.variant.precision)!r}
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda inputs: request.infer([inputs[name] for name in names]).to_tuple()
+"""
+
+
+register_backend(
+    Backend(
+        variants=VARIANTS,
+        build=build,
+        load=load,
+        unavailable=unavailable,
+        export=write_out,
+        takes_onnx=True,
+    )
+)

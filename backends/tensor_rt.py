@@ -32,6 +32,7 @@ from photofinish.packages import install_extra, versions
 from . import _onnx_graphs as graphs
 from ._artifacts import read_facts, write_facts
 from ._cuda import buffers_like, capture, own_stream
+from ._loaders import CALL_MODULE, CAPTURE, copy_files, torch_loader
 from ._modules import by_name
 from ._onnx_export import export
 from ._onnx_precision import PRODUCTS, fp16_graph, operators_by_precision, static_int8_graph
@@ -241,4 +242,24 @@ def _simulated(folder: Path) -> graphs.Run:
     return graphs.runner(folder, options)
 
 
-register_backend(Backend(variants=VARIANTS, build=build, load=load, unavailable=unavailable))
+def write_out(artifact: Path, target: Target, folder: Path) -> str:
+    """An engine runs only on the kind of GPU and the version of TensorRT that built it."""
+    copy_files(artifact, folder, ENGINE_FILE)
+    body = f'own_stream()\nmodule = Engine("{_installed()}", HERE / "{ENGINE_FILE}", tensors)\n'
+    graphed = read_facts(artifact)["cuda_graph"]
+    body += "return capture(module, tensors)" if graphed else CALL_MODULE
+    return "import functools\nimport importlib\n" + torch_loader(
+        target, body, _log, Engine, *CAPTURE
+    )
+
+
+register_backend(
+    Backend(
+        variants=VARIANTS,
+        build=build,
+        load=load,
+        unavailable=unavailable,
+        export=write_out,
+        takes_onnx=True,
+    )
+)

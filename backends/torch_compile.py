@@ -17,6 +17,7 @@ from photofinish.interfaces import Function
 from photofinish.processes.heap import forget_host_peak
 
 from ._cuda import capture
+from ._loaders import CALL_MODULE, CAPTURE, module_loader
 from ._modules import build_tuned, by_name, is_mostly, load_module
 from ._scaled import avoid_fused_encoder, build_scaled
 
@@ -109,4 +110,20 @@ def _compile(artifact: Path, target: Target) -> Loaded:
     return Loaded(function=function, ran=facts | ran)
 
 
-register_backend(Backend(variants=VARIANTS, build=build, load=load, unavailable=unavailable))
+def export(artifact: Path, target: Target, folder: Path) -> str:
+    """Kernels are compiled where the export first runs."""
+    lines = ["from torch._inductor import config", ""]
+    lines += ["config.freezing = config.freezing_discard_parameters = True"]
+    if target.variant.precision in LEAST_CAPABILITY:
+        lines += ["torch.backends.mha.set_fastpath_enabled(False)"]
+    if target.device.type == "cpu":
+        lines += ["module = torch.compile(module, dynamic=False)", CALL_MODULE]
+        return module_loader(artifact, target, folder, "\n".join(lines))
+    lines += ["compiled = torch.compile(module.module, dynamic=False)"]
+    lines += ["return capture(compiled, module.buffers_for(tensors))"]
+    return module_loader(artifact, target, folder, "\n".join(lines), *CAPTURE)
+
+
+register_backend(
+    Backend(variants=VARIANTS, build=build, load=load, unavailable=unavailable, export=export)
+)

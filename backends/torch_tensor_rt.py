@@ -29,6 +29,7 @@ from photofinish.packages import install_extra, unmet_requirement
 from ._artifacts import read_facts, write_facts
 from ._cuda import buffers_like, capture
 from ._layer_calibration import calibrate
+from ._loaders import CAPTURE, copy_files, torch_loader
 from ._modules import multiplied_weights
 from .tensor_rt import GPU, timing_cache
 
@@ -194,4 +195,26 @@ def _torch_tensorrt() -> Any:
     return torch_tensorrt
 
 
-register_backend(Backend(variants=VARIANTS, build=build, load=load, unavailable=unavailable))
+def write_out(artifact: Path, target: Target, folder: Path) -> str:
+    copy_files(artifact, folder, MODEL_FILE)
+    body = f"""
+        module = torch.jit.load(HERE / "{MODEL_FILE}")
+
+        def forward(*inputs):
+            outputs = module(*inputs)
+            return [outputs] if isinstance(outputs, torch.Tensor) else outputs
+
+        return capture(forward, buffers_like(tensors, {_dtype(target)}))
+    """
+    return "import torch_tensorrt\n" + torch_loader(target, body, buffers_like, *CAPTURE)
+
+
+register_backend(
+    Backend(
+        variants=VARIANTS,
+        build=build,
+        load=load,
+        unavailable=unavailable,
+        export=write_out,
+    )
+)

@@ -8,6 +8,7 @@ from photofinish import Backend, Build, Loaded, Target, Variant, register_backen
 
 from ._artifacts import read_facts, write_facts
 from ._cuda import autotune
+from ._loaders import CALL_MODULE, copy_files, torch_loader
 from ._modules import build_tuned, by_name, load_module
 
 VARIANTS = (
@@ -36,4 +37,11 @@ def load(artifact: Path, target: Target) -> Loaded:
     return Loaded(function=by_name(module.forward, target), ran=read_facts(artifact))
 
 
-register_backend(Backend(variants=VARIANTS, build=build, load=load))
+def export(artifact: Path, target: Target, folder: Path) -> str:
+    copy_files(artifact, folder, "model.pt")
+    body = "torch.backends.cudnn.benchmark = True\n" if target.device.type == "cuda" else ""
+    body += 'module = torch.jit.load(HERE / "model.pt", map_location=DEVICE)\n'
+    return torch_loader(target, body + CALL_MODULE)
+
+
+register_backend(Backend(variants=VARIANTS, build=build, load=load, export=export))

@@ -5,7 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 out=${1:?give a folder for the result files}
 python=${PYTHON:-python3}
 shift
-(($#)) || set -- tests instruments cnns transformers digits artifacts
+(($#)) || set -- tests instruments cnns transformers digits artifacts deployed regressions
 
 step() {
     case $1 in
@@ -14,6 +14,8 @@ step() {
     cnns) "$python" -m benchmarks.gpu_against_plain resnet18 mobilenet --out "$out/gpu-cnns.json" ;;
     transformers) "$python" -m benchmarks.gpu_8_bit --out "$out/gpu-transformers.json" ;;
     artifacts) "$python" -m benchmarks.same_artifact --device cuda ;;
+    deployed) "$python" -m benchmarks.deployed ;;
+    regressions) "$python" -m benchmarks.regressions --device cuda --runs 3 --rematches 0 ;;
     digits)
         "$python" -m photofinish run digits-vit --device cuda --batch-sizes 64 --final-pairs 0 \
             --backends 'eager-*,torchscript-*,cudagraph-*,compile-*' \

@@ -29,7 +29,7 @@ def device_parser(about: str | None) -> argparse.ArgumentParser:
 def planned(server: ForkServer, request: Request) -> Iterator[list[Job]]:
     (name,), devices, machine = check(request, server)
     with cache.scratch() as folder:
-        yield jobs_for(name, request, devices, machine, server, folder)[0]
+        yield jobs_for(name, request, devices, machine, server, folder)
 
 
 def measured(

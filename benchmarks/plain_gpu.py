@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from photofinish.datasets import samples
-from photofinish.inference.prepare import build_model
+from photofinish.inference.building import build_model
 from photofinish.inference.request import Request
 
 Batch = dict[str, torch.Tensor]
@@ -19,7 +19,7 @@ Batch = dict[str, torch.Tensor]
 def model_and_inputs(
     name: str, batch_size: int, device: str
 ) -> tuple[torch.nn.Module, list[Batch]]:
-    model = build_model(name, Request(models=(name,), random_weights=True))
+    model, _ = build_model(name, Request(models=(name,), random_weights=True))
     items = itertools.cycle(samples.examples(model.task, 128, seed=0).items)
     batches = [model.preprocess(list(itertools.islice(items, batch_size))) for _ in range(4)]
     return model.module.to(device), [{k: v.to(device) for k, v in b.items()} for b in batches]

@@ -14,6 +14,10 @@ def fetching(checkpoint: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{checkpoint} brings code of its own; read that, and add --trust-remote-code"
+            ) from error
         raise InputError(
             f"cannot load {checkpoint} ({one_line(error, 200)}); check the name and the network. "
             "A built-in model also runs offline with --random-weights"

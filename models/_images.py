@@ -1,26 +1,8 @@
-"""What image models share: ImageNet's classes, and preprocessing from a transform."""
+"""The shape of an image model's input."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import torch
-from timm.data import ImageNetInfo
+from collections.abc import Sequence
 
 from photofinish import InputError, ModelRequest
-from photofinish.interfaces import Inputs
-
-
-def imagenet_classes() -> list[list[str]]:
-    """Each class by its synset id, its full description and each of its names."""
-    info = ImageNetInfo("imagenet-1k")
-    descriptions = zip(info.label_names(), info.label_descriptions(detailed=False), strict=True)
-    return [[synset, *names.split(", "), names] for synset, names in descriptions]
-
-
-def stacked(
-    name: str, transform: Callable[[Any], torch.Tensor]
-) -> Callable[[Sequence[Any]], Inputs]:
-    return lambda images: {name: torch.stack([transform(image) for image in images])}
 
 
 def image_shape(request: ModelRequest, usual: Sequence[int], fixed: bool) -> tuple[int, ...]:

@@ -1,17 +1,16 @@
-"""A user's own model: `file.py:function`, which returns a `Model` or a bare module."""
+"""A user's own model: `file.py:function`, which returns a module or a `Model`."""
 
 import dataclasses
 import importlib
-import inspect
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
-import torch
+from torch import nn
 
 from photofinish import InputError, Model, ModelRequest, register_model
-from photofinish.interfaces import Inputs
+from photofinish.inference.bare import from_module
 
 
 @register_model(
@@ -24,22 +23,13 @@ def from_file(request: ModelRequest) -> Model:
     if isinstance(made, Model):
         random_weights = made.random_weights or request.random_weights
         return dataclasses.replace(made, random_weights=random_weights)
-    if not isinstance(made, torch.nn.Module):
+    module, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if not isinstance(module, nn.Module):
         raise InputError(
-            f"{request.name} returns {type(made).__name__}; "
-            "return an nn.Module or a photofinish.Model"
+            f"{request.name} returns {type(module).__name__}; "
+            "return an nn.Module, a pair of one and its inputs, or a photofinish.Model"
         )
-    if (shape := request.input_shape) is None:
-        raise InputError(f"give the shape of one input to {request.name}: --input-shape 3,224,224")
-    name = next(iter(inspect.signature(made.forward).parameters))
-
-    def noise(seeds: Sequence[int]) -> Inputs:
-        generators = (torch.Generator().manual_seed(seed) for seed in seeds)
-        return {name: torch.stack([torch.randn(shape, generator=each) for each in generators])}
-
-    return Model(
-        module=made, task="tensor", preprocess=noise, random_weights=request.random_weights
-    )
+    return from_module(module, request, inputs)
 
 
 def _function(spec: str) -> Callable[[], object]:
@@ -47,13 +37,19 @@ def _function(spec: str) -> Callable[[], object]:
     path = Path(file).expanduser().resolve()
     if not path.is_file():
         raise InputError(f"there is no file {file}; give its path from the current folder")
-    if path.stem in sys.modules or "." in path.stem:
+    # In a package, the file is imported as part of it, so that relative imports work.
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    parts = path.relative_to(root).with_suffix("").parts
+    if parts[0] in sys.modules or "." in "".join(parts):
+        root, parts = path.parent, (path.stem,)
+    if parts[0] in sys.modules or "." in parts[0]:
         raise InputError(f"Python cannot import {file} under the name {path.stem}; rename the file")
     # First on the path, so that the file's neighbours win over installed modules.
-    sys.path.insert(0, str(path.parent))
+    sys.path[:0] = dict.fromkeys([str(root), str(path.parent)])
+    sys.path.append(str(Path.cwd()))
     # Bytecode is matched by size and whole seconds, and so can hide a quick edit.
     sys.dont_write_bytecode = True
-    function = getattr(importlib.import_module(path.stem), name, None)
+    function = getattr(importlib.import_module(".".join(parts)), name, None)
     if not callable(function):
         raise InputError(f"name a function of {file} that builds the model, as in {file}:build")
     return function

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from timm.data import create_transform
 from torch import nn
 
 from photofinish import Model, ModelRequest, register_model
+from photofinish.datasets.preprocessing import Images
 
-from ._images import image_shape, stacked
+from ._images import image_shape
 
 SHAPE = (3, 224, 224)
 CLASSES = 1000
@@ -48,10 +48,8 @@ class RowReader(nn.Module):
 
 
 def untrained(make: Callable[[], nn.Module], request: ModelRequest) -> Model:
-    transform = create_transform(image_shape(request, SHAPE, fixed=True))
-    return Model(
-        module=make(), task="image", preprocess=stacked("input", transform), random_weights=True
-    )
+    images = Images(name="input", shape=image_shape(request, SHAPE, fixed=True))
+    return Model(module=make(), task="image", preprocess=images, random_weights=True)
 
 
 register_model("fcn", "three linear layers, untrained")(partial(untrained, fully_connected))

@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+__version__ = "0.1.0"
+
+from photofinish.api import Benchmark, benchmark
 from photofinish.errors import InputError, Unavailable
 from photofinish.interfaces import (
     Backend,
@@ -14,19 +17,22 @@ from photofinish.interfaces import (
     Variant,
 )
 from photofinish.registry import register_backend, register_model
+from photofinish.report.pick import Pick
 
-__version__ = "0.1.0"
 __all__ = [
     "Backend",
+    "Benchmark",
     "Build",
     "Examples",
     "InputError",
     "Loaded",
     "Model",
     "ModelRequest",
+    "Pick",
     "Target",
     "Unavailable",
     "Variant",
+    "benchmark",
     "register_backend",
     "register_model",
 ]

@@ -3,29 +3,39 @@
 import argparse
 import dataclasses
 import io
+import json
 import os
 import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from photofinish.arguments import parser
+from photofinish.arguments import applied, parser, settings
 from photofinish.errors import InputError, RowFailure
 from photofinish.folders import shortest
+from photofinish.inference.request import Origin
 from photofinish.processes.worker import Call, ForkServer
 from photofinish.report.conclusions import verdict
 from photofinish.report.markdown import report, update_between_markers
-from photofinish.report.sections import Section, sections
+from photofinish.report.pick import Wishes, pick
+from photofinish.report.records import to_csv
+from photofinish.report.sections import Section, one_model, sections
 from photofinish.result_file import ResultFile, newest_run, open_result_file
-from photofinish.results import read_results
+from photofinish.results import Results, read_results
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     args = parser().parse_args(argv)
-    commands = {"run": _run, "report": _report, "list": _list, "doctor": _doctor}
+    commands = {
+        "run": _run,
+        "report": _report,
+        "pick": _pick,
+        "compare": _compare,
+        "list": _list,
+        "doctor": _doctor,
+    }
     try:
         return commands[args.command](args)
     except KeyboardInterrupt:
@@ -42,24 +52,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
-    if args.prune_method and args.prune is None:
-        raise InputError("--prune-method needs the share of weights to take out: --prune 0.2")
     with (
         open_result_file(args.out, resume=args.resume, overwrite=args.overwrite) as file,
         ForkServer(args.verbose) as server,
     ):
         # Imported while the server imports its own, and never for a report.
-        from photofinish.inference.request import Request
         from photofinish.inference.run import run
-        from photofinish.measure.heats import Effort
 
-        request = _with_options(Request(models=(), examples=args.examples), args)
-        file.limits = _with_options(file.limits, args)
+        request, effort = settings(args, file)
         if args.resume:
             print(f"Resuming {shortest(file.path)}", file=sys.stderr)
         done: list[Section] = []
         try:
-            for model in run(request, _with_options(Effort(), args), server, file):
+            for model in run(request, effort, server, file):
                 finished = [each for each in sections(file.results) if each.model == model]
                 print(report(finished), flush=True)
                 done += finished
@@ -86,7 +91,13 @@ def _closing(done: Sequence[Section], file: ResultFile) -> str:
     program = [str(shortest(Path(sys.executable))), "-m", "photofinish"]
     next_steps = {
         "these tables again": ["report", str(path)],
-        "save them": ["report", str(path), "--out", str(path.with_name(f"{path.stem}.md"))],
+        "charts and sortable tables": [
+            "report",
+            str(path),
+            "--out",
+            str(path.with_suffix(".html")),
+        ],
+        "the best row and why; --export DIR writes it out": ["pick", str(path)],
         "other models and variants": ["list"],
     }
     lines += ["", f"Results: {path}", "", "Next:"]
@@ -96,22 +107,91 @@ def _closing(done: Sequence[Section], file: ResultFile) -> str:
 
 def _report(args: argparse.Namespace) -> int:
     found: list[Section] = []
-    for path in args.files or [newest_run()]:
-        if not args.files:
-            print(f"The newest run is {shortest(path)}", file=sys.stderr)
-        results = read_results(path)
-        if not results.rows:
-            raise InputError(f"{path} holds no rows; run a benchmark first")
-        found += sections(dataclasses.replace(results, limits=_with_options(results.limits, args)))
+    for path in args.files or [_newest()]:
+        found += sections(_read(path, args), path.name, args.price_per_hour)
+    used = {key for each in found for device in each.devices for key in each.price_keys(device)}
+    if unused := set(args.price_per_hour or ()) - used:
+        names = {each.hardware(device): None for each in found for device in each.devices}
+        raise InputError(f"no hardware is called {min(unused)!r}; there is {', '.join(names)}")
+    suffix = args.out.suffix.lower() if args.out else ""
+    kind = args.format or {".html": "html", ".htm": "html", ".csv": "csv"}.get(suffix, "markdown")
+    if args.update and kind != "markdown":
+        raise InputError(f"--update writes markdown; for {kind}, use --out")
     if args.update:
         update_between_markers(args.update, found)
-    elif args.out and args.out.suffix.lower() == ".json":
-        raise InputError(f"the report is markdown, and {args.out} may hold results; use a .md name")
-    elif args.out:
-        args.out.write_text(report(found), encoding="utf-8")
+        return 0
+    if suffix == ".json":
+        raise InputError(f"a report is not JSON, and {args.out} may hold results; use another name")
+    if kind == "html":
+        from photofinish.report.page import page
+
+        text = page(found)
     else:
-        print(report(found), end="")
+        text = to_csv(found) if kind == "csv" else report(found)
+    if args.out:
+        args.out.write_text(text, encoding="utf-8", errors="replace")
+    else:
+        print(text, end="")
     return 0
+
+
+def _pick(args: argparse.Namespace) -> int:
+    path = args.file or _newest()
+    found = sections(results := _read(path, args))
+    if args.model or args.export or args.json:
+        found = [one_model(found, args.model)]
+    picks = [pick(section, applied(Wishes(), args)) for section in found]
+    if not args.json:
+        print("\n\n".join(map(str, picks)), flush=True)
+    if args.export and picks[0].row:
+        from photofinish.inference.export import export
+
+        with ForkServer(args.verbose) as server:
+            origin = _origin(results, path, args)
+            checked = export(picks[0].row, origin, args.export, args.overwrite, server)
+        picks = [dataclasses.replace(picks[0], export=checked)]
+        if not args.json:
+            print(
+                f"\nExported to {args.export}, and checked in a fresh process without photofinish: "
+                f"on {checked['examples']} examples its output error is "
+                f"{checked['error_from_row']:g} from the measured row and "
+                f"{checked['error_from_baseline']:g} from the unoptimized model."
+            )
+    if args.json:
+        print(json.dumps(picks[0].to_dict()))
+    return 0 if all(picks) else 1
+
+
+def _compare(args: argparse.Namespace) -> int:
+    from photofinish import compare
+
+    old, new = (_read(path, args) for path in (args.old, args.new))
+    pairs, raced = compare.matched(old, new), None
+    if args.rematch:
+        from photofinish.inference.rematch import rematch
+
+        origins = [_origin(old, args.old, args), _origin(new, args.new, args)]
+        with ForkServer(args.verbose) as server:
+            raced = rematch(pairs, origins, args.rematch, server)
+    found = compare.changes(old, new, args.fail_above, raced)
+    print(compare.report(found, old, new, rematched=bool(args.rematch)), end="")
+    return 1 if any(change.regressions for change in found) else 0
+
+
+def _newest() -> Path:
+    print(f"The newest run is {shortest(path := newest_run())}", file=sys.stderr)
+    return path
+
+
+def _read(path: Path, args: argparse.Namespace) -> Results:
+    results = read_results(path)
+    if not results.rows:
+        raise InputError(f"{path} holds no rows; run a benchmark first")
+    return dataclasses.replace(results, limits=applied(results.limits, args))
+
+
+def _origin(results: Results, path: Path, args: argparse.Namespace) -> Origin:
+    return applied(Origin(results=results, path=path), args)
 
 
 def _list(args: argparse.Namespace) -> int:
@@ -126,12 +206,6 @@ def _print_from_worker(function: str) -> int:
     with ForkServer() as server:
         print(server.call(Call(function)))
     return 0
-
-
-def _with_options(defaults: Any, args: argparse.Namespace) -> Any:
-    """A dataclass of settings, with those of its fields that the command line gives."""
-    given = {field.name: vars(args).get(field.name) for field in dataclasses.fields(defaults)}
-    return dataclasses.replace(defaults, **{k: v for k, v in given.items() if v is not None})
 
 
 def _fail(message: str, status: int) -> int:

@@ -1,8 +1,10 @@
 """The exceptions that become a message or a row's status."""
 
+import re
 from typing import Literal
 
 Failure = Literal["unavailable", "failed", "oom", "timeout"]
+COLOUR = re.compile(r"\x1b\[[\d;]*m")
 OUT_OF_MEMORY_PHRASES = (
     "out of memory",
     "can't allocate memory",
@@ -40,5 +42,5 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def one_line(error: BaseException, limit: int = 300) -> str:
-    text = " ".join(f"{type(error).__name__}: {error}".split())
+    text = " ".join(COLOUR.sub("", f"{type(error).__name__}: {error}").split())
     return text if len(text) <= limit else text[: limit - 1] + "…"

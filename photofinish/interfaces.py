@@ -28,11 +28,14 @@ class Examples:
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """A classifier: its first output, or the one named `logits`, holds a score per class.
+    """A module with its preprocessing.
 
     `preprocess` turns a list of items (RGB images or strings, by `task`) into named tensors of one
-    fixed shape per item. `classes` lists the names that each class goes by. A model that brings
-    `examples`, and `calibration` examples apart from them, takes no other data.
+    fixed shape per item. A model that brings `examples`, and `calibration` examples apart from
+    them, takes no other data. `batch_size` is for a model that takes no other.
+
+    If it `classifies`, its first output, or the one named `logits`, holds a score per class, and
+    `classes` lists the names that each class goes by. With None, it classifies if labels fit it.
     """
 
     module: torch.nn.Module
@@ -43,15 +46,29 @@ class Model:
     random_weights: bool = False
     examples: Examples | None = None
     calibration: Examples | None = None
+    classifies: bool | None = True
+    batch_size: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelRequest:
-    """A model as the user asked for it. `input_shape` has no batch dimension."""
+    """A model as the user asked for it, a field per option. Shapes have no batch dimension.
+
+    `weights` are loaded once the model is built, so it need not fetch any of its own.
+    """
 
     name: str
     random_weights: bool = False
     input_shape: tuple[int, ...] | None = None
+    weights: str | None = None
+    allow_pickle: bool = False
+    trust_remote_code: bool = False
+    data: str | None = None
+    inputs: tuple[str, ...] = ()
+    tokenizer: str | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    crop_share: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,10 +104,14 @@ class Build(Protocol):
     """What a backend builds from. `calibration_id` belongs in the key of whatever is calibrated.
 
     It also covers `calibration_methods`, the ways of clipping ranges that the run allows.
+    `onnx` says that the model is an ONNX file. A model with a `fixed_batch_size` gets batches of
+    that size, whatever is asked for.
     """
 
     calibration_id: str | None
     calibration_methods: tuple[str, ...]
+    onnx: bool
+    fixed_batch_size: int | None
 
     def module(self) -> torch.nn.Module:
         """A private FP32 copy of the model, on the CPU and in eval mode.
@@ -125,9 +146,14 @@ class Backend:
     """A runtime. `build` and `load` run in different processes, and both may raise `Unavailable`.
 
     `unavailable` says quickly why a variant cannot run on a device type, or gives None.
+    `export` copies an artifact into a folder, and gives Python source that needs no photofinish.
+    That source finds the folder as `HERE`, and defines `load(example)`, which returns a function
+    from named NumPy arrays to a list of arrays.
     """
 
     variants: Sequence[Variant]
     build: Callable[[Build, Target], Path]
     load: Callable[[Path, Target], Loaded]
     unavailable: Callable[[Variant, str], str | None] | None = None
+    export: Callable[[Path, Target, Path], str] | None = None
+    takes_onnx: bool = False

@@ -15,9 +15,17 @@ def why_unsound(row: Row, limits: Limits) -> str | None:
     quality = row.quality
     if quality is None or not _has_scores(quality) or row.params.get("random_weights"):
         # The output check held it against the pruned model, so it says nothing of the pruning.
-        unchecked = "without trained class scores, nothing shows what pruning has cost"
+        unchecked = "without trained weights, nothing shows what pruning has cost"
         return unchecked if row.params.get("pruning") else None
-    if quality.f1_change is not None:
+    if quality.cosine is not None:
+        if quality.cosine < limits.min_cosine - ROUNDING:
+            return (
+                f"has a cosine similarity of {quality.cosine:.4f} with the baseline, "
+                f"and {limits.min_cosine:g} is needed"
+            )
+        if (error := quality.output_error or 0) > limits.max_output_error + ROUNDING:
+            return f"has an output error of {error:g}, and the limit is {limits.max_output_error:g}"
+    elif quality.f1_change is not None:
         drop = -quality.f1_change.value
         if drop > limits.max_f1_drop + ROUNDING:
             return f"loses {drop:.4f} of F1, and the limit is {limits.max_f1_drop:g}"
@@ -30,7 +38,7 @@ def why_unsound(row: Row, limits: Limits) -> str | None:
 
 
 def _has_scores(quality: Quality) -> bool:
-    return quality.f1_change is not None or quality.agreement is not None
+    return any(each is not None for each in (quality.f1_change, quality.agreement, quality.cosine))
 
 
 def leaders(heat: Sequence[Row], finals: Sequence[Final], limits: Limits) -> list[Row]:

@@ -12,7 +12,7 @@ from filelock import Timeout
 
 from photofinish import cache
 from photofinish.errors import InputError
-from photofinish.folders import results_folder
+from photofinish.folders import draft_of, results_folder, write_whole
 from photofinish.results import Final, Limits, Machine, Results, Row, read_results
 
 MACHINE_ID = "m1"
@@ -24,6 +24,8 @@ class ResultFile:
         self.rows = {row.id: row for row in start.rows}
         self.finals = list(start.finals)
         self.limits = start.limits
+        self.searches = start.searches
+        self.requests = start.requests
         self._start = start
         # Each row is encoded once, so that saving stays cheap in a long run.
         self._lines = {row.id: _encode(row) for row in start.rows}
@@ -56,15 +58,8 @@ class ResultFile:
 
     def _save(self) -> None:
         head = _encode(dataclasses.replace(self.results, rows=[])).removesuffix("]}")
-        draft = _draft(self.path)
-        try:
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(head + "\n" + ",\n".join(self._lines.values()) + "\n]}\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path)
-        finally:
-            draft.unlink(missing_ok=True)
+        rows = ",\n".join(self._lines.values())
+        write_whole(self.path, f"{head}\n{rows}\n]}}\n".encode())
 
 
 @contextlib.contextmanager
@@ -90,8 +85,8 @@ def open_result_file(
             )
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            _draft(path).touch()
-            _draft(path).unlink()
+            draft_of(path).touch()
+            draft_of(path).unlink()
         except OSError as error:
             raise InputError(
                 f"cannot write to {path.parent} ({error.strerror}); give --out another place"
@@ -112,10 +107,6 @@ def newest_run() -> Path:
             f"there is no run in {results_folder()}; name a result file, or run a benchmark first"
         )
     return max(runs, key=lambda path: path.stat().st_mtime)
-
-
-def _draft(path: Path) -> Path:
-    return path.with_name(f".{path.name}.tmp")
 
 
 def _encode(value: Row | Results) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from photofinish.errors import InputError
+from photofinish.older_logs import from_older_log, is_older_log
 
 FORMAT = 1
 Status = Literal["ok", "wrong", "unavailable", "failed", "oom", "timeout"]
@@ -35,6 +36,8 @@ class Limits:
 
     max_f1_drop: float = 0.01
     min_agreement: float = 0.99
+    min_cosine: float = 0.99
+    max_output_error: float = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +79,8 @@ class Quality:
     agreement: float | None = None
     f1_change: Interval | None = None
     output_error: float | None = None
+    cosine: float | None = None
+    beats_chance: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +105,9 @@ class Row:
     build_cached: bool | None = None
     load_s: float | None = None
     first_call_ms: float | None = None
+    energy_j: float | None = None
+    yardstick_ms: list[float] = field(default_factory=list)
+    request: str | None = None
     ran: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -124,12 +132,33 @@ class Final(Interval):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Probe:
+    batch_size: int
+    throughput: float
+    process_peak: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    """The baseline over growing batches. `limit` says why none larger than `largest` was run."""
+
+    model: str
+    device: str
+    probes: list[Probe]
+    knee: int
+    largest: int
+    limit: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Results:
     format: int = FORMAT
     created: str | None = None
     limits: Limits = Limits()
     machines: dict[str, Machine] = field(default_factory=dict)
     finals: list[Final] = field(default_factory=list)
+    searches: list[Search] = field(default_factory=list)
+    requests: dict[str, dict[str, Any]] = field(default_factory=dict)
     rows: list[Row]
 
 
@@ -142,7 +171,9 @@ def read_results(path: Path) -> Results:
                 f"{path} has result format {found}, and this photofinish reads up to {FORMAT}; "
                 "upgrade photofinish"
             )
-        if found != FORMAT:
+        if is_older_log(document):
+            document = from_older_log(document)
+        elif found != FORMAT:
             raise ValueError('it has no "format" number')
         results = _parse(Results, document, "")
         for row in results.rows:
@@ -160,6 +191,8 @@ def _check_row(row: Row, results: Results) -> None:
         raise ValueError(f"row {row.id} names the unknown machine {row.machine}")
     positive: list[float] = [row.batch_size]
     positive += [row.latency_ms.median] if row.latency_ms else []
+    positive += [min(each, default=0) for each in row.latency_ms.rounds] if row.latency_ms else []
+    positive += row.yardstick_ms
     positive += [row.speedup.value, row.speedup.low, row.speedup.high] if row.speedup else []
     if min(positive) <= 0:
         raise ValueError(f"row {row.id} has a batch size, latency or speed-up of zero or less")

@@ -13,6 +13,7 @@ from hypothesis import settings
 
 from photofinish import registry
 from photofinish.inference import workload
+from photofinish.inference.examples import choose
 from photofinish.inference.request import Request
 from photofinish.inference.run import check, jobs_for, run
 from photofinish.measure.heats import Effort
@@ -76,7 +77,11 @@ def measure(server, tmp_path):
         options = {"batch_sizes": (4,), "devices": ("cpu",), "examples": 16} | options
         request = Request(models=(full_name(model),), backends=backends or None, **options)
         effort = Effort(
-            least_rounds=2, row_budget_ms=0, final_pairs=final_pairs, timeout_s=timeout_s
+            least_rounds=2,
+            row_budget_ms=0,
+            final_pairs=final_pairs,
+            timeout_s=timeout_s,
+            conditions=False,
         )
         with open_result_file(out or next(files), resume=True) as file:
             list(run(request, effort, via, file))
@@ -94,8 +99,8 @@ def materials(server, tmp_path, monkeypatch):
         request = Request(models=(full_name(model),), **options)
         (name,), devices, machine = check(request, server)
         folder = Path(tempfile.mkdtemp(dir=tmp_path))
-        (cell,) = jobs_for(name, request, devices, machine, server, folder)[0][0].build.args
-        backend, target = workload._target(dataclasses.replace(cell, variant=variant))
+        (cell,) = jobs_for(name, request, devices, machine, server, folder)[0].build.args
+        backend, target = workload.target_of(dataclasses.replace(cell, variant=variant))
         return workload.Materials(cell.prepared, backend), target
 
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -104,6 +109,15 @@ def materials(server, tmp_path, monkeypatch):
         yield materials
     # A build has a process to itself, and may change such a setting.
     torch.backends.mha.set_fastpath_enabled(True)
+
+
+@pytest.fixture
+def chosen(tmp_path_factory):
+    def chosen(model, calibrate=False, **options):
+        scratch = tmp_path_factory.mktemp("scratch")
+        return choose(model, Request(models=(), **options), calibrate, scratch)
+
+    return chosen
 
 
 @pytest.fixture

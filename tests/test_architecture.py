@@ -4,19 +4,10 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # A part imports only those before it. The plug-ins come last, so the core cannot import them.
 LAYERS = [
-    *("errors", "folders", "interfaces", "registry", "cache", "results", "ranking", "result_file"),
-    *(
-        "report",
-        "progress",
-        "packages",
-        "machine",
-        "processes",
-        "measure",
-        "datasets",
-        "catalog",
-        "inference",
-    ),
-    *("arguments", "cli", "__main__", "backends", "models"),
+    *("errors", "folders", "interfaces", "registry", "cache", "older_logs", "results", "ranking"),
+    *("result_file", "report", "progress", "packages", "machine", "processes", "measure"),
+    *("compare", "datasets", "catalog", "inference", "arguments", "api", "cli", "__main__"),
+    *("backends", "models"),
 ]
 
 

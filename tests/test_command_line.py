@@ -44,9 +44,10 @@ def test_the_script_runs_from_anywhere_and_its_next_commands_work(tmp_path):
     assert f"Results: {path}" in done.stdout
 
     commands = done.stdout.split("Next:\n")[1].splitlines()[:-1]
-    again, _, listing = (shell(command, folder).stdout for command in commands)
+    again, _, picked, listing = (shell(command, folder).stdout for command in commands)
     assert done.stdout.startswith(again)
-    assert path.with_suffix(".md").read_text() == again
+    assert "<h2>Verdict</h2>" in path.with_suffix(".html").read_text()
+    assert "has the lowest latency" in picked
     assert "mobilenet" in listing
     converter = f"'{sys.executable}' '{ROOT}/convert_results_json_to_markdown.py'"
     assert shell(converter, folder, PHOTOFINISH_HOME=str(path.parents[1])).stdout == again
@@ -99,6 +100,8 @@ def test_a_run_that_measures_nothing_exits_with_1(tmp_path, capsys):
         "--max-f1-drop=2",
         "--final-pairs=1",
         "--prune=20",
+        "--label-map=missing.json",
+        "--std=0",
         "--prune-method=random",
         "--calibration-method=best",
     ],

@@ -16,17 +16,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from photofinish.models._images import imagenet_classes
 from PIL import Image
 from torchvision.datasets import Imagenette
 
 from photofinish import InputError, Model
 from photofinish.datasets.images import read_image
-from photofinish.datasets.labels import class_indices
+from photofinish.datasets.labels import class_indices, imagenet_classes
 from photofinish.datasets.store import write_store
 from photofinish.datasets.tables import read_table
-from photofinish.inference.examples import choose, stratified_order
-from photofinish.inference.request import Request
+from photofinish.inference.examples import stratified_order
 
 IMAGES = Model(module=None, task="image", preprocess=None, classes=imagenet_classes())
 TEXTS = Model(module=None, task="text", preprocess=None, classes=[["bad"], ["good"]])
@@ -42,10 +40,6 @@ def make_folder(root, counts):
     return str(root)
 
 
-def chosen(model, calibrate=False, **options):
-    return choose(model, Request(models=(), **options), calibrate)
-
-
 @pytest.mark.parametrize(
     "names",
     [
@@ -54,7 +48,7 @@ def chosen(model, calibrate=False, **options):
         ("0", "217", "701"),
     ],
 )
-def test_folders_map_to_the_models_own_classes(tmp_path, names):
+def test_folders_map_to_the_models_own_classes(chosen, tmp_path, names):
     """Trap 20."""
     scored = chosen(IMAGES, data=make_folder(tmp_path, dict.fromkeys(names, 2))).scored
     found = {
@@ -77,12 +71,12 @@ def test_a_label_that_is_unknown_or_ambiguous_is_refused(label, message):
         class_indices([label], IMAGES.classes, "photos")
 
 
-def test_a_sample_is_seeded_and_stratified(tmp_path):
+def test_a_sample_is_seeded_and_stratified(chosen, tmp_path):
     """Trap 21."""
     data = make_folder(tmp_path, {"0": 60, "1": 30, "2": 10})
     scored = chosen(IMAGES, data=data, examples=20).scored
     assert Counter(scored.labels) == {0: 12, 1: 6, 2: 2}
-    assert scored == chosen(IMAGES, data=data, examples=20).scored
+    assert list(scored.items) == list(chosen(IMAGES, data=data, examples=20).scored.items)
 
 
 @given(st.lists(st.integers(0, 4), max_size=60))
@@ -90,7 +84,7 @@ def test_the_stratified_order_holds_every_example_once(labels):
     assert sorted(stratified_order(labels)) == list(range(len(labels)))
 
 
-def test_calibration_is_set_aside_only_where_it_is_needed(tmp_path):
+def test_calibration_is_set_aside_only_where_it_is_needed(chosen, tmp_path):
     data = make_folder(tmp_path, {"0": 20, "1": 20})
     assert len(chosen(IMAGES, data=data).scored.items) == 40
     both = chosen(IMAGES, calibrate=True, data=data)
@@ -105,7 +99,7 @@ def test_calibration_data_that_is_also_scored_is_refused(measure, tmp_path):
         measure("cnn", "onnx-int8", data=data, calibration_data=str(copy))
 
 
-def test_imagenet_mini_is_found_unasked_and_calibrates_on_train(tmp_path, monkeypatch):
+def test_imagenet_mini_is_found_unasked_and_calibrates_on_train(chosen, tmp_path, monkeypatch):
     monkeypatch.setenv("PHOTOFINISH_HOME", str(tmp_path))
     make_folder(tmp_path / "data/cats-and-dogs/val", {"cats": 1})
     assert chosen(IMAGES).scored.labels is None
@@ -132,7 +126,7 @@ def served(tmp_path, monkeypatch):
         web.shutdown()
 
 
-def test_imagenette_is_downloaded_and_unpacked(tmp_path, monkeypatch, served):
+def test_imagenette_is_downloaded_and_unpacked(chosen, tmp_path, monkeypatch, served):
     """torchvision's own download, pointed at a small archive of the same layout."""
     for split in ("train", "val"):
         make_folder(tmp_path / "imagenette2-320" / split, {"n01440764": 1, "n03888257": 1})
@@ -146,7 +140,7 @@ def test_imagenette_is_downloaded_and_unpacked(tmp_path, monkeypatch, served):
     assert {item.parts[-3] for item in found.calibration.items} == {"train"}
 
 
-def test_imdb_comes_through_the_hub_client(tmp_path, monkeypatch):
+def test_imdb_comes_through_the_hub_client(chosen, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(InputError, match="cannot download imdb"):
@@ -159,8 +153,8 @@ def test_imdb_comes_through_the_hub_client(tmp_path, monkeypatch):
         frame = pd.DataFrame({"text": [f"from {split}"], "label": [1]})
         frame.to_parquet(files / f"{split}-00000-of-00001.parquet")
     found = chosen(TEXTS, calibrate=True, data="imdb")
-    assert (found.scored.items, found.scored.labels) == (["from test"], [1])
-    assert found.calibration.items == ["from train"]
+    assert (list(found.scored.items), found.scored.labels) == (["from test"], [1])
+    assert list(found.calibration.items) == ["from train"]
 
 
 @pytest.mark.parametrize(
@@ -174,7 +168,7 @@ def test_imdb_comes_through_the_hub_client(tmp_path, monkeypatch):
     ],
     ids=["csv", "tsv", "spreadsheet", "title and spaces", "repeated header"],
 )
-def test_tables_as_people_save_them_give_the_same_examples(tmp_path, content):
+def test_tables_as_people_save_them_give_the_same_examples(chosen, tmp_path, content):
     (path := tmp_path / "reviews.CSV").write_bytes(content.encode())
     scored = chosen(TEXTS, data=str(path)).scored
     assert dict(zip(scored.items, scored.labels, strict=True)) == {"Fine, really": 1, "NA": 0}
@@ -185,11 +179,10 @@ def test_tables_as_people_save_them_give_the_same_examples(tmp_path, content):
     [
         (b"", "empty"),
         (b"text,label\n", "no examples"),
-        (b"words,label\nfine,1\n", "--text-column"),
+        (b"words,more,label\nfine,a,1\n", "--text-column"),
         (b"text,stars\nfine,1\n", "--label-column"),
         (b"text,review,label\na,b,1\n", "'text' and 'review'"),
         (b"text,label\nfine, really,1\n", "row 2, has more cells"),
-        (b"text,label\nfine,1\ndull,\n", "row 3, has no label"),
         (b'text,label\n"fine,1\ndull,0\n', "row 2"),
         (b"text,label\ncaf\xe9,1\n", "save it as UTF-8"),
     ],
@@ -197,13 +190,13 @@ def test_tables_as_people_save_them_give_the_same_examples(tmp_path, content):
 def test_an_ambiguous_table_gets_a_message(tmp_path, content, message):
     (path := tmp_path / "reviews.csv").write_bytes(content)
     with pytest.raises(InputError, match=message):
-        read_table(path, "reviews")
+        read_table(path, "reviews", "text", tmp_path)
 
 
 def test_a_table_of_texts_alone_keeps_its_commas(tmp_path):
     (path := tmp_path / "texts.csv").write_text('text\n"Fine, really"\nDull, sadly\n')
-    source = read_table(path, "texts")
-    assert (source.items, source.labels) == (["Fine, really", "Dull, sadly"], None)
+    source = read_table(path, "texts", "text", tmp_path)
+    assert (list(source.items), source.labels) == (["Fine, really", "Dull, sadly"], None)
 
 
 @given(
@@ -216,10 +209,10 @@ def test_any_text_survives_any_separator(tmp_path_factory, texts, separator):
         csv.writer(file, delimiter=separator).writerows(
             [("text", "label"), *((t, 1) for t in texts)]
         )
-    assert read_table(path, "table").items == texts
+    assert list(read_table(path, "table", "text", path.parent).items) == texts
 
 
-def test_data_of_the_wrong_kind_is_refused(tmp_path):
+def test_data_of_the_wrong_kind_is_refused(chosen, tmp_path):
     data = make_folder(tmp_path, {"0": 1})
     with pytest.raises(InputError, match="table"):
         chosen(TEXTS, data=data)

@@ -6,7 +6,6 @@ import torch
 from photofinish.backends import tensor_rt, torch_tensor_rt
 from photofinish.backends._cuda import capture
 from photofinish.backends._scaled import Product
-from photofinish.models import transformers_classifiers  # noqa: F401
 from transformers import ViTConfig, ViTModel
 
 from photofinish.catalog import why_unavailable

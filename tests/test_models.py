@@ -29,7 +29,7 @@ def test_an_unknown_name_gets_the_nearest_one(measure):
     ("model", "options", "message"),
     [
         ("nowhere.py:build", {}, "no file nowhere.py"),
-        ("weights/model.onnx", {}, "FILE.py:FUNCTION"),
+        ("weights/model.onnx", {}, "no file weights/model.onnx"),
         (":missing", {}, "name a function"),
         (":Temporary", {}, "--input-shape"),
         (":tokenize", {}, "TypeError"),

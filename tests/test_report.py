@@ -1,4 +1,6 @@
+import csv
 import dataclasses
+import io
 import json
 import os
 import re
@@ -8,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
+from rows import final, results, row, save
 
 from photofinish.cli import main
 from photofinish.ranking import leaders
@@ -15,43 +18,12 @@ from photofinish.report.markdown import report
 from photofinish.report.sections import sections
 from photofinish.report.text import figure
 from photofinish.results import (
-    Final,
-    Interval,
     Latency,
     Limits,
-    Machine,
-    Memory,
-    Quality,
-    Results,
-    Row,
     Speedup,
 )
 
 ROOT = Path(__file__).parents[1]
-
-
-def row(name, speedup=1.0, f1=0.9, agreement=1.0, **fields):
-    change = None if f1 is None else Interval(value=f1 - 0.9, low=-0.1, high=0.1)
-    measured = {
-        "model": "net",
-        "status": "ok",
-        "latency_ms": Latency(median=12 / speedup),
-        "speedup": Speedup(value=speedup, low=speedup * 0.99, high=speedup * 1.01),
-        "memory_mb": Memory(process_peak=100 / speedup),
-        "quality": Quality(
-            examples=9, f1=f1, f1_change=change, agreement=agreement, output_error=0.1
-        ),
-    }
-    place = {"machine": "m1", "scenario": "inference", "device": "cpu", "batch_size": 4}
-    return Row(id=name, backend=name, baseline_id="base", **place, **measured | fields)
-
-
-def results(*rows, finals=()):
-    return Results(machines={"m1": Machine(cpu="A CPU")}, rows=list(rows), finals=list(finals))
-
-
-def final(first, second, winner):
-    return Final(first=first, second=second, winner=winner, pair_ratios=[], value=1, low=1, high=1)
 
 
 def names(rows, finals=(), **limits):
@@ -162,7 +134,7 @@ def test_figures_have_three_digits(value, text):
 @pytest.fixture
 def saved(tmp_path):
     path = tmp_path / "results.json"
-    path.write_text(json.dumps(dataclasses.asdict(results(row("base"), row("a", 2)))))
+    save(path, row("base"), row("a", 2))
     return path
 
 
@@ -218,3 +190,43 @@ def test_the_readme_shows_the_published_results(tmp_path):
     (readme := tmp_path / "README.md").write_bytes((ROOT / "README.md").read_bytes())
     assert main(["report", *map(str, published), "--update", str(readme)]) == 0
     assert readme.read_text() == (ROOT / "README.md").read_text()
+
+
+def test_csv_keeps_names_as_text_and_prices_a_million(tmp_path, capsys):
+    names = ["<script>", "a|b", "=1+1", 'a,"b"']
+    path = save(tmp_path / "a.json", *(row(name, f1=0.8, model=name) for name in names))
+    assert main(["report", path, "--format=csv", "--price-per-hour=3.6"]) == 0
+    found = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+    assert [each["model"] for each in found] == ["<script>", "a|b", "'=1+1", 'a,"b"']
+    # 3 ms a sample make 3,000 s a million, at 0.001 a second.
+    assert float(found[0]["cost_per_million"]) == pytest.approx(3)
+    assert float(found[0]["f1_change"]) == pytest.approx(-0.1)
+
+
+def test_each_machine_takes_its_own_price(saved, capsys):
+    assert main(["report", str(saved), "--price-per-hour=cpu=9,a cpu=3.6"]) == 0
+    assert cells(capsys.readouterr().out, "a")[-1] == "1.50"
+    assert main(["report", str(saved), "--price-per-hour=H100=4"]) == 2
+    assert "there is A CPU" in capsys.readouterr().err
+
+
+def test_an_older_log_keeps_its_names_and_figures(tmp_path, capsys):
+    def entry(name, time_ms, **more):
+        figures = {"mean_inference_time_per_batch": time_ms, "max_memory_usage": 321.0}
+        flags = {"batch_size": 16, "use_jit": False, "use_fp16": False, "mean_f1": 0.75}
+        return {"benchmark_name": f"Benchmark{name}"} | flags | figures | more
+
+    entries = [entry("CUDA", 99), entry("CUDA", 8), entry("CUDA", 4, use_jit=True, use_fp16=True)]
+    entries += [entry("CPU", 80, mean_f1=None), entry("TensorPTQ", 1, mean_f1=0.5)]
+    entries += [entry("ONNX", 2, use_cuda=True), entry("ONNX", 40, use_cuda=False)]
+    (log := tmp_path / "benchmark_log.json").write_text(json.dumps({"resnet": entries}))
+    assert main(["report", str(log)]) == 0
+    text = capsys.readouterr().out
+    found = cells(text, r"BenchmarkCUDA JIT FP16 \(cuda\)")
+    assert found == ["2.00× unpaired, 0.250 ms", "4.00", "321", "**0.7500**"]
+    assert cells(text, r"BenchmarkONNX FP32 \(cpu\)")[1] == "**40.0**"
+    assert cells(text, r"BenchmarkTensorPTQ INT8 \(cuda\)")[1] == "1.00 †"
+    assert "median" not in text
+    log.write_text(json.dumps({"resnet": [*entries, {"batch_size": 1}]}))
+    assert main(["report", str(log)]) == 2
+    assert "entry 8 of resnet" in capsys.readouterr().err

@@ -7,8 +7,9 @@ from torchvision.datasets import Imagenette
 
 from photofinish import cache
 from photofinish.errors import InputError, one_line
+from photofinish.interfaces import Task
 
-TASKS = {"imagenette": "image", "imdb": "text"}
+TASKS: dict[str, Task] = {"imagenette": "image", "imdb": "text"}
 
 
 def download(name: str, train: bool) -> Path:

@@ -1,62 +1,52 @@
-"""Image folders: a folder per class, or plain images without labels."""
+"""Image files, decoded as a viewer shows them."""
 
-from collections.abc import Sequence
+import io
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from photofinish.datasets.source import Source
 from photofinish.errors import InputError
 
-SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff"}
-SCORED_SPLITS = ("val", "valid", "validation", "test")
+SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif"}
+SUFFIXES |= {".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".jp2", ".tga"}
+# Pillow cannot decode these. They count as examples all the same, so that they get named.
+SUFFIXES |= {".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".arw", ".dcm", ".svg"}
 
 
-def find_split(root: Path, names: Sequence[str]) -> Path | None:
-    folders = {each.name.lower(): each for each in root.iterdir() if each.is_dir()}
-    return next((folders[name] for name in names if name in folders), None)
+@dataclass(frozen=True)
+class Encoded:
+    """An image file's bytes, from a table."""
+
+    name: str
+    content: bytes
 
 
-def read_folder(root: Path, name: str) -> Source:
-    loose = sorted(each for each in root.iterdir() if _is_image(each, root))
-    by_class = [
-        (file, folder.name)
-        for folder in sorted(root.iterdir())
-        if folder.is_dir()
-        for file in sorted(folder.rglob("*"))
-        if _is_image(file, root)
-    ]
-    if loose and by_class:
-        raise InputError(
-            f"{loose[0]} lies beside the class folders and so has no label; "
-            "move it into its class's folder, or away"
-        )
-    if by_class:
-        return Source(name, [file for file, _ in by_class], [label for _, label in by_class])
-    if not loose:
-        raise InputError(
-            f"{root} holds no images; put them in a folder per class, "
-            f"as {', '.join(sorted(SUFFIXES))} files"
-        )
-    return Source(name, loose, None)
+def decoded(item: Any) -> Any:
+    return read_image(item) if isinstance(item, Path | Encoded) else item
 
 
-def read_image(path: Path) -> Image.Image:
-    """The picture as a viewer shows it: upright, in RGB, with white behind what is transparent."""
+def read_image(file: Path | Encoded) -> Image.Image:
     try:
-        with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I;16"):
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return image.convert("RGB")
+        with Image.open(file if isinstance(file, Path) else io.BytesIO(file.content)) as opened:
+            return as_rgb(opened)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read the image {path} ({error}); replace or remove it") from error
+        unknown = isinstance(error, Image.UnidentifiedImageError)
+        cause = "not an image that Pillow reads" if unknown else getattr(error, "strerror", None)
+        name = file if isinstance(file, Path) else file.name
+        raise InputError(f"{name}: {cause or error}") from error
 
 
-def _is_image(path: Path, root: Path) -> bool:
-    hidden = any(part.startswith((".", "__MACOSX")) for part in path.relative_to(root).parts)
-    return path.suffix.lower() in SUFFIXES and not hidden and not path.is_dir()
+def as_rgb(image: Image.Image) -> Image.Image:
+    """Upright, in 8 bits, and with white behind what is transparent."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    elif image.mode == "F" and np.asarray(image).max() <= 1:
+        image = image.point(lambda level: level * 255)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")

@@ -2,43 +2,104 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+
+from timm.data import ImageNetInfo
 
 from photofinish.errors import InputError
 
 # As spreadsheets and NumPy write one, too: 1.0, 1,00 or 1.000e+00.
 WHOLE_NUMBER = r"(\d{1,9})([.,]0*)?([eE]\+?0+)?"
+SYNSET = r"n\d{8}"
+BINARY = (("false", "neg", "negative", "no"), ("true", "pos", "positive", "yes"))
+
+Classes = Sequence[Sequence[str]]
 
 
-def class_indices(labels: Sequence[str], classes: Sequence[Sequence[str]], where: str) -> list[int]:
-    """A label is one of a class's names, or its index; the order of folders means nothing."""
+def imagenet_classes() -> list[list[str]]:
+    """Each class by its synset id, its full description and each of its names."""
+    info = ImageNetInfo("imagenet-1k")
+    descriptions = zip(info.label_names(), info.label_descriptions(detailed=False), strict=True)
+    return [[synset, *names.split(", "), names] for synset, names in descriptions]
+
+
+def class_indices(
+    labels: Sequence[str],
+    classes: Classes,
+    where: str,
+    label_map: Mapping[str, str] | None = None,
+) -> list[int | None]:
+    """A label is one of a class's names, or its index; the order of folders means nothing.
+
+    A label that is mapped to nothing has no index.
+    """
     by_name = defaultdict(set)
     for index, names in enumerate(classes):
         for name in names:
             by_name[_plain(name)].add(index)
+    mapped = {_plain(label): meaning for label, meaning in (label_map or {}).items()}
 
-    def index_of(label: str) -> int:
-        found = by_name.get(_plain(label), set())
+    def index_of(label: str) -> int | None:
+        if not (meant := _plain(mapped.get(_plain(label), label))) and _plain(label) in mapped:
+            return None
+        found = by_name.get(meant, set())
         if len(found) == 1:
             return min(found)
-        if found:
-            raise InputError(
-                f"the label {label!r} in {where} names several classes, {sorted(found)}; "
-                "use the index of the one that you mean"
-            )
-        if (number := re.fullmatch(WHOLE_NUMBER, label.strip())) and (
-            int(number[1]) < len(classes)
-        ):
-            return int(number[1])
+        if not found and meant.isdecimal() and int(meant) < len(classes):
+            return int(meant)
         some = ", ".join(name for names in classes[:2] for name in names[:3])
+        fault = (
+            f"names several classes, {sorted(found)}" if found else "is not a class of the model"
+        )
+        shown = repr(label[:60]) + (f", mapped to {meant!r}," if meant != _plain(label) else "")
         raise InputError(
-            f"the label {label!r} in {where} is not a class of the model; use its class names "
-            f"(such as {some}) or indices from 0 to {len(classes) - 1}"
+            f"the label {shown} in {where} {fault}; give its class as an index from 0 to "
+            f"{len(classes) - 1}{f' or a name (such as {some})' if some else ''} with "
+            f"--label-map '{label[:60]}=0', or leave its examples out with '{label[:60]}='"
         )
 
     indices = {label: index_of(label) for label in dict.fromkeys(labels)}
     return [indices[label] for label in labels]
 
 
+def infer_classes(
+    labels: Collection[str], count: int, label_map: Mapping[str, str]
+) -> tuple[Classes, str | None]:
+    """Names for a model's `count` unnamed classes, and the assumption behind them, if any."""
+    mapped = {_plain(label) for label in label_map}
+    spellings = sorted({label for label in labels if _plain(label) not in mapped})
+    names = sorted({_plain(label) for label in spellings})
+    if count == 1000 and not all(name.isdecimal() for name in names):
+        known = {_plain(name) for each in imagenet_classes() for name in each}
+        if known.issuperset(names):
+            return imagenet_classes(), "ImageNet's, by their names"
+    if label_map or all(name.isdecimal() for name in names):
+        words = {label: to for label, to in label_map.items() if not _plain(label).isdecimal()}
+        given = {_plain(meaning): [label] for label, meaning in words.items()}
+        return [given.get(str(index), []) for index in range(count)], None
+    for pair in zip(*BINARY, strict=True):
+        if count == 2 and set(pair).issuperset(names):
+            return [[name] for name in pair], f"in the order {pair[0]}, {pair[1]}"
+    # Where capitals would sort otherwise, there is no telling which order training used.
+    one_order = len(spellings) > len(names) or [_plain(each) for each in spellings] == names
+    if len(names) == count and one_order:
+        first = {_plain(label): label for label in reversed(spellings)}
+        order = ", ".join(first[name] for name in names[:4]) + ", …" * (count > 4)
+        return [[first[name]] for name in names], f"in alphabetical order ({order})"
+    return [[]] * count, None
+
+
+def class_names(classes: Classes) -> list[str]:
+    """One name for each class, for people to read."""
+    readable = ([name for name in names if not re.fullmatch(SYNSET, name)] for names in classes)
+    return [names[0] if names else str(index) for index, names in enumerate(readable)]
+
+
+def is_binary(labels: Collection[str]) -> bool:
+    return len({_plain(label) for label in labels}) == 2
+
+
 def _plain(name: str) -> str:
+    if number := re.fullmatch(WHOLE_NUMBER, name.strip()):
+        return str(int(number[1]))
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", name.strip().casefold())

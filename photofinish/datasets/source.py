@@ -1,13 +1,55 @@
-"""What every reader gives."""
+"""What every reader gives, and sequences that leave their items on disk."""
 
-from dataclasses import dataclass
+import array
+import pickle
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
 class Source:
-    """Texts or image files as they were found, with their labels as they were written."""
+    """Examples as they were found, with their labels as they were written.
+
+    `unreadable` names each one that is left out, with the cause.
+    """
 
     name: str
-    items: list[str] | list[Path]
+    items: Sequence[Any]
     labels: list[str] | None
+    unreadable: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Lazy(Sequence[Any]):
+    """Each item is made from its key when it is asked for."""
+
+    make: Callable[[Any], Any]
+    keys: Sequence[Any]
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self.keys[index]
+        return Lazy(self.make, found) if isinstance(index, slice) else self.make(found)
+
+
+def spool(items: Iterable[Any], folder: Path) -> Lazy:
+    """Writes the items into a new file in `folder`, one at a time."""
+    offsets = array.array("q")
+    with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+        for item in items:
+            offsets.append(file.tell())
+            pickle.dump(item, file)
+    path = Path(file.name)
+
+    def read(offset: int) -> Any:
+        with path.open("rb") as spooled:
+            spooled.seek(offset)
+            return pickle.load(spooled)
+
+    return Lazy(read, offsets)

@@ -1,8 +1,9 @@
 """Preprocessed examples on disk, read a batch at a time so that no worker holds the dataset."""
 
 import hashlib
+import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,21 +11,30 @@ from typing import Any
 import numpy as np
 
 from photofinish.cache import digest
-from photofinish.datasets.images import read_image
-from photofinish.errors import InputError
+from photofinish.datasets.images import decoded
+from photofinish.errors import InputError, one_line
 from photofinish.interfaces import Inputs
 
-CHUNK = 32
+CHUNK = 16
 
 
 @dataclass(frozen=True)
 class Store:
-    """`fields` gives each named input's dtype and its shape for one example."""
+    """`fields` gives each named input's dtype and its shape for one example.
+
+    `unreadable` gives the cause for each item, by its position, that is left out.
+    """
 
     folder: Path
     fields: dict[str, tuple[str, tuple[int, ...]]]
     count: int
     digest: str
+    unreadable: dict[int, str]
+
+    @property
+    def example_bytes(self) -> int:
+        fields = self.fields.values()
+        return sum(np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in fields)
 
     def read(self, start: int, size: int) -> dict[str, np.ndarray]:
         """A batch that runs past the last example goes on with the first."""
@@ -45,7 +55,7 @@ class Store:
 
 def write_store(
     folder: Path,
-    items: Sequence[Any],
+    items: Iterable[Any],
     preprocess: Callable[[Sequence[Any]], Inputs],
     exclude: Collection[str] = (),
 ) -> tuple[Store, list[str]]:
@@ -53,10 +63,10 @@ def write_store(
     folder.mkdir()
     fields: dict[str, tuple[str, tuple[int, ...]]] = {}
     hashes = []
-    for start in range(0, len(items), CHUNK):
-        chunk = items[start : start + CHUNK]
-        inputs = preprocess([read_image(i) if isinstance(i, Path) else i for i in chunk])
-        arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
+    unreadable: dict[int, str] = {}
+    left = readable(items, unreadable)
+    while chunk := list(itertools.islice(left, CHUNK)):
+        arrays = preprocessed(chunk, preprocess)
         found = {name: (str(array.dtype), array.shape[1:]) for name, array in arrays.items()}
         fields = fields or found
         if found != fields or any(len(array) != len(chunk) for array in arrays.values()):
@@ -71,4 +81,25 @@ def write_store(
                 for index, part in enumerate(parts):
                     with (folder / f"{index}.bin").open("ab") as file:
                         file.write(part)
-    return Store(folder, fields, len(hashes), digest(hashes)), hashes
+    return Store(folder, fields, len(hashes), digest(hashes), unreadable), hashes
+
+
+def readable(items: Iterable[Any], faults: dict[int, str]) -> Iterator[Any]:
+    """The items, with image files decoded. Those that cannot be are entered in `faults`."""
+    for position, item in enumerate(items):
+        try:
+            yield decoded(item)
+        except InputError as error:
+            faults[position] = str(error)
+
+
+def preprocessed(
+    items: Sequence[Any], preprocess: Callable[[Sequence[Any]], Inputs]
+) -> dict[str, np.ndarray]:
+    try:
+        return {name: np.asarray(each) for name, each in preprocess(items).items()}
+    except Exception as error:
+        raise InputError(
+            f"the model's preprocess failed ({one_line(error)}); it must turn a list of items "
+            "into a dictionary of tensors, and --verbose shows where it failed"
+        ) from error

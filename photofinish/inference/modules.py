@@ -15,6 +15,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from photofinish.cache import digest_files
+from photofinish.inference.opaque import OnnxFile
 from photofinish.interfaces import Inputs
 
 
@@ -78,6 +79,8 @@ def replace_conv1d(module: nn.Module) -> None:
 
 
 def weights_hash(module: nn.Module) -> str:
+    if isinstance(module, OnnxFile):
+        return module.digest
     hasher = hashlib.sha256()
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         hasher.update(f"{name}{tensor.dtype}{tensor.shape}".encode())

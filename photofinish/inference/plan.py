@@ -1,12 +1,12 @@
 """From a prepared model to its jobs."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from photofinish.cache import digest
 from photofinish.errors import InputError
 from photofinish.inference.quality import judge
-from photofinish.inference.request import BASELINE, Cell, Entrant, Prepared, Request
+from photofinish.inference.request import BATCH_SIZES, Cell, Entrant, Prepared, Request
 from photofinish.measure.jobs import Job
 from photofinish.processes.worker import Call
 from photofinish.result_file import MACHINE_ID
@@ -15,7 +15,21 @@ from photofinish.results import Row
 SCENARIO = "inference"
 
 
-def plan(prepared: Prepared, request: Request, threads: int) -> list[Job]:
+def asked_sizes(prepared: Prepared, request: Request) -> dict[str, list[int]]:
+    """By device. A model that takes only one size is always measured at that."""
+    asked = request.batch_sizes if isinstance(request.batch_sizes, tuple) else ()
+    fixed = prepared.fixed_batch_size
+    sizes = sorted({*asked, fixed} if fixed else set(asked or BATCH_SIZES))
+    return {entrant.device: sizes for entrant in prepared.entrants}
+
+
+def plan(
+    prepared: Prepared,
+    request: Request,
+    threads: int,
+    sizes: Mapping[str, Sequence[int]],
+    request_id: str | None = None,
+) -> list[Job]:
     """Device by device and from the smallest batch up, each baseline before its variants.
 
     A pruned row follows its unpruned twin, and the baseline is never pruned.
@@ -25,9 +39,12 @@ def plan(prepared: Prepared, request: Request, threads: int) -> list[Job]:
     def job(model: Prepared, entrant: Entrant, batch_size: int) -> Job:
         place = (SCENARIO, prepared.name, entrant.device, batch_size)
         params = settings | model.params
+        reason = entrant.unavailable
+        if prepared.fixed_batch_size not in (None, batch_size):
+            reason = f"the model takes batches of {prepared.fixed_batch_size} only"
         row = Row(
             id=digest(place, entrant.variant, params),
-            baseline_id=digest(place, BASELINE, settings | prepared.params),
+            baseline_id=digest(place, prepared.baseline, settings | prepared.params),
             machine=MACHINE_ID,
             params=params,
             scenario=SCENARIO,
@@ -35,8 +52,9 @@ def plan(prepared: Prepared, request: Request, threads: int) -> list[Job]:
             backend=entrant.variant,
             device=entrant.device,
             batch_size=batch_size,
-            status="unavailable" if entrant.unavailable else "ok",
-            reason=entrant.unavailable,
+            status="unavailable" if reason else "ok",
+            reason=reason,
+            request=request_id,
         )
         cell = Cell(
             prepared=model,
@@ -46,38 +64,48 @@ def plan(prepared: Prepared, request: Request, threads: int) -> list[Job]:
             threads=threads,
             include_transfers=request.include_transfers,
         )
-        # PyTorch's default lets a GPU baseline's convolutions use TF32.
-        tf32 = entrant.precision == "fp32" and entrant.device != "cpu"
-        arithmetic = "tf32" if tf32 else entrant.precision
         return Job(
             row=row,
-            checked_against=None if model is prepared else digest(place, BASELINE, params),
+            checked_against=None if model is prepared else digest(place, prepared.baseline, params),
             threads=threads,
             build=Call("photofinish.inference.workload:build", (cell,)),
             workload=Call("photofinish.inference.workload:open_workload", (cell,)),
             judge=functools.partial(
-                judge, scored=prepared.scored, labels=prepared.labels, arithmetic=arithmetic
+                judge,
+                scored=prepared.scored,
+                labels=prepared.labels,
+                arithmetic=arithmetic(entrant.precision, entrant.device),
+                classifies=prepared.classifies,
             ),
         )
 
     return [
         job(model, entrant, batch_size)
-        for device in dict.fromkeys(entrant.device for entrant in prepared.entrants)
-        for batch_size in sorted(set(request.batch_sizes))
+        for device, batch_sizes in sizes.items()
+        for batch_size in batch_sizes
         for entrant in prepared.entrants
         if entrant.device == device
         for model in filter(None, (prepared, prepared.pruned))
     ]
 
 
+def arithmetic(precision: str, device: str) -> str:
+    """PyTorch's default lets a GPU baseline's convolutions use TF32."""
+    return "tf32" if precision == "fp32" and device != "cpu" else precision
+
+
+def differences(planned: Row, row: Row) -> list[str]:
+    keys = [key for key in row.params | planned.params if key != "pruning"]
+    return [key for key in keys if row.params.get(key) != planned.params.get(key)]
+
+
 def refuse_mixing(planned: Row, earlier: Iterable[Row]) -> None:
     """Rows of one model in one file must come from the same weights, data and settings."""
     for row in earlier:
-        if (row.scenario, row.model) == (planned.scenario, planned.model):
-            keys = [key for key in row.params | planned.params if key != "pruning"]
-            if changed := [key for key in keys if row.params.get(key) != planned.params.get(key)]:
-                raise InputError(
-                    f"the file's rows for {row.model} differ from this run's in "
-                    f"{', '.join(changed)}; repeat the first run's options, or leave out --resume "
-                    "and write to another file"
-                )
+        same_model = (row.scenario, row.model) == (planned.scenario, planned.model)
+        if same_model and (changed := differences(planned, row)):
+            raise InputError(
+                f"the file's rows for {row.model} differ from this run's in "
+                f"{', '.join(changed)}; repeat the first run's options, or leave out --resume "
+                "and write to another file"
+            )

@@ -1,6 +1,8 @@
 """Work done once, in a worker: check the request, build each model and preprocess its data."""
 
 import dataclasses
+import itertools
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -9,64 +11,76 @@ from pathlib import Path
 import cloudpickle
 import torch
 
-from photofinish import cache, catalog, registry
+from photofinish import cache, registry
 from photofinish.datasets import samples
-from photofinish.datasets.store import write_store
-from photofinish.errors import InputError, one_line
-from photofinish.inference import modules
-from photofinish.inference.examples import choose, locate
+from photofinish.datasets.preprocessing import Images
+from photofinish.datasets.store import Store, write_store
+from photofinish.errors import InputError
+from photofinish.inference import modules, sources
+from photofinish.inference.building import build_model
+from photofinish.inference.entrants import baseline_of, entrants_for
+from photofinish.inference.examples import Chosen, choose
+from photofinish.inference.opaque import OnnxFile
+from photofinish.inference.packing import keep_preprocessing
 from photofinish.inference.pruning import prune
-from photofinish.inference.request import BASELINE, Entrant, Prepared, Request
+from photofinish.inference.request import Prepared, Request
 from photofinish.inference.workload import read_batch
-from photofinish.interfaces import CALIBRATION_METHODS, Model, ModelRequest
+from photofinish.interfaces import CALIBRATION_METHODS, Model
 from photofinish.machine import describe, missing_device
 from photofinish.results import Machine
 
-NORM_CALIBRATION_EXAMPLES = 16
+MOST_NAMED = 100
+NO_CALIBRATION = "no example can be spared to calibrate on; give more, or --calibration-data"
 
 
 def check(request: Request) -> tuple[list[str], list[str], Machine]:
     """Refuses unknown names before anything is measured; gives the models, devices and machine."""
-    names = [registry.find_model(name)[0] for name in request.models]
+    os.chdir(request.folder or ".")
+    names = [name if request.live else registry.find_model(name)[0] for name in request.models]
     registry.select_variants(request.backends or ())
     for data in filter(None, (request.data, request.calibration_data)):
-        locate(data)
+        sources.check_exists(data)
     devices = list(dict.fromkeys(_resolve(device) for device in request.devices))
     gpu = next((device for device in devices if device != "cpu"), None)
     return list(dict.fromkeys(names)), devices, describe(gpu)
 
 
 def prepare(
-    name: str, request: Request, devices: Sequence[str], machine: Machine, folder: Path
+    name: str,
+    request: Request,
+    devices: Sequence[str],
+    machine: Machine,
+    folder: Path,
+    for_export: bool,
 ) -> Prepared:
+    os.chdir(request.folder or ".")
     torch.set_num_threads(machine.cores or 1)
     imported_before = set(sys.modules)
-    model = build_model(name, request)
+    model, source = build_model(name, request)
     code = modules.code_hash(model.module, set(sys.modules) - imported_before)
-    entrants = _entrants(model, request.backends, devices)
+    entrants = entrants_for(model, request.backends, devices)
     calibrate = any(each.calibrated and not each.unavailable for each in entrants)
-    chosen = choose(model, request, calibrate)
+    chosen = choose(model, request, calibrate, folder, source)
+    model = chosen.model
 
-    items = [*chosen.scored.items, *samples.probes(model.task)]
-    inputs, hashes = write_store(folder / "inputs", items, model.preprocess)
-    scored = len(chosen.scored.items)
-    labels = None if chosen.scored.labels is None else [int(each) for each in chosen.scored.labels]
-    calibration = None
-    if chosen.calibration:
-        calibration, _ = write_store(
-            folder / "calibration", chosen.calibration.items, model.preprocess, set(hashes)
-        )
-        if not calibration.count:
-            raise InputError(
-                f"every calibration example ({chosen.calibration.name}) is also scored; "
-                "give --calibration-data other examples"
-            )
-
+    inputs, scored, labels, calibration = _stores(chosen, request, folder)
+    if calibration is None:
+        entrants = [
+            dataclasses.replace(each, unavailable=each.unavailable or NO_CALIBRATION)
+            if each.calibrated
+            else each
+            for each in entrants
+        ]
+    if for_export:
+        keep_preprocessing(model, chosen.scored.items, folder)
     module_file = folder / "module.pt"
     flat = modules.Flat(model.module, list(inputs.fields)).eval()
     torch.save(flat, module_file, pickle_module=cloudpickle)
     # The pickle holds what neither weights nor files show, such as a layer's settings.
     code = cache.digest(code, cache.digest_files([module_file]))
+    unreadable = [*chosen.unreadable, *inputs.unreadable.values()]
+    unreadable += calibration.unreadable.values() if calibration else ()
+    unreadable = [each.replace(f"{Path.cwd()}{os.sep}", "") for each in unreadable]
     params: dict[str, object] = {
         "weights": modules.weights_hash(model.module),
         "code": code,
@@ -77,91 +91,97 @@ def prepare(
         "labelled": labels is not None,
         "dataset": chosen.scored.name,
         "input_shapes": {name: list(shape) for name, (_, shape) in inputs.fields.items()},
-        "calibration": chosen.calibration and chosen.calibration.name,
+        "calibration": chosen.calibration.name if calibration and chosen.calibration else None,
     }
-    if calibration and request.calibration_methods != CALIBRATION_METHODS:
-        params["calibration_methods"] = list(request.calibration_methods)
+    restricted = calibration and request.calibration_methods != CALIBRATION_METHODS
+    assumed = isinstance(model.preprocess, Images) and model.classifies is None
+    remarks = {
+        "calibration_methods": restricted and list(request.calibration_methods),
+        "baseline": _about_baseline(model),
+        "outputs": request.outputs,
+        "preprocessing": assumed and str(model.preprocess),
+        "classes": chosen.assumed,
+        "unreadable": unreadable and {"count": len(unreadable), "named": unreadable[:MOST_NAMED]},
+    }
+    params |= {key: value for key, value in remarks.items() if value}
+    notes = [*chosen.notes, *(f"Left out {each}" for each in unreadable)]
+    notes += [f"{len(unreadable)} example(s) cannot be read."] * bool(unreadable)
+    notes += [f"Images get: {model.preprocess}; see --mean, --std and --crop-share."] * assumed
     hardware = dataclasses.replace(machine, cores=None)
     prepared = Prepared(
         name=name,
         module_file=module_file,
         import_path=sys.path,
-        artifact_key=cache.digest(code, inputs.fields, vars(hardware)),
+        artifact_key=cache.digest(code, inputs.fields, vars(hardware), model.batch_size),
+        baseline=baseline_of(model),
+        fixed_batch_size=model.batch_size,
         inputs=inputs,
         scored=scored,
         labels=labels,
+        classifies=model.classifies,
         calibration=calibration,
         calibration_methods=request.calibration_methods,
         entrants=entrants,
         params=params,
-        notes=chosen.notes,
+        notes=notes,
     )
-    if request.prune is None:
-        return prepared
-    example = read_batch(inputs, 0, 1)
-    facts = prune(flat, example, request.prune, request.prune_method == "structured")
-    torch.save(flat, pruned_file := folder / "pruned.pt", pickle_module=cloudpickle)
+    return prepared if request.prune is None else _with_pruned(prepared, flat, request)
+
+
+def _stores(
+    chosen: Chosen, request: Request, folder: Path
+) -> tuple[Store, int, list[int] | None, Store | None]:
+    """The inputs, how many of them are scored, their labels, and the calibration examples."""
+    model, examples = chosen.model, chosen.scored
+    items = itertools.chain(examples.items, samples.probes(model.task))
+    inputs, hashes = write_store(folder / "inputs", items, model.preprocess)
+    if not (scored := len(examples.items) - len(inputs.unreadable)):
+        raise sources.nothing_readable(examples.name, inputs.unreadable.get(0, "there is none"))
+    labels = None
+    if examples.labels is not None:
+        labels = [int(each) for i, each in enumerate(examples.labels) if i not in inputs.unreadable]
+    if chosen.calibration is None:
+        return inputs, scored, labels, None
+    calibration, _ = write_store(
+        folder / "calibration", chosen.calibration.items, model.preprocess, set(hashes)
+    )
+    if not calibration.count and request.calibration_data:
+        raise InputError(
+            f"every calibration example ({chosen.calibration.name}) is also scored or unreadable; "
+            "give --calibration-data other examples"
+        )
+    return inputs, scored, labels, calibration if calibration.count else None
+
+
+def _with_pruned(prepared: Prepared, flat: modules.Flat, request: Request) -> Prepared:
+    share = request.prune or 0
+    example = read_batch(prepared.inputs, 0, prepared.fixed_batch_size or 1)
+    facts = prune(flat, example, share, request.prune_method == "structured")
+    file = prepared.module_file.with_name("pruned.pt")
+    torch.save(flat, file, pickle_module=cloudpickle)
     pruned = dataclasses.replace(
         prepared,
-        module_file=pruned_file,
-        artifact_key=cache.digest(prepared.artifact_key, cache.digest_files([pruned_file])),
-        params=params | {"pruning": f"{request.prune * 100:g}% {request.prune_method}"},
+        module_file=file,
+        artifact_key=cache.digest(prepared.artifact_key, cache.digest_files([file])),
+        params=prepared.params | {"pruning": f"{share * 100:g}% {request.prune_method}"},
         facts=facts,
     )
     return dataclasses.replace(prepared, pruned=pruned)
 
 
-def build_model(name: str, request: Request) -> Model:
-    torch.manual_seed(0)
-    asked = ModelRequest(
-        name=name, random_weights=request.random_weights, input_shape=request.input_shape
-    )
-    try:
-        model = registry.find_model(name)[1].build(asked)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"cannot build {name} ({one_line(error)}); --verbose shows where it failed"
-        ) from error
-    model.module.eval().requires_grad_(False).to("cpu", torch.float32)
-    if model.random_weights:
-        examples = model.calibration or samples.examples(model.task, NORM_CALIBRATION_EXAMPLES, 2)
-        modules.calibrate_batch_norm(model.module, model.preprocess(examples.items))
-    return model
+def _about_baseline(model: Model) -> str | None:
+    """Said wherever the baseline is not a Python module."""
+    kinds = {
+        OnnxFile: "the file's own graph in ONNX Runtime",
+        torch.jit.ScriptModule: "the TorchScript as it was given",
+        torch.fx.GraphModule: "the exported graph, run operator by operator",
+    }
+    held = (model.module, *model.module.children())
+    found = (text for kind, text in kinds.items() if any(isinstance(e, kind) for e in held))
+    return next((f"{baseline_of(model)}, {text}" for text in found), None)
 
 
 def _resolve(device: str) -> str:
     if device == "auto":
         return "cpu" if missing_device("cuda") else "cuda"
     return re.sub(":0+$", "", device)
-
-
-def _entrants(
-    model: Model, patterns: Sequence[str] | None, devices: Sequence[str]
-) -> list[Entrant]:
-    """A variant that was asked for gets a row even where it fits none of the devices."""
-    known = registry.variants()
-    asked = registry.select_variants([BASELINE, *(patterns or ["all"])])
-    asked.sort(key=lambda name: known[name][0] is not known[BASELINE][0])
-    kinds = {catalog.device_type(device) for device in devices}
-    entrants = []
-    for device in devices:
-        kind = catalog.device_type(device)
-        for name in asked:
-            _, variant = known[name]
-            if patterns:
-                wanted = kind in variant.devices or not kinds & set(variant.devices)
-            else:
-                suits = variant.suits is None or variant.suits(model.module)
-                wanted = kind in variant.default_on and suits
-            if wanted:
-                entrant = Entrant(
-                    variant=name,
-                    precision=variant.precision,
-                    device=device,
-                    calibrated=bool(variant.calibrates and variant.calibrates(model.module)),
-                    unavailable=catalog.why_unavailable(name, device),
-                )
-                entrants.append(entrant)
-    return entrants

@@ -1,13 +1,14 @@
-"""Whether a row's outputs are right, and what they score."""
+"""Whether a row's outputs are right, and what they score. Outputs are read a part at a time."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 from scipy import stats
 from sklearn.metrics import accuracy_score, f1_score
 
-from photofinish.measure.clock import Outputs
+from photofinish.measure.outputs import Output
 from photofinish.measure.stats import CONFIDENCE, digits
 from photofinish.results import Interval, Quality
 
@@ -16,27 +17,35 @@ ERROR_LIMITS = {"fp32": 0.001, "tf32": 0.05, "fp16": 0.05, "bf16": 0.25, "int8":
 # A fault in a few examples hides in the whole, so none may be this many times past the limit.
 WORST_EXAMPLE_FACTOR = 10
 RESAMPLES = 1000
+VALUES_AT_ONCE = 2**20
 
 
 def judge(
-    outputs: Outputs,
-    reference: Outputs,
-    expected: Outputs,
+    outputs: Sequence[Output],
+    reference: Sequence[Output],
+    expected: Sequence[Output],
     *,
     scored: int,
     labels: Sequence[int] | None,
     arithmetic: str,
+    classifies: bool | None = True,
 ) -> tuple[Quality, str | None]:
     """The first `scored` examples give the quality, against `reference`; all are checked."""
-    shapes, right = ([each.shape[1:] for each in side] for side in (outputs, expected))
+    shapes, right = ([each.shape for each in side] for side in (outputs, expected))
     if not outputs:
         return Quality(examples=scored), "it returns no tensor"
     if shapes != right:
         return Quality(examples=scored), f"outputs have shapes {shapes}, not {right}"
-    quality = _quality(outputs[0][:scored], reference[0][:scored], labels)
-    broken = np.any([~np.isfinite(_rows(each)).all(axis=1) for each in outputs], axis=0)
-    if broken.any():
-        return quality, f"non-finite outputs for {broken.sum()} of {len(broken)} checked examples"
+    quality = Quality(examples=scored)
+    if classifies is not False:
+        quality = _by_classes(outputs[0], reference[0], scored, labels)
+    broken = max(sum(int((~np.isfinite(p)).any(1).sum()) for p in _parts(each)) for each in outputs)
+    if broken:
+        return quality, f"non-finite outputs for {broken} of {len(outputs[0])} checked examples"
+    # Unless the model is known to classify, only labels that it gets right show that it does.
+    if quality.agreement is None or (classifies is None and not quality.beats_chance):
+        least = min(cosine(*pair) for pair in zip(outputs, reference, strict=True))
+        quality = replace(quality, cosine=digits(least, 6))
     overall, worst = _largest_errors(outputs, expected)
     from_baseline = overall if expected is reference else _largest_errors(outputs, reference)[0]
     limit = ERROR_LIMITS[arithmetic]
@@ -50,28 +59,46 @@ def judge(
     return replace(quality, output_error=digits(from_baseline, 3)), fault
 
 
-def _largest_errors(outputs: Outputs, others: Outputs) -> np.ndarray:
+def _largest_errors(outputs: Sequence[Output], others: Sequence[Output]) -> np.ndarray:
     return np.max([output_error(*pair) for pair in zip(outputs, others, strict=True)], axis=0)
 
 
-def output_error(output: np.ndarray, reference: np.ndarray) -> tuple[float, float]:
+def output_error(output: Output, reference: Output) -> tuple[float, float]:
     """The error over all examples and of the worst, against how much the reference varies.
 
     Against the reference's size, a constant would pass wherever outputs share a large offset.
     """
-    ours, theirs = _rows(output).astype(np.float64), _rows(reference).astype(np.float64)
-    size = np.sqrt(np.square(theirs).sum(axis=1).mean())
-    spread = np.sqrt(theirs.var(axis=0).sum())
-    scale = spread if spread > 1e-5 * size else size or 1.0
-    errors = np.linalg.norm(ours - theirs, axis=1) / scale
+    mean = sum(part.sum(axis=0) for part in _parts(reference)) / len(reference)
+    variance, distances = 0.0, []
+    for ours, theirs in zip(_parts(output), _parts(reference), strict=True):
+        variance += np.square(theirs - mean).sum() / len(reference)
+        distances.append(np.linalg.norm(ours - theirs, axis=1))
+    spread, size = np.sqrt([variance, variance + np.square(mean).sum()])
+    errors = np.concatenate(distances) / (spread if spread > 1e-5 * size else size or 1.0)
     return float(np.sqrt(np.square(errors).mean())), float(errors.max())
 
 
-def _quality(scores: np.ndarray, reference: np.ndarray, labels: Sequence[int] | None) -> Quality:
-    if scores.ndim != 2 or scores.shape[1] < 2:
-        return Quality(examples=len(scores))
-    ours, theirs = _predictions(scores), _predictions(reference)
-    quality = Quality(examples=len(scores), agreement=float(np.mean(ours == theirs)))
+def cosine(output: Output, reference: Output) -> float:
+    """The mean over examples. Where each is one number, all together make one vector."""
+    pairs = zip(_parts(output), _parts(reference), strict=True)
+    sums = np.hstack([[(a * b).sum(1), (a * a).sum(1), (b * b).sum(1)] for a, b in pairs])
+    product, ours, theirs = sums.sum(1, keepdims=True) if _width(output) == 1 else sums
+    both_zero = (ours == theirs).astype(float)
+    lengths = np.sqrt(ours * theirs)
+    return float(np.divide(product, lengths, out=both_zero, where=lengths > 0).mean())
+
+
+def _by_classes(
+    scores: Output, reference: Output, scored: int, labels: Sequence[int] | None
+) -> Quality:
+    width = _width(scores)
+    binary = width == 1 and labels is not None and max(labels) <= 1
+    if len(scores.shape) > 2 or not (width > 1 or binary):
+        return Quality(examples=scored)
+    # One score is a probability if the baseline's all could be, and otherwise a logit.
+    probability = binary and all(((p >= 0) & (p <= 1)).all() for p in _parts(reference))
+    ours, theirs = (_predictions(each, 0.5 * probability)[:scored] for each in (scores, reference))
+    quality = Quality(examples=scored, agreement=float(np.mean(ours == theirs)))
     if labels is None:
         return quality
     f1, baseline_f1 = (
@@ -79,14 +106,30 @@ def _quality(scores: np.ndarray, reference: np.ndarray, labels: Sequence[int] | 
         for each in (ours, theirs)
     )
     low, high = _f1_change_bounds(np.asarray(labels), ours, theirs)
-    change = Interval(value=float(f1 - baseline_f1), low=digits(low), high=digits(high))
-    accuracy = float(accuracy_score(labels, ours))
-    return replace(quality, accuracy=accuracy, f1=float(f1), f1_change=change)
+    hits, chance = int(np.sum(theirs == labels)), _chance(np.asarray(labels), theirs)
+    return replace(
+        quality,
+        accuracy=float(accuracy_score(labels, ours)),
+        f1=float(f1),
+        f1_change=Interval(value=float(f1 - baseline_f1), low=digits(low), high=digits(high)),
+        beats_chance=bool(hits == scored or stats.binom.sf(hits - 1, scored, chance) < 0.01),
+    )
 
 
-def _predictions(scores: np.ndarray) -> np.ndarray:
+def _chance(labels: np.ndarray, predictions: np.ndarray) -> float:
+    """The accuracy of the same predictions in any order."""
+    classes = max(labels.max(), predictions.max()) + 1
+    true, predicted = (np.bincount(each, minlength=classes) for each in (labels, predictions))
+    return float(true @ predicted) / len(labels) ** 2
+
+
+def _predictions(scores: Output, threshold: float) -> np.ndarray:
     """The best class; where scores are not finite, one that does not exist."""
-    return np.where(np.isfinite(scores).all(axis=1), scores.argmax(axis=1), scores.shape[1])
+    found = []
+    for part in _parts(scores):
+        best = part.argmax(axis=1) if part.shape[1] > 1 else part[:, 0] > threshold
+        found.append(np.where(np.isfinite(part).all(axis=1), best, part.shape[1] + 1))
+    return np.concatenate(found)
 
 
 def _f1_change_bounds(
@@ -101,7 +144,7 @@ def _f1_change_bounds(
         paired=True,
         vectorized=False,
         n_resamples=RESAMPLES,
-        batch=50,
+        batch=min(50, math.ceil(VALUES_AT_ONCE / len(labels))),
         confidence_level=CONFIDENCE,
         method="percentile",
         rng=np.random.default_rng(0),
@@ -119,5 +162,13 @@ def macro_f1(labels: np.ndarray, predictions: np.ndarray) -> float:
     return float(np.mean(2 * hits[present] / (true + predicted)[present]))
 
 
-def _rows(array: np.ndarray) -> np.ndarray:
-    return array.reshape(len(array), -1)
+def _width(output: Output) -> int:
+    return math.prod(output.shape[1:])
+
+
+def _parts(output: Output) -> Iterator[np.ndarray]:
+    """A few examples at a time, each as one row."""
+    step = math.ceil(VALUES_AT_ONCE / max(_width(output), 1))
+    for start in range(0, len(output), step):
+        part = output[start : start + step]
+        yield part.reshape(len(part), _width(output)).astype(np.float64)

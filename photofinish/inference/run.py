@@ -1,13 +1,16 @@
 """A run of the inference scenario, model by model."""
 
 import contextlib
+import dataclasses
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from photofinish import cache
 from photofinish.errors import InputError, RowFailure
-from photofinish.inference.plan import plan, refuse_mixing
-from photofinish.inference.request import Request
+from photofinish.inference.plan import asked_sizes, plan, refuse_mixing
+from photofinish.inference.request import Prepared, Request
+from photofinish.inference.search import searched_sizes
 from photofinish.measure.heats import Effort, measure
 from photofinish.measure.jobs import Job
 from photofinish.processes.worker import Call, ForkServer
@@ -23,20 +26,26 @@ def run(request: Request, effort: Effort, server: ForkServer, file: ResultFile) 
     """
     names, devices, machine = check(request, server)
     file.set_machine(machine)
+    threads = request.threads or machine.cores or 1
+    request_id = _record(request, file)
     refused: list[InputError | RowFailure] = []
     for name in names:
         with cache.scratch() as folder, contextlib.closing(Progress()) as progress:
             progress.note(f"Preparing {name}")
             try:
-                jobs, notes = jobs_for(name, request, devices, machine, server, folder)
+                prepared = _prepare(name, request, devices, machine, server, folder)
             except (InputError, RowFailure) as error:
                 refused.append(error)
                 if len(names) > 1:
                     progress.note(f"Leaving out {name}: {error}")
                 continue
-            for note in notes:
+            for note in prepared.notes:
                 progress.note(note)
-            refuse_mixing(jobs[0].row, file.rows.values())
+            sizes = asked_sizes(prepared, request)
+            refuse_mixing(plan(prepared, request, threads, sizes)[0].row, file.rows.values())
+            if request.batch_sizes == "auto" and not prepared.fixed_batch_size:
+                sizes = searched_sizes(prepared, request, threads, server, file, effort, progress)
+            jobs = plan(prepared, request, threads, sizes, request_id)
             measure(jobs, server, file, effort, progress)
         yield name
     if refused:
@@ -54,9 +63,36 @@ def jobs_for(
     machine: Machine,
     server: ForkServer,
     folder: Path,
-) -> tuple[list[Job], list[str]]:
-    """The model's jobs, which need `folder` while they run, and notes for the user."""
-    call = Call("photofinish.inference.prepare:prepare", (name, request, devices, machine, folder))
+    for_export: bool = False,
+) -> list[Job]:
+    """The model's jobs, which need `folder` while they run."""
+    prepared = _prepare(name, request, devices, machine, server, folder, for_export)
+    threads = request.threads or machine.cores or 1
+    return plan(prepared, request, threads, asked_sizes(prepared, request))
+
+
+def _prepare(
+    name: str,
+    request: Request,
+    devices: Sequence[str],
+    machine: Machine,
+    server: ForkServer,
+    folder: Path,
+    for_export: bool = False,
+) -> Prepared:
+    arguments = (name, request, devices, machine, folder, for_export)
     # With its output shown and no time limit, since it may have to download.
-    prepared = server.call(call, quiet=False)
-    return plan(prepared, request, request.threads or machine.cores or 1), prepared.notes
+    return server.call(Call("photofinish.inference.prepare:prepare", arguments), quiet=False)
+
+
+def _record(request: Request, file: ResultFile) -> str:
+    """Keeps the options that were given, from which a row can be built again.
+
+    The folder is kept as seen from the result file, so that a project can move as a whole.
+    """
+    folder = os.path.relpath(Path(request.folder or ".").resolve(), file.path.parent)
+    usual = dataclasses.asdict(Request(models=()))
+    given = dataclasses.asdict(request) | {"folder": folder, "live": request.live and "yes"}
+    options = {key: value for key, value in given.items() if value != usual[key]}
+    file.requests[request_id := cache.digest(options)] = options
+    return request_id

@@ -14,7 +14,7 @@ import torch
 
 from photofinish import cache, registry
 from photofinish.datasets.store import Store
-from photofinish.inference.request import Cell, Prepared
+from photofinish.inference.request import ONNX_BASELINE, Cell, Prepared
 from photofinish.interfaces import Backend, Inputs, Target
 from photofinish.measure.clock import Outputs
 from photofinish.measure.jobs import Built
@@ -28,6 +28,8 @@ class Materials:
         self.calibration_methods = methods = prepared.calibration_methods
         store = prepared.calibration
         self.calibration_id = cache.digest(store.digest, methods) if store else None
+        self.onnx = prepared.baseline == ONNX_BASELINE
+        self.fixed_batch_size = prepared.fixed_batch_size
         self._prepared = prepared
         source = Path(inspect.getfile(backend.build))
         self._code = cache.digest_files(source.parent.glob("*.py"))
@@ -36,12 +38,13 @@ class Materials:
         return torch.load(self._prepared.module_file, weights_only=False)
 
     def batch(self, size: int) -> Inputs:
-        return read_batch(self._prepared.inputs, 0, size)
+        return read_batch(self._prepared.inputs, 0, self.fixed_batch_size or size)
 
     def calibration(self, batch_size: int) -> Iterator[Inputs]:
         if (store := self._prepared.calibration) is None:
             raise RuntimeError("only a variant that `calibrates` gets calibration examples")
-        return (read_batch(store, start, batch_size) for start in range(0, store.count, batch_size))
+        size = self.fixed_batch_size or batch_size
+        return (read_batch(store, start, size) for start in range(0, store.count, size))
 
     def cached(self, name: str, make: Callable[[Path], object], **key: object) -> Path:
         entry = cache.entry(name, (self._prepared.artifact_key, self._code, key), make)
@@ -51,7 +54,7 @@ class Materials:
 
 def build(cell: Cell) -> Built:
     torch.set_num_threads(cell.threads)
-    backend, target = _target(cell)
+    backend, target = target_of(cell)
     materials = Materials(cell.prepared, backend)
     with torch.no_grad():
         artifact = backend.build(materials, target)
@@ -71,7 +74,7 @@ def open_workload(cell: Cell, artifact: Path) -> Iterator["Inference"]:
 
 class Inference:
     def __init__(self, cell: Cell, artifact: Path) -> None:
-        backend, target = _target(cell)
+        backend, target = target_of(cell)
         loaded = backend.load(artifact, target)
         self.ran = {"precision": target.variant.precision, **cell.prepared.facts, **loaded.ran}
         self.scored_batches = math.ceil(cell.prepared.inputs.count / cell.batch_size)
@@ -105,10 +108,14 @@ class Inference:
     def outputs(self) -> Outputs:
         size = self._cell.batch_size
         real = self._cell.prepared.inputs.count - self._index * size
-        return [_on_host(each, size)[:real] for each in self._outputs]
+        if self._outputs and (shape := tuple(self._outputs[0].shape))[:1] != (size,):
+            raise ValueError(
+                f"the first output has shape {shape}; it must begin with the batch size"
+            )
+        return [on_host(each, size, real) for each in self._outputs]
 
 
-def _target(cell: Cell) -> tuple[Backend, Target]:
+def target_of(cell: Cell) -> tuple[Backend, Target]:
     sys.path[:] = cell.prepared.import_path
     backend, variant = registry.variants()[cell.variant]
     device = torch.device(cell.device)
@@ -133,10 +140,10 @@ def _moved(inputs: Inputs, device: torch.device) -> Inputs:
     return {name: tensor.to(device) for name, tensor in inputs.items()}
 
 
-def _on_host(output: torch.Tensor, batch_size: int) -> np.ndarray:
-    """A copy, since a backend may reuse its output's buffer."""
-    if output.shape[:1] != (batch_size,):
-        raise ValueError(
-            f"an output has shape {tuple(output.shape)}; each must begin with the batch size"
-        )
-    return output.cpu().to(torch.float32, copy=True).numpy()
+def on_host(output: torch.Tensor, batch_size: int, real: int) -> np.ndarray:
+    """A copy of the real examples' rows, since a backend may reuse its output's buffer.
+
+    An output of the batch as a whole, such as a loss or a recurrent state, makes one row.
+    """
+    array = output.cpu().to(torch.float32, copy=True).numpy()
+    return array[:real] if array.shape[:1] == (batch_size,) else array[None]

@@ -13,6 +13,7 @@ Outputs = list[np.ndarray]
 LONG_CALL_MS = 250.0
 # Runtimes plan their memory and optimize their graph during the first two calls.
 LEAST_WARM_CALLS = 2
+ROTATED_BATCHES = 4
 WINDOW_MS = 50.0
 WARM_UP_LIMIT_MS = 2000.0
 SETTLED = 0.97

@@ -4,12 +4,12 @@ import contextlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from photofinish import ranking
+from photofinish import cache, ranking
 from photofinish.errors import RowFailure
 from photofinish.measure import rounds, stats
-from photofinish.measure.clock import Outputs
-from photofinish.measure.jobs import Built, Job, Scored
+from photofinish.measure.jobs import Built, Job, Outputs, Scored
 from photofinish.processes.worker import ForkServer
 from photofinish.progress import Progress
 from photofinish.result_file import ResultFile
@@ -21,6 +21,9 @@ FINISHED = ("ok", "wrong")
 
 @dataclass(frozen=True, kw_only=True)
 class Effort:
+    """`conditions` adds the yardstick to a CPU's rows, and the energy to a GPU's."""
+
+    conditions: bool = True
     least_rounds: int = 5
     row_budget_ms: float = 3000.0
     final_pairs: int = 5
@@ -36,8 +39,11 @@ def measure(
     last_good: dict[str, Job] = {}
     for _, grouped in itertools.groupby(jobs, key=lambda job: job.row.baseline_id):
         baseline, *_ = members = list(grouped)
-        heat = Heat(members, last_good.get(baseline.row.device), server, file, effort)
-        with contextlib.closing(heat):
+        stand_in = last_good.get(baseline.row.device)
+        with (
+            cache.scratch() as folder,
+            contextlib.closing(Heat(members, stand_in, server, file, effort, folder)) as heat,
+        ):
             for job in (job for job in members if job.row.id in todo):
                 progress.start(job.row)
                 row = heat.row(job)
@@ -52,6 +58,7 @@ class Heat:
     """Keeps the baseline's worker, suspended, for one variant after another.
 
     `stand_in`, the baseline of a smaller batch, gives the reference where this one cannot run.
+    Outputs are kept in `folder`.
     """
 
     def __init__(
@@ -61,7 +68,9 @@ class Heat:
         server: ForkServer,
         file: ResultFile,
         effort: Effort,
+        folder: Path,
     ) -> None:
+        self._folder = folder
         self._baseline = jobs[0]
         self._jobs = {job.row.id: job for job in jobs}
         self._expected: dict[str, Outputs] = {}
@@ -71,6 +80,7 @@ class Heat:
         self._file = file
         self._effort = effort
         self._partner: rounds.Runner | None = None
+        self._yardstick: rounds.Runner | None = None
 
     def row(self, job: Job) -> Row:
         if job.row.status != "ok":
@@ -81,6 +91,11 @@ class Heat:
             return replace(job.row, status=failure.status, reason=failure.reason)
 
     def close(self) -> None:
+        self._release_partner()
+        if self._yardstick:
+            self._yardstick.worker.close()
+
+    def _release_partner(self) -> None:
         if self._partner:
             self._partner.worker.close()
         self._partner = None
@@ -88,13 +103,13 @@ class Heat:
     def _measure_baseline(self) -> Row:
         job = self._baseline
         self._partner, built, scored = self._enter(job)
-        (samples,) = self._take_turns([self._partner])
+        (samples,), planned = self._take_turns(job, [self._partner])
         verdict = job.judge(scored.outputs, scored.outputs, scored.outputs)
-        row = _row(job, built, scored, verdict, samples, Speedup(value=1, low=1, high=1))
+        row = _row(planned, built, scored, verdict, samples, Speedup(value=1, low=1, high=1))
         if row.status == "ok":
             self._reference = scored.outputs
         else:
-            self.close()
+            self._release_partner()
         return row
 
     def _measure_variant(self, job: Job) -> Row:
@@ -103,7 +118,7 @@ class Heat:
             self._enter_again(self._baseline)
         elif self._reference is None and self._stand_in:
             self._enter_again(self._stand_in)
-            self.close()
+            self._release_partner()
         if self._partner:
             try:
                 return self._race(job, baseline)
@@ -111,7 +126,7 @@ class Heat:
                 if failure.status != "oom" and self._partner.worker.alive:
                     raise
             # The two may not fit in memory together.
-            self.close()
+            self._release_partner()
         return self._race(job, baseline)
 
     def _enter_again(self, baseline: Job) -> None:
@@ -132,7 +147,7 @@ class Heat:
             self._expected[job.row.id] = scored.outputs
         with runner.worker:
             runners = [self._partner, runner] if self._partner else [runner]
-            *partner, samples = self._take_turns(runners)
+            (*partner, samples), planned = self._take_turns(job, runners)
         speedup = None
         if partner:
             speedup = stats.paired_speedup(partner[0], samples)
@@ -140,7 +155,7 @@ class Heat:
             speedup = stats.unpaired_speedup(baseline.latency_ms.rounds, samples)
         expected = self._expected[job.checked_against] if job.checked_against else self._reference
         verdict = job.judge(scored.outputs, self._reference, expected)
-        return _row(job, built, scored, verdict, samples, speedup)
+        return _row(planned, built, scored, verdict, samples, speedup)
 
     def _score_again(self, job: Job) -> None:
         """For the outputs of a row that an earlier run finished."""
@@ -151,19 +166,37 @@ class Heat:
         runner.worker.close()
         self._expected[job.row.id] = scored.outputs
 
-    def _take_turns(self, runners: Sequence[rounds.Runner]) -> list[list[list[float]]]:
-        return rounds.take_turns(runners, self._effort.least_rounds, self._effort.row_budget_ms)
+    def _take_turns(
+        self, job: Job, runners: Sequence[rounds.Runner]
+    ) -> tuple[list[list[list[float]]], Row]:
+        """The job's runner is last. Its row gets the CPU's speed meanwhile, or the GPU's energy."""
+        effort = self._effort.least_rounds, self._effort.row_budget_ms
+        if job.row.device != "cpu":
+            samples = rounds.take_turns(runners, *effort)
+            with runners[-1].worker.awake():
+                joules = runners[-1].worker.ask("energy") if self._effort.conditions else None
+            per_sample = joules and stats.digits(joules / job.row.batch_size, 3)
+            return samples, replace(job.row, energy_j=per_sample)
+        if not self._effort.conditions:
+            return rounds.take_turns(runners, *effort), job.row
+        if self._yardstick is None or not self._yardstick.worker.alive:
+            self._yardstick = rounds.start_yardstick(self._server, job.threads)
+        *samples, yardstick = rounds.take_turns(runners, *effort, self._yardstick)
+        medians = [stats.digits(each, 4) for each in stats.medians(yardstick)]
+        return samples, replace(job.row, yardstick_ms=medians)
 
     def _enter(self, job: Job) -> tuple[rounds.Runner, Built, Scored]:
         timeout_s = self._effort.timeout_s
         built = self._server.call(job.build, timeout_s)
         worker = rounds.load(self._server, job, built, timeout_s)
-        scored = worker.ask("score", timeout_s)
+        # Only outputs that others are held against outlast their row.
+        kept = job.row.is_baseline or job.checked_against == job.row.id
+        scored = worker.ask("score", timeout_s, self._folder / (job.row.id if kept else "latest"))
         return rounds.warm(worker), built, scored
 
 
 def _row(
-    job: Job,
+    planned: Row,
     built: Built,
     scored: Scored,
     verdict: tuple[Quality, str | None],
@@ -173,11 +206,11 @@ def _row(
     quality, fault = verdict
     latency = stats.latency(samples)
     return replace(
-        job.row,
+        planned,
         status="wrong" if fault else "ok",
         reason=fault,
         latency_ms=latency,
-        throughput=stats.digits(job.row.batch_size * 1e3 / latency.median),
+        throughput=stats.digits(planned.batch_size * 1e3 / latency.median),
         speedup=speedup,
         memory_mb=scored.memory,
         quality=quality,

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from photofinish.measure.clock import Outputs
+from photofinish.measure.outputs import OnDisk
 from photofinish.processes.worker import Call
 from photofinish.results import Memory, Quality, Row
+
+Outputs = list[OnDisk]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -43,7 +43,7 @@ class CudaMeter:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+        self._uuid = gpu_uuid(device)
         before = process_bytes(self._uuid)
         torch.cuda.set_device(device.index or 0)
         # The first kernel of any process, whatever it is, makes the context grow.
@@ -69,6 +69,10 @@ class CudaMeter:
 
 def start_meter(device: torch.device) -> CpuMeter | CudaMeter:
     return CudaMeter(device) if device.type == "cuda" else CpuMeter()
+
+
+def gpu_uuid(device: torch.device) -> str:
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
 
 
 def process_bytes(uuid: str) -> dict[int | None, int | None]:

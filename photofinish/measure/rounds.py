@@ -3,7 +3,8 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from photofinish.measure import stats
 from photofinish.measure.clock import LONG_CALL_MS
@@ -12,6 +13,7 @@ from photofinish.processes.worker import Call, ForkServer, Worker
 from photofinish.results import Final
 
 TURN_MS = 100.0
+YARDSTICK_TURN_MS = 20.0
 AFTER_SWITCH_MS = 20.0
 MOST_CALLS_PER_TURN = 100
 MOST_ROUNDS = 20
@@ -24,6 +26,7 @@ class Runner:
 
     worker: Worker
     call_ms: float
+    turn_ms: float = TURN_MS
 
     @property
     def dropped(self) -> int:
@@ -31,7 +34,7 @@ class Runner:
 
     @property
     def calls(self) -> int:
-        return min(math.ceil(TURN_MS / self.call_ms), MOST_CALLS_PER_TURN)
+        return min(math.ceil(self.turn_ms / self.call_ms), MOST_CALLS_PER_TURN)
 
 
 def load(server: ForkServer, job: Job, built: Built, timeout_s: float) -> Worker:
@@ -46,24 +49,35 @@ def warm(worker: Worker) -> Runner:
         return Runner(worker, worker.ask("warm_up"))
 
 
+def start_yardstick(server: ForkServer, threads: int) -> Runner:
+    worker = server.spawn()
+    arguments = (Call("photofinish.measure.yardstick:open_workload"), Path(), "cpu", threads)
+    worker.keep(Call("photofinish.measure.station:Station", arguments))
+    return replace(warm(worker), turn_ms=YARDSTICK_TURN_MS)
+
+
 def take_turns(
-    runners: Sequence[Runner], least_rounds: int, budget_ms: float = 0
+    runners: Sequence[Runner],
+    least_rounds: int,
+    budget_ms: float = 0,
+    between: Runner | None = None,
 ) -> list[list[list[float]]]:
-    """Each runner's rounds of samples, in the order AB, BA, AB, ...
+    """Each runner's rounds of samples, in the order AB, BA, AB, ...; then those of `between`.
 
     The count is fixed beforehand: stopping when an interval looks good would make it too narrow.
     """
     round_ms = sum((each.dropped + each.calls) * each.call_ms for each in runners)
     rounds = max(least_rounds, 2, min(int(budget_ms / round_ms), MOST_ROUNDS))
     rounds += rounds % len(runners)
-    samples: list[list[list[float]]] = [[] for _ in runners]
-    order = list(zip(runners, samples, strict=True))
+    turns: list[tuple[Runner, list[list[float]]]] = [(each, []) for each in runners]
+    extra: list[tuple[Runner, list[list[float]]]] = [(between, [])] if between else []
+    order = list(turns)
     for _ in range(rounds):
-        for runner, own in order:
+        for runner, own in order + extra:
             with runner.worker.awake():
                 own.append(runner.worker.ask("timing", runner.dropped, runner.calls))
         order.reverse()
-    return samples
+    return [own for _, own in turns + extra]
 
 
 def run_final(server: ForkServer, first: Job, second: Job, pairs: int, timeout_s: float) -> Final:

@@ -4,19 +4,21 @@ import contextlib
 import json
 import pkgutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from photofinish.errors import RowFailure
 from photofinish.measure import clock
+from photofinish.measure.energy import joules_per_call
 from photofinish.measure.jobs import Scored
-from photofinish.measure.memory import start_meter
+from photofinish.measure.memory import gpu_uuid, start_meter
+from photofinish.measure.outputs import write_outputs
 from photofinish.processes.worker import Call
+from photofinish.results import Memory
 
 MEMORY_CALLS = 3
-ROTATED_BATCHES = 4
 
 
 class Station:
@@ -24,7 +26,8 @@ class Station:
 
     def __init__(self, workload: Call, artifact: Path, device: str, threads: int) -> None:
         torch.set_num_threads(threads)
-        self._meter = start_meter(torch.device(device))
+        self._device = torch.device(device)
+        self._meter = start_meter(self._device)
         self._held = contextlib.ExitStack()
         start = time.perf_counter()
         opened = pkgutil.resolve_name(workload.name)(*workload.args, artifact)
@@ -34,20 +37,11 @@ class Station:
         self._memory = self._meter.read()
         self._calls_ms: list[float] = []
 
-    def score(self, timeout_s: float) -> Scored:
+    def score(self, timeout_s: float, folder: Path) -> Scored:
         """Runs every scored example; the first calls also give the memory figures."""
-        batches = self._workload.scored_batches
-        collected = []
-        for index in range(max(batches, clock.LEAST_WARM_CALLS)):
-            self._workload.stage([index % batches])
-            self._calls_ms += clock.time_calls(self._workload, 1)
-            if index < MEMORY_CALLS:
-                self._memory = self._meter.read()
-            if index < batches:
-                collected.append(self._workload.outputs())
-            self._give_up_if_hopeless(batches, timeout_s)
+        outputs = write_outputs(self._scored_batches(timeout_s), folder)
         return Scored(
-            outputs=[np.concatenate(parts) for parts in zip(*collected, strict=True)],
+            outputs=outputs,
             memory=self._memory,
             load_s=self._load_s,
             first_call_ms=self._calls_ms[0],
@@ -56,11 +50,28 @@ class Station:
         )
 
     def warm_up(self) -> float:
-        self._workload.stage(range(ROTATED_BATCHES))
+        self._workload.stage(range(clock.ROTATED_BATCHES))
         return clock.warm_up(self._workload, self._calls_ms)
 
     def timing(self, dropped: int, calls: int) -> list[float]:
         return clock.time_calls(self._workload, dropped + calls)[dropped:]
+
+    def memory(self) -> Memory:
+        return self._meter.read()
+
+    def energy(self) -> float | None:
+        return joules_per_call(self._workload, gpu_uuid(self._device))
+
+    def _scored_batches(self, timeout_s: float) -> Iterator[clock.Outputs]:
+        batches = self._workload.scored_batches
+        for index in range(max(batches, clock.LEAST_WARM_CALLS)):
+            self._workload.stage([index % batches])
+            self._calls_ms += clock.time_calls(self._workload, 1)
+            if index < MEMORY_CALLS:
+                self._memory = self._meter.read()
+            if index < batches:
+                yield self._workload.outputs()
+            self._give_up_if_hopeless(batches, timeout_s)
 
     def _give_up_if_hopeless(self, batches: int, timeout_s: float) -> None:
         done = len(self._calls_ms)

@@ -32,7 +32,7 @@ def latency(rounds: Rounds) -> Latency:
 
 
 def round_ratios(baseline: Rounds, variant: Rounds) -> list[float]:
-    return [digits(ratio) for ratio in _medians(baseline) / _medians(variant)]
+    return [digits(ratio) for ratio in medians(baseline) / medians(variant)]
 
 
 def ratio_interval(ratios: Sequence[float]) -> Interval:
@@ -48,10 +48,10 @@ def paired_speedup(baseline: Rounds, variant: Rounds) -> Speedup:
     return Speedup(**vars(interval), round_ratios=ratios, baseline_ms=latency(baseline).median)
 
 
-def unpaired_speedup(baseline: Rounds, variant: Rounds) -> Speedup:
+def unpaired_speedup(baseline: Rounds, variant: Rounds, confidence: float = CONFIDENCE) -> Speedup:
     """Welch's interval, for rounds that did not take turns."""
-    ours, theirs = np.log(_medians(variant)), np.log(_medians(baseline))
-    bounds = stats.ttest_ind(theirs, ours, equal_var=False).confidence_interval(CONFIDENCE)
+    ours, theirs = np.log(medians(variant)), np.log(medians(baseline))
+    bounds = stats.ttest_ind(theirs, ours, equal_var=False).confidence_interval(confidence)
     interval = _from_logs(theirs.mean() - ours.mean(), bounds.low, bounds.high)
     return Speedup(**vars(interval), paired=False, baseline_ms=latency(baseline).median)
 
@@ -72,7 +72,7 @@ def digits(value: float | np.floating, significant: int = 5) -> float:
     return float(f"{value:.{significant}g}")
 
 
-def _medians(rounds: Rounds) -> np.ndarray:
+def medians(rounds: Rounds) -> np.ndarray:
     return np.array([np.median(each) for each in rounds])
 
 

@@ -25,6 +25,7 @@ from photofinish.processes.heap import forget_host_peak
 PRELOAD = (
     "photofinish.catalog",
     "photofinish.measure.station",
+    "photofinish.measure.yardstick",
     "photofinish.inference.prepare",
     "photofinish.inference.workload",
 )

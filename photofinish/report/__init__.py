@@ -1,1 +1,1 @@
-"""Markdown from result files. Nothing here imports torch."""
+"""Reports and picks, from result files. Nothing here imports torch."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from photofinish.report.sections import Heat, Section
-from photofinish.report.tables import peak_mb, smallest
+from photofinish.report.tables import UNSOUND, peak_mb, smallest
 from photofinish.report.text import escape, figure, listed, ratio
 from photofinish.results import Row
 
@@ -40,10 +40,39 @@ def verdict(heat: Heat) -> str:
 def conclusions(section: Section) -> str:
     speed = [f"  - {escape(verdict(heat))}" for heat in section.heats]
     lines = ["- Speed. The fastest sound variant:", *speed]
-    lines += [f"- Memory. {escape(text)}" for text in _memory(section)]
-    lines += [f"- Quantization. {escape(text)}" for text in _quantization(section)]
-    lines += [f"- Pruning. {escape(text)}" for text in _pruning(section)]
-    return "\n".join(lines)
+    return "\n".join(lines + [f"- {topic}. {escape(text)}" for topic, text in findings(section)])
+
+
+def findings(section: Section) -> list[tuple[str, str]]:
+    topics = {
+        "Batch size": _searches,
+        "Memory": _memory,
+        "Quantization": _quantization,
+        "Pruning": _pruning,
+    }
+    return [(topic, text) for topic, find in topics.items() for text in find(section)]
+
+
+def reasons(section: Section) -> list[str]:
+    """Why rows have no figure or cannot win; variants with one reason share a line."""
+    sizes: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for row in section.rows:
+        if reason := section.why_unsound(row):
+            state = f"{UNSOUND} not sound" if row.status == "ok" else row.status
+            sizes[section.label(row), f"{state}: {reason}"].append(row.batch_size)
+    names: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for (label, reason), batches in sizes.items():
+        names[listed(batches), reason].append(label)
+    return [f"{listed(who)} at batch {at}, {reason}" for (at, reason), who in names.items()]
+
+
+def _searches(section: Section) -> Iterator[str]:
+    for search in section.searches:
+        yield (
+            f"On {search.device}, the knee is at {search.knee:,}, from where larger batches add "
+            f"little to the baseline's throughput. The largest that ran is {search.largest:,}; "
+            f"{search.limit}."
+        )
 
 
 def _memory(section: Section) -> Iterator[str]:
@@ -106,8 +135,13 @@ def _pruning(section: Section) -> Iterator[str]:
 
 def _quality_cost(rows: Sequence[Row], random_weights: bool) -> str:
     qualities = [row.quality for row in rows if row.quality]
+    cosines = [quality.cosine for quality in qualities if quality.cosine is not None]
+    if cosines and not random_weights:
+        return f" with a cosine similarity of {_span(cosines, '{:.4f}'.format)}"
     if changes := [quality.f1_change for quality in qualities if quality.f1_change]:
         worst = min(changes, key=lambda change: change.value)
+        if rows[0].params.get("older_log"):
+            return f" and changes F1 by {worst.value:+.4f} at worst"
         return (
             f" and changes F1 by {worst.value:+.4f} at worst "
             f"(95% interval {worst.low:+.4f} to {worst.high:+.4f})"

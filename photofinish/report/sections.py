@@ -1,10 +1,19 @@
 """The rows of one model, arranged as its tables need them."""
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from photofinish import ranking
-from photofinish.results import Final, Limits, Machine, Results, Row
+from photofinish.errors import InputError
+from photofinish.results import Final, Limits, Machine, Results, Row, Search
+
+SCORES = {
+    "cosine similarity": "cosine",
+    "F1": "f1",
+    "agreement": "agreement",
+    "output error": "output_error",
+}
 
 
 @dataclass(frozen=True)
@@ -22,10 +31,15 @@ class Heat:
 
 @dataclass(frozen=True)
 class Section:
+    """`source` names the result file. `prices` are hourly, by device or part of its name."""
+
     model: str
     machine: Machine
     limits: Limits
     heats: list[Heat]
+    searches: list[Search]
+    source: str
+    prices: Mapping[str, float]
 
     @property
     def rows(self) -> list[Row]:
@@ -39,6 +53,44 @@ class Section:
     def random_weights(self) -> bool:
         return bool(self.heats[0].rows[0].params.get("random_weights"))
 
+    @property
+    def from_older_log(self) -> bool:
+        return bool(self.heats[0].rows[0].params.get("older_log"))
+
+    @property
+    def unreadable(self) -> tuple[int, list[str]] | None:
+        match self.heats[0].rows[0].params.get("unreadable"):
+            case {"count": int(count), "named": list(named)}:
+                return count, named
+        return None
+
+    @property
+    def score_kind(self) -> str:
+        """What the rows are judged by."""
+        qualities = [row.quality for row in self.rows if row.quality]
+        kinds = (
+            k for k, field in SCORES.items() for q in qualities if getattr(q, field) is not None
+        )
+        return "output error" if self.random_weights else next(kinds, "output error")
+
+    def score(self, row: Row) -> float | None:
+        return getattr(row.quality, SCORES[self.score_kind], None)
+
+    def hardware(self, device: str) -> str:
+        return self.machine.cpu if device == "cpu" else self.machine.gpu or device
+
+    def price_keys(self, device: str) -> list[str]:
+        """Those that apply to the device, the most particular first."""
+        kinds, name = ("", device.partition(":")[0], device), self.hardware(device).casefold()
+        named = [key for key in self.prices if key not in ("", "cpu", "cuda") and key in name]
+        return sorted(named, key=len, reverse=True) + [k for k in kinds[::-1] if k in self.prices]
+
+    def cost_per_million(self, row: Row) -> float | None:
+        keys = self.price_keys(row.device)
+        return (
+            self.prices[keys[0]] / 3600 / row.throughput * 1e6 if keys and row.throughput else None
+        )
+
     def label(self, row: Row) -> str:
         return f"{row.name} ({row.device})" if len(self.devices) > 1 else row.name
 
@@ -46,7 +98,9 @@ class Section:
         return ranking.why_unsound(row, self.limits)
 
 
-def sections(results: Results) -> list[Section]:
+def sections(
+    results: Results, source: str = "", prices: Mapping[str, float] | None = None
+) -> list[Section]:
     grouped: dict[tuple[str, str], dict[tuple[str, int], list[Row]]] = defaultdict(dict)
     for row in results.rows:
         grouped[row.model, row.machine].setdefault((row.device, row.batch_size), []).append(row)
@@ -56,9 +110,20 @@ def sections(results: Results) -> list[Section]:
             results.machines[machine],
             results.limits,
             [_heat(heats[place], results) for place in sorted(heats, key=_gpu_first)],
+            [search for search in results.searches if search.model == model and search.probes],
+            source,
+            prices or {},
         )
         for (model, machine), heats in grouped.items()
     ]
+
+
+def one_model(found: Sequence[Section], model: str | None) -> Section:
+    wanted = [section for section in found if model in (None, section.model)]
+    if len(wanted) != 1:
+        names = ", ".join(section.model for section in found)
+        raise InputError(f"the results are of {names}; name one with --model")
+    return wanted[0]
 
 
 def _gpu_first(place: tuple[str, int]) -> tuple[bool, str, int]:

@@ -25,7 +25,8 @@ def summary(section: Section) -> str:
             return per_sample
         return f"{ratio(row.speedup)}{'' if row.speedup.paired else ' unpaired'}, {per_sample}"
 
-    title = "Speed-up over the baseline (95% interval), and time per sample"
+    interval = "" if section.from_older_log else " (95% interval)"
+    title = f"Speed-up over the baseline{interval}, and time per sample"
     return _grid(section, title, cell, lambda heat: heat.leaders)
 
 
@@ -33,8 +34,8 @@ def latency(section: Section) -> str:
     def cell(row: Row) -> str | None:
         return figure(row.latency_ms.median) if row.latency_ms else None
 
-    grid = _grid(section, "Inference time, median ms per batch", cell, lambda heat: heat.leaders)
-    return "\n\n".join([grid, *_reasons(section), *_drift(section)])
+    title = f"Inference time, {'mean' if section.from_older_log else 'median'} ms per batch"
+    return _grid(section, title, cell, lambda heat: heat.leaders)
 
 
 def memory(section: Section) -> str:
@@ -42,49 +43,87 @@ def memory(section: Section) -> str:
         if row.memory_mb is None:
             return None
         peak, allocated = row.memory_mb.process_peak, row.memory_mb.max_allocated
+        if section.from_older_log:
+            return figure(allocated) if allocated else None
         text = figure(peak) if peak else "unknown"
         return f"{text} ({figure(allocated)})" if allocated else text
 
     title = "Peak memory, MB above the idle process"
-    if any(row.memory_mb and row.memory_mb.max_allocated for row in section.rows):
+    if section.from_older_log:
+        title = "Peak GPU memory, MB, as logged"
+    elif any(row.memory_mb and row.memory_mb.max_allocated for row in section.rows):
         title += " (and PyTorch's max_memory_allocated)"
     return _grid(section, title, cell, lambda heat: smallest(section, heat))
 
 
 def quality(section: Section) -> str:
-    labelled = any(row.quality and row.quality.f1 is not None for row in section.rows)
-
-    def score(row: Row) -> float | None:
-        if row.quality is None:
-            return None
-        if section.random_weights or row.quality.agreement is None:
-            return None if (error := row.quality.output_error) is None else -error
-        return row.quality.f1 if labelled else row.quality.agreement
+    kind = section.score_kind
+    sign = -1 if kind == "output error" else 1
 
     def cell(row: Row) -> str | None:
-        if (value := score(row)) is None or row.quality is None:
+        if (value := section.score(row)) is None or row.quality is None:
             return None
-        if section.random_weights or row.quality.agreement is None:
-            return f"output error {abs(value):.2g}"
-        return f"{value:.4f}" if labelled else f"agrees {value:.1%}"
+        if kind == "cosine similarity":
+            return f"{value:.4f} ({row.quality.output_error or 0:.2g})"
+        forms = {
+            "F1": "{:.4f}",
+            "agreement": "agrees {:.1%}",
+            "output error": "output error {:.2g}",
+        }
+        return forms[kind].format(value)
 
     def best(heat: Heat) -> list[Row]:
         scores = {
-            row.id: s for row in heat.rows if row.status == "ok" and (s := score(row)) is not None
+            r.id: s for r in heat.rows if r.status == "ok" and (s := section.score(r)) is not None
         }
-        top = max(scores.values(), default=0.0)
+        top = max(scores.values(), key=lambda score: sign * score, default=0.0)
         return [row for row in heat.rows if scores.get(row.id) == top]
 
-    grid = _grid(section, "F1, macro average", cell, best)
+    if kind == "cosine similarity":
+        grid = _grid(section, "Cosine similarity with the baseline (and output error)", cell, best)
+        return f"{grid}\n\n{_why_no_f1(section)}"
+    grid = _grid(
+        section, "F1, as logged" if section.from_older_log else "F1, macro average", cell, best
+    )
     params = section.rows[0].params
     if section.random_weights:
         return f"{grid}\n\nRandom weights have no F1, so the output error alone decides."
-    if labelled or not any(row.quality for row in section.rows):
+    if kind == "F1" or section.from_older_log or not any(row.quality for row in section.rows):
         return grid
     if params.get("labelled"):
         return f"{grid}\n\nF1 needs a first output with a score for each of two or more classes."
-    cure = LABEL_SOURCES.get(str(params.get("task")), "give the model labelled `examples`")
+    cure = LABEL_SOURCES.get(str(params.get("task")), "give labelled examples")
     return f"{grid}\n\nThere are no labels, so F1 is unknown. For F1, {cure}."
+
+
+def running_costs(section: Section) -> list[str]:
+    """The tables for which there are figures."""
+    figures: dict[str, Callable[[Row], float | None]] = {
+        "Cost of a million inferences, in the price's currency": section.cost_per_million,
+        "Energy of the whole GPU, mJ per sample": lambda r: r.energy_j and r.energy_j * 1e3,
+    }
+
+    def grid(title: str, value: Callable[[Row], float | None]) -> str:
+        return _grid(
+            section, title, lambda r: ((v := value(r)) and figure(v)) or None, lambda _: []
+        )
+
+    return [grid(title, value) for title, value in figures.items() if any(map(value, section.rows))]
+
+
+def _why_no_f1(section: Section) -> str:
+    qualities = [row.quality for row in section.rows if row.quality]
+    if qualities[0].f1 is not None:
+        return (
+            f"The baseline's F1 of {qualities[0].f1:.4f} does not clearly beat guessing, so these "
+            "figures decide. If the model classifies, check `--label-map` and the preprocessing."
+        )
+    if any(each.agreement is not None for each in qualities):
+        return (
+            "Nothing shows that the model classifies, so these figures decide. If it does, give "
+            "labelled `--data` or add `--outputs classes`."
+        )
+    return "The model does not classify, so these figures decide."
 
 
 def peak_mb(row: Row) -> float | None:
@@ -132,21 +171,7 @@ def _grid(
     return f"**{title}**\n\n{grid}"
 
 
-def _reasons(section: Section) -> list[str]:
-    """Why cells have no figure or cannot win; variants with one reason share a line."""
-    sizes: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for row in section.rows:
-        if reason := section.why_unsound(row):
-            state = f"{UNSOUND} not sound" if row.status == "ok" else row.status
-            sizes[section.label(row), f"{state}: {escape(reason)}"].append(row.batch_size)
-    names: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for (label, reason), batches in sizes.items():
-        names[listed(batches), reason].append(escape(label))
-    lines = [f"- {listed(who)} at batch {at}, {reason}" for (at, reason), who in names.items()]
-    return ["\n".join(lines)] if lines else []
-
-
-def _drift(section: Section) -> list[str]:
+def drift(section: Section) -> list[str]:
     """Says so where times in one column were taken under conditions too unlike to compare."""
     spans = []
     for heat in section.heats:

@@ -12,9 +12,12 @@ MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")
 ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
+def one_line(text: object) -> str:
+    return " ".join("".join(c if c.isprintable() else " " for c in str(text)).split())
+
+
 def escape(text: object) -> str:
-    line = " ".join("".join(c if c.isprintable() else " " for c in str(text)).split())
-    return MARKUP.sub(r"\\\g<0>", line).translate(ENTITIES)
+    return MARKUP.sub(r"\\\g<0>", one_line(text)).translate(ENTITIES)
 
 
 def figure(value: float) -> str:

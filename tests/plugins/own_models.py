@@ -282,3 +282,42 @@ def flattens_its_query():
 
 def broken():
     return vectors(nn.Linear(9, 3), name="input")
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.lstm = nn.Embedding(50, 8), nn.LSTM(8, 8, batch_first=True)
+
+    def forward(self, ids, lengths):
+        states, last = self.lstm(self.embedding(ids))
+        return states.mean(1) * lengths[:, None], last
+
+
+def segmenter():
+    layers = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 4, 1))
+    return layers, torch.randn(40, 3, 8, 8)
+
+
+def only_five():
+    return Wrapped(lambda y: y.view(5, 3)), {"x": torch.randn(5, 8)}
+
+
+def fits_100():
+    def allocate(y):
+        torch.empty(2**60 if len(y) > 100 else 1, dtype=torch.uint8)
+        return y
+
+    return vectors(Wrapped(allocate))
+
+
+class Brightest(nn.Module):
+    """Its class is the image's brightest channel."""
+
+    def forward(self, image):
+        return image.mean((2, 3))
+
+
+def random_preprocessing():
+    noisy = lambda items: {"input": torch.stack(items) + torch.rand(8)}  # noqa: E731
+    return dataclasses.replace(linear(), preprocess=noisy)

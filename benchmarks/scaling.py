@@ -1,0 +1,78 @@
+"""Ten times the examples may take ten times as long, and must take under twice the memory."""
+
+import contextlib
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image
+from torch import nn
+
+from benchmarks.harness import finish
+from photofinish import cache
+
+COUNTS = (500, 5000)
+MB = 2**20
+
+
+def classifier() -> nn.Module:
+    return nn.Sequential(nn.Conv2d(3, 2, 7, stride=4), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def segmenter() -> nn.Module:
+    """Its outputs are as large as its inputs."""
+    return nn.Conv2d(3, 3, 3, padding=1)
+
+
+def images(folder: Path, count: int) -> Path:
+    rng = np.random.default_rng(0)
+    for index in range(count):
+        (place := folder / "images" / str(index % 2)).mkdir(parents=True, exist_ok=True)
+        pixels = rng.integers(256, size=(16, 16, 3), dtype=np.uint8)
+        Image.fromarray(pixels).resize((320, 240)).save(place / f"{index}.jpg")
+    return folder / "images"
+
+
+def arrays(folder: Path, count: int) -> Path:
+    np.savez(
+        path := folder / "inputs.npz", np.random.default_rng(0).random((count, 3, 224, 224), "f")
+    )
+    return path
+
+
+def timed(function: str, data: Path) -> tuple[float, float]:
+    """Seconds, and the peak of all the run's processes together, in which a shared page counts once."""
+    options = ["--examples=all", "--backends=onnx-fp32", "--batch-sizes=16", "--final-pairs=0"]
+    options += ["--device=cpu", f"--data={data}", f"--out={data.parent / 'run.json'}"]
+    command = [sys.executable, "-m", "photofinish", "run", f"{__file__}:{function}", *options]
+    start, peak = time.perf_counter(), 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL) as run:
+        while run.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                processes = [run, *run.children(recursive=True)]
+                peak = max(peak, sum(each.memory_full_info().pss for each in processes))
+            time.sleep(0.2)
+    if run.returncode:
+        sys.exit(f"the run of {function} failed")
+    return time.perf_counter() - start, peak / MB
+
+
+def main() -> None:
+    lines = []
+    for function, write in (("classifier", images), ("segmenter", arrays)):
+        found = []
+        for count in COUNTS:
+            with cache.scratch() as folder:
+                found.append(timed(function, write(folder, count)))
+        (few_s, few_mb), (many_s, many_mb) = found
+        cells = [f"{few_s:.0f} → {many_s:.0f}", f"{few_mb:.0f} → {many_mb:.0f}"]
+        met = many_s <= 10 * few_s and many_mb < 2 * few_mb
+        lines.append([f"{function} on {write.__name__}", *cells, met])
+    finish([f"{COUNTS[0]} → {COUNTS[1]} examples", "seconds", "MB"], lines)
+
+
+if __name__ == "__main__":
+    main()

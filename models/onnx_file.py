@@ -1,0 +1,81 @@
+"""A user's own `.onnx` file. Its baseline is ONNX Runtime in FP32."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from photofinish import InputError, Model, ModelRequest, register_model
+from photofinish.datasets.preprocessing import Input
+from photofinish.errors import one_line
+from photofinish.inference.bare import from_inputs
+from photofinish.inference.opaque import OnnxFile
+from photofinish.inference.weights import existing_file
+
+QUANTIZED = re.compile("Quantize|^QLinear|Integer|NBits")
+HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+@register_model(
+    "FILE.onnx",
+    "an ONNX model, on the backends that read ONNX",
+    matches=re.compile(r"(?i).+\.onnx").fullmatch,
+)
+def from_onnx(request: ModelRequest) -> Model:
+    path = existing_file(request.name)
+    if request.weights:
+        raise InputError("an ONNX file holds its own weights; leave out --weights")
+    try:
+        model = ir.load(path)
+        values = [each for each in model.graph.inputs if not each.is_initializer()]
+        if not values or not model.graph.outputs:
+            raise ValueError("its graph has no inputs or no outputs")
+    except Exception as error:
+        raise InputError(
+            f"{request.name} is not an ONNX model ({one_line(error, 120)}); export it again"
+        ) from error
+    nodes = list(ir.traversal.RecursiveGraphIterator(model.graph))
+    stored = [each.const_value for graph in model.graphs() for each in graph.initializers.values()]
+    stored += [a.value for node in nodes for a in node.attributes.values()]
+    tensors = [each for each in stored if isinstance(each, ir.TensorProtocol)]
+    operators = [node.op_type for node in nodes]
+    if any(map(QUANTIZED.search, operators)) or any(each.dtype in HALF for each in tensors):
+        raise InputError(
+            f"{request.name} is in 16 or 8 bits already, and a baseline is FP32; give the original"
+        )
+    inputs = [_input(value, request.name) for value in values]
+    module = OnnxFile(path, _data_files(path, tensors), operators)
+    first_sizes: list[Any] = [value.shape[0] for value in values if value.shape]
+    fixed = next((size for size in first_sizes if isinstance(size, int) and size > 0), None)
+    made = from_inputs(module, inputs, request, path.parent)
+    return dataclasses.replace(made, checkpoint=path.name, batch_size=fixed)
+
+
+def _input(value: ir.Value, file: str) -> Input:
+    numbers = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.STRING
+    if not numbers or value.dtype in (None, ir.DataType.DOUBLE) or not value.shape:
+        raise InputError(
+            f"the input {value.name} of {file} is {value.type} of shape {value.shape}; export the "
+            "model with FP32 or integer inputs that begin with the batch dimension"
+        )
+    shape = tuple(size if isinstance(size, int) and size > 0 else None for size in value.shape[1:])
+    return Input(str(value.name), shape, value.dtype.numpy().name if value.dtype else None)
+
+
+def _data_files(path: Path, tensors: list[ir.TensorProtocol]) -> list[str]:
+    ends: dict[str, int] = {}
+    for each in (each for each in tensors if isinstance(each, ir.ExternalTensor)):
+        name = str(each.location)
+        ends[name] = max(ends.get(name, 0), (each.offset or 0) + each.nbytes)
+    for name, end in ends.items():
+        file = path.parent / name
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise InputError(f"{path.name} reads {name}, outside its folder; export it again")
+        if not file.is_file() or file.stat().st_size < end:
+            raise InputError(
+                f"{path.name} keeps its weights in {name}, which is "
+                f"{'cut short' if file.is_file() else 'missing'}; copy that file to {file.parent}"
+            )
+    return list(ends)

@@ -1,0 +1,130 @@
+"""Models that PyTorch saved: an exported program, TorchScript or, if allowed, a pickled module."""
+
+import contextlib
+import dataclasses
+import logging
+import re
+import sys
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.export.graph_signature import InputKind
+from torch.export.passes import move_to_device_pass
+
+from photofinish import InputError, Model, ModelRequest, register_model
+from photofinish.datasets.preprocessing import Input
+from photofinish.errors import one_line
+from photofinish.inference.bare import from_inputs, from_module
+from photofinish.inference.signatures import ByPosition
+from photofinish.inference.weights import existing_file, read_saved, refusing_pickles
+
+# They would refuse another precision or device, and compute nothing.
+ASSERTIONS = re.compile(r"aten\.(_assert_|sym_constrain_range)")
+
+
+@register_model(
+    "FILE.pt2, FILE.pt",
+    "a program from torch.export.save, or TorchScript from torch.jit.save",
+    matches=re.compile(
+        r"(?i).+\.(pt2|pt|pth|ts|jit|torchscript|bin|ckpt|pkl|safetensors)"
+    ).fullmatch,
+)
+def from_torch_file(request: ModelRequest) -> Model:
+    """The file's content decides what it is, since `.pt` is used for everything."""
+    path = existing_file(request.name)
+    members: list[str] = []
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        members = archive.namelist()
+    names = {Path(member).name for member in members}
+    if any("/aotinductor/" in member for member in members):
+        raise InputError(
+            f"{path.name} is compiled already; save the program with torch.export.save"
+        )
+    if "constants.pkl" in names:
+        model = from_module(torch.jit.load(path, map_location="cpu"), request)
+    elif names & {"archive_format", "serialized_exported_program.json"}:
+        model = _exported(path, request)
+    else:
+        model = from_module(_pickled(path, request), request)
+    return dataclasses.replace(model, checkpoint=path.name)
+
+
+def _pickled(path: Path, request: ModelRequest) -> nn.Module:
+    sys.path[:0] = [str(path.parent), str(Path.cwd())]
+    found = read_saved(path, request.allow_pickle)
+    if isinstance(found, nn.Module):
+        return found
+    build = "write a function that builds the model, and run `photofinish run file.py:function"
+    if found is None:
+        raise InputError(
+            f"{request.name} is a pickle, and loading it can run any code; {build}`, "
+            "or add --allow-pickle if you trust the file"
+        )
+    raise InputError(
+        f"{request.name} holds weights and no model; {build} --weights {request.name}`"
+    )
+
+
+def _exported(path: Path, request: ModelRequest) -> Model:
+    logging.getLogger("torch.export").setLevel(logging.CRITICAL)
+    try:
+        with contextlib.nullcontext() if request.allow_pickle else refusing_pickles(path):
+            program = move_to_device_pass(torch.export.load(path), "cpu")
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"cannot load {request.name} ({one_line(error, 160)}); "
+            f"export it again with torch {torch.__version__}"
+        ) from error
+    specs = program.graph_signature.input_specs
+    nodes = program.graph.find_nodes(op="placeholder")
+    given = [
+        node for node, spec in zip(nodes, specs, strict=True) if spec.kind == InputKind.USER_INPUT
+    ]
+    values = {node.name: node.meta["val"] for node in given}
+    tensors = {name: each for name, each in values.items() if torch.is_tensor(each)}
+    if not tensors or not all(each.dim() for each in tensors.values()):
+        raise InputError(f"each input of {request.name} must begin with the batch dimension")
+    inputs = [_input(name, tensor, request) for name, tensor in tensors.items()]
+    module = ByPosition(_plain_graph(program, list(values.values())), list(tensors))
+    size = next(iter(tensors.values())).shape[0]
+    model = from_inputs(module, inputs, request, path.parent)
+    return dataclasses.replace(model, batch_size=size if isinstance(size, int) else None)
+
+
+def _input(name: str, tensor: torch.Tensor, request: ModelRequest) -> Input:
+    """A free dimension keeps the size that it was exported with, unless another is asked for."""
+    asked = request.input_shape or request.inputs or request.data
+    sizes: list[Any] = list(tensor.shape[1:])
+    shape = tuple(s if isinstance(s, int) else None if asked else s.node.hint for s in sizes)
+    dtype = "float32" if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch.")
+    return Input(name, shape, dtype)
+
+
+def _plain_graph(program: torch.export.ExportedProgram, values: list[Any]) -> fx.GraphModule:
+    """One that can be copied, cast and moved. It takes the tensors, and gives a flat tuple."""
+    module = program.module(check_guards=False)
+    graph = module.graph
+    graph.set_codegen(fx.graph.CodeGen())
+    given = zip(graph.find_nodes(op="placeholder"), values, strict=True)
+    constants = {node: value for node, value in given if not torch.is_tensor(value)}
+    for node in constants:
+        for user in list(node.users):
+            user.args = fx.node.map_arg(user.args, lambda each: constants.get(each, each))
+        graph.erase_node(node)
+    inputs = list(graph.find_nodes(op="placeholder"))
+    with graph.inserting_after(inputs[-1]):
+        device = graph.call_function(getattr, (inputs[0], "device"))
+    for node in list(graph.nodes):
+        if ASSERTIONS.match(str(node.target)):
+            graph.erase_node(node)
+        elif node.op == "call_function":
+            node.args, node.kwargs = fx.node.map_aggregate(
+                (node.args, node.kwargs), lambda a: device if isinstance(a, torch.device) else a
+            )
+    graph.eliminate_dead_code(lambda node: node.is_impure() or "aten." in str(node.target))
+    return fx.GraphModule(module, graph)

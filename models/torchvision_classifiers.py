@@ -1,0 +1,56 @@
+"""`torchvision:NAME`: a classifier or segmenter, with its default weights and preprocessing."""
+
+import inspect
+import re
+
+from torchvision import models
+
+from photofinish import InputError, Model, ModelRequest, register_model
+from photofinish.datasets.labels import imagenet_classes
+from photofinish.datasets.preprocessing import Images
+from photofinish.inference.weights import head_width
+
+from ._hub import fetching
+from ._images import image_shape
+
+
+@register_model(
+    "torchvision:NAME",
+    "a torchvision classifier or segmentation model",
+    matches=re.compile("(?i)torchvision:.+").fullmatch,
+)
+def from_torchvision(request: ModelRequest) -> Model:
+    name = request.name.partition(":")[2].lower()
+    segments = name in models.list_models(models.segmentation)
+    if not segments and name not in models.list_models(models):
+        raise InputError(
+            f"torchvision has no classifier or segmentation model {name!r}; "
+            "torchvision.models.list_models() has the names"
+        )
+    weights = models.get_model_weights(name).DEFAULT
+    own = not (request.random_weights or request.weights)
+    options: dict[str, object] = {"weights_backbone": None} if segments else {}
+    if width := head_width(request.weights, request.allow_pickle):
+        options["num_classes"] = width
+    with fetching(f"torchvision's {name}"):
+        module = models.get_model(name, weights=weights if own else None, **options)
+    usual = weights.transforms()
+    side = (usual.resize_size if segments else usual.crop_size)[0]
+    images = Images(
+        name=next(iter(inspect.signature(module.forward).parameters)),
+        shape=image_shape(request, (3, side, side), fixed=hasattr(module, "image_size")),
+        # Half a pixel more, so that rounding down gives the side that torchvision resizes to.
+        crop_share=side / (usual.resize_size[0] + 0.5),
+        interpolation=usual.interpolation.value,
+        mean=tuple(usual.mean),
+        std=tuple(usual.std),
+    )
+    return Model(
+        module=module,
+        task="image",
+        preprocess=images,
+        classes=imagenet_classes() if not segments and width in (None, 1000) else (),
+        checkpoint=f"torchvision {weights}" if own else None,
+        random_weights=request.random_weights,
+        classifies=not segments,
+    )

@@ -1,0 +1,207 @@
+"""Models from Transformers: `bert`, `vit`, and any Hub id or local folder."""
+
+import os
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import (
+    AutoConfig,
+    AutoImageProcessor,
+    AutoModel,
+    AutoModelForImageClassification,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    BertConfig,
+    BertForSequenceClassification,
+    ViTConfig,
+    ViTForImageClassification,
+)
+from transformers.utils import logging
+
+from photofinish import InputError, Model, ModelRequest, register_model
+from photofinish.datasets.labels import imagenet_classes
+from photofinish.datasets.preprocessing import Images, Tokens
+from photofinish.interfaces import Inputs
+
+from . import _sentences
+from ._hub import fetching
+from ._images import image_shape
+
+BERT = "textattack/bert-base-uncased-imdb"
+VIT = "google/vit-base-patch16-224"
+TOKENS = 128
+CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification")
+SENTIMENTS = (("negative", "neg"), ("positive", "pos"))
+
+
+@register_model("bert", f"BERT-base for sentiment, {BERT} or $PRETRAINED_MODEL_NAME")
+def bert(request: ModelRequest) -> Model:
+    name = os.environ.get("PRETRAINED_MODEL_NAME") or BERT
+    if name != BERT or not request.random_weights:
+        return _from_checkpoint(name, request, as_classifier=True)
+    config = BertConfig()
+    tokens = _token_count(request, config)
+    return Model(
+        module=BertForSequenceClassification(config),
+        task="text",
+        preprocess=lambda texts: _hashed_tokens(texts, tokens, config.vocab_size),
+        classes=SENTIMENTS,
+        random_weights=True,
+    )
+
+
+@register_model("vit", f"ViT-B/16 for ImageNet, {VIT}")
+def vit(request: ModelRequest) -> Model:
+    if not request.random_weights:
+        return _from_checkpoint(VIT, request)
+    shape = image_shape(request, (3, 224, 224), fixed=True)
+    halves = (0.5,) * 3
+    return Model(
+        module=ViTForImageClassification(ViTConfig(num_labels=1000)),
+        task="image",
+        preprocess=Images(
+            name="pixel_values", shape=shape, crop_share=1, squash=True, mean=halves, std=halves
+        ),
+        classes=imagenet_classes(),
+        random_weights=True,
+    )
+
+
+def _is_checkpoint(name: str) -> bool:
+    """The plug-ins for files are asked first, so a missing file is not taken for a Hub id."""
+    hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).is_file()
+    return Path(name, "config.json").expanduser().is_file() or bool(hub_id)
+
+
+@register_model(
+    "OWNER/NAME",
+    "a Transformers or Sentence-Transformers model, from the Hub or a local folder",
+    matches=_is_checkpoint,
+)
+def checkpoint(request: ModelRequest) -> Model:
+    return _from_checkpoint(request.name, request)
+
+
+@dataclass(frozen=True)
+class Processed:
+    """Images through the checkpoint's own processor."""
+
+    processor: Any
+
+    def __call__(self, items: Sequence[Any]) -> Inputs:
+        return dict(self.processor(list(items), return_tensors="pt"))
+
+    def export(self, folder: Path) -> str:
+        self.processor.save_pretrained(folder)
+        return """
+from transformers import AutoImageProcessor
+
+PROCESSOR = AutoImageProcessor.from_pretrained(HERE)
+
+
+def preprocess(items):
+    return {name: each.numpy() for name, each in PROCESSOR(items, return_tensors="pt").items()}
+"""
+
+
+def _from_checkpoint(name: str, request: ModelRequest, as_classifier: bool = False) -> Model:
+    logging.disable_progress_bar()
+    place = str(Path(name).expanduser()) if name.startswith("~") else name
+    trust = {"trust_remote_code": request.trust_remote_code}
+    with fetching(name):
+        config = AutoConfig.from_pretrained(place, **trust)
+        images = hasattr(config, "num_channels") or hasattr(config, "backbone_config")
+        declared = (config.architectures or [CLASSIFIERS[0] if config.num_labels > 2 else ""])[0]
+        classifies = as_classifier or declared.endswith(CLASSIFIERS)
+        steps = [] if classifies else _sentences.steps_of(place)
+        if classifies:
+            kind = AutoModelForImageClassification if images else AutoModelForSequenceClassification
+        else:
+            kind = AutoModel if steps else getattr(transformers, declared, AutoModel)
+        _check_takes_one_input(name, kind, config, classifies)
+        config.use_cache = False
+        if request.random_weights or request.weights:
+            automatic = hasattr(kind, "from_config")
+            module, untrained = (
+                kind.from_config(config, **trust) if automatic else kind(config),
+                True,
+            )
+        else:
+            module, loading = kind.from_pretrained(
+                place, config=config, dtype=torch.float32, output_loading_info=True, **trust
+            )
+            untrained = any(not (steps and "pooler" in key) for key in loading["missing_keys"])
+        module = _sentences.embedder(place, module, steps) if steps else module
+        reader = AutoImageProcessor if images else AutoTokenizer
+        processor = reader.from_pretrained(request.tokenizer or place, **trust)
+    preprocess: Processed | Tokens
+    if images:
+        preprocess = Processed(processor)
+        blank = preprocess([torch.zeros(3, 64, 64, dtype=torch.uint8)])
+        image_shape(request, blank["pixel_values"].shape[1:], fixed=True)
+    elif processor.pad_token is None and (classifies or processor.eos_token is None):
+        raise InputError(f"{name} has no padding token; give --tokenizer one that has")
+    else:
+        processor.pad_token = processor.pad_token or processor.eos_token
+        preprocess = Tokens(processor, _token_count(request, config))
+    classifies = classifies and config.num_labels > 1
+    names = [config.id2label[index] for index in range(config.num_labels)] if classifies else []
+    return Model(
+        module=module,
+        task="image" if images else "text",
+        preprocess=preprocess,
+        classes=_classes(names),
+        checkpoint=name,
+        random_weights=untrained,
+        classifies=classifies,
+    )
+
+
+def _check_takes_one_input(name: str, kind: Any, config: Any, classifies: bool) -> None:
+    takes = getattr(kind, "main_input_name", "input_ids")
+    decodes = getattr(config, "is_encoder_decoder", False) and takes == "input_ids"
+    both = hasattr(config, "vision_config") and hasattr(config, "text_config")
+    if not classifies and (decodes or both or takes not in ("input_ids", "pixel_values")):
+        raise InputError(
+            f"{name} takes more than a text or an image; give it as file.py:function, "
+            "with the inputs in an .npz file"
+        )
+
+
+def _classes(names: list[str]) -> Sequence[Sequence[str]]:
+    if len(names) == 1000 and names[0].startswith("tench"):
+        return imagenet_classes()
+    # Two unnamed classes are in the order of IMDb and SST-2.
+    if names == ["LABEL_0", "LABEL_1"]:
+        return [[name, *usual] for name, usual in zip(names, SENTIMENTS, strict=True)]
+    short = {word: pair for pair in SENTIMENTS for word in pair}
+    return [[name, *short.get(name.lower(), ())] for name in names]
+
+
+def _token_count(request: ModelRequest, config: Any) -> int:
+    most = getattr(config, "max_position_embeddings", None) or 2**20
+    tokens, *rest = request.input_shape or (min(TOKENS, most),)
+    if rest or not 3 <= tokens <= most:
+        raise InputError(f"for {request.name}, --input-shape is a count of tokens, 3 to {most}")
+    return tokens
+
+
+def _hashed_tokens(texts: Sequence[str], tokens: int, vocabulary: int) -> Inputs:
+    """Stands in for a tokenizer, which would need a download: an id per word, then padding."""
+    ids = torch.zeros(len(texts), tokens, dtype=torch.int64)
+    for row, text in zip(ids, texts, strict=True):
+        words = re.findall(r"\w+|\S", text.lower())[:tokens]
+        row[: len(words)] = torch.tensor(
+            [1 + zlib.crc32(w.encode()) % (vocabulary - 1) for w in words]
+        )
+    return {
+        "input_ids": ids,
+        "token_type_ids": torch.zeros_like(ids),
+        "attention_mask": (ids > 0).long(),
+    }

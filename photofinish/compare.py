@@ -1,0 +1,206 @@
+"""What changed between two result files, beyond the noise that they themselves show."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from photofinish import ranking
+from photofinish.errors import InputError
+from photofinish.measure import stats
+from photofinish.report.pick import Z, place
+from photofinish.report.tables import peak_mb
+from photofinish.report.text import escape, figure, table
+from photofinish.results import Interval, Latency, Limits, Results, Row
+
+# Fresh processes that run the same code differ by about this much.
+MEMORY_NOISE_SHARE, MEMORY_NOISE_MB = 0.05, 16.0
+FAST_PERCENTILE = 10
+HASHED = {"weights": "the weights", "code": "the model's code", "data": "the data or its labels"}
+
+Pair = tuple[Row, Row]
+
+
+@dataclass(frozen=True)
+class Change:
+    """One row in both files. `time` is the new over the old."""
+
+    old: Row
+    new: Row
+    time: Interval | None
+    regressions: list[str]
+    gains: list[str]
+    unsure: bool = False
+
+
+def matched(old: Results, new: Results) -> list[Pair]:
+    """Where each file has one model, the two are compared whatever their names."""
+    alone = all(len({row.model for row in each.rows}) == 1 for each in (old, new))
+
+    def key(row: Row) -> tuple[object, ...]:
+        return row.scenario, alone or row.model, row.name, row.device, row.batch_size
+
+    earlier = {key(row): row for row in old.rows}
+    pairs = [(earlier[key(row)], row) for row in new.rows if key(row) in earlier]
+    if not any(before.latency_ms for before, _ in pairs):
+        raise InputError(
+            "the two files have no measured row in common; "
+            "run both with the same models, variants, devices and batch sizes"
+        )
+    return pairs
+
+
+def changes(
+    old: Results, new: Results, percent: float, raced: Mapping[str, Interval] | None = None
+) -> list[Change]:
+    """`raced` has the time ratios of a rematch, by the new row's id."""
+    pairs = matched(old, new)
+    # Many rows would raise a false alarm by chance, so the intervals hold for all together.
+    confidence = 1 - (1 - stats.CONFIDENCE) / len(pairs)
+    found = []
+    for before, after in pairs:
+        time = (raced or {}).get(after.id)
+        if time is None and before.latency_ms and after.latency_ms:
+            drift = _drift(before, after) if _same_yardstick(before, after, old, new) else 0.0
+            time = _time_ratio(before.latency_ms, after.latency_ms, drift, confidence)
+        found.append(_judged(before, after, time, percent / 100, old.limits))
+    return found
+
+
+def _time_ratio(old: Latency, new: Latency, drift: float, confidence: float) -> Interval:
+    """The ratio of the medians, as far as it is also in the fast calls and is not the machine's.
+
+    A busy machine only adds time, so what slows a model down must slow its fast calls too.
+    """
+    plain = math.log(new.median / old.median)
+    views, half = [plain, plain - drift], 0.0
+    if min(len(old.rounds), len(new.rounds)) > 1:
+        views.append(plain + math.log(_fast_share(new) / _fast_share(old)))
+        welch = stats.unpaired_speedup(new.rounds, old.rounds, confidence)
+        half = math.log(welch.high / welch.value) if welch.high > welch.value else 0.0
+    half = math.hypot(half, stats.LEAST_DIFFERENCE)
+    nearest = min(views, key=abs) if min(views) * max(views) > 0 else 0.0
+    low, high = min(plain - half, *views), max(plain + half, *views)
+    return Interval(value=math.exp(nearest), low=math.exp(low), high=math.exp(high))
+
+
+def _fast_share(latency: Latency) -> float:
+    samples = np.concatenate(latency.rounds)
+    return float(np.percentile(samples, FAST_PERCENTILE) / np.median(samples))
+
+
+def _drift(old: Row, new: Row) -> float:
+    """How much slower the machine was, in so far as this row's rounds move as the yardstick's."""
+    if not (old.latency_ms and new.latency_ms and old.latency_ms.rounds and new.latency_ms.rounds):
+        return 0.0
+    own = [np.log(stats.medians(each.rounds)) for each in (old.latency_ms, new.latency_ms)]
+    theirs = [np.log(row.yardstick_ms) for row in (old, new)]
+    spreads = [float(sum(each.var() for each in side)) for side in (own, theirs)]
+    follows = min(1.0, math.sqrt(spreads[0] / spreads[1])) if spreads[1] else 1.0
+    return float(follows * (np.median(theirs[1]) - np.median(theirs[0])))
+
+
+def _same_yardstick(before: Row, after: Row, old: Results, new: Results) -> bool:
+    """With another CPU, PyTorch or thread count, a slower yardstick is a change like any other."""
+    settings = {
+        (machine.cpu, machine.versions.get("torch"), str(row.params.get("threads")))
+        for row, machine in (
+            (before, old.machines[before.machine]),
+            (after, new.machines[after.machine]),
+        )
+    }
+    return len(settings) == 1 and bool(before.yardstick_ms and after.yardstick_ms)
+
+
+def _judged(before: Row, after: Row, time: Interval | None, share: float, limits: Limits) -> Change:
+    worse: list[str] = []
+    better: list[str] = []
+    faults = [ranking.why_unsound(row, limits) for row in (before, after)]
+    if faults[1] and (not faults[0] or (before.status == "ok" and after.status != "ok")):
+        worse.append(f"now {'not sound' if after.status == 'ok' else after.status}: {faults[1]}")
+    elif faults[0] and not faults[1]:
+        better.append("now sound")
+    slower = bool(time and time.low > 1 and time.value > 1 + share)
+    worse += ["slower"] * slower
+    better += ["faster"] * bool(time and time.high < 1 and 1 / time.value > 1 + share)
+    if (peak := peak_mb(before)) and (new_peak := peak_mb(after)):
+        noise = max(peak * max(share, MEMORY_NOISE_SHARE), MEMORY_NOISE_MB)
+        worse += ["more memory"] * (new_peak - peak > noise)
+        better += ["less memory"] * (peak - new_peak > noise)
+    if (gain := _f1_beyond_noise(before, after, limits.max_f1_drop)) != 0:
+        (better if gain > 0 else worse).append("higher F1" if gain > 0 else "lower F1")
+    unsure = bool(time and not slower and time.high > 1 + 2 * max(share, stats.LEAST_DIFFERENCE))
+    return Change(before, after, time, worse, better, unsure)
+
+
+def _f1_beyond_noise(before: Row, after: Row, limit: float) -> float:
+    """On the same examples F1 has no noise. On others, it has that of two samples."""
+    scores = [
+        (quality.f1, max(quality.examples, 1))
+        for quality in (before.quality, after.quality)
+        if quality and quality.f1 is not None
+    ]
+    if len(scores) < 2:
+        return 0
+    keys = ("dataset", "calibration")
+    alike = scores[0][1] == scores[1][1] and all(
+        before.params.get(k) == after.params.get(k) for k in keys
+    )
+    noise = 0 if alike else Z * math.sqrt(sum(max(f1 * (1 - f1), 0) / n for f1, n in scores))
+    gain = scores[1][0] - scores[0][0]
+    return gain if abs(gain) > max(limit, noise) + ranking.ROUNDING else 0
+
+
+def report(found: Sequence[Change], old: Results, new: Results, rematched: bool) -> str:
+    worse = [each for each in found if each.regressions]
+    lines = [f"**{len(worse)} of {len(found)} rows regressed.**" if worse else "**No regression.**"]
+    headers = ["model", "row", "median ms", "change in time", "peak MB", "F1", "finding"]
+    lines += [table(headers, [_cells(each) for each in found], ["left"] * len(headers))]
+    notes = list(dict.fromkeys(_differences(found, old, new)))
+    if rematched:
+        notes.append("The changes in time are from a rematch, with this machine's libraries.")
+    if unsure := [each.time.high for each in found if each.unsure and each.time]:
+        cure = "give --rematch more pairs" if rematched else "add --rematch to race old against new"
+        notes.append(
+            f"In {len(unsure)} row(s) the noise could hide a slowdown, of up to "
+            f"{max(unsure) - 1:.0%}; {cure}, or use a quieter machine."
+        )
+    return "\n\n".join(filter(None, [*lines, "\n".join(f"- {escape(n)}" for n in notes)])) + "\n"
+
+
+def _cells(change: Change) -> list[str]:
+    def both(values: Sequence[float | None], show: Callable[[float], str] = figure) -> str:
+        shown = ["–" if value is None else show(value) for value in values]
+        return "" if shown == ["–", "–"] else " → ".join(shown)
+
+    rows, time = (change.old, change.new), change.time
+    finding = ", ".join([*(f"**{escape(each)}**" for each in change.regressions), *change.gains])
+    return [
+        escape(" → ".join(dict.fromkeys(row.model for row in rows))),
+        escape(place(change.new)),
+        both([row.latency_ms.median if row.latency_ms else None for row in rows]),
+        f"{time.value - 1:+.1%} ({time.low - 1:+.1%} to {time.high - 1:+.1%})" if time else "",
+        both([peak_mb(row) for row in rows]),
+        both([row.quality.f1 if row.quality else None for row in rows], "{:.4f}".format),
+        finding or ("too noisy to tell" if change.unsure else "no change"),
+    ]
+
+
+def _differences(found: Sequence[Change], old: Results, new: Results) -> Iterator[str]:
+    for change in found:
+        machines = old.machines[change.old.machine], new.machines[change.new.machine]
+        before, after = (
+            vars(replace(machine, versions={})) | machine.versions | row.params
+            for machine, row in zip(machines, (change.old, change.new), strict=True)
+        )
+        for key in (key for key in before | after if before.get(key) != after.get(key)):
+            if key in HASHED:
+                yield f"{change.new.model} differs in {HASHED[key]}."
+            elif key != "unreadable":
+                was, now = before.get(key), after.get(key)
+                yield f"The environment differs: {key} was {was}, and is {now}."
+    paired = {"OLD": {each.old.id for each in found}, "NEW": {each.new.id for each in found}}
+    for (name, ids), results in zip(paired.items(), (old, new), strict=True):
+        if alone := [row for row in results.rows if row.id not in ids]:
+            yield f"{len(alone)} row(s) are only in {name}, such as {place(alone[0])}."

@@ -1,0 +1,163 @@
+"""The usual ways from items to tensors. Each can write itself out as source, for an export."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from photofinish.interfaces import Inputs
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class Input:
+    """One argument of a model, without its batch dimension. What is not known is None.
+
+    Random integers for it lie below `bound`.
+    """
+
+    name: str
+    shape: tuple[int | None, ...] | None = None
+    dtype: str | None = None
+    optional: bool = False
+    bound: int = 2
+
+    def takes(self, shape: Sequence[int]) -> bool:
+        if self.shape is None:
+            return True
+        pairs = zip(self.shape, shape, strict=False)
+        return len(shape) == len(self.shape) and all(own in (None, size) for own, size in pairs)
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """Items that are named arrays already."""
+
+    inputs: Sequence[Input]
+
+    def __call__(self, items: Sequence[Mapping[str, Any]]) -> Inputs:
+        return _tensors(stack(items, self._dtypes))
+
+    def export(self, folder: Path) -> str:
+        return _source(stack, f"{self._dtypes!r}")
+
+    @property
+    def _dtypes(self) -> dict[str, str | None]:
+        return {each.name: each.dtype for each in self.inputs}
+
+
+def stack(items: Any, dtypes: dict[str, str | None]) -> dict[str, np.ndarray]:
+    """Each item is a dictionary with an array per input."""
+    batch = {}
+    for name in (name for name in dtypes if name in items[0]):
+        array = np.stack([item[name] for item in items])
+        batch[name] = array.astype(
+            "float32" if array.dtype.kind == "f" else dtypes[name] or array.dtype
+        )
+    return batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Images:
+    """Resized, cropped at the centre and normalized, to the same values as by torchvision."""
+
+    name: str
+    shape: tuple[int, ...]
+    crop_share: float = 0.875
+    squash: bool = False
+    interpolation: str = "bilinear"
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+    channels_last: bool = False
+    dtype: str = "float32"
+
+    def __call__(self, items: Sequence[Image.Image]) -> Inputs:
+        return _tensors(pixels(items, dataclasses.asdict(self)))
+
+    def export(self, folder: Path) -> str:
+        return _source(pixels, repr(dataclasses.asdict(self)))
+
+    def __str__(self) -> str:
+        scale = f"mean {list(self.mean)}, std {list(self.std)}"
+        scale = "values 0 to 255" if self.dtype == "uint8" else scale
+        return f"{self.interpolation} resize, central {self.crop_share:.1%} kept, {scale}"
+
+
+def pixels(items: Any, settings: dict[str, Any]) -> dict[str, np.ndarray]:
+    channels, height, width = settings["shape"]
+    least_height, least_width = (int(side / settings["crop_share"]) for side in (height, width))
+    arrays = []
+    for image in items:
+        if settings["squash"]:
+            size = (least_width, least_height)
+        elif image.width * least_height <= image.height * least_width:
+            size = (least_width, int(least_width * image.height / image.width))
+        else:
+            size = (int(least_height * image.width / image.height), least_height)
+        image = image.resize(size, Image.Resampling[settings["interpolation"].upper()])
+        left, top = round((size[0] - width) / 2), round((size[1] - height) / 2)
+        image = image.crop((left, top, left + width, top + height))
+        arrays.append(np.atleast_3d(image.convert("L" if channels == 1 else "RGB")))
+    batch = np.stack(arrays).astype(settings["dtype"])
+    if settings["dtype"] != "uint8":
+        batch = (batch / 255 - np.float32(settings["mean"])) / np.float32(settings["std"])
+    batch = batch if settings["channels_last"] else batch.transpose(0, 3, 1, 2)
+    return {settings["name"]: np.ascontiguousarray(batch)}
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A Transformers tokenizer, padding or cutting to one length. `inputs` are those to keep."""
+
+    tokenizer: Any
+    length: int
+    inputs: Sequence[Input] | None = None
+
+    def __call__(self, items: Sequence[str]) -> Inputs:
+        settings = {"padding": "max_length", "truncation": True, "max_length": self.length}
+        if self.inputs is None:
+            return dict(self.tokenizer(list(items), return_tensors="pt", **settings))
+        found = self.tokenizer(list(items), return_token_type_ids=True, **settings)
+        return _tensors({i.name: np.array(found[i.name], i.dtype or "int64") for i in self.inputs})
+
+    def export(self, folder: Path) -> str:
+        # A call leaves its padding and truncation in the tokenizer, and so in the file.
+        dtypes = {name: str(tensor.numpy().dtype) for name, tensor in self(["a"]).items()}
+        self.tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+        return f"""
+from tokenizers import Tokenizer
+
+TOKENIZER = Tokenizer.from_file(str(HERE / "tokenizer.json"))
+FIELDS = {{"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}}
+
+
+def preprocess(items):
+    encodings = TOKENIZER.encode_batch(list(items))
+    return {{
+        name: np.array([getattr(each, FIELDS[name]) for each in encodings], dtype)
+        for name, dtype in {dtypes!r}.items()
+    }}
+"""
+
+
+def _tensors(arrays: Mapping[str, np.ndarray]) -> Inputs:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def _source(function: Any, settings: str) -> str:
+    return f"""
+SETTINGS = {settings}
+
+
+{inspect.getsource(function)}
+
+def preprocess(items):
+    return {function.__name__}(items, SETTINGS)
+"""

@@ -1,0 +1,71 @@
+"""From a model's name and the options about it to the `Model` that a run measures."""
+
+import dataclasses
+from pathlib import Path
+
+import torch
+
+from photofinish import registry
+from photofinish.datasets import samples
+from photofinish.datasets.preprocessing import Images
+from photofinish.datasets.source import Source
+from photofinish.errors import InputError, one_line
+from photofinish.inference import live, modules
+from photofinish.inference.opaque import graph_operators
+from photofinish.inference.request import Request
+from photofinish.inference.weights import load_weights
+from photofinish.interfaces import Model, ModelRequest
+
+NORM_CALIBRATION_EXAMPLES = 16
+
+
+def build_model(name: str, request: Request) -> tuple[Model, Source | None]:
+    """A live model may come with its data."""
+    torch.manual_seed(0)
+    options = [field.name for field in dataclasses.fields(ModelRequest) if field.name != "name"]
+    asked = ModelRequest(name=name, **{option: getattr(request, option) for option in options})
+    try:
+        if request.live:
+            model, source = live.take_over(Path(request.live), asked)
+        else:
+            model, source = registry.find_model(name)[1].build(asked), None
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"cannot build {name} ({one_line(error)}); --verbose shows where it failed"
+        ) from error
+    model.module.eval().to("cpu", torch.float32)
+    for parameter in model.module.parameters():
+        parameter.requires_grad_(False)
+    if any(each.startswith("quantized::") for each in graph_operators(model.module)):
+        raise InputError(f"{name} is quantized already, and a baseline is FP32; give the original")
+    if request.weights:
+        load_weights(model.module, request.weights, request.allow_pickle)
+        checkpoint = Path(request.weights).name
+        model = dataclasses.replace(model, checkpoint=checkpoint, random_weights=False)
+    if request.outputs:
+        model = dataclasses.replace(model, classifies=request.outputs == "classes")
+    model = _with_image_options(model, request)
+    if model.random_weights and not (
+        model.task == "tensor" and request.data and not model.examples
+    ):
+        examples = model.calibration or model.examples
+        examples = examples or samples.examples(model.task, NORM_CALIBRATION_EXAMPLES, 2)
+        modules.calibrate_batch_norm(model.module, model.preprocess(list(examples.items[:128])))
+    return model, source
+
+
+def _with_image_options(model: Model, request: Request) -> Model:
+    given = {name: getattr(request, name) for name in ("mean", "std", "crop_share")}
+    if not (given := {name: value for name, value in given.items() if value is not None}):
+        return model
+    if not isinstance(model.preprocess, Images):
+        raise InputError(
+            "--mean, --std and --crop-share are for images that photofinish preprocesses itself; "
+            "give --data with images, or leave them out"
+        )
+    images = dataclasses.replace(model.preprocess, **given)
+    if not {len(images.mean), len(images.std)} <= {1, images.shape[0]}:
+        raise InputError(f"--mean and --std take one value, or one for each of {images.shape[0]}")
+    return dataclasses.replace(model, preprocess=images)

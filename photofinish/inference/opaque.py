@@ -1,0 +1,66 @@
+"""Models that come as a graph and not as layers: ONNX, TorchScript and exported programs."""
+
+import copyreg
+import io
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from photofinish.cache import digest_files
+
+
+class OnnxFile(nn.Module):
+    """Runs the file on the CPU, for trials. Backends that take ONNX start from `copy_to`."""
+
+    def __init__(self, path: Path, data_files: Sequence[str], operators: Sequence[str]) -> None:
+        super().__init__()
+        self.path, self.data_files, self.operators = path, list(data_files), list(operators)
+        self.digest = digest_files([path, *(path.parent / name for name in data_files)])
+
+    def copy_to(self, file: Path) -> None:
+        shutil.copyfile(self.path, file)
+        for name in self.data_files:
+            (file.parent / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self.path.parent / name, file.parent / name)
+
+    def forward(self, **inputs: torch.Tensor) -> list[torch.Tensor]:
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(self.path, providers=["CPUExecutionProvider"])
+        outputs = session.run(None, {name: each.numpy() for name, each in inputs.items()})
+        return [torch.from_numpy(each) for each in outputs]
+
+
+def holds_torchscript(module: nn.Module) -> bool:
+    return any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
+
+
+def graph_operators(module: nn.Module) -> list[str]:
+    """The operators of whatever graphs the module holds, in lower case."""
+    if isinstance(module, OnnxFile):
+        return [name.lower() for name in module.operators]
+    if isinstance(module, torch.jit.ScriptModule) and hasattr(module, "forward"):
+        return re.findall(r"= (?:aten::)?([\w:]+)\(", str(module.inlined_graph))
+    if isinstance(module, torch.fx.GraphModule):
+        targets = (str(node.target) for node in module.graph.nodes)
+        return [name.split(".")[1] for name in targets if name.startswith("aten.")]
+    return [name for child in module.children() for name in graph_operators(child)]
+
+
+def _load_script(content: torch.Tensor) -> torch.jit.ScriptModule:
+    return torch.jit.load(io.BytesIO(content.cpu().numpy().data), map_location=content.device)
+
+
+def _reduce_script(module: torch.jit.ScriptModule) -> tuple[Any, ...]:
+    """As a tensor, so that `torch.load` takes it to the wanted device, constants and all."""
+    torch.jit.save(module, buffer := io.BytesIO())
+    return _load_script, (torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8),)
+
+
+for kind in (torch.jit.RecursiveScriptModule, torch.jit.TopLevelTracedModule):
+    copyreg.pickle(kind, _reduce_script)

@@ -1,0 +1,34 @@
+"""Rows of two result files, built again and raced in fresh pairs of workers."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+
+from photofinish import cache
+from photofinish.inference.rebuilding import rebuild
+from photofinish.inference.request import Origin
+from photofinish.measure import rounds
+from photofinish.measure.heats import Effort
+from photofinish.processes.worker import ForkServer
+from photofinish.progress import Progress
+from photofinish.results import Interval, Row
+
+
+def rematch(
+    pairs: Sequence[tuple[Row, Row]], origins: Sequence[Origin], count: int, server: ForkServer
+) -> dict[str, Interval]:
+    """The new row's time over the old one's, by the new row's id."""
+    ratios: dict[str, Interval] = {}
+    running = [pair for pair in pairs if all(row.status == "ok" for row in pair)]
+    groups = itertools.groupby(running, lambda pair: [(row.model, row.request) for row in pair])
+    for _, group in groups:
+        with contextlib.ExitStack() as stack:
+            progress = stack.enter_context(contextlib.closing(Progress()))
+            sides = [
+                rebuild(rows, origin, server, stack.enter_context(cache.scratch()))[0]
+                for rows, origin in zip(zip(*group, strict=True), origins, strict=True)
+            ]
+            for old, new in zip(*sides, strict=True):
+                progress.start_final(old.row, new.row)
+                ratios[new.row.id] = rounds.run_final(server, old, new, count, Effort().timeout_s)
+    return ratios

@@ -1,0 +1,113 @@
+"""`--batch-sizes auto`: the largest batch that the baseline can run, and the knee of its curve."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+import psutil
+
+from photofinish.errors import RowFailure
+from photofinish.inference.plan import plan
+from photofinish.inference.request import MOST_BATCH_SIZE, Prepared, Request
+from photofinish.measure import rounds, stats
+from photofinish.measure.clock import ROTATED_BATCHES
+from photofinish.measure.heats import Effort
+from photofinish.measure.jobs import Job
+from photofinish.processes.worker import ForkServer
+from photofinish.progress import Progress
+from photofinish.report.text import figure
+from photofinish.result_file import ResultFile
+from photofinish.results import Probe, Search
+
+KNEE_SHARE = 0.9
+LONGEST_CALL_S = 2.0
+# The gap between a size that runs and one that does not is halved this often.
+REFINEMENTS = 3
+# The host must hold a variant beside the baseline, and is never driven into running out.
+HOST_SHARE = 0.4
+MB = 2**20
+
+
+def searched_sizes(
+    prepared: Prepared,
+    request: Request,
+    threads: int,
+    server: ForkServer,
+    file: ResultFile,
+    effort: Effort,
+    progress: Progress,
+) -> dict[str, list[int]]:
+    """By device: 1, the knee and the largest. A search that the file has is not made again."""
+    sizes = {}
+    for device in dict.fromkeys(entrant.device for entrant in prepared.entrants):
+
+        def probe(size: int, earlier: Sequence[Probe], device: str = device) -> Probe:
+            job = plan(prepared, request, threads, {device: [size]})[0]
+            _refuse_if_too_large(job, prepared, earlier)
+            return _probe(job, server, effort.timeout_s)
+
+        place = (prepared.name, device)
+        found = next((each for each in file.searches if (each.model, each.device) == place), None)
+        if found is None:
+            progress.note(f"Searching batch sizes on {device}")
+            file.searches.extend(filter(None, [found := search(*place, probe)]))
+        sizes[device] = sorted({1, found.knee, found.largest}) if found else [1]
+    return sizes
+
+
+def search(
+    model: str, device: str, probe: Callable[[int, Sequence[Probe]], Probe]
+) -> Search | None:
+    """Doubles the size until `probe` fails or a call is too long; None if not even 1 runs."""
+    probes: list[Probe] = []
+    size, too_large, refinements = 1, 0, 0
+    limit = f"{MOST_BATCH_SIZE:,} is the most that is tried"
+    while size <= MOST_BATCH_SIZE and refinements <= REFINEMENTS:
+        try:
+            probes.append(probe(size, probes))
+        except RowFailure as failure:
+            too_large, limit = size, f"batch {size:,} is {failure.status}: {failure.reason}"
+        if not probes:
+            return None
+        largest = probes[-1].batch_size
+        if not too_large and (call_s := largest / probes[-1].throughput) > LONGEST_CALL_S:
+            limit = f"larger ones may fit, but a call takes {figure(call_s)} s already"
+            break
+        size = (largest + too_large) // 2 if too_large else largest * 2
+        refinements += bool(too_large)
+        if size == largest:
+            break
+    best = max(each.throughput for each in probes)
+    knee = next(each.batch_size for each in probes if each.throughput >= KNEE_SHARE * best)
+    return Search(
+        model=model, device=device, probes=probes, knee=knee, largest=largest, limit=limit
+    )
+
+
+def _probe(job: Job, server: ForkServer, timeout_s: float) -> Probe:
+    if job.row.status != "ok":
+        raise RowFailure("unavailable", str(job.row.reason))
+    with rounds.load(server, job, server.call(job.build, timeout_s), timeout_s) as worker:
+        runner = rounds.warm(worker)
+        with worker.awake():
+            call_ms = statistics.median(worker.ask("timing", 0, 2 * runner.calls))
+            memory = worker.ask("memory")
+    throughput = stats.digits(job.row.batch_size * 1e3 / call_ms)
+    return Probe(
+        batch_size=job.row.batch_size, throughput=throughput, process_peak=memory.process_peak
+    )
+
+
+def _refuse_if_too_large(job: Job, prepared: Prepared, earlier: Sequence[Probe]) -> None:
+    """From the growth so far, since a host that runs out of memory may end any process."""
+    size = job.row.batch_size
+    needed_mb = size * ROTATED_BATCHES * prepared.inputs.example_bytes / MB
+    if job.row.device == "cpu" and len(earlier) > 1:
+        first, last = earlier[0], earlier[-1]
+        growth = (last.process_peak or 0) - (first.process_peak or 0)
+        needed_mb = max(needed_mb, (first.process_peak or 0) + growth * size / last.batch_size)
+    if earlier and needed_mb > HOST_SHARE * (free_mb := psutil.virtual_memory().available / MB):
+        raise RowFailure(
+            "oom",
+            f"it would take about {figure(needed_mb)} MB, over {HOST_SHARE:.0%} of the host's "
+            f"{figure(free_mb)} MB that are free",
+        )

@@ -1,0 +1,120 @@
+"""What a module takes, and wrappers that let any module take its inputs by name."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from photofinish.datasets.preprocessing import Input
+from photofinish.errors import InputError
+
+INPUT_OPTION = re.compile(r"(.+)=([\d,x]*)(?::(float32|u?int8|int16|int32|int64|bool)(?::(\d+))?)?")
+
+
+class ByPosition(nn.Module):
+    def __init__(self, model: nn.Module, names: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, tuple(names)
+
+    def forward(self, **inputs: torch.Tensor) -> Any:
+        return self.model(*[inputs[name] for name in self.names if name in inputs])
+
+
+class AsDictionary(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, **inputs: torch.Tensor) -> Any:
+        return self.model(inputs)
+
+
+def named(module: nn.Module, given: Sequence[Input] = ()) -> tuple[nn.Module, list[Input]]:
+    """The module as one that takes names, and its inputs: those `given`, or else its arguments.
+
+    Given inputs without a name take those of the arguments, in order.
+    """
+    arguments, takes = _arguments(module)
+    names = [each.name for each in arguments]
+    inputs = list(given) or arguments or [Input("input")]
+    if not inputs[0].name:
+        names += [f"input_{index}" for index in range(len(names), len(inputs))]
+        if len(inputs) > len(arguments) and "any count" not in takes:
+            raise InputError(
+                f"{len(inputs)} inputs are given, and the model takes {_list(arguments)}"
+            )
+        inputs = [dataclasses.replace(i, name=name) for i, name in zip(inputs, names, strict=False)]
+    wanted = [each.name for each in inputs]
+    required = [each.name for each in arguments if not each.optional]
+    if len(required) == 1 and required[0] not in wanted and set(wanted).isdisjoint(names):
+        return AsDictionary(module), inputs
+    unknown = [name for name in wanted if name not in names] if takes == {"names"} else []
+    if unknown or set(required) - set(wanted):
+        raise InputError(
+            f"the inputs are {', '.join(wanted)}, and the model takes {_list(arguments)}; "
+            "give each input under its argument's name"
+        )
+    if "any name" in takes and given and given[0].name:
+        return module, inputs
+    by_name = "names" in takes and set(wanted) <= {each.name for each in arguments}
+    return (module if by_name else ByPosition(module, names or wanted)), inputs
+
+
+def parse_input(text: str) -> Input:
+    if not (found := INPUT_OPTION.fullmatch(text.strip())):
+        raise InputError(
+            f"cannot read --input {text}; write NAME=SHAPE[:TYPE[:BOUND]], as in image=3,224,224 "
+            "or ids=128:int64:30000, with a type of float32, int64, int32, uint8 or bool"
+        )
+    shape = tuple(map(int, re.findall(r"\d+", found[2])))
+    return Input(found[1], shape, found[3] or "float32", bound=max(int(found[4] or 2), 1))
+
+
+def as_arrays(batch: Any) -> list[tuple[str, np.ndarray]]:
+    """A tensor, or a tuple or dictionary of them. Those that come without a name get none."""
+    if isinstance(batch, Mapping):
+        pairs = [(str(name), value) for name, value in batch.items()]
+    else:
+        pairs = [("", each) for each in (batch if isinstance(batch, tuple | list) else [batch])]
+    arrays: list[tuple[str, np.ndarray]] = []
+    for name, value in pairs:
+        if isinstance(value, torch.Tensor):
+            value = value.detach().cpu()
+            value = (value.float() if value.is_floating_point() else value).numpy()
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiub" or not value.ndim:
+            raise InputError(
+                f"the input {name or len(arrays)} is {str(value)[:30]!r}, not a batch; give "
+                "tensors that begin with the batch dimension, and set any other argument in a "
+                "wrapping module"
+            )
+        arrays.append((name, value))
+    if len({len(array) for _, array in arrays}) != 1 or not len(arrays[0][1]):
+        shapes = [array.shape for _, array in arrays]
+        raise InputError(f"the inputs have shapes {shapes}; all must begin with one batch size")
+    return arrays
+
+
+def _arguments(module: nn.Module) -> tuple[list[Input], set[str]]:
+    """Also how it takes them: by `names`, and whether in `any count` or under `any name`."""
+    if isinstance(module, torch.jit.ScriptModule):
+        schema = module._c._get_method("forward").schema
+        return [Input(a.name, optional=a.has_default_value()) for a in schema.arguments[1:]], set()
+    found = inspect.signature(module.forward).parameters.values()
+    kinds = {each.kind for each in found}
+    plain = [each for each in found if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    takes = {
+        "names": inspect.Parameter.POSITIONAL_ONLY not in kinds,
+        "any count": inspect.Parameter.VAR_POSITIONAL in kinds,
+        "any name": inspect.Parameter.VAR_KEYWORD in kinds,
+    }
+    arguments = [Input(each.name, optional=each.default is not each.empty) for each in plain]
+    return arguments, {how for how, does in takes.items() if does}
+
+
+def _list(arguments: Sequence[Input]) -> str:
+    return ", ".join(each.name for each in arguments[:8]) or "none"

@@ -1,0 +1,117 @@
+"""Files that PyTorch wrote, read without running what is in them."""
+
+import contextlib
+import pickle
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from photofinish.errors import InputError, one_line
+
+NESTED_UNDER = ("state_dict", "model_state_dict", "model", "net")
+WRAPPER_PREFIX = re.compile(r"^((module|_orig_mod|model)\.)+")
+
+
+def existing_file(name: str) -> Path:
+    path = Path(name).expanduser().absolute()
+    if not path.is_file():
+        raise InputError(f"there is no file {name}; give its path from the current folder")
+    return path
+
+
+def read_saved(path: Path, allow_pickle: bool) -> Any:
+    """What a safetensors file or one of `torch.save` holds; None if only a pickle could tell."""
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        return torch.load(path, map_location="cpu", weights_only=not allow_pickle)
+    except Exception as error:
+        refused = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error).upper()
+        if refused and not allow_pickle:
+            return None
+        cause = one_line(error, 120) if allow_pickle else type(error).__name__
+        raise InputError(
+            f"cannot read {path.name} ({cause}); give a whole file from torch.save or safetensors"
+            + ", with the classes that it needs importable from its folder" * allow_pickle
+        ) from error
+
+
+def read_weights(name: str, allow_pickle: bool) -> dict[str, torch.Tensor]:
+    found = read_saved(existing_file(name), allow_pickle)
+    if found is None:
+        raise InputError(
+            f"{name} holds pickled objects, and loading those can run any code; save the weights "
+            "alone, with torch.save(model.state_dict(), ...), or add --allow-pickle if you trust it"
+        )
+    if isinstance(found, Mapping):
+        nested = (found.get(key) for key in NESTED_UNDER)
+        found = next((each for each in nested if isinstance(each, Mapping | nn.Module)), found)
+    if isinstance(found, nn.Module):
+        found = found.state_dict()
+    if not isinstance(found, Mapping) or not any(map(torch.is_tensor, found.values())):
+        raise InputError(
+            f"{name} holds no state dict; save one with torch.save(model.state_dict())"
+        )
+    return {str(key): value for key, value in found.items() if torch.is_tensor(value)}
+
+
+def head_width(name: str | None, allow_pickle: bool) -> int | None:
+    """The classes of a classifier's checkpoint, if one is named: the rows of its last layer."""
+    weights = read_weights(name, allow_pickle) if name else {}
+    heads = [key for key in weights if re.search(r"(fc|head|classifier).*weight$", key)]
+    heads = [key for key in heads if weights[key].dim() > 1]
+    top = [key for key in heads if re.match("fc|head|classifier", WRAPPER_PREFIX.sub("", key))]
+    return len(weights[max(top or heads)]) if heads else None
+
+
+def load_weights(module: nn.Module, name: str, allow_pickle: bool) -> None:
+    """Every weight of the module must be in the file, and every weight of the file be used."""
+    own, given = module.state_dict(), read_weights(name, allow_pickle)
+    if own.keys().isdisjoint(given):
+        plain = {WRAPPER_PREFIX.sub("", key): key for key in own}
+        given = {plain.get(WRAPPER_PREFIX.sub("", key), key): each for key, each in given.items()}
+    # Safetensors stores a tied weight under one of its names.
+    filled = {own[key].data_ptr() for key in given.keys() & own}
+    faults = {
+        "lacks": [
+            key
+            for key, each in own.items()
+            if each.data_ptr() not in filled and not key.endswith("num_batches_tracked")
+        ],
+        "has no place for": [key for key in given if key not in own],
+        "has another shape for": [k for k in given if k in own and own[k].shape != given[k].shape],
+    }
+    if found := [
+        f"{fault} {len(keys)}, such as {keys[0]}" for fault, keys in faults.items() if keys
+    ]:
+        raise InputError(
+            f"of the model's weights, {name} {', and '.join(found)}; "
+            "build the model as it was when these were saved"
+        )
+    module.load_state_dict(given, strict=False)
+
+
+@contextlib.contextmanager
+def refusing_pickles(path: Path) -> Iterator[None]:
+    """For loaders that unpickle with no way to turn that off. A pickle runs only what it names."""
+    active = True
+
+    def refuse(event: str, arguments: tuple[Any, ...]) -> None:
+        if active and event == "pickle.find_class":
+            raise InputError(
+                f"{path.name} holds a pickled {'.'.join(arguments)}, and loading that can run any "
+                "code; add --allow-pickle if you trust the file, or give the model as "
+                "file.py:function"
+            )
+
+    sys.addaudithook(refuse)
+    try:
+        yield
+    finally:
+        active = False

@@ -1,0 +1,50 @@
+"""A row's outputs for every example, on disk, since they may be larger than the memory."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class OnDisk:
+    """An FP32 array of which a range of rows can be read."""
+
+    file: Path
+    shape: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(len(self))
+        width = math.prod(self.shape[1:])
+        values = np.fromfile(
+            self.file, np.float32, (stop - start) * width, offset=start * width * 4
+        )
+        return values.reshape(stop - start, *self.shape[1:])
+
+
+Output = OnDisk | np.ndarray
+
+
+def write_outputs(batches: Iterable[list[np.ndarray]], folder: Path) -> list[OnDisk]:
+    """Joins each output's batches in a file, which replaces any that the folder has."""
+    folder.mkdir(exist_ok=True)
+    shapes: list[tuple[int, ...]] | None = None
+    counts: list[int] = []
+    for batch in batches:
+        found = [array.shape[1:] for array in batch]
+        if shapes not in (None, found):
+            raise ValueError(f"its outputs change their shapes with the input: {shapes}, {found}")
+        for index, array in enumerate(batch):
+            with (folder / f"{index}.bin").open("wb" if shapes is None else "ab") as file:
+                array.astype(np.float32, copy=False).tofile(file)
+        counts = [len(a) + had for a, had in zip(batch, counts or [0] * len(batch), strict=True)]
+        shapes = found
+    return [
+        OnDisk(folder / f"{index}.bin", (count, *shape))
+        for index, (count, shape) in enumerate(zip(counts, shapes or [], strict=True))
+    ]

@@ -1,0 +1,216 @@
+"""A model's charts, as Plotly figures."""
+
+import html
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from photofinish.report.sections import Heat, Section
+from photofinish.report.tables import peak_mb
+from photofinish.report.text import one_line
+from photofinish.results import Row
+
+Chart = dict[str, Any]
+COLOURS = (
+    *("#6b7280", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00"),
+    *("#56b4e9", "#7b3294", "#8c6d31", "#b2182b", "#7f9f00", "#003f5c"),
+)
+MOST_POINTS = 400
+
+
+def heat_charts(section: Section, heat: Heat) -> list[Chart]:
+    """For one device and batch size."""
+    rows = [row for row in heat.rows if row.latency_ms]
+    found = (make(section, rows) for make in (_speedups, _trade_off, _distributions))
+    return [chart for chart in found if chart["data"]]
+
+
+def size_charts(section: Section) -> list[Chart]:
+    throughput = _by_size(section, "Throughput", "samples per second", lambda row: row.throughput)
+    for search in section.searches:
+        sizes, rates = zip(*((p.batch_size, p.throughput) for p in search.probes), strict=True)
+        line = {"color": COLOURS[0], "dash": "dot"}
+        name = _text(f"search on {search.device}")
+        throughput["data"].append({"x": sizes, "y": rates, "name": name, "line": line})
+        throughput["layout"]["xaxis"]["tickvals"] = None
+    memory = _by_size(section, "Peak memory", "MB above the idle process", peak_mb)
+    return [chart for chart in (throughput, memory) if chart["data"]]
+
+
+def machines_chart(sections: Sequence[Section]) -> Chart:
+    """The sections are of one model."""
+    traces = []
+    for section, device in ((each, device) for each in sections for device in each.devices):
+        best = [h.leaders[0] for h in section.heats if h.leaders and h.rows[0].device == device]
+        trace = {
+            "x": [row.batch_size for row in best],
+            "y": [row.throughput for row in best],
+            "text": [_text(row.name) for row in best],
+            "name": _text(f"{section.hardware(device)} ({section.source})"),
+            "mode": "lines+markers",
+        }
+        traces.append(trace)
+    sizes = _sizes([row for section in sections for row in section.rows])
+    title = f"{sections[0].model}: the fastest sound variant on each machine"
+    return _chart(title, traces, sizes, _axis("samples per second", type="log"), legend=True)
+
+
+def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Of (time, score) pairs, those that no faster one matches."""
+    front: list[tuple[float, float]] = []
+    for time, score in sorted(points, key=lambda point: (point[0], -point[1])):
+        if not front or score > front[-1][1]:
+            front.append((time, score))
+    return front
+
+
+def _speedups(section: Section, rows: Sequence[Row]) -> Chart:
+    paired = sorted(((r.speedup, r) for r in rows if r.speedup), key=lambda pair: pair[0].value)
+    colours = _colours(section)
+    trace = {
+        "type": "bar",
+        "orientation": "h",
+        "y": [_label(section, row) for _, row in paired],
+        "x": [speedup.value for speedup, _ in paired],
+        "error_x": {
+            "array": [speedup.high - speedup.value for speedup, _ in paired],
+            "arrayminus": [speedup.value - speedup.low for speedup, _ in paired],
+        },
+        "marker": {
+            "color": [colours[section.label(row)] for _, row in paired],
+            "opacity": [0.35 if section.why_unsound(row) else 1 for _, row in paired],
+        },
+    }
+    axis = _axis("times the baseline's speed")
+    return _chart("Speed-up, with its 95% interval", [trace] if paired else [], axis, _names())
+
+
+def _trade_off(section: Section, rows: Sequence[Row]) -> Chart:
+    kind, colours = section.score_kind, _colours(section)
+    scored = [
+        (row, row.latency_ms.median, score)
+        for row in rows
+        if row.latency_ms and (score := section.score(row)) is not None
+    ]
+    sign = -1 if kind == "output error" else 1
+    front = pareto_front([(ms, sign * score) for row, ms, score in scored if row.status == "ok"])
+    line = {
+        "x": [ms for ms, _ in front],
+        "y": [sign * score for _, score in front],
+        "name": "Pareto front",
+        "mode": "lines+markers",
+        "marker": {"symbol": "circle-open", "size": 19},
+        "line": {"shape": "hv", "dash": "dot", "color": "#111827", "width": 1},
+    }
+    points = [
+        {
+            "x": [ms],
+            "y": [score],
+            "name": _label(section, row),
+            "mode": "markers",
+            "marker": {
+                "size": 11,
+                "color": colours[section.label(row)],
+                "symbol": "x" if section.why_unsound(row) else "circle",
+            },
+        }
+        for row, ms, score in scored
+    ]
+    latency = _axis("ms per batch", rangemode="tozero")
+    traces = [*points, line] if points else []
+    return _chart(f"Latency against {kind}", traces, latency, _axis(kind), legend=True)
+
+
+def _distributions(section: Section, rows: Sequence[Row]) -> Chart:
+    colours = _colours(section)
+    traces = [
+        {
+            "type": "box",
+            "x": _thinned([sample for each in row.latency_ms.rounds for sample in each]),
+            "name": _label(section, row),
+            "marker": {"color": colours[section.label(row)], "size": 3},
+            "line": {"width": 1.5},
+        }
+        for row in sorted(rows, key=lambda row: row.throughput or 0)
+        if row.latency_ms and row.latency_ms.rounds
+    ]
+    axis = _axis("ms per batch", rangemode="tozero")
+    return _chart("Latency of the timed calls", traces, axis, _names())
+
+
+def _thinned(samples: list[float]) -> list[float]:
+    """Evenly spaced by rank, so that the quartiles and both extremes stay."""
+    ranked, count = sorted(samples), min(len(samples), MOST_POINTS)
+    return [ranked[round(i * (len(ranked) - 1) / max(count - 1, 1))] for i in range(count)]
+
+
+def _by_size(
+    section: Section, title: str, unit: str, value: Callable[[Row], float | None]
+) -> Chart:
+    lines = defaultdict(list)
+    for row in (row for row in section.rows if value(row)):
+        lines[section.label(row)].append(row)
+    colours = _colours(section)
+    traces = [
+        {
+            "x": [row.batch_size for row in rows],
+            "y": [value(row) for row in rows],
+            "name": _text(label),
+            "mode": "lines+markers",
+            "line": {"color": colours[label]},
+            "marker": {
+                "symbol": ["x" if section.why_unsound(r) else "circle" for r in rows],
+                "size": 8,
+            },
+        }
+        for label, rows in lines.items()
+    ]
+    axis = _axis(unit, rangemode="tozero")
+    return _chart(f"{title} against batch size", traces, _sizes(section.rows), axis, legend=True)
+
+
+def _chart(title: str, data: list[Any], x: Chart, y: Chart, legend: bool = False) -> Chart:
+    lines = len(data[0]["y"]) if data and data[0].get("type") == "bar" else len(data)
+    layout = {
+        "xaxis": x,
+        "yaxis": y,
+        "showlegend": legend,
+        "legend": {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"},
+        "margin": {"l": 8, "r": 12, "t": 8, "b": 8},
+        "height": 300 + (12 * lines if legend else 22 * max(lines - 8, 0)),
+        "font": {"family": "system-ui, sans-serif", "size": 12},
+        "hoverlabel": {"namelength": -1},
+        # A finger on a chart scrolls the page.
+        "dragmode": False,
+    }
+    return {"title": title, "data": data, "layout": layout}
+
+
+def _axis(title: str, **settings: object) -> Chart:
+    return {"title": {"text": title, "standoff": 8}, "automargin": True, **settings}
+
+
+def _names() -> Chart:
+    return {"type": "category", "automargin": True, "ticksuffix": " "}
+
+
+def _sizes(rows: Sequence[Row]) -> Chart:
+    return _axis("batch size", type="log", tickvals=sorted({row.batch_size for row in rows}))
+
+
+def _colours(section: Section) -> dict[str, str]:
+    labels = dict.fromkeys(
+        section.label(row) for row in sorted(section.rows, key=lambda r: not r.latency_ms)
+    )
+    shades: Iterator[str] = itertools.cycle(COLOURS)
+    return dict(zip(labels, shades, strict=False))
+
+
+def _label(section: Section, row: Row) -> str:
+    return _text(row.name) + " †" * bool(section.why_unsound(row))
+
+
+def _text(words: str) -> str:
+    """Plotly reads tags in its labels."""
+    return html.escape(one_line(words), quote=False)

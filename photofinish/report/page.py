@@ -1,0 +1,98 @@
+"""The report as one HTML file that needs no network, and as a fragment for a notebook."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from photofinish.report import charts, conclusions, setting
+from photofinish.report.pick import Pick, Wishes, describe, pick
+from photofinish.report.records import records
+from photofinish.report.sections import Section
+from photofinish.report.text import figure
+
+# A record's key, the column's heading, and how its values are shown.
+COLUMNS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
+    ("device", "device", str),
+    ("batch_size", "batch", str),
+    ("median_ms", "median ms", figure),
+    ("mean_ms", "mean ms", figure),
+    ("p99_ms", "p99 ms", figure),
+    ("throughput", "samples/s", figure),
+    ("speedup", "speed-up", lambda value: f"{figure(value)}×"),
+    ("process_peak_mb", "peak MB", figure),
+    ("max_allocated_mb", "allocated MB", figure),
+    ("f1", "F1", "{:.4f}".format),
+    ("agreement", "agreement", "{:.1%}".format),
+    ("cosine", "cosine", "{:.4f}".format),
+    ("output_error", "output error", "{:.2g}".format),
+    ("energy_j", "mJ a sample", lambda joules: figure(joules * 1e3)),
+    ("cost_per_million", "cost a million", figure),
+)
+
+
+def page(sections: Sequence[Section]) -> str:
+    by_model = defaultdict(list)
+    for section in sections:
+        by_model[section.model].append(section)
+    return _render(
+        "page.html.j2",
+        sections,
+        models=list(by_model),
+        machines=[charts.machines_chart(each) for each in by_model.values() if len(each) > 1],
+        plotly=get_plotlyjs(),
+    )
+
+
+def fragment(sections: Sequence[Section]) -> str:
+    return _render("notebook.html.j2", sections)
+
+
+def _render(template: str, sections: Sequence[Section], **values: object) -> str:
+    return _environment().get_template(template).render(sections=sections, **values)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.globals |= {"charts": charts, "conclusions": conclusions, "setting": setting}
+    environment.globals |= {"picks": _picks, "table": _table, "describe": describe}
+    environment.filters["figure"] = figure
+    return environment
+
+
+def _picks(section: Section) -> list[Pick]:
+    """For latency, and for throughput where that gives another row."""
+    first, second = (pick(section, Wishes(objective=each)) for each in ("latency", "throughput"))
+    return [first] if first.row == second.row else [first, second]
+
+
+def _table(section: Section) -> dict[str, Any]:
+    """Each cell is a value to sort by and a text to show. Columns with no value are left out."""
+    found = records([section])
+    columns = [each for each in COLUMNS if any(record[each[0]] is not None for record in found)]
+    leaders = {row.id for heat in section.heats for row in heat.leaders}
+    lines = []
+    for row, record in zip(section.rows, found, strict=True):
+        cells = {
+            key: (record[key], "" if record[key] is None else show(record[key]))
+            for key, _, show in columns
+        }
+        if row.speedup and row.speedup.low != row.speedup.high:
+            bounds = f" ({figure(row.speedup.low)}–{figure(row.speedup.high)})"
+            unpaired = "" if row.speedup.paired else " unpaired"
+            cells["speedup"] = (row.speedup.value, cells["speedup"][1] + bounds + unpaired)
+        state = row.status if row.status != "ok" else "sound" if record["sound"] else "not sound"
+        kind = "leader" if row.id in leaders else "" if record["sound"] else "unsound"
+        lines.append({"kind": kind, "cells": [(row.name,) * 2, (state,) * 2, *cells.values()]})
+    return {"headings": ["variant", "state", *(each[1] for each in columns)], "lines": lines}

@@ -1,0 +1,278 @@
+"""The choice among a model's rows: the winner within the user's limits, and how sure that is."""
+
+import dataclasses
+import fnmatch
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from photofinish import ranking
+from photofinish.errors import InputError
+from photofinish.report.sections import Heat, Section
+from photofinish.report.tables import peak_mb
+from photofinish.report.text import figure, listed, one_line, ratio
+from photofinish.results import Row
+
+Z = statistics.NormalDist().inv_cdf(0.975)
+STAND_INS = ("random tensors", "crops of two sample photographs", "generated reviews")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wishes:
+    objective: str = "latency"
+    batch_size: int | None = None
+    device: str | None = None
+    backends: Sequence[str] | None = None
+    max_latency_ms: float | None = None
+    max_p99_ms: float | None = None
+    max_memory_mb: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pick:
+    """`row` is the winner, or None where no row meets the limits.
+
+    `tied` are too close to it to call. `lost` has each faster row with the reason why it lost,
+    and `doubts` say what the measurement cannot vouch for. `export` is the check of an export.
+    """
+
+    model: str
+    objective: str
+    row: Row | None
+    tied: list[Row]
+    lost: list[tuple[Row, str]]
+    doubts: list[str]
+    export: dict[str, Any] | None = None
+
+    def __bool__(self) -> bool:
+        return self.row is not None
+
+    def __repr__(self) -> str:
+        lines = [f"{one_line(self.model)}: {self.headline}", *self.findings]
+        if self.lost:
+            lines += ["", "Faster rows, and why each lost:" if self else "Why each row lost:"]
+            lines += [f"  {describe(row)}: {one_line(reason)}" for row, reason in self.lost]
+        if self.doubts:
+            lines += ["", "In doubt:", *(f"  {one_line(doubt)}" for doubt in self.doubts)]
+        return "\n".join(lines)
+
+    @property
+    def backend(self) -> str | None:
+        return self.row.backend if self.row else None
+
+    @property
+    def batch_size(self) -> int | None:
+        return self.row.batch_size if self.row else None
+
+    @property
+    def headline(self) -> str:
+        if self.row is None:
+            return "no row meets the limits"
+        best = "lowest latency" if self.objective == "latency" else "highest throughput"
+        return f"{place(self.row)} has the {best} within the limits"
+
+    @property
+    def findings(self) -> list[str]:
+        if self.row is None:
+            return []
+        row, quality = self.row, self.row.quality
+        facts = [_speed(row)]
+        if row.speedup and not row.is_baseline:
+            facts.append(f"{ratio(row.speedup)} the baseline")
+        facts += [f"{figure(peak)} MB"] if (peak := peak_mb(row)) else []
+        if quality and quality.cosine is not None:
+            facts.append(f"cosine {quality.cosine:.4f}, output error {quality.output_error}")
+        elif quality and quality.f1_change and quality.f1 is not None:
+            facts.append(f"F1 {quality.f1:.4f} ({quality.f1_change.value:+.4f})")
+        elif quality and quality.agreement is not None:
+            facts.append(f"agrees on {quality.agreement:.1%} of predictions")
+        ties = [f"Too close to call with {listed(map(describe, self.tied))}."] if self.tied else []
+        return ["; ".join(facts) + ".", *ties]
+
+    def to_dict(self) -> dict[str, Any]:
+        def brief(row: Row) -> dict[str, Any]:
+            keys = ("id", "backend", "name", "device", "batch_size", "throughput")
+            median = row.latency_ms and row.latency_ms.median
+            return {key: getattr(row, key) for key in keys} | {"median_ms": median}
+
+        return {
+            "model": self.model,
+            "objective": self.objective,
+            "backend": self.backend,
+            "batch_size": self.batch_size,
+            "row": self.row and dataclasses.asdict(self.row),
+            "tied": [brief(row) for row in self.tied],
+            "lost": [brief(row) | {"reason": reason} for row, reason in self.lost],
+            "doubts": self.doubts,
+            "export": self.export,
+        }
+
+
+def pick(section: Section, wishes: Wishes) -> Pick:
+    """Within a batch size, paired speed-ups and finals rank the rows; across sizes, their times."""
+    heats = _wanted_heats(section, wishes)
+    rows = [row for heat in heats for row in heat.rows]
+    refusals = {row.id: why for row in rows if (why := _refusal(row, section, wishes))}
+    fronts = [
+        ranking.leaders([r for r in heat.rows if r.id not in refusals], heat.finals, section.limits)
+        for heat in heats
+    ]
+
+    def cost(row: Row) -> float:
+        size = row.batch_size if wishes.objective == "throughput" else 1
+        return row.latency_ms.median / size if row.latency_ms else math.inf
+
+    fronts = sorted(filter(None, fronts), key=lambda front: cost(front[0]))
+    winner = fronts[0][0] if fronts else None
+    tied, lost = [], rows
+    if winner:
+        near = (row for front in fronts[1:] for row in front)
+        tied = fronts[0][1:] + [row for row in near if cost(row) <= cost(winner) * ranking.CLOSE]
+        ahead = (row for row in rows if cost(row) < cost(winner) or _outruns(row, winner))
+        lost = [row for row in ahead if row not in tied]
+    return Pick(
+        model=section.model,
+        objective=wishes.objective,
+        row=winner,
+        tied=tied,
+        lost=[(r, refusals.get(r.id) or _outranked(r, heats)) for r in sorted(lost, key=cost)],
+        doubts=list(_doubts(winner, rows, section, wishes)) if winner else [],
+    )
+
+
+def place(row: Row) -> str:
+    return one_line(f"{row.name} on {row.device} at batch {row.batch_size}")
+
+
+def describe(row: Row) -> str:
+    return f"{place(row)} ({_speed(row)})" if row.latency_ms else place(row)
+
+
+def _speed(row: Row) -> str:
+    median = row.latency_ms.median if row.latency_ms else math.inf
+    return f"{figure(median)} ms, {figure(row.batch_size * 1e3 / median)} samples/s"
+
+
+def _wanted_heats(section: Section, wishes: Wishes) -> list[Heat]:
+    heats = [
+        heat
+        for heat in section.heats
+        if wishes.batch_size in (None, heat.rows[0].batch_size)
+        and wishes.device in (None, heat.rows[0].device, heat.rows[0].device.partition(":")[0])
+    ]
+    if not heats:
+        found = listed(f"{h.rows[0].batch_size} on {h.rows[0].device}" for h in section.heats)
+        raise InputError(f"{section.model} was measured at batch {found}; ask for one of those")
+    names = {row.backend for row in section.rows}
+    if wishes.backends and not any(_is_allowed(name, wishes) for name in names):
+        raise InputError(
+            f"{section.model} was run on {listed(sorted(names))}; ask for one of those"
+        )
+    return heats
+
+
+def _is_allowed(backend: str, wishes: Wishes) -> bool:
+    patterns = ("*" if each == "all" else each for each in wishes.backends or ["all"])
+    return any(fnmatch.fnmatch(backend.lower(), each.lower()) for each in patterns)
+
+
+def _refusal(row: Row, section: Section, wishes: Wishes) -> str | None:
+    """What is not known cannot be shown to meet a limit."""
+    if reason := section.why_unsound(row):
+        return reason if row.status == "ok" else f"{row.status}: {reason}"
+    if not _is_allowed(row.backend, wishes):
+        return "is not among the backends asked for"
+    if (latency := row.latency_ms) is None:
+        return "has no time"
+    slowest = max((sample for each in latency.rounds for sample in each), default=None)
+    tail = "p99 latency" if latency.p99 else "slowest call, which stands in for an unknown p99,"
+    checks = (
+        ("median latency", latency.median, wishes.max_latency_ms, "ms"),
+        (tail, latency.p99 or slowest, wishes.max_p99_ms, "ms"),
+        ("peak memory", peak_mb(row), wishes.max_memory_mb, "MB"),
+    )
+    for name, value, limit, unit in checks:
+        if limit is not None and (value is None or value > limit):
+            found = "unknown" if value is None else f"{figure(value)} {unit}"
+            return f"its {name} is {found}, and the limit is {limit:g} {unit}"
+    return None
+
+
+def _outruns(row: Row, winner: Row) -> bool:
+    if row.baseline_id != winner.baseline_id or not (row.speedup and winner.speedup):
+        return False
+    return row.speedup.value > winner.speedup.value
+
+
+def _outranked(row: Row, heats: Sequence[Heat]) -> str:
+    for heat in heats:
+        for final in heat.finals:
+            if row.id in (final.first, final.second) and final.winner not in (None, row.id):
+                names = (each.name for each in heat.rows if each.id == final.winner)
+                return f"lost the final to {next(names, 'another row')}"
+    return "its paired speed-up is lower, so it owes its time to the machine's drift"
+
+
+def _doubts(winner: Row, rows: Sequence[Row], section: Section, wishes: Wishes) -> Iterator[str]:
+    params, quality = winner.params, winner.quality
+    if section.from_older_log:
+        yield "This is an older log: its times have no intervals, and no output was checked."
+    elif section.random_weights:
+        yield "The weights are random, so nothing vouches for F1."
+    elif quality:
+        yield from _doubts_of_quality(winner, section)
+        if params.get("dataset") in STAND_INS:
+            yield f"It was checked on {params['dataset']} only; give --data for a real check."
+    if wishes.max_p99_ms and winner.latency_ms and winner.latency_ms.p99 is None:
+        count = sum(map(len, winner.latency_ms.rounds))
+        yield f"{count} calls are too few for a p99, so the slowest stands in; raise --rounds."
+    if section.unreadable:
+        yield f"{section.unreadable[0]} unreadable example(s) were left out."
+    if broken := [row for row in rows if row.status in ("failed", "oom", "timeout")]:
+        names = dict.fromkeys(f"{row.name} ({row.status})" for row in broken)
+        yield f"Some rows have no time, and might be faster: {listed(names)}."
+
+
+def _doubts_of_quality(winner: Row, section: Section) -> Iterator[str]:
+    quality, limits = winner.quality, section.limits
+    if quality is None or (count := quality.examples) < 1:
+        return
+    if quality.beats_chance is False:
+        yield (
+            "The baseline does not clearly beat guessing, so F1 says little; check the labels "
+            "(--label-map) and the preprocessing, or score more examples."
+        )
+    if quality.cosine is not None:
+        if count < 30:
+            yield f"{count} example(s) are too few to vouch for the output error; give more."
+    elif change := quality.f1_change:
+        # Where no prediction changed, up to 3 in as many examples still might (the rule of three).
+        margin = max(change.value - change.low, 3 / count)
+        if margin > (room := limits.max_f1_drop + change.value) + ranking.ROUNDING:
+            needed = _needed(count, change.value - change.low, room)
+            yield (
+                f"{count} examples are too few to vouch for the F1 limit of "
+                f"{limits.max_f1_drop:g}: they can hide a loss of {margin - change.value:.4f}"
+                f"{needed}."
+            )
+    elif quality.agreement is not None:
+        yield "There are no labels, so agreement with the baseline stands in for F1."
+        if (least := _wilson_low(quality.agreement, count)) < limits.min_agreement:
+            yield (
+                f"{count} examples are too few to vouch for {limits.min_agreement * 100:g}% "
+                f"agreement: it may be {least:.1%}."
+            )
+
+
+def _needed(count: int, margin: float, room: float) -> str:
+    if room <= ranking.ROUNDING:
+        return ""
+    return f"; it takes about {float(f'{max(count * (margin / room) ** 2, 3 / room):.2g}'):,.0f}"
+
+
+def _wilson_low(share: float, count: int) -> float:
+    """Written out, since importing SciPy would take longer than the whole report."""
+    half = Z * math.sqrt(max(share * (1 - share), 0) / count + (Z / count) ** 2 / 4)
+    return (share + Z**2 / count / 2 - half) / (1 + Z**2 / count)

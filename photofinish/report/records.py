@@ -1,0 +1,78 @@
+"""Rows as flat records, for a spreadsheet or a data frame."""
+
+import csv
+import io
+from collections.abc import Sequence
+from typing import Any
+
+from photofinish.report.sections import Section
+from photofinish.results import Row
+
+FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def records(sections: Sequence[Section]) -> list[dict[str, Any]]:
+    return [_record(row, section) for section in sections for row in section.rows]
+
+
+def to_csv(sections: Sequence[Section]) -> str:
+    found = records(sections)
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(found[0])
+    writer.writerows([_as_text(value) for value in record.values()] for record in found)
+    return text.getvalue()
+
+
+def _as_text(value: Any) -> Any:
+    """An apostrophe keeps a spreadsheet from running a name as a formula."""
+    if not isinstance(value, str):
+        return value
+    line = " ".join(value.split())
+    return f"'{line}" if line.startswith(FORMULA_STARTS) else line
+
+
+def _mean_ms(row: Row, section: Section) -> float | None:
+    if row.latency_ms and section.from_older_log:
+        return row.latency_ms.median
+    samples = (
+        [sample for each in row.latency_ms.rounds for sample in each] if row.latency_ms else []
+    )
+    return float(f"{sum(samples) / len(samples):.5g}") if samples else None
+
+
+def _record(row: Row, section: Section) -> dict[str, Any]:
+    def of(part: object, name: str) -> Any:
+        return getattr(part, name, None)
+
+    change = of(row.quality, "f1_change")
+    scores = ("examples", "accuracy", "f1", "agreement", "cosine", "output_error")
+    return {
+        "model": row.model,
+        "hardware": section.hardware(row.device),
+        "backend": row.backend,
+        "pruning": row.params.get("pruning"),
+        "device": row.device,
+        "batch_size": row.batch_size,
+        "status": row.status,
+        "sound": not section.why_unsound(row),
+        "reason": section.why_unsound(row),
+        "baseline": row.is_baseline,
+        "random_weights": section.random_weights,
+        "median_ms": None if section.from_older_log else of(row.latency_ms, "median"),
+        "mean_ms": _mean_ms(row, section),
+        "p95_ms": of(row.latency_ms, "p95"),
+        "p99_ms": of(row.latency_ms, "p99"),
+        "throughput": row.throughput,
+        "speedup": of(row.speedup, "value"),
+        "speedup_low": of(row.speedup, "low"),
+        "speedup_high": of(row.speedup, "high"),
+        "process_peak_mb": of(row.memory_mb, "process_peak"),
+        "max_allocated_mb": of(row.memory_mb, "max_allocated"),
+        **{name: of(row.quality, name) for name in scores},
+        "f1_change": of(change, "value"),
+        "f1_change_low": of(change, "low"),
+        "f1_change_high": of(change, "high"),
+        "energy_j": row.energy_j,
+        "cost_per_million": section.cost_per_million(row),
+        "build_s": row.build_s,
+    }

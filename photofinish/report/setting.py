@@ -1,0 +1,54 @@
+"""What a model's rows were measured on and with, as plain text for any report."""
+
+from photofinish.report.sections import Section
+from photofinish.report.text import listed
+from photofinish.results import Machine
+
+MOST_NAMED = 10
+
+
+def title(section: Section) -> str:
+    hardware = " and ".join(section.hardware(device) for device in section.devices)
+    return f"{section.model} on {hardware}{', random weights' if section.random_weights else ''}"
+
+
+def facts(section: Section) -> dict[str, object]:
+    if section.from_older_log:
+        return {
+            "Source": "an older log of mean times, which photofinish did not measure or check. "
+            "Its memory is the GPU's, even for rows on the CPU"
+        }
+    params = section.rows[0].params
+    examples = next((row.quality.examples for row in section.rows if row.quality), None)
+    shapes = params.get("input_shapes")
+    found = {
+        "Weights": "random" if section.random_weights else params.get("checkpoint"),
+        "Baseline": params.get("baseline"),
+        "Scored on": examples and f"{params.get('dataset', 'unnamed data')}, {examples} examples",
+        "Unreadable and left out": section.unreadable and _unreadable(*section.unreadable),
+        "Classes taken to be": params.get("classes"),
+        "Preprocessing": params.get("preprocessing"),
+        "Calibration": params.get("calibration"),
+        "Inputs": isinstance(shapes, dict)
+        and ", ".join(f"{name} {_shape(shape)}" for name, shape in shapes.items()),
+        "Threads": params.get("threads"),
+        "Copies to and from the GPU": params.get("include_transfers") and "timed",
+    }
+    return {name: value for name, value in found.items() if value}
+
+
+def environment(machine: Machine) -> str:
+    cpu = f"{machine.cpu}, {machine.cores} usable cores" if machine.cores else machine.cpu
+    cpu += f" ({', '.join(machine.cpu_features)})" if machine.cpu_features else ""
+    versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
+    return "; ".join(filter(None, [machine.gpu, cpu, machine.system, versions])) + "."
+
+
+def _unreadable(count: int, named: list[str]) -> str:
+    shown = named[:MOST_NAMED]
+    more = [f"{count - len(shown)} more"] if count > len(shown) or not shown else []
+    return f"{count} ({listed([*shown, *more])})"
+
+
+def _shape(shape: object) -> str:
+    return str(shape).strip("[]").replace(", ", "×") or "one value"

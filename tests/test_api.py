@@ -1,0 +1,99 @@
+import contextlib
+import copy
+import random
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import photofinish
+from photofinish import InputError, api
+
+
+@pytest.fixture
+def benchmark(server, monkeypatch):
+    """With the session's fork server, which spares each test the imports."""
+    monkeypatch.setattr(api, "ForkServer", lambda verbose: contextlib.nullcontext(server))
+    quick = {"backends": "eager-fp32", "batch_sizes": [4], "final_pairs": 0, "device": "cpu"}
+    return lambda *arguments, **options: photofinish.benchmark(*arguments, **quick | options)
+
+
+def settings():
+    return (
+        torch.get_num_threads(),
+        torch.is_grad_enabled(),
+        torch.backends.cudnn.benchmark,
+        torch.get_rng_state().tolist(),
+        random.getstate(),
+    )
+
+
+def test_the_callers_model_and_settings_stay_as_they_were(benchmark):
+    class Local(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.dropout = nn.BatchNorm1d(3), nn.Dropout()
+
+        def forward(self, x):
+            return self.dropout(self.norm(x))
+
+    model, x = Local().double(), torch.randn(900, 3)
+    order = x.argmax(1).argsort()
+    loader = DataLoader(TensorDataset(x[order], x.argmax(1)[order]), batch_size=7, shuffle=True)
+    weights, before = copy.deepcopy(model.state_dict()), settings()
+    results = benchmark(model, loader, examples=30, threads=1, backends="onnx-fp32", name="<b>")
+    assert settings() == before
+    assert (model.training, model.norm.weight.requires_grad) == (True, True)
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    frame = results.to_dataframe()
+    assert frame[["backend", "f1", "examples"]].to_numpy().tolist() == [
+        ["eager-fp32", 1, 30],
+        ["onnx-fp32", 1, 30],
+    ]
+    assert results.pick(backends="onnx-*").backend == "onnx-fp32"
+    assert not results.pick(max_latency_ms=0)
+    assert "&lt;b&gt; on" in results._repr_html_()
+    assert len(results.rows[0].yardstick_ms) == len(results.rows[0].latency_ms.rounds)
+
+
+def test_one_example_is_enough_to_time_and_said_to_be_too_few_to_trust(benchmark):
+    results = benchmark(
+        nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten()),
+        torch.randn(1, 3, 8, 8),
+        backends="onnx-int8",
+    )
+    assert [row.status for row in results.rows] == ["ok", "ok"]
+    assert "1 example(s) are too few" in str(results.pick())
+
+
+def test_items_with_a_preprocess_function_and_one_logit_for_two_classes(benchmark):
+    def lengths(words):
+        return torch.tensor([[len(word) - 3.5] for word in words])
+
+    words, labels = ["a", "to", "longer", "lengthy"], ["short", "Short", "long", "long"]
+    options = {"preprocess": lengths, "labels": labels, "classes": ["short", "long"]}
+    assert benchmark(nn.Identity(), words, **options).rows[0].quality.f1 == 1
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "message"),
+    [
+        (torch.ones(2, 4), {"batch_size": 4}, "unrecognized arguments: batch_size"),
+        (torch.ones(2, 4), {"batch_sizes": [0]}, "batch_sizes"),
+        (torch.ones(2, 4), {"labels": [1]}, "2 examples and 1 labels"),
+        ({"input": torch.ones(2, 4), "other": torch.ones(2)}, {}, "the model takes input"),
+        ((torch.ones(2, 4), 3), {}, "not a batch"),
+        (None, {}, "give the shape"),
+    ],
+)
+def test_bad_input_gets_a_message(benchmark, inputs, options, message):
+    with pytest.raises(InputError, match=message):
+        benchmark(nn.Linear(4, 2), inputs, **options)
+
+
+def test_a_model_that_cannot_be_copied_gets_a_message(benchmark):
+    (model := nn.Linear(4, 2)).lock = threading.Lock()
+    with pytest.raises(InputError, match="cannot be copied"):
+        benchmark(model, torch.ones(2, 4))
