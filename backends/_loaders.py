@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from photofinish import Target
-from photofinish.inference.portable import portable_pickle
+from photofinish.inference import portable
 
 from . import _cuda, _masks
 from ._modules import MODULE_FILE
@@ -58,8 +58,8 @@ def load(example):
 def module_loader(artifact: Path, target: Target, folder: Path, body: str, *helpers: Any) -> str:
     """Stores the module with its own code. `body` also sees it, as `module`."""
     module = torch.load(artifact / MODULE_FILE, map_location="cpu", weights_only=False)
-    with portable_pickle() as pickler:
-        torch.save(module, folder / MODULE_FILE, pickle_module=pickler)
+    with portable.own_code_included():
+        portable.save(module, folder / MODULE_FILE)
     opening = f"""
         module = torch.load(HERE / "{MODULE_FILE}", map_location=DEVICE, weights_only=False)
         module = module.to(DEVICE)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import nn
 
 from photofinish import Build, Target
+from photofinish.inference import portable
 from photofinish.inference.opaque import graph_operators, holds_torchscript
 from photofinish.interfaces import Function
 from photofinish.processes.heap import forget_host_peak
@@ -64,7 +64,7 @@ def multiplied_weights(module: nn.Module, kinds: tuple[type, ...] = (nn.Module,)
 
 
 def save_module(folder: Path, module: nn.Module, facts: dict[str, Any]) -> None:
-    torch.save(module, folder / MODULE_FILE, pickle_module=cloudpickle)
+    portable.save(module, folder / MODULE_FILE)
     write_facts(folder, facts)
 
 

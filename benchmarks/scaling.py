@@ -44,7 +44,7 @@ def arrays(folder: Path, count: int) -> Path:
 
 
 def timed(function: str, data: Path) -> tuple[float, float]:
-    """Seconds, and the peak of all the run's processes together, in which a shared page counts once."""
+    """Seconds, and the peak of all the run's processes together. A shared page counts once."""
     options = ["--examples=all", "--backends=onnx-fp32", "--batch-sizes=16", "--final-pairs=0"]
     options += ["--device=cpu", f"--data={data}", f"--out={data.parent / 'run.json'}"]
     command = [sys.executable, "-m", "photofinish", "run", f"{__file__}:{function}", *options]

@@ -97,3 +97,16 @@ def test_a_model_that_cannot_be_copied_gets_a_message(benchmark):
     (model := nn.Linear(4, 2)).lock = threading.Lock()
     with pytest.raises(InputError, match="cannot be copied"):
         benchmark(model, torch.ones(2, 4))
+
+
+@pytest.mark.gpu
+def test_a_live_module_on_a_gpu_stays_there_and_is_compiled_and_exported(benchmark, tmp_path):
+    class Local(nn.Linear):
+        def forward(self, input):
+            return torch.tanh(super().forward(input))
+
+    model, x = Local(16, 16).cuda(), torch.randn(32, 16, device="cuda")
+    results = benchmark(model, x, backends="compile-fp16", device="cuda")
+    assert (model.weight.is_cuda, [row.status for row in results.rows]) == (True, ["ok", "ok"])
+    assert all(row.energy_j > 0 for row in results.rows)
+    assert results.pick(backends="compile-*", export=tmp_path).export["error_from_row"] < 1e-2

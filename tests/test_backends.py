@@ -4,8 +4,11 @@ import re
 import onnxruntime
 import pytest
 import torch
-from photofinish.backends import onnx_runtime, torch_compile
-from photofinish.models import transformers_classifiers  # noqa: F401
+from photofinish.backends import (
+    _masks,  # noqa: F401
+    onnx_runtime,
+    torch_compile,
+)
 from transformers import ViTConfig, ViTModel
 
 from photofinish import Target, Unavailable

@@ -32,7 +32,7 @@ class Convolutional(nn.Module):
 
     def forward(self, image):
         pooled = self.features(image).amax((2, 3))
-        return self.head(pooled) + torch.arange(3), pooled
+        return self.head(pooled) + torch.arange(3, device=image.device), pooled
 
 
 class TwoInputs(nn.Module):

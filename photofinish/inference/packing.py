@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 
@@ -20,7 +21,7 @@ from photofinish.datasets.store import readable
 from photofinish.errors import InputError, RowFailure
 from photofinish.inference import workload
 from photofinish.inference.plan import arithmetic
-from photofinish.inference.portable import portable_pickle
+from photofinish.inference.portable import own_code_included
 from photofinish.inference.quality import ERROR_LIMITS, output_error
 from photofinish.inference.request import Cell
 from photofinish.interfaces import Model
@@ -66,15 +67,15 @@ def keep_preprocessing(model: Model, items: Sequence[Any], folder: Path) -> None
         source = model.preprocess.export(kept)
     else:
         source = PICKLED_PREPROCESS
-        with portable_pickle() as pickler:
-            (kept / "preprocess.pkl").write_bytes(pickler.dumps(model.preprocess))
+        with own_code_included():
+            (kept / "preprocess.pkl").write_bytes(cloudpickle.dumps(model.preprocess))
     (folder / "preprocess.txt").write_text(source + READERS[model.task], "utf-8")
     if model.classes and model.classifies is not False:
         names = json.dumps(class_names(model.classes), indent=0, ensure_ascii=False)
         (kept / "labels.json").write_text(names + "\n", "utf-8")
     some = list(itertools.islice(readable(items, {}), CHECKED_EXAMPLES))
-    with portable_pickle() as pickler:
-        (folder / "items.pkl").write_bytes(pickler.dumps(some))
+    with own_code_included():
+        (folder / "items.pkl").write_bytes(cloudpickle.dumps(some))
 
 
 def pack(cell: Cell, artifact: Path, draft: Path) -> None:

@@ -1,18 +1,35 @@
-"""Pickles that load where neither photofinish nor the user's own files are."""
+"""Pickles of models: for other workers, and for places without photofinish or the user's files."""
 
 import contextlib
 import sys
 import sysconfig
+import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import torch
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # In 2.11, torch.compile looks for a function's globals in the module that they name.
+        # A function that is stored whole has its own, so they name none.
+        if isinstance(value, types.FunctionType):
+            package = {"__package__": value.__globals__.get("__package__")}
+            self.globals_ref.setdefault(id(value.__globals__), package)
+        return super().reducer_override(value)
+
+
+def save(module: torch.nn.Module, path: Path) -> None:
+    """What cannot be imported, such as a notebook's class, is stored with its code."""
+    torch.save(module, path, pickle_module=types.SimpleNamespace(Pickler=_Pickler, __name__=""))
 
 
 @contextlib.contextmanager
-def portable_pickle() -> Iterator[Any]:
-    """cloudpickle, set to store the code itself of whatever is not an installed library."""
+def own_code_included() -> Iterator[None]:
+    """Meanwhile, cloudpickle stores the code itself of whatever is not an installed library."""
     own = [
         module
         for name, module in list(sys.modules.items())
@@ -21,7 +38,7 @@ def portable_pickle() -> Iterator[Any]:
     for module in own:
         cloudpickle.register_pickle_by_value(module)
     try:
-        yield cloudpickle
+        yield
     finally:
         for module in own:
             cloudpickle.unregister_pickle_by_value(module)

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import cloudpickle
 import torch
 
 from photofinish import cache, registry
@@ -16,7 +15,7 @@ from photofinish.datasets import samples
 from photofinish.datasets.preprocessing import Images
 from photofinish.datasets.store import Store, write_store
 from photofinish.errors import InputError
-from photofinish.inference import modules, sources
+from photofinish.inference import modules, portable, sources
 from photofinish.inference.building import build_model
 from photofinish.inference.entrants import baseline_of, entrants_for
 from photofinish.inference.examples import Chosen, choose
@@ -75,7 +74,7 @@ def prepare(
         keep_preprocessing(model, chosen.scored.items, folder)
     module_file = folder / "module.pt"
     flat = modules.Flat(model.module, list(inputs.fields)).eval()
-    torch.save(flat, module_file, pickle_module=cloudpickle)
+    portable.save(flat, module_file)
     # The pickle holds what neither weights nor files show, such as a layer's settings.
     code = cache.digest(code, cache.digest_files([module_file]))
     unreadable = [*chosen.unreadable, *inputs.unreadable.values()]
@@ -158,7 +157,7 @@ def _with_pruned(prepared: Prepared, flat: modules.Flat, request: Request) -> Pr
     example = read_batch(prepared.inputs, 0, prepared.fixed_batch_size or 1)
     facts = prune(flat, example, share, request.prune_method == "structured")
     file = prepared.module_file.with_name("pruned.pt")
-    torch.save(flat, file, pickle_module=cloudpickle)
+    portable.save(flat, file)
     pruned = dataclasses.replace(
         prepared,
         module_file=file,
