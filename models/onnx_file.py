@@ -47,6 +47,7 @@ def from_onnx(request: ModelRequest) -> Model:
         )
     inputs = [_input(value, request.name) for value in values]
     module = OnnxFile(path, _data_files(path, tensors), operators)
+    vars(module)["output_names"] = [each.name for each in model.graph.outputs]
     first_sizes: list[Any] = [value.shape[0] for value in values if value.shape]
     fixed = next((size for size in first_sizes if isinstance(size, int) and size > 0), None)
     made = from_inputs(module, inputs, request, path.parent)

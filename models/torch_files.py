@@ -15,6 +15,7 @@ from torch.export.graph_signature import InputKind
 from torch.export.passes import move_to_device_pass
 
 from photofinish import InputError, Model, ModelRequest, register_model
+from photofinish.datasets.arrays import is_arrays
 from photofinish.datasets.preprocessing import Input
 from photofinish.errors import one_line
 from photofinish.inference.bare import from_inputs, from_module
@@ -91,6 +92,9 @@ def _exported(path: Path, request: ModelRequest) -> Model:
         raise InputError(f"each input of {request.name} must begin with the batch dimension")
     inputs = [_input(name, tensor, request) for name, tensor in tensors.items()]
     module = ByPosition(_plain_graph(program, list(values.values())), list(tensors))
+    spec = program.call_spec.out_spec
+    if isinstance(spec.context, list) and len(spec.context) == spec.num_leaves:
+        vars(module)["output_names"] = list(map(str, spec.context))
     size = next(iter(tensors.values())).shape[0]
     model = from_inputs(module, inputs, request, path.parent)
     return dataclasses.replace(model, batch_size=size if isinstance(size, int) else None)
@@ -98,7 +102,7 @@ def _exported(path: Path, request: ModelRequest) -> Model:
 
 def _input(name: str, tensor: torch.Tensor, request: ModelRequest) -> Input:
     """A free dimension keeps the size that it was exported with, unless another is asked for."""
-    asked = request.input_shape or request.inputs or request.data
+    asked = request.input_shape or request.inputs or is_arrays(request.data)
     sizes: list[Any] = list(tensor.shape[1:])
     shape = tuple(s if isinstance(s, int) else None if asked else s.node.hint for s in sizes)
     dtype = "float32" if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch.")

@@ -8,7 +8,7 @@ from torchvision import models
 from photofinish import InputError, Model, ModelRequest, register_model
 from photofinish.datasets.labels import imagenet_classes
 from photofinish.datasets.preprocessing import Images
-from photofinish.inference.weights import head_width
+from photofinish.inference.weights import head_width, read_weights
 
 from ._hub import fetching
 from ._images import image_shape
@@ -32,6 +32,16 @@ def from_torchvision(request: ModelRequest) -> Model:
     options: dict[str, object] = {"weights_backbone": None} if segments else {}
     if width := head_width(request.weights, request.allow_pickle):
         options["num_classes"] = width
+    keys = " ".join(read_weights(request.weights, request.allow_pickle)) if request.weights else ""
+    if segments and keys:
+        options["aux_loss"] = "aux_classifier" in keys
+    if name in ("googlenet", "inception_v3") and not own:
+        # As their published weights are built, and so whatever was tuned from those.
+        options |= {
+            "transform_input": True,
+            "aux_logits": "aux" in keys.lower(),
+            "init_weights": False,
+        }
     with fetching(f"torchvision's {name}"):
         module = models.get_model(name, weights=weights if own else None, **options)
     usual = weights.transforms()

@@ -25,8 +25,9 @@ from transformers import (
 from transformers.utils import logging
 
 from photofinish import InputError, Model, ModelRequest, register_model
-from photofinish.datasets.labels import imagenet_classes
+from photofinish.datasets.labels import SENTIMENTS, imagenet_classes, named_classes
 from photofinish.datasets.preprocessing import Images, Tokens
+from photofinish.inference.weights import read_weights
 from photofinish.interfaces import Inputs
 
 from . import _sentences
@@ -37,7 +38,6 @@ BERT = "textattack/bert-base-uncased-imdb"
 VIT = "google/vit-base-patch16-224"
 TOKENS = 128
 CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification")
-SENTIMENTS = (("negative", "neg"), ("positive", "pos"))
 
 
 @register_model("bert", f"BERT-base for sentiment, {BERT} or $PRETRAINED_MODEL_NAME")
@@ -126,17 +126,12 @@ def _from_checkpoint(name: str, request: ModelRequest, as_classifier: bool = Fal
             kind = AutoModel if steps else getattr(transformers, declared, AutoModel)
         _check_takes_one_input(name, kind, config, classifies)
         config.use_cache = False
-        if request.random_weights or request.weights:
+        missing: list[str] = []
+        if request.random_weights:
             automatic = hasattr(kind, "from_config")
-            module, untrained = (
-                kind.from_config(config, **trust) if automatic else kind(config),
-                True,
-            )
+            module = kind.from_config(config, **trust) if automatic else kind(config)
         else:
-            module, loading = kind.from_pretrained(
-                place, config=config, dtype=torch.float32, output_loading_info=True, **trust
-            )
-            untrained = any(not (steps and "pooler" in key) for key in loading["missing_keys"])
+            module, missing = _load(kind, place, config, request)
         module = _sentences.embedder(place, module, steps) if steps else module
         reader = AutoImageProcessor if images else AutoTokenizer
         processor = reader.from_pretrained(request.tokenizer or place, **trust)
@@ -149,18 +144,43 @@ def _from_checkpoint(name: str, request: ModelRequest, as_classifier: bool = Fal
         raise InputError(f"{name} has no padding token; give --tokenizer one that has")
     else:
         processor.pad_token = processor.pad_token or processor.eos_token
-        preprocess = Tokens(processor, _token_count(request, config))
+        preprocess = Tokens(processor, _token_count(request, config, processor.model_max_length))
     classifies = classifies and config.num_labels > 1
     names = [config.id2label[index] for index in range(config.num_labels)] if classifies else []
     return Model(
         module=module,
         task="image" if images else "text",
         preprocess=preprocess,
-        classes=_classes(names),
-        checkpoint=name,
-        random_weights=untrained,
+        classes=named_classes(names),
+        checkpoint=request.weights or name,
+        random_weights=request.random_weights
+        or any(classifies or "pooler" not in k for k in missing),
         classifies=classifies,
     )
+
+
+def _load(kind: Any, place: str, config: Any, request: ModelRequest) -> tuple[Any, list[str]]:
+    """Also the missing weights. Transformers loads the user's too, since it renames some."""
+    options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
+    if not request.weights:
+        trust = request.trust_remote_code
+        module, loading = kind.from_pretrained(place, trust_remote_code=trust, **options)
+        return module, list(loading["missing_keys"])
+    weights = read_weights(request.weights, request.allow_pickle)
+    weights = {re.sub(r"^((module|_orig_mod)\.)+", "", key): each for key, each in weights.items()}
+    if hasattr(kind, "from_config"):
+        with torch.device("meta"):
+            kind = type(kind.from_config(config, trust_remote_code=request.trust_remote_code))
+    module, loading = kind.from_pretrained(
+        None, state_dict=weights, ignore_mismatched_sizes=True, **options
+    )
+    unfilled = [*loading["missing_keys"], *(each[0] for each in loading["mismatched_keys"])]
+    if unfilled := [key for key in unfilled if "pooler" not in key or len(unfilled) > 2]:
+        raise InputError(
+            f"{request.weights} lacks {len(unfilled)} of the model's weights in their shapes, such "
+            f"as {min(unfilled)}; give the folder that save_pretrained wrote as the model"
+        )
+    return module, list(loading["missing_keys"])
 
 
 def _check_takes_one_input(name: str, kind: Any, config: Any, classifies: bool) -> None:
@@ -174,18 +194,10 @@ def _check_takes_one_input(name: str, kind: Any, config: Any, classifies: bool) 
         )
 
 
-def _classes(names: list[str]) -> Sequence[Sequence[str]]:
-    if len(names) == 1000 and names[0].startswith("tench"):
-        return imagenet_classes()
-    # Two unnamed classes are in the order of IMDb and SST-2.
-    if names == ["LABEL_0", "LABEL_1"]:
-        return [[name, *usual] for name, usual in zip(names, SENTIMENTS, strict=True)]
-    short = {word: pair for pair in SENTIMENTS for word in pair}
-    return [[name, *short.get(name.lower(), ())] for name in names]
-
-
-def _token_count(request: ModelRequest, config: Any) -> int:
+def _token_count(request: ModelRequest, config: Any, longest: int = 2**20) -> int:
     most = getattr(config, "max_position_embeddings", None) or 2**20
+    # RoBERTa keeps its first two positions for padding.
+    most = longest if most == longest + 2 else most
     tokens, *rest = request.input_shape or (min(TOKENS, most),)
     if rest or not 3 <= tokens <= most:
         raise InputError(f"for {request.name}, --input-shape is a count of tokens, 3 to {most}")

@@ -122,6 +122,7 @@ def _run_options(run: argparse.ArgumentParser) -> None:
         help="once for each of several inputs, as in ids=128:int64:30000",
     )
     add("--outputs", choices=["classes", "values"], help="judge by predictions or by cosine")
+    add("--scores-output", type=_count(0, 999), metavar="N", help="which output, counted from 0")
     add("--tokenizer", metavar="ID|FOLDER", help="for a model that brings none")
     add("--mean", type=_numbers(-1e6), metavar="R,G,B", help="of pixels from 0 to 1")
     add("--std", type=_numbers(1e-6), metavar="R,G,B", help="of pixels from 0 to 1")
@@ -177,7 +178,9 @@ def _pick_options(pick: argparse.ArgumentParser) -> None:
     add("--backends", type=_words, metavar="A,B", help="variants or wildcards that may win")
     add("--max-latency-ms", type=_number(0, 1e9), metavar="X", help="the median, per batch")
     add("--max-p99-ms", type=_number(0, 1e9), metavar="X", help="the 99th percentile, per batch")
-    add("--max-memory-mb", type=_number(0, 1e9), metavar="X", help="the process's peak")
+    add(
+        "--max-memory-mb", type=_number(0, 1e9), metavar="X", help="the peak above the idle process"
+    )
     _limit_options(pick)
     add("--export", type=Path, metavar="DIR", help="write the winner as a folder to deploy")
     add("--overwrite", action="store_true", help="replace an earlier export")
@@ -191,6 +194,14 @@ def _compare_options(compare: argparse.ArgumentParser) -> None:
     add("old", type=Path, metavar="OLD")
     add("new", type=Path, metavar="NEW")
     add("--fail-above", type=_percent, default=5.0, metavar="PERCENT", help="default: 5")
+    add(
+        "--max-f1-drop",
+        dest="f1_drop",
+        type=_number(0, 1),
+        default=0.01,
+        metavar="X",
+        help="default: 0.01",
+    )
     add(
         "--rematch",
         type=_count(2, 1000),

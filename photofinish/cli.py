@@ -16,7 +16,7 @@ from photofinish.folders import shortest
 from photofinish.inference.request import Origin
 from photofinish.processes.worker import Call, ForkServer
 from photofinish.report.conclusions import verdict
-from photofinish.report.markdown import report, update_between_markers
+from photofinish.report.markdown import START, report, update_between_markers
 from photofinish.report.pick import Wishes, pick
 from photofinish.report.records import to_csv
 from photofinish.report.sections import Section, one_model, sections
@@ -120,8 +120,8 @@ def _report(args: argparse.Namespace) -> int:
     if args.update:
         update_between_markers(args.update, found)
         return 0
-    if suffix == ".json":
-        raise InputError(f"a report is not JSON, and {args.out} may hold results; use another name")
+    if args.out:
+        _refuse_to_destroy(args.out, args.files)
     if kind == "html":
         from photofinish.report.page import page
 
@@ -135,6 +135,15 @@ def _report(args: argparse.Namespace) -> int:
     return 0
 
 
+def _refuse_to_destroy(out: Path, read: Sequence[Path]) -> None:
+    if out.suffix.lower() == ".json" or out.resolve() in [path.resolve() for path in read]:
+        raise InputError(f"a report is not JSON, and {out} may hold results; use another name")
+    if out.is_file() and START.encode() in out.read_bytes():
+        raise InputError(
+            f"{out} has a place for results, and --out would replace all; use --update"
+        )
+
+
 def _pick(args: argparse.Namespace) -> int:
     path = args.file or _newest()
     found = sections(results := _read(path, args))
@@ -144,19 +153,14 @@ def _pick(args: argparse.Namespace) -> int:
     if not args.json:
         print("\n\n".join(map(str, picks)), flush=True)
     if args.export and picks[0].row:
-        from photofinish.inference.export import export
+        from photofinish.inference.export import export, summary
 
         with ForkServer(args.verbose) as server:
             origin = _origin(results, path, args)
             checked = export(picks[0].row, origin, args.export, args.overwrite, server)
         picks = [dataclasses.replace(picks[0], export=checked)]
         if not args.json:
-            print(
-                f"\nExported to {args.export}, and checked in a fresh process without photofinish: "
-                f"on {checked['examples']} examples its output error is "
-                f"{checked['error_from_row']:g} from the measured row and "
-                f"{checked['error_from_baseline']:g} from the unoptimized model."
-            )
+            print(f"\n{summary(args.export, checked)}")
     if args.json:
         print(json.dumps(picks[0].to_dict()))
     return 0 if all(picks) else 1
@@ -172,8 +176,8 @@ def _compare(args: argparse.Namespace) -> int:
 
         origins = [_origin(old, args.old, args), _origin(new, args.new, args)]
         with ForkServer(args.verbose) as server:
-            raced = rematch(pairs, origins, args.rematch, server)
-    found = compare.changes(old, new, args.fail_above, raced)
+            raced = rematch(compare.comparable_here(pairs, old, new), origins, args.rematch, server)
+    found = compare.changes(old, new, args.fail_above, raced, args.f1_drop)
     print(compare.report(found, old, new, rematched=bool(args.rematch)), end="")
     return 1 if any(change.regressions for change in found) else 0
 

@@ -17,18 +17,27 @@ from photofinish.results import Interval, Latency, Limits, Results, Row
 # Fresh processes that run the same code differ by about this much.
 MEMORY_NOISE_SHARE, MEMORY_NOISE_MB = 0.05, 16.0
 FAST_PERCENTILE = 10
+# A median that moves further than this from the fast calls is not put down to a busy machine.
+MOST_BUSY = 1.4
 HASHED = {"weights": "the weights", "code": "the model's code", "data": "the data or its labels"}
 
 Pair = tuple[Row, Row]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Ratio(Interval):
+    """The new time over the old. `firm` is as much of it as every way of looking shows."""
+
+    firm: float
+
+
 @dataclass(frozen=True)
 class Change:
-    """One row in both files. `time` is the new over the old."""
+    """One row in both files."""
 
     old: Row
     new: Row
-    time: Interval | None
+    time: Ratio | None
     regressions: list[str]
     gains: list[str]
     unsure: bool = False
@@ -51,8 +60,19 @@ def matched(old: Results, new: Results) -> list[Pair]:
     return pairs
 
 
+def comparable_here(pairs: Sequence[Pair], old: Results, new: Results) -> list[Pair]:
+    """A rematch has one set of libraries and hardware, and would hide a change of those."""
+    return [
+        pair for pair in pairs if old.machines[pair[0].machine] == new.machines[pair[1].machine]
+    ]
+
+
 def changes(
-    old: Results, new: Results, percent: float, raced: Mapping[str, Interval] | None = None
+    old: Results,
+    new: Results,
+    percent: float,
+    raced: Mapping[str, Interval] | None = None,
+    f1_drop: float = Limits().max_f1_drop,
 ) -> list[Change]:
     """`raced` has the time ratios of a rematch, by the new row's id."""
     pairs = matched(old, new)
@@ -60,29 +80,34 @@ def changes(
     confidence = 1 - (1 - stats.CONFIDENCE) / len(pairs)
     found = []
     for before, after in pairs:
-        time = (raced or {}).get(after.id)
-        if time is None and before.latency_ms and after.latency_ms:
+        time = None
+        if race := (raced or {}).get(after.id):
+            time = Ratio(value=race.value, low=race.low, high=race.high, firm=race.value)
+        elif before.latency_ms and after.latency_ms:
             drift = _drift(before, after) if _same_yardstick(before, after, old, new) else 0.0
             time = _time_ratio(before.latency_ms, after.latency_ms, drift, confidence)
-        found.append(_judged(before, after, time, percent / 100, old.limits))
+        found.append(_judged(before, after, time, percent / 100, old.limits, f1_drop))
     return found
 
 
-def _time_ratio(old: Latency, new: Latency, drift: float, confidence: float) -> Interval:
-    """The ratio of the medians, as far as it is also in the fast calls and is not the machine's.
+def _time_ratio(old: Latency, new: Latency, drift: float, confidence: float) -> Ratio:
+    """The ratio of the medians. It is firm where the fast calls show it too, and not the yardstick.
 
     A busy machine only adds time, so what slows a model down must slow its fast calls too.
     """
     plain = math.log(new.median / old.median)
     views, half = [plain, plain - drift], 0.0
     if min(len(old.rounds), len(new.rounds)) > 1:
-        views.append(plain + math.log(_fast_share(new) / _fast_share(old)))
+        shape = np.clip(_fast_share(new) / _fast_share(old), 1 / MOST_BUSY, MOST_BUSY)
+        views.append(plain + math.log(shape))
         welch = stats.unpaired_speedup(new.rounds, old.rounds, confidence)
         half = math.log(welch.high / welch.value) if welch.high > welch.value else 0.0
     half = math.hypot(half, stats.LEAST_DIFFERENCE)
     nearest = min(views, key=abs) if min(views) * max(views) > 0 else 0.0
     low, high = min(plain - half, *views), max(plain + half, *views)
-    return Interval(value=math.exp(nearest), low=math.exp(low), high=math.exp(high))
+    return Ratio(
+        value=math.exp(plain), low=math.exp(low), high=math.exp(high), firm=math.exp(nearest)
+    )
 
 
 def _fast_share(latency: Latency) -> float:
@@ -113,7 +138,9 @@ def _same_yardstick(before: Row, after: Row, old: Results, new: Results) -> bool
     return len(settings) == 1 and bool(before.yardstick_ms and after.yardstick_ms)
 
 
-def _judged(before: Row, after: Row, time: Interval | None, share: float, limits: Limits) -> Change:
+def _judged(
+    before: Row, after: Row, time: Ratio | None, share: float, limits: Limits, f1_drop: float
+) -> Change:
     worse: list[str] = []
     better: list[str] = []
     faults = [ranking.why_unsound(row, limits) for row in (before, after)]
@@ -121,14 +148,14 @@ def _judged(before: Row, after: Row, time: Interval | None, share: float, limits
         worse.append(f"now {'not sound' if after.status == 'ok' else after.status}: {faults[1]}")
     elif faults[0] and not faults[1]:
         better.append("now sound")
-    slower = bool(time and time.low > 1 and time.value > 1 + share)
+    slower = bool(time and time.low > 1 and time.firm > 1 + share)
     worse += ["slower"] * slower
-    better += ["faster"] * bool(time and time.high < 1 and 1 / time.value > 1 + share)
+    better += ["faster"] * bool(time and time.high < 1 and 1 / time.firm > 1 + share)
     if (peak := peak_mb(before)) and (new_peak := peak_mb(after)):
         noise = max(peak * max(share, MEMORY_NOISE_SHARE), MEMORY_NOISE_MB)
         worse += ["more memory"] * (new_peak - peak > noise)
         better += ["less memory"] * (peak - new_peak > noise)
-    if (gain := _f1_beyond_noise(before, after, limits.max_f1_drop)) != 0:
+    if (gain := _f1_beyond_noise(before, after, f1_drop)) != 0:
         (better if gain > 0 else worse).append("higher F1" if gain > 0 else "lower F1")
     unsure = bool(time and not slower and time.high > 1 + 2 * max(share, stats.LEAST_DIFFERENCE))
     return Change(before, after, time, worse, better, unsure)
@@ -143,10 +170,7 @@ def _f1_beyond_noise(before: Row, after: Row, limit: float) -> float:
     ]
     if len(scores) < 2:
         return 0
-    keys = ("dataset", "calibration")
-    alike = scores[0][1] == scores[1][1] and all(
-        before.params.get(k) == after.params.get(k) for k in keys
-    )
+    alike = before.params.get("data") == after.params.get("data")
     noise = 0 if alike else Z * math.sqrt(sum(max(f1 * (1 - f1), 0) / n for f1, n in scores))
     gain = scores[1][0] - scores[0][0]
     return gain if abs(gain) > max(limit, noise) + ranking.ROUNDING else 0
@@ -154,13 +178,25 @@ def _f1_beyond_noise(before: Row, after: Row, limit: float) -> float:
 
 def report(found: Sequence[Change], old: Results, new: Results, rematched: bool) -> str:
     worse = [each for each in found if each.regressions]
-    lines = [f"**{len(worse)} of {len(found)} rows regressed.**" if worse else "**No regression.**"]
-    headers = ["model", "row", "median ms", "change in time", "peak MB", "F1", "finding"]
+    unsure = [each.time.high for each in found if each.unsure and each.time]
+    gone = sum(row.status == "ok" for row in old.rows) - sum(c.old.status == "ok" for c in found)
+    verdict = f"{len(worse)} of {len(found)} rows regressed" if worse else "No regression"
+    verdict += f" shown, but {len(unsure)} row(s) are too noisy to tell" * bool(
+        unsure and not worse
+    )
+    verdict += f"; NEW lacks {gone} of OLD's rows" * bool(gone)
+    lines = [f"**{verdict}.**"]
+    headers = ["model", "row", "median ms", "change in time", "MB above idle", "F1", "finding"]
     lines += [table(headers, [_cells(each) for each in found], ["left"] * len(headers))]
     notes = list(dict.fromkeys(_differences(found, old, new)))
     if rematched:
-        notes.append("The changes in time are from a rematch, with this machine's libraries.")
-    if unsure := [each.time.high for each in found if each.unsure and each.time]:
+        alike = len(comparable_here([(c.old, c.new) for c in found], old, new)) == len(found)
+        notes.append(
+            "The changes in time are from a rematch."
+            if alike
+            else "A rematch would hide the change of libraries or hardware, so the files decide."
+        )
+    if unsure:
         cure = "give --rematch more pairs" if rematched else "add --rematch to race old against new"
         notes.append(
             f"In {len(unsure)} row(s) the noise could hide a slowdown, of up to "

@@ -54,7 +54,8 @@ class Model:
 class ModelRequest:
     """A model as the user asked for it, a field per option. Shapes have no batch dimension.
 
-    `weights` are loaded once the model is built, so it need not fetch any of its own.
+    `weights` are loaded once the model is built, so it need not fetch any of its own. A
+    plug-in that loads them itself gives them as the model's `checkpoint`.
     """
 
     name: str

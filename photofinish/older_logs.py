@@ -38,7 +38,11 @@ def from_older_log(log: dict[str, Any]) -> dict[str, Any]:
         own, baseline = ((model, device, each, size) for each in (name, BASELINES[device]))
         place = {"model": model, "device": device, "backend": name, "batch_size": size}
         identity = {"id": repr(own), "baseline_id": repr(baseline), "machine": "m1"}
-        figures = _figures(entry, latest.get(baseline, {}))
+        # Without the baseline's F1, the best of the model's FP32 entries stands in.
+        full = (e for key, e in latest.items() if key[0] == model and key[2].endswith("FP32"))
+        best = max((f1 for e in full if (f1 := _number(e, F1)) is not None), default=None)
+        own_f1 = _number(latest.get(baseline, {}), F1)
+        figures = _figures(entry, latest.get(baseline, {}), best if own_f1 is None else own_f1)
         rows.append(place | identity | figures | {"scenario": "inference"})
     machine = {"cpu": "an unrecorded CPU", "gpu": "an unrecorded GPU"}
     return {"machines": {"m1": machine}, "rows": rows}
@@ -52,7 +56,7 @@ def _name(entry: Entry) -> str:
     return f"{name}{' JIT' if entry.get('use_jit') else ''} {precision}"
 
 
-def _figures(entry: Entry, baseline: Entry) -> dict[str, Any]:
+def _figures(entry: Entry, baseline: Entry, baseline_f1: float | None) -> dict[str, Any]:
     figures: dict[str, Any] = {"params": {"older_log": True}}
     if not (time_ms := _number(entry, TIME)):
         return figures | {"status": "failed", "reason": f"its time is logged as {entry[TIME]}"}
@@ -65,7 +69,7 @@ def _figures(entry: Entry, baseline: Entry) -> dict[str, Any]:
     }
     if baseline_ms := _number(baseline, TIME):
         figures["speedup"] = _exactly(baseline_ms / time_ms) | {"paired": False}
-    f1, baseline_f1 = _number(entry, F1), _number(baseline, F1)
+    f1 = _number(entry, F1)
     change = None if f1 is None or baseline_f1 is None else _exactly(f1 - baseline_f1)
     return figures | {"quality": {"examples": 0, "f1": f1, "f1_change": change}}
 

@@ -25,13 +25,13 @@ def why_unsound(row: Row, limits: Limits) -> str | None:
             )
         if (error := quality.output_error or 0) > limits.max_output_error + ROUNDING:
             return f"has an output error of {error:g}, and the limit is {limits.max_output_error:g}"
-    elif quality.f1_change is not None:
+    if quality.f1_change is not None:
         drop = -quality.f1_change.value
         if drop > limits.max_f1_drop + ROUNDING:
             return f"loses {drop:.4f} of F1, and the limit is {limits.max_f1_drop:g}"
-    elif quality.agreement is not None and quality.agreement < limits.min_agreement - ROUNDING:
+    elif quality.cosine is None and (quality.agreement or 0) < limits.min_agreement - ROUNDING:
         return (
-            f"agrees with the baseline on {quality.agreement:.1%} of predictions, "
+            f"agrees with the baseline on {quality.agreement or 0:.1%} of predictions, "
             f"and {limits.min_agreement * 100:g}% is needed"
         )
     return None

@@ -106,4 +106,5 @@ def find_model(name: str) -> tuple[str, ModelEntry]:
 def _unknown(kind: str, name: str, known: Sequence[str]) -> InputError:
     close = difflib.get_close_matches(name.lower(), known, n=1)
     guess = f" Did you mean {close[0]}?" if close else ""
-    return InputError(f"there is no {kind} {name!r}.{guess} Choose from: {', '.join(known)}")
+    hint = ". A Hub id has its owner, as in openai-community/gpt2" if kind == "model" else ""
+    return InputError(f"there is no {kind} {name!r}.{guess} Choose from: {', '.join(known)}{hint}")

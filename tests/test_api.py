@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import functools
 import random
 import threading
 
@@ -7,15 +8,18 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from transformers import BertConfig, BertForSequenceClassification
 
 import photofinish
 from photofinish import InputError, api
+from photofinish.measure import heats
 
 
 @pytest.fixture
 def benchmark(server, monkeypatch):
     """With the session's fork server, which spares each test the imports."""
     monkeypatch.setattr(api, "ForkServer", lambda verbose: contextlib.nullcontext(server))
+    monkeypatch.setattr(heats, "Effort", functools.partial(heats.Effort, row_budget_ms=0))
     quick = {"backends": "eager-fp32", "batch_sizes": [4], "final_pairs": 0, "device": "cpu"}
     return lambda *arguments, **options: photofinish.benchmark(*arguments, **quick | options)
 
@@ -84,13 +88,50 @@ def test_items_with_a_preprocess_function_and_one_logit_for_two_classes(benchmar
         (torch.ones(2, 4), {"batch_sizes": [0]}, "batch_sizes"),
         (torch.ones(2, 4), {"labels": [1]}, "2 examples and 1 labels"),
         ({"input": torch.ones(2, 4), "other": torch.ones(2)}, {}, "the model takes input"),
-        ((torch.ones(2, 4), 3), {}, "not a batch"),
+        ({"input": 3}, {}, "not a batch"),
         (None, {}, "give the shape"),
     ],
 )
 def test_bad_input_gets_a_message(benchmark, inputs, options, message):
     with pytest.raises(InputError, match=message):
         benchmark(nn.Linear(4, 2), inputs, **options)
+
+
+def test_a_transformers_module_keeps_its_own_order_of_classes(benchmark):
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1, "vocab_size": 9}
+    config = BertConfig(id2label={0: "up", 1: "down", 2: "flat"}, initializer_range=1.0, **sizes)
+    torch.manual_seed(0)
+    model, ids = BertForSequenceClassification(config).eval(), torch.randint(9, (24, 5))
+    names = [config.id2label[int(best)] for best in model(ids).logits.argmax(1)]
+    assert benchmark(model, {"input_ids": ids, "labels": names}).rows[0].quality.f1 == 1
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.utils.parametrizations.weight_norm(nn.Linear(3, 3, bias=False))
+        self.linear.weight = torch.eye(3)
+
+    def forward(self, x, mask=None):
+        return self.linear(x if mask is None else x * mask)
+
+
+X = torch.eye(3).repeat(4, 1)
+
+
+@pytest.mark.parametrize(
+    ("data", "inputs", "f1"),
+    [
+        (TensorDataset(X, X), ["x", "mask"], None),
+        (TensorDataset(X, X.argmax(1), torch.arange(12)), ["x"], 1),
+        ([{"image": each, "target": each.argmax()} for each in X], ["x"], 1),
+        (list(X), ["x"], None),
+    ],
+)
+def test_datasets_of_any_layout_reach_a_model_with_weight_norm(benchmark, data, inputs, f1):
+    (row,) = benchmark(model := Masked(), data, rounds=2).rows
+    assert (list(row.params["input_shapes"]), row.quality.f1) == (inputs, f1)
+    assert nn.utils.parametrize.is_parametrized(model.linear)
 
 
 def test_a_model_that_cannot_be_copied_gets_a_message(benchmark):

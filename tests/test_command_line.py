@@ -47,7 +47,7 @@ def test_the_script_runs_from_anywhere_and_its_next_commands_work(tmp_path):
     again, _, picked, listing = (shell(command, folder).stdout for command in commands)
     assert done.stdout.startswith(again)
     assert "<h2>Verdict</h2>" in path.with_suffix(".html").read_text()
-    assert "has the lowest latency" in picked
+    assert "the lowest latency" in picked
     assert "mobilenet" in listing
     converter = f"'{sys.executable}' '{ROOT}/convert_results_json_to_markdown.py'"
     assert shell(converter, folder, PHOTOFINISH_HOME=str(path.parents[1])).stdout == again

@@ -42,7 +42,7 @@ def test_a_slower_machine_is_not_a_slower_model_and_the_doubt_is_said(tmp_path, 
 
 def test_memory_f1_and_status_regress_beyond_their_noise():
     def scored(f1, examples=100):
-        return timed(0, quality=Quality(examples=examples, f1=f1))
+        return timed(0, quality=Quality(examples=examples, f1=f1), params={"data": examples})
 
     assert findings(timed(0), timed(0, memory_mb=Memory(process_peak=110))) == []
     assert findings(timed(0), timed(0, memory_mb=Memory(process_peak=130))) == ["more memory"]
@@ -68,3 +68,10 @@ def test_differences_in_the_environment_and_rows_without_a_match_are_noted():
     text = compare.report(compare.changes(old, new, 5), old, new, rematched=False)
     for note in ("torch was None, and is 9", "differs in the weights", "only in OLD, such as gone"):
         assert note in text
+    assert "NEW lacks 1 of OLD's rows" in text
+    assert compare.comparable_here(compare.matched(old, new), old, new) == []
+
+
+def test_a_median_that_doubles_is_slower_even_if_some_calls_stay_fast():
+    rounds = [[10.0, 10.0, *[20.0 + index / 100] * 8] for index in range(10)]
+    assert findings(timed(0), row("base", latency_ms=latency(rounds))) == ["slower"]

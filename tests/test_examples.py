@@ -35,7 +35,7 @@ def test_a_script_gives_a_table_and_a_pick(tmp_path, script):
     output = run(sys.executable, EXAMPLES / script, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
     assert re.search(r"\| onnx-fp32 +\| +\**1\.0000 \(", output)
     assert re.search(r"\| onnx-int8 +\| +0\.9\d+ \(", output)
-    assert "has the lowest latency" in output
+    assert "the lowest latency" in output
 
 
 def test_the_notebook_gives_a_table_a_pick_and_an_export(tmp_path):
@@ -50,7 +50,7 @@ def test_the_notebook_gives_a_table_a_pick_and_an_export(tmp_path):
         sys.executable, "-c", shell, EXAMPLES / "notebook.ipynb", cwd=tmp_path, **variables
     )
     assert re.search(r"\| eager-fp32 +\| +\**0\.9", output)
-    assert "has the lowest latency" in output
+    assert "the lowest latency" in output
     assert (tmp_path / "deploy/predict.py").is_file()
 
 

@@ -95,7 +95,7 @@ def test_each_kind_of_artifact_runs_by_itself(exported, request, model, backend)
 
 
 def test_a_pruned_row_exports_the_pruned_weights(exported, tmp_path):
-    exported(":linear", "eager-fp32", prune=0.5)
+    assert exported(":linear", "eager-fp32", prune=0.5)["error_from_baseline"] > 0.1
     module = torch.load(tmp_path / "deploy/module.pt", weights_only=False)
     assert np.mean(module.model.weight.numpy() == 0) == 0.5
 
@@ -113,6 +113,19 @@ def test_an_export_that_fails_its_check_is_not_left_behind(exported, tmp_path):
     with pytest.raises(RowFailure, match="must not be random"):
         exported(":random_preprocessing", "onnx-fp32")
     assert [each.name for each in tmp_path.iterdir()] == ["run.json"]
+
+
+def test_an_export_that_leans_on_the_users_own_files_fails_its_check(
+    exported, tmp_path, monkeypatch
+):
+    (tmp_path / "helper.py").write_text("def act(x): return x.relu()\n")
+    (tmp_path / "net.py").write_text(
+        "import torch\nclass Net(torch.nn.Module):\n"
+        "    def forward(self, x):\n        from helper import act\n        return act(x)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(RowFailure, match=r"imports .*helper\.py"):
+        exported(f"{tmp_path}/net.py:Net", "eager-fp32", input_shape=(4,))
 
 
 def test_a_result_file_cannot_allow_a_pickle(measure, server, tmp_path):

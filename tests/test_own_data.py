@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -59,6 +60,7 @@ def test_a_real_folder_is_scored_and_what_is_unreadable_is_named(measure, tmp_pa
         (np.full((2, 2), 128, np.uint8), ".png"),
         (np.full((2, 2), 0x8000, np.uint16), ".tif"),
         (np.full((2, 2), 0x8000, np.uint16), ".pgm"),
+        (np.full((2, 2), 128, np.int32), ".tif"),
         (np.full((2, 2), 0.503, np.float32), ".tif"),
     ],
 )
@@ -126,6 +128,7 @@ def test_folders_of_reviews_in_the_layout_of_imdb(chosen, tmp_path):
         (["goldfish", "n01440764"], 1000, {}, [1, 0]),
         (["1", "2.0"], 2, {"1": "0", "2": "1"}, [0, 1]),
         (["dog", "cat"], 2, {"dog": "0", "cat": "1"}, [0, 1]),
+        (["dog", "cat", "odd"], 2, {"odd": ""}, [1, 0, None]),
         (["dog", "cat"], 3, {}, None),
         (["Dog", "cat"], 2, {}, None),
         (["1", "2"], 2, {}, None),
@@ -149,12 +152,12 @@ def test_arrays_go_by_name_and_one_hot_labels_are_classes(chosen, tmp_path):
         path := tmp_path / "a.npz", ids=ids, Input=x, names=["a", "b", "c"], y=np.eye(2)[[0, 0, 1]]
     )
     model = arrays_model(Input("input"), Input("ids", (2,), "int64"))
-    found = chosen(Model(**vars(model) | {"classes": [[], []]}), data=str(path))
+    found = chosen(replace(model, classes=[[], []]), data=str(path))
     batch = model.preprocess(list(found.scored.items))
     assert (batch["input"].dtype, batch["ids"].dtype) == (torch.float32, torch.int64)
     assert batch["input"].argmax(1).tolist() == found.scored.labels
     assert batch["ids"][:, 0].tolist() == [4 * label for label in found.scored.labels]
-    assert found.unreadable == [f"{path}, example 1: it holds NaN or infinity"]
+    assert found.unreadable == [f"{path}, example 1: it holds NaN"]
 
 
 @pytest.mark.parametrize(
@@ -199,3 +202,48 @@ def test_data_and_outputs_pass_through_memory_a_part_at_a_time(chosen, tmp_path,
     tracemalloc.stop()
     assert (outputs[0].shape, quality.cosine, fault) == ((count, width), 1, None)
     assert peak < 50 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("folders", "scored"),
+    [
+        (["bus", "car", "train"], {"bus", "car", "train"}),
+        (["invalid", "valid"], {"invalid", "valid"}),
+        (["Training/a", "Testing/b", "notes"], {"b"}),
+        (["train/a", "test"], {"a"}),
+        (["train", "val"], {"val"}),
+    ],
+)
+def test_a_class_called_train_is_no_split(chosen, tmp_path, folders, scored):
+    for folder in folders:
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "a.png").touch()
+    items = chosen(replace(IMAGES, random_weights=True), data=str(tmp_path)).scored.items
+    assert {each.parent.name for each in items} == scored
+
+
+def test_quotes_in_a_plain_tab_separated_file_are_text(chosen, tmp_path):
+    rows = {'"Never again.': 0, "awful": 0, 'what a film"': 1, '"Jaws" is great': 1}
+    (path := tmp_path / "a.tsv").write_text(
+        "text\tlabel\n" + "".join(f"{t}\t{n}\n" for t, n in rows.items())
+    )
+    assert pairs(chosen(TEXTS, data=str(path))) == rows
+
+
+@pytest.mark.parametrize(
+    ("wrap", "options", "output"),
+    [
+        (lambda features, scores: (features, scores), {}, 1),
+        (lambda features, scores: {"box": features[:, :2], "class_scores": scores}, {}, 1),
+        (lambda features, scores: (scores.argmax(1), scores), {}, 1),
+        (lambda features, scores: (features, scores), {"scores_output": 0}, 0),
+    ],
+)
+def test_of_several_outputs_the_class_scores_are_found(chosen, tmp_path, wrap, options, output):
+    class Net(nn.Module):
+        def forward(self, input):
+            return wrap(input, input[:, :3])
+
+    np.savez(path := tmp_path / "a.npz", input=np.ones((2, 8)), labels=[0, 1])
+    model = replace(arrays_model(Input("input")), module=Net())
+    assert chosen(model, data=str(path), **options).scores_output == output

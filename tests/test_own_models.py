@@ -9,6 +9,7 @@ import safetensors.torch
 import timm
 import torch
 import torchvision
+import transformers
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 from torch import nn
@@ -275,6 +276,31 @@ def test_images_are_preprocessed_exactly_as_by_the_models_own_library(photo):
     model = built("timm:resnet10t", random_weights=True)
     theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(model.module))
     assert torch.equal(model.preprocess([photo])["x"][0], theirs(photo))
+
+
+@pytest.mark.parametrize("name", ["net.pt2", "net.pt"])
+def test_a_graph_that_was_saved_in_training_mode_is_refused(tmp_path, name):
+    module, example = nn.Sequential(nn.Linear(4, 4), nn.Dropout()), (torch.ones(2, 4),)
+    torch.export.save(torch.export.export(module, example), tmp_path / "net.pt2")
+    torch.jit.trace(module, example, check_trace=False).save(tmp_path / "net.pt")
+    with pytest.raises(InputError, match=r"call \.eval"):
+        built(tmp_path / name, input_shape=(4,))
+
+
+def test_a_checkpoint_takes_the_weights_that_transformers_saved(tmp_path):
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = transformers.ViTConfig(intermediate_size=8, **sizes)
+    for name in ("first", "tuned"):
+        (module := transformers.ViTForImageClassification(config).eval()).save_pretrained(
+            tmp_path / name
+        )
+    transformers.ViTImageProcessor().save_pretrained(tmp_path / "first")
+    model = built(tmp_path / "first", weights=str(tmp_path / "tuned/model.safetensors"))
+    inputs = model.preprocess([PHOTO])
+    assert torch.equal(model.module(**inputs).logits, module(**inputs).logits)
+    torch.save(nn.Linear(2, 2).state_dict(), tmp_path / "other.pt")
+    with pytest.raises(InputError, match="lacks"):
+        built(tmp_path / "first", weights=str(tmp_path / "other.pt"))
 
 
 @pytest.mark.hub

@@ -18,7 +18,7 @@ def picked(*rows, finals=(), **wishes):
 
 def scored(count, low=0.0, **fields):
     change = Interval(value=0, low=low, high=-low)
-    return row("base", quality=Quality(examples=count, f1=0.9, f1_change=change, **fields))
+    return row("int8", quality=Quality(examples=count, f1=0.9, f1_change=change, **fields))
 
 
 def test_each_faster_row_gets_the_reason_why_it_lost():
@@ -120,3 +120,11 @@ def test_automatic_batch_sizes_stop_where_memory_does(measure):
     (searched,) = found.searches
     assert (searched.largest, "is oom" in searched.limit) == (96, True)
     assert [each.batch_size for each in found.rows] == sorted({1, searched.knee, 96})
+
+
+@pytest.mark.gpu
+def test_automatic_batch_sizes_fill_a_gpu(measure):
+    found = measure(":a_gigabyte_an_example", "eager-fp32", batch_sizes="auto", devices=("cuda",))
+    gigabytes = found.machines["m1"].gpu_memory_mb / 1024
+    assert 0.75 * gigabytes < found.rows[-1].batch_size < gigabytes
+    assert {each.status for each in found.rows} == {"ok"}

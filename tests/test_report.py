@@ -146,6 +146,7 @@ def test_update_rewrites_only_what_is_between_the_markers(saved, tmp_path):
     assert text.startswith("top\n<!-- results:start -->\n\n<details>\n<summary>net on A CPU")
     assert text.endswith("</details>\n\n<!-- results:end -->\nbottom\n")
     assert "stale" not in text
+    assert main(["report", str(saved), "--out", str(readme)]) == 2
     readme.write_text("no markers")
     assert main(["report", str(saved), "--update", str(readme)]) == 2
     assert readme.read_text() == "no markers"
@@ -206,7 +207,7 @@ def test_csv_keeps_names_as_text_and_prices_a_million(tmp_path, capsys):
 def test_each_machine_takes_its_own_price(saved, capsys):
     assert main(["report", str(saved), "--price-per-hour=cpu=9,a cpu=3.6"]) == 0
     assert cells(capsys.readouterr().out, "a")[-1] == "1.50"
-    assert main(["report", str(saved), "--price-per-hour=H100=4"]) == 2
+    assert main(["report", str(saved), "--price-per-hour=a cp=4"]) == 2
     assert "there is A CPU" in capsys.readouterr().err
 
 
@@ -227,6 +228,9 @@ def test_an_older_log_keeps_its_names_and_figures(tmp_path, capsys):
     assert cells(text, r"BenchmarkONNX FP32 \(cpu\)")[1] == "**40.0**"
     assert cells(text, r"BenchmarkTensorPTQ INT8 \(cuda\)")[1] == "1.00 †"
     assert "median" not in text
+    log.write_text(json.dumps({"resnet": entries[2:]}))
+    assert main(["pick", str(log)]) == 0
+    assert "loses 0.2500 of F1" in capsys.readouterr().out
     log.write_text(json.dumps({"resnet": [*entries, {"batch_size": 1}]}))
     assert main(["report", str(log)]) == 2
     assert "entry 8 of resnet" in capsys.readouterr().err

@@ -42,15 +42,16 @@ def read_arrays(
         return {name: np.array(_mapped(files[key])[index]) for name, key in keys.items()}
 
     rows = Lazy(example, range(counts.pop()[0]))
-    finite = [all(np.isfinite(each).all() for each in row.values()) for row in rows]
+    finite = [not any(np.isnan(each).any() for each in row.values()) for row in rows]
     kept = np.flatnonzero(finite)
     labels = labels_of(_mapped(files[label_keys[0]])) if label_keys else None
+    unused = [key for key in files if key not in (*keys.values(), *label_keys * bool(labels))]
     return Source(
         name,
         Lazy(example, kept.tolist()),
         labels and [labels[index] for index in kept],
-        [f"{path}, example {i}: it holds NaN or infinity" for i, ok in enumerate(finite) if not ok],
-        [f"{key} holds no classes, so it is left aside." for key in label_keys if not labels],
+        [f"{path}, example {i}: it holds NaN" for i, ok in enumerate(finite) if not ok],
+        [f"{key} is neither an input nor the classes, and is left aside." for key in unused],
     )
 
 

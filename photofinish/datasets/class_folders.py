@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from photofinish.datasets import images
@@ -10,13 +11,32 @@ from photofinish.errors import InputError
 from photofinish.interfaces import Task
 
 SUFFIXES = {"image": images.SUFFIXES, "text": {".txt"}}
-SCORED_SPLITS = ("val", "valid", "validation", "test")
+SCORED_SPLITS = ("val", "valid", "validation", "dev", "eval", "test", "testing")
+TRAIN_SPLITS = ("train", "training")
 HIDDEN = (".", "__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini")
 
 
-def find_split(root: Path, names: Sequence[str]) -> Path | None:
-    folders = {each.name.lower(): each for each in root.iterdir() if each.is_dir()}
-    return next((folders[name] for name in names if name in folders), None)
+def find_split(root: Path, train: bool) -> Path | None:
+    """The part to calibrate on or to score, of which one with labels goes first.
+
+    `train` and `valid` are also classes, so a split holds folders or has only splits beside it.
+    """
+    folders = {each.name.lower(): each for each in _folders(root)}
+    only_splits = folders.keys() <= {*SCORED_SPLITS, *TRAIN_SPLITS}
+    orders = (TRAIN_SPLITS, SCORED_SPLITS) if train else (SCORED_SPLITS, TRAIN_SPLITS)
+    splits = [folders[name] for names in orders for name in names if name in folders]
+    flat = splits if only_splits else []
+    return next(iter([each for each in splits if _folders(each)] or flat), None)
+
+
+def read_split(root: Path, name: str, task: Task, scratch: Path, train: bool) -> Source:
+    if (split := find_split(root, train)) is None:
+        return read_folder(root, name, task, scratch)
+    source = read_folder(split, f"{name}/{split.name}", task, scratch)
+    others = ", ".join(sorted(each.name for each in _folders(root) if each != split))
+    return replace(
+        source, notes=source.notes + [f"Scoring {split.name}, not {others}."] * bool(others)
+    )
 
 
 def holds_images(root: Path) -> bool:
@@ -56,6 +76,10 @@ def read_folder(root: Path, name: str, task: Task, scratch: Path) -> Source:
     labels = [file.parts[len(root.parts)] for file in files] if by_class else None
     notes = [f"Passing over {len(stray)} other file(s), such as {each}." for each in stray[:1]]
     return Source(name, items, labels, unreadable, notes)
+
+
+def _folders(root: Path) -> list[Path]:
+    return [each for each in root.iterdir() if each.is_dir() and not each.name.startswith(HIDDEN)]
 
 
 def _files(root: Path) -> Iterator[Path]:

@@ -42,10 +42,12 @@ def read_image(file: Path | Encoded) -> Image.Image:
 def as_rgb(image: Image.Image) -> Image.Image:
     """Upright, in 8 bits, and with white behind what is transparent."""
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-    elif image.mode == "F" and np.asarray(image).max() <= 1:
-        image = image.point(lambda level: level * 255)
+    if image.mode.startswith(("I", "F")):
+        # 32 bits say nothing of the range that is used, so it is the least usual one that fits.
+        levels = np.asarray(image)
+        ranges = {"F": (1, 255), "I": (255,)}.get(image.mode, ())
+        top = next((each for each in ranges if levels.max() <= each), 65535)
+        image = Image.fromarray((levels * (255 / top)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))

@@ -12,6 +12,7 @@ from photofinish.errors import InputError
 WHOLE_NUMBER = r"(\d{1,9})([.,]0*)?([eE]\+?0+)?"
 SYNSET = r"n\d{8}"
 BINARY = (("false", "neg", "negative", "no"), ("true", "pos", "positive", "yes"))
+SENTIMENTS = (("negative", "neg"), ("positive", "pos"))
 
 Classes = Sequence[Sequence[str]]
 
@@ -21,6 +22,17 @@ def imagenet_classes() -> list[list[str]]:
     info = ImageNetInfo("imagenet-1k")
     descriptions = zip(info.label_names(), info.label_descriptions(detailed=False), strict=True)
     return [[synset, *names.split(", "), names] for synset, names in descriptions]
+
+
+def named_classes(names: Sequence[str]) -> Classes:
+    """From a Transformers configuration, with the other names that its classes go by."""
+    if len(names) == 1000 and names[0].startswith("tench"):
+        return imagenet_classes()
+    # Two unnamed classes are in the order of IMDb and SST-2.
+    if list(names) == ["LABEL_0", "LABEL_1"]:
+        return [[name, *usual] for name, usual in zip(names, SENTIMENTS, strict=True)]
+    short = {word: pair for pair in SENTIMENTS for word in pair}
+    return [[name, *short.get(name.lower(), ())] for name in names]
 
 
 def class_indices(
@@ -73,10 +85,13 @@ def infer_classes(
         known = {_plain(name) for each in imagenet_classes() for name in each}
         if known.issuperset(names):
             return imagenet_classes(), "ImageNet's, by their names"
-    if label_map or all(name.isdecimal() for name in names):
+    if any(label_map.values()) or all(name.isdecimal() for name in names):
         words = {label: to for label, to in label_map.items() if not _plain(label).isdecimal()}
         given = {_plain(meaning): [label] for label, meaning in words.items()}
-        return [given.get(str(index), []) for index in range(count)], None
+        in_order = [_plain(each) for each in spellings] == list(map(str, range(count)))
+        differs = len(names) == count > 10 and not in_order
+        assumed = "the numbers themselves, not as ImageFolder sorts them (0, 1, 10, …)"
+        return [given.get(str(index), []) for index in range(count)], assumed if differs else None
     for pair in zip(*BINARY, strict=True):
         if count == 2 and set(pair).issuperset(names):
             return [[name] for name in pair], f"in the order {pair[0]}, {pair[1]}"
@@ -95,8 +110,9 @@ def class_names(classes: Classes) -> list[str]:
     return [names[0] if names else str(index) for index, names in enumerate(readable)]
 
 
-def is_binary(labels: Collection[str]) -> bool:
-    return len({_plain(label) for label in labels}) == 2
+def count_classes(labels: Collection[str], label_map: Mapping[str, str]) -> int:
+    mapped = {_plain(label): _plain(meaning) for label, meaning in label_map.items()}
+    return len({mapped.get(_plain(label), _plain(label)) for label in labels} - {""})
 
 
 def _plain(name: str) -> str:

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from photofinish.errors import InputError
 
 DELIMITED, JSON_LINES = (".csv", ".tsv", ".txt"), (".jsonl", ".ndjson")
 SEPARATORS = "\t,;|"
+QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
 HEADER_WITHIN_LINES = 20
 PARQUET_ROWS = 64
 
@@ -52,7 +54,11 @@ def _delimited(path: Path, wanted_in: Callable[[Sequence[str]], int]) -> Iterato
 
         first, separator = max(itertools.product(range(len(top)), SEPARATORS), key=named)
         lines = itertools.chain(top[first:], file)
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+        plain = separator == "\t" and _is_unquoted(path, first)
+        quoting: Any = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
+        reader = csv.reader(
+            lines, delimiter=separator, skipinitialspace=True, strict=True, quoting=quoting
+        )
         number = first
         try:
             for cells in reader:
@@ -64,16 +70,26 @@ def _delimited(path: Path, wanted_in: Callable[[Sequence[str]], int]) -> Iterato
             ) from error
 
 
-def _json_lines(path: Path) -> Iterator[Record]:
-    """The header has every key of the first lines. Letter case does not tell keys apart."""
+def _is_unquoted(path: Path, first: int) -> bool:
+    """Many tab-separated files know no quoting: each line is a row, and some quote is just text."""
+    widths, stray = set(), False
     with path.open(encoding="utf-8-sig") as file:
-        lines = ((number, _object(line)) for number, line in enumerate(file, 1) if line.strip())
-        top = list(itertools.islice(lines, HEADER_WITHIN_LINES))
-        header = list(dict.fromkeys(key for _, found in top for key in found or ()))
+        for line in filter(str.strip, itertools.islice(file, first, None)):
+            widths.add(len(cells := line.rstrip("\n").split("\t")))
+            stray |= any(cell.startswith('"') and not QUOTED.fullmatch(cell) for cell in cells)
+    return stray and len(widths) == 1 and widths != {1}
+
+
+def _json_lines(path: Path) -> Iterator[Record]:
+    """The header has every key of any line. Letter case does not tell keys apart."""
+    with path.open(encoding="utf-8-sig") as file:
+        header = list(dict.fromkeys(key for line in file for key in _object(line) or ()))
         if not header:
             raise ValueError('each line must be one JSON object, such as {"text": "Fine"}')
         yield 0, header
-        for number, found in itertools.chain(top, lines):
+        file.seek(0)
+        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
+        for number, found in ((number, _object(line)) for number, line in lines):
             cells = "it is not a JSON object" if found is None else [found.get(k) for k in header]
             yield number, cells
 

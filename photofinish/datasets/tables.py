@@ -79,6 +79,13 @@ def read_table(
     return Source(name, spooled, labels or None, unreadable)
 
 
+def holds_images(path: Path) -> bool:
+    """Whether the table names a column of images, and none of texts."""
+    names = [name for each in (*ITEM_COLUMNS.values(), LABEL_COLUMNS) for name in each]
+    header = list(next(records(path, lambda cells: len(_find(cells, names))))[1])
+    return bool(_find(header, ITEM_COLUMNS["image"])) and not _find(header, ITEM_COLUMNS["text"])
+
+
 def _cell(value: Any) -> Any:
     """Plain values as text, and missing ones as empty text."""
     if isinstance(value, bytes | dict | list):

@@ -1,7 +1,9 @@
 """From a module that brings no preprocessing to a `Model`, by its inputs and the user's data."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,10 +16,11 @@ from transformers import AutoTokenizer
 
 from photofinish.datasets import class_folders, downloads
 from photofinish.datasets.arrays import is_arrays
+from photofinish.datasets.labels import named_classes
 from photofinish.datasets.preprocessing import Images, Input, Tensors, Tokens
 from photofinish.datasets.source import Lazy
 from photofinish.errors import InputError, one_line
-from photofinish.inference.signatures import as_arrays, named, parse_input
+from photofinish.inference.signatures import AsDictionary, as_arrays, named, parse_input
 from photofinish.interfaces import Examples, Model, ModelRequest, Task
 
 IMAGE_SHAPE = (3, 224, 224)
@@ -28,11 +31,13 @@ RANDOM_EXAMPLES, RANDOM_CALIBRATION = 128, 32
 ENOUGH_TO_SHARE = 16
 
 
-def from_module(module: nn.Module, request: ModelRequest, batch: Any = None) -> Model:
+def from_module(
+    module: nn.Module, request: ModelRequest, batch: Any = None, task: Task | None = None
+) -> Model:
     """`batch` holds inputs that the module takes. Without other data, they are the examples."""
     if batch is None:
         module, inputs = named(module, [parse_input(each) for each in request.inputs])
-        return from_inputs(module, inputs, request)
+        return from_inputs(module, inputs, request, task=task)
     arrays = [array for _, array in as_arrays(batch)]
     rows = Lazy(lambda index: [array[index] for array in arrays], range(len(arrays[0])))
     names = [name for name, _ in as_arrays(batch)]
@@ -47,9 +52,11 @@ def from_rows(
         Input(name, array.shape, "float32" if array.dtype.kind == "f" else str(array.dtype))
         for name, array in zip(names, rows.items[0], strict=True)
     ]
-    module, inputs = named(module, given)
+    bare, (module, inputs) = module, named(module, given)
     items = Lazy(lambda row: {i.name: a for i, a in zip(inputs, row, strict=True)}, rows.items)
     model = _model(module, "tensor", Tensors(inputs), request)
+    if isinstance(module, AsDictionary) and len(names) == 1 and not _runs(model, items, 2):
+        return from_rows(bare, [""], rows, request)
     if not _runs(model, items, 2 if len(items) == 3 else 3) and _runs(model, items, len(items)):
         model = replace(model, batch_size=len(items))
     if request.data:
@@ -62,12 +69,39 @@ def from_rows(
 
 
 def from_inputs(
-    module: nn.Module, inputs: Sequence[Input], request: ModelRequest, folder: Path | None = None
+    module: nn.Module,
+    inputs: Sequence[Input],
+    request: ModelRequest,
+    folder: Path | None = None,
+    task: Task | None = None,
 ) -> Model:
-    """`module` takes these inputs by name. A tokenizer may lie in or just above `folder`."""
+    """`module` takes these inputs by name. A tokenizer and a config may lie near `folder`."""
+    model = _for_task(module, inputs, request, folder, task)
+    places = (each / "config.json" for each in ((folder, folder.parent) if folder else ()))
+    for file in (file for file in places if file.is_file()):
+        with contextlib.suppress(ValueError, AttributeError):
+            return _with_classes(model, json.loads(file.read_bytes()).get("id2label"))
+    return model
+
+
+def _with_classes(model: Model, id2label: Mapping[Any, str] | None) -> Model:
+    """Only classes that have real names are known to be classes."""
+    names = [name for _, name in sorted((id2label or {}).items(), key=lambda pair: int(pair[0]))]
+    if len(names) < 2 or names[0] == "LABEL_0":
+        return model
+    return replace(model, classes=named_classes(names))
+
+
+def _for_task(
+    module: nn.Module,
+    inputs: Sequence[Input],
+    request: ModelRequest,
+    folder: Path | None,
+    task: Task | None,
+) -> Model:
     needed = [each for each in inputs if not each.optional] or list(inputs[:1])
     tokenizer = request.tokenizer or _own_tokenizer(module, inputs, folder)
-    task = task_of(request, tokenizer is not None)
+    task = task or task_of(request, tokenizer is not None)
     if task == "image":
         return _model(module, task, _images(module, needed, request), request)
     if task == "text":
@@ -100,12 +134,16 @@ def timm_images(name: str, module: nn.Module, shape: tuple[int, ...]) -> Images:
 
 
 def _model(module: nn.Module, task: Task, preprocess: Any, request: ModelRequest) -> Model:
-    return Model(
+    model = Model(
         module=module,
         task=task,
         preprocess=preprocess,
         random_weights=request.random_weights,
         classifies=None,
+    )
+    heads = (each for each in module.modules() if type(each).__name__.endswith("Classification"))
+    return _with_classes(
+        model, getattr(getattr(next(heads, None), "config", None), "id2label", None)
     )
 
 
@@ -158,7 +196,7 @@ def _tokens(
 ) -> Tokens:
     if name is None:
         raise InputError(
-            f"{request.data} holds no images, and for texts {request.name} needs a tokenizer; "
+            f"{request.data or 'the list'} holds no images, and texts need a tokenizer; "
             "add --tokenizer with a Hub id or a folder"
         )
     if others := [each.name for each in needed if each.name not in TOKEN_INPUTS]:

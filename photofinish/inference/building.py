@@ -11,7 +11,7 @@ from photofinish.datasets.preprocessing import Images
 from photofinish.datasets.source import Source
 from photofinish.errors import InputError, one_line
 from photofinish.inference import live, modules
-from photofinish.inference.opaque import graph_operators
+from photofinish.inference.opaque import graph_operators, saved_in_training
 from photofinish.inference.request import Request
 from photofinish.inference.weights import load_weights
 from photofinish.interfaces import Model, ModelRequest
@@ -36,12 +36,17 @@ def build_model(name: str, request: Request) -> tuple[Model, Source | None]:
             f"cannot build {name} ({one_line(error)}); --verbose shows where it failed"
         ) from error
     model.module.eval().to("cpu", torch.float32)
+    if saved_in_training(model.module):
+        raise InputError(f"{name} was saved in training mode; call .eval(), and save it again")
+    if any(map(torch.nn.parameter.is_lazy, model.module.parameters())):
+        raise InputError(f"{name} has lazy layers with no weights yet; call it once on an input")
     for parameter in model.module.parameters():
         parameter.requires_grad_(False)
     if any(each.startswith("quantized::") for each in graph_operators(model.module)):
         raise InputError(f"{name} is quantized already, and a baseline is FP32; give the original")
     if request.weights:
-        load_weights(model.module, request.weights, request.allow_pickle)
+        if model.checkpoint != request.weights:
+            load_weights(model.module, request.weights, request.allow_pickle)
         checkpoint = Path(request.weights).name
         model = dataclasses.replace(model, checkpoint=checkpoint, random_weights=False)
     if request.outputs:

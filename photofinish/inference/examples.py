@@ -10,6 +10,7 @@ from photofinish.datasets import samples
 from photofinish.datasets.source import Lazy, Source
 from photofinish.folders import shortest
 from photofinish.inference import sources
+from photofinish.inference.labelling import Labelled, labelled
 from photofinish.inference.request import Request
 from photofinish.interfaces import Examples, Model
 
@@ -31,6 +32,7 @@ class Chosen:
     notes: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
     assumed: str | None = None
+    scores_output: int = 0
 
 
 def choose(
@@ -50,11 +52,11 @@ def choose(
         model = sources.taking(model, request.data)
         source = sources.read(request.data, model, request, scratch, train=False)
     if source:
-        model, pool, assumed, said = sources.labelled(source, model, request)
-        notes += [*source.notes, *said]
+        known = labelled(source, model, request)
+        notes += [*source.notes, *known.notes]
     else:
-        pool = model.examples or samples.examples(model.task, SAMPLE_EXAMPLES, seed=0)
-        assumed = None
+        known = Labelled(model, model.examples or samples.examples(model.task, SAMPLE_EXAMPLES, 0))
+    model, pool = known.model, known.examples
     order = stratified_order([None] * len(pool.items) if pool.labels is None else pool.labels)
     calibration = None
     if calibrate:
@@ -66,7 +68,8 @@ def choose(
         order, calibration = order[:-count], take(aside, order[-count:])
     unreadable = source.unreadable if source else []
     scored = take(pool, order[: request.examples])
-    return Chosen(model, scored, calibration, notes, unreadable, assumed)
+    output = known.scores_output if request.scores_output is None else request.scores_output
+    return Chosen(model, scored, calibration, notes, unreadable, known.assumed, output)
 
 
 def stratified_order(labels: Sequence[Hashable]) -> list[int]:

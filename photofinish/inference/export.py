@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,18 @@ PACKING = "photofinish.inference.packing"
 TIMEOUT_S = 3600
 # With photofinish in `sys.modules` as None, any attempt to import it fails.
 TRIAL = """
-import pickle, sys
-sys.modules["photofinish"] = None
-import numpy, predict
+import os, pickle, sys, sysconfig
+sys.modules["photofinish"], before = None, set(sys.modules)
+import predict
 items = pickle.load(open(sys.argv[1], "rb"))
 outputs = predict.Predictor()(items)
 pickle.dump((predict.inputs_of(items), outputs), open(sys.argv[2], "wb"))
+searched = {each for each in sys.path if not each.endswith("-packages") and os.path.isabs(each)}
+searched = {each for each in searched if not each.startswith(sysconfig.get_path("stdlib"))}
+for name in set(sys.modules) - before - {"predict"}:
+    file = vars(sys.modules[name] or sys).get("__file__") or ""
+    if "." not in name and "-packages" not in file and file.startswith(tuple(searched)):
+        sys.exit(f"it imports {file}, which is not an installed library")
 """
 
 
@@ -45,6 +52,15 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         raise InputError(f"{folder / min(others)} is not part of the export; move it away first")
 
 
+def summary(destination: Path, checked: dict[str, Any]) -> str:
+    elsewhere = " It was built on other hardware or libraries than it was timed on."
+    return (
+        f"Exported to {destination}, and checked in a fresh process without photofinish: on "
+        f"{checked['examples']} examples its output error is {checked['error_from_row']:g} from "
+        f"the measured row and {checked['error_from_baseline']:g} from the unoptimized model."
+    ) + elsewhere * (not checked["same_machine"])
+
+
 def export(
     row: Row, origin: Origin, destination: Path, overwrite: bool, server: ForkServer
 ) -> dict[str, Any]:
@@ -52,9 +68,11 @@ def export(
     check_destination(destination, overwrite)
     destination = destination.resolve()
     destination.parent.mkdir(parents=True, exist_ok=True)
+    # On the destination's own file system, so that the files need only be renamed.
+    near = destination if destination.exists() else destination.parent
     with (
         cache.scratch() as scratch,
-        tempfile.TemporaryDirectory(prefix=".export-", dir=destination.parent) as beside,
+        tempfile.TemporaryDirectory(prefix=".export-", dir=near) as beside,
     ):
         (job,), machine = rebuild([row], origin, server, scratch, for_export=True)
         (cell,), draft = job.build.args, Path(beside, "export")
@@ -63,10 +81,11 @@ def export(
         _try_out(draft, scratch)
         checked = server.call(Call(f"{PACKING}:verify", (cell, artifact)), TIMEOUT_S)
         measured_on = origin.results.machines[row.machine]
+        checked["same_machine"] = replace(machine, cores=None) == replace(measured_on, cores=None)
         server.call(Call(f"{PACKING}:describe", (draft, row, measured_on, machine, checked)))
         # The folder itself stays, since it may be a mount point or someone's current folder.
         destination.mkdir(exist_ok=True)
-        for old in list(destination.iterdir()):
+        for old in [each for each in destination.iterdir() if each != Path(beside)]:
             shutil.move(old, beside)
         for new in list(draft.iterdir()):
             shutil.move(new, destination)

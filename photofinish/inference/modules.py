@@ -29,23 +29,34 @@ class Flat(nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         output = self.model(**dict(zip(self.names, tensors, strict=True)))
-        return (output,) if isinstance(output, torch.Tensor) else tuple(_tensors(output))
+        return (
+            (output,)
+            if isinstance(output, torch.Tensor)
+            else tuple([t for _, t in _tensors(output)])
+        )
 
 
-def _tensors(output: object) -> Iterator[torch.Tensor]:
-    """Every tensor of a nested output, `logits` first."""
+def named_outputs(module: nn.Module, inputs: Inputs) -> list[tuple[str, torch.Tensor]]:
+    """In the order of `Flat`. A graph file keeps the names apart from the tensors."""
+    found = list(_tensors(module(**inputs)))
+    names = dict(enumerate(getattr(module, "output_names", ())))
+    return [(names.get(i, name) or "unnamed", tensor) for i, (name, tensor) in enumerate(found)]
+
+
+def _tensors(output: object, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """Every tensor of a nested output under its innermost name, `logits` first."""
     if dataclasses.is_dataclass(output) and not isinstance(output, Mapping):
         output = {field.name: getattr(output, field.name) for field in dataclasses.fields(output)}
     elif hasattr(output, "_asdict"):
         output = output._asdict()
     if isinstance(output, torch.Tensor):
-        yield output
+        yield name, output
     elif isinstance(output, Mapping):
         for key in sorted(output, key=lambda key: key != "logits"):
-            yield from _tensors(output[key])
+            yield from _tensors(output[key], str(key))
     elif isinstance(output, list | tuple):
         for item in output:
-            yield from _tensors(item)
+            yield from _tensors(item, name)
 
 
 @torch.no_grad()

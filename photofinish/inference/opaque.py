@@ -40,6 +40,31 @@ def holds_torchscript(module: nn.Module) -> bool:
     return any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
 
 
+def saved_in_training(module: nn.Module) -> bool:
+    """Whether a graph has dropout or batch statistics written into it, past the reach of `eval`."""
+    flags: list[object] = []
+    if isinstance(module, torch.jit.ScriptModule) and hasattr(module, "forward"):
+        graph = module.inlined_graph
+        for kind, flag in (("aten::dropout", "train"), ("aten::batch_norm", "training")):
+            nodes = (node for node in graph.nodes() if node.kind() == kind)
+            flags += [node.namedInput(flag).toIValue() for node in nodes]
+    elif isinstance(module, torch.fx.GraphModule):
+        for node in (
+            n for n in module.graph.nodes if re.search("dropout|batch_norm", str(n.target))
+        ):
+            schema = getattr(node.target, "_schema", None)
+            given = (
+                dict(zip((a.name for a in schema.arguments), node.args, strict=False))
+                if schema
+                else {}
+            )
+            tracked = given.get("running_mean", True) is not None and given.get("p") != 0
+            flags += [tracked and given.get("train", given.get("training"))]
+    else:
+        flags = [saved_in_training(child) for child in module.children()]
+    return any(flag is True for flag in flags)
+
+
 def graph_operators(module: nn.Module) -> list[str]:
     """The operators of whatever graphs the module holds, in lower case."""
     if isinstance(module, OnnxFile):

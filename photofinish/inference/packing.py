@@ -1,5 +1,6 @@
 """The workers' part of an export: its files, and the check of what they computed."""
 
+import contextlib
 import dataclasses
 import inspect
 import itertools
@@ -8,6 +9,7 @@ import pickle
 import re
 import shutil
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +19,14 @@ import torch
 
 from photofinish.datasets.images import as_rgb
 from photofinish.datasets.labels import class_names
-from photofinish.datasets.store import readable
+from photofinish.datasets.store import preprocessed, readable
 from photofinish.errors import InputError, RowFailure
 from photofinish.inference import workload
+from photofinish.inference.modules import named_outputs
 from photofinish.inference.plan import arithmetic
 from photofinish.inference.portable import own_code_included
 from photofinish.inference.quality import ERROR_LIMITS, output_error
-from photofinish.inference.request import Cell
+from photofinish.inference.request import MODULE_FILE, Cell
 from photofinish.interfaces import Model
 from photofinish.measure.stats import digits
 from photofinish.report.text import escape, figure
@@ -69,11 +72,15 @@ def keep_preprocessing(model: Model, items: Sequence[Any], folder: Path) -> None
         source = PICKLED_PREPROCESS
         with own_code_included():
             (kept / "preprocess.pkl").write_bytes(cloudpickle.dumps(model.preprocess))
+    some = list(itertools.islice(readable(items, {}), CHECKED_EXAMPLES))
+    arrays = preprocessed(some[:1] * (model.batch_size or 2), model.preprocess)
+    with contextlib.suppress(RuntimeError), torch.no_grad():
+        outputs = named_outputs(model.module, {k: torch.from_numpy(a) for k, a in arrays.items()})
+        source = f"OUTPUTS = {[name for name, _ in outputs]!r}\n{source}"
     (folder / "preprocess.txt").write_text(source + READERS[model.task], "utf-8")
     if model.classes and model.classifies is not False:
         names = json.dumps(class_names(model.classes), indent=0, ensure_ascii=False)
         (kept / "labels.json").write_text(names + "\n", "utf-8")
-    some = list(itertools.islice(readable(items, {}), CHECKED_EXAMPLES))
     with own_code_included():
         (folder / "items.pkl").write_bytes(cloudpickle.dumps(some))
 
@@ -92,6 +99,7 @@ def pack(cell: Cell, artifact: Path, draft: Path) -> None:
     fields = {
         "IMPORTS": "".join(sorted(set(imports.findall(parts)), key=lambda i: (i[0] == "f", i))),
         "BATCH_SIZE": str(cell.batch_size),
+        "SCORES": str(cell.prepared.scores_output),
         "PARTS": re.sub(r"\n{4,}", "\n\n\n", imports.sub("", parts)).strip(),
     }
     source = re.sub(r"@(\w+)@", lambda found: fields[found[1]], TEMPLATE.read_text("utf-8"))
@@ -116,31 +124,32 @@ def verify(cell: Cell, artifact: Path) -> dict[str, Any]:
                 "written; preprocessing must not be random",
             )
     backend, target = workload.target_of(cell)
-    module = torch.load(prepared.module_file, weights_only=False)
-    others = {
-        "baseline": _outputs(
-            lambda batch: module(*batch.values()), stored, prepared.fixed_batch_size or 8, "cpu"
-        ),
-        "row": _outputs(
-            backend.load(artifact, target).function, stored, cell.batch_size, cell.device
-        ),
-    }
     limit = ERROR_LIMITS[arithmetic(target.variant.precision, cell.device)]
-    checked: dict[str, Any] = {"examples": count}
-    for name, most in (("row", min(limit, MOST_ERROR_FROM_ROW)), ("baseline", 2 * limit)):
-        # Outputs that are not one row per example depend on the batch, and are left out.
-        pairs = [(a, b) for a, b in zip(outputs, others[name], strict=True) if a.shape == b.shape]
-        error = np.max(
-            [output_error(*pair)[0] for pair in pairs if len(pair[0]) == count] or np.inf
-        )
-        if not error <= most:
+
+    def error(function: Any, size: int, device: str) -> float:
+        pairs = zip(outputs, _outputs(function, stored, size, device), strict=True)
+        # An output of the batch as a whole depends on the batch's size, and is left out.
+        each = [(a, b) for a, b in pairs if len(a) == len(b) == count]
+        errors = [output_error(a, b)[0] if a.shape == b.shape else np.inf for a, b in each]
+        return digits(np.max(errors or np.inf), 3)
+
+    def from_module(file: Path) -> float:
+        module = torch.load(file, weights_only=False)
+        return error(lambda batch: module(*batch.values()), prepared.fixed_batch_size or 8, "cpu")
+
+    from_model = from_module(prepared.module_file)
+    from_row = error(backend.load(artifact, target).function, cell.batch_size, cell.device)
+    bounds = ("row", from_row, min(limit, MOST_ERROR_FROM_ROW)), ("model", from_model, 2 * limit)
+    for name, found, most in bounds:
+        if not found <= most:
             raise RowFailure(
                 "failed",
-                f"the export's outputs are {error:.2g} from the {name}'s, past the limit of "
+                f"the export's outputs are {found:.2g} from the {name}'s, past the limit of "
                 f"{most:g}, so none was written; choose another variant with --backends",
             )
-        checked[f"error_from_{name}"] = digits(error, 3)
-    return checked
+    if prepared.params.get("pruning"):
+        from_model = from_module(prepared.module_file.with_name(MODULE_FILE))
+    return {"examples": count, "error_from_row": from_row, "error_from_baseline": from_model}
 
 
 def _outputs(function: Any, inputs: dict[str, np.ndarray], size: int, device: str) -> list[Any]:
@@ -179,6 +188,7 @@ predictor = Predictor()
 outputs = predictor(items)  # image paths, texts or dictionaries of arrays, as the model takes
 ```
 
+The outputs are a list, in the order of `predict.OUTPUTS`.
 Or run `python predict.py ITEM...`. The imports at the top of `predict.py` are all that it needs;
 `export.json` has their versions, the measured row and the check.{caution * bool(pickled)}
 """,
@@ -188,6 +198,9 @@ Or run `python predict.py ITEM...`. The imports at the top of `predict.py` are a
         "format": EXPORT_FORMAT,
         "files": sorted(each.name for each in draft.iterdir()),
         "check": checked,
+        "libraries": {
+            name: version(name) for name in ("numpy", "pillow", "tokenizers", "cloudpickle")
+        },
         "built_on": dataclasses.asdict(built_on),
         "measured_on": dataclasses.asdict(measured_on),
         "row": dataclasses.asdict(row),

@@ -76,6 +76,7 @@ def plan(
                 labels=prepared.labels,
                 arithmetic=arithmetic(entrant.precision, entrant.device),
                 classifies=prepared.classifies,
+                scores_output=prepared.scores_output,
             ),
         )
 

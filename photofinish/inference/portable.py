@@ -10,6 +10,7 @@ from typing import Any
 
 import cloudpickle
 import torch
+from torch.nn.utils import parametrize
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -19,10 +20,29 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, types.FunctionType):
             package = {"__package__": value.__globals__.get("__package__")}
             self.globals_ref.setdefault(id(value.__globals__), package)
+        if isinstance(value, torch.nn.Module) and parametrize.is_parametrized(value):
+            return _blank, *_without_parametrizations(value)
         return super().reducer_override(value)
 
 
-def save(module: torch.nn.Module, path: Path) -> None:
+def _blank(kind: type) -> object:
+    return object.__new__(kind)
+
+
+@torch.no_grad()
+def _without_parametrizations(module: Any) -> tuple[tuple[type], dict[str, Any]]:
+    """PyTorch refuses to pickle them, so each is stored as the weight that it computes."""
+    weights = {
+        name: torch.nn.Parameter(getattr(module, name), False) for name in module.parametrizations
+    }
+    state = vars(module) | {
+        "_parameters": module._parameters | weights,
+        "_modules": {k: v for k, v in module._modules.items() if k != "parametrizations"},
+    }
+    return (parametrize.type_before_parametrizations(module),), state
+
+
+def save(module: Any, path: Path) -> None:
     """What cannot be imported, such as a notebook's class, is stored with its code."""
     torch.save(module, path, pickle_module=types.SimpleNamespace(Pickler=_Pickler, __name__=""))
 

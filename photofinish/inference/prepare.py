@@ -22,7 +22,7 @@ from photofinish.inference.examples import Chosen, choose
 from photofinish.inference.opaque import OnnxFile
 from photofinish.inference.packing import keep_preprocessing
 from photofinish.inference.pruning import prune
-from photofinish.inference.request import Prepared, Request
+from photofinish.inference.request import MODULE_FILE, Prepared, Request
 from photofinish.inference.workload import read_batch
 from photofinish.interfaces import CALIBRATION_METHODS, Model
 from photofinish.machine import describe, missing_device
@@ -72,7 +72,7 @@ def prepare(
         ]
     if for_export:
         keep_preprocessing(model, chosen.scored.items, folder)
-    module_file = folder / "module.pt"
+    module_file = folder / MODULE_FILE
     flat = modules.Flat(model.module, list(inputs.fields)).eval()
     portable.save(flat, module_file)
     # The pickle holds what neither weights nor files show, such as a layer's settings.
@@ -98,6 +98,7 @@ def prepare(
         "calibration_methods": restricted and list(request.calibration_methods),
         "baseline": _about_baseline(model),
         "outputs": request.outputs,
+        "scores_output": chosen.scores_output,
         "preprocessing": assumed and str(model.preprocess),
         "classes": chosen.assumed,
         "unreadable": unreadable and {"count": len(unreadable), "named": unreadable[:MOST_NAMED]},
@@ -118,6 +119,7 @@ def prepare(
         scored=scored,
         labels=labels,
         classifies=model.classifies,
+        scores_output=chosen.scores_output,
         calibration=calibration,
         calibration_methods=request.calibration_methods,
         entrants=entrants,

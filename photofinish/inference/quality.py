@@ -29,6 +29,7 @@ def judge(
     labels: Sequence[int] | None,
     arithmetic: str,
     classifies: bool | None = True,
+    scores_output: int = 0,
 ) -> tuple[Quality, str | None]:
     """The first `scored` examples give the quality, against `reference`; all are checked."""
     shapes, right = ([each.shape for each in side] for side in (outputs, expected))
@@ -37,8 +38,10 @@ def judge(
     if shapes != right:
         return Quality(examples=scored), f"outputs have shapes {shapes}, not {right}"
     quality = Quality(examples=scored)
+    if scores_output >= len(outputs) or len(outputs[scores_output]) < scored:
+        return quality, f"it has no output {scores_output} with a row for each example"
     if classifies is not False:
-        quality = _by_classes(outputs[0], reference[0], scored, labels)
+        quality = _by_classes(outputs[scores_output], reference[scores_output], scored, labels)
     broken = max(sum(int((~np.isfinite(p)).any(1).sum()) for p in _parts(each)) for each in outputs)
     if broken:
         return quality, f"non-finite outputs for {broken} of {len(outputs[0])} checked examples"

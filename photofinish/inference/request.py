@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 BASELINE = "eager-fp32"
 ONNX_BASELINE = "onnx-fp32"
+MODULE_FILE = "module.pt"
 BATCH_SIZES = (1, 16, 32, 64)
 MOST_BATCH_SIZE = 65536
 
@@ -36,6 +37,7 @@ class Request:
     input_shape: tuple[int, ...] | None = None
     inputs: tuple[str, ...] = ()
     outputs: str | None = None
+    scores_output: int | None = None
     tokenizer: str | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
@@ -89,6 +91,7 @@ class Prepared:
     scored: int
     labels: list[int] | None
     classifies: bool | None
+    scores_output: int
     calibration: Store | None
     calibration_methods: tuple[str, ...]
     entrants: list[Entrant]

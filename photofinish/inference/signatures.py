@@ -39,7 +39,7 @@ def named(module: nn.Module, given: Sequence[Input] = ()) -> tuple[nn.Module, li
 
     Given inputs without a name take those of the arguments, in order.
     """
-    arguments, takes = _arguments(module)
+    arguments, takes = arguments_of(module)
     names = [each.name for each in arguments]
     inputs = list(given) or arguments or [Input("input")]
     if not inputs[0].name:
@@ -99,7 +99,7 @@ def as_arrays(batch: Any) -> list[tuple[str, np.ndarray]]:
     return arrays
 
 
-def _arguments(module: nn.Module) -> tuple[list[Input], set[str]]:
+def arguments_of(module: nn.Module) -> tuple[list[Input], set[str]]:
     """Also how it takes them: by `names`, and whether in `any count` or under `any name`."""
     if isinstance(module, torch.jit.ScriptModule):
         schema = module._c._get_method("forward").schema

@@ -1,6 +1,7 @@
 """Files that PyTorch wrote, read without running what is in them."""
 
 import contextlib
+import itertools
 import pickle
 import re
 import sys
@@ -15,7 +16,6 @@ from torch import nn
 from photofinish.errors import InputError, one_line
 
 NESTED_UNDER = ("state_dict", "model_state_dict", "model", "net")
-WRAPPER_PREFIX = re.compile(r"^((module|_orig_mod|model)\.)+")
 
 
 def existing_file(name: str) -> Path:
@@ -62,20 +62,28 @@ def read_weights(name: str, allow_pickle: bool) -> dict[str, torch.Tensor]:
 
 
 def head_width(name: str | None, allow_pickle: bool) -> int | None:
-    """The classes of a classifier's checkpoint, if one is named: the rows of its last layer."""
-    weights = read_weights(name, allow_pickle) if name else {}
-    heads = [key for key in weights if re.search(r"(fc|head|classifier).*weight$", key)]
-    heads = [key for key in heads if weights[key].dim() > 1]
-    top = [key for key in heads if re.match("fc|head|classifier", WRAPPER_PREFIX.sub("", key))]
-    return len(weights[max(top or heads)]) if heads else None
+    """The classes of a classifier's checkpoint: 0 if it has no head, and None if none is named."""
+    if name is None:
+        return None
+    weights = _unwrapped(read_weights(name, allow_pickle))
+    heads = (key for key in weights if re.fullmatch(r"(fc|heads?|classifier)\b.*weight", key))
+    last = max((key for key in heads if weights[key].dim() > 1), default=None)
+    return len(weights[last]) if last else 0
+
+
+def _unwrapped(named: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the prefix that DataParallel, torch.compile or a trainer has put before every key."""
+    levels = zip(*(key.split(".")[:-1] for key in named), strict=False)
+    shared = sum(1 for _ in itertools.takewhile(lambda parts: len(set(parts)) == 1, levels))
+    return {key.split(".", shared)[-1]: each for key, each in named.items()}
 
 
 def load_weights(module: nn.Module, name: str, allow_pickle: bool) -> None:
     """Every weight of the module must be in the file, and every weight of the file be used."""
     own, given = module.state_dict(), read_weights(name, allow_pickle)
     if own.keys().isdisjoint(given):
-        plain = {WRAPPER_PREFIX.sub("", key): key for key in own}
-        given = {plain.get(WRAPPER_PREFIX.sub("", key), key): each for key, each in given.items()}
+        plain = _unwrapped({key: key for key in own})
+        given = {plain.get(key, key): each for key, each in _unwrapped(given).items()}
     # Safetensors stores a tied weight under one of its names.
     filled = {own[key].data_ptr() for key in given.keys() & own}
     faults = {

@@ -109,6 +109,7 @@ def _trade_off(section: Section, rows: Sequence[Row]) -> Chart:
             "y": [score],
             "name": _label(section, row),
             "mode": "markers",
+            "error_y": _doubt(row) if kind == "F1" else {"visible": False},
             "marker": {
                 "size": 11,
                 "color": colours[section.label(row)],
@@ -120,6 +121,17 @@ def _trade_off(section: Section, rows: Sequence[Row]) -> Chart:
     latency = _axis("ms per batch", rangemode="tozero")
     traces = [*points, line] if points else []
     return _chart(f"Latency against {kind}", traces, latency, _axis(kind), legend=True)
+
+
+def _doubt(row: Row) -> Chart:
+    """The interval on the change in F1, without which chance would look like a difference."""
+    if not (change := row.quality.f1_change if row.quality else None):
+        return {"visible": False}
+    return {
+        "array": [change.high - change.value],
+        "arrayminus": [change.value - change.low],
+        "thickness": 1,
+    }
 
 
 def _distributions(section: Section, rows: Sequence[Row]) -> Chart:

@@ -24,7 +24,7 @@ COLUMNS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
     ("p99_ms", "p99 ms", figure),
     ("throughput", "samples/s", figure),
     ("speedup", "speed-up", lambda value: f"{figure(value)}×"),
-    ("process_peak_mb", "peak MB", figure),
+    ("process_peak_mb", "peak MB above idle", figure),
     ("max_allocated_mb", "allocated MB", figure),
     ("f1", "F1", "{:.4f}".format),
     ("agreement", "agreement", "{:.1%}".format),
@@ -38,11 +38,11 @@ COLUMNS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
 def page(sections: Sequence[Section]) -> str:
     by_model = defaultdict(list)
     for section in sections:
-        by_model[section.model].append(section)
+        by_model[section.model, str(section.rows[0].params.get("input_shapes"))].append(section)
     return _render(
         "page.html.j2",
         sections,
-        models=list(by_model),
+        models=dict.fromkeys(each.model for each in sections),
         machines=[charts.machines_chart(each) for each in by_model.values() if len(each) > 1],
         plotly=get_plotlyjs(),
     )

@@ -11,7 +11,7 @@ from typing import Any
 from photofinish import ranking
 from photofinish.errors import InputError
 from photofinish.report.sections import Heat, Section
-from photofinish.report.tables import peak_mb
+from photofinish.report.tables import drift, peak_mb
 from photofinish.report.text import figure, listed, one_line, ratio
 from photofinish.results import Row
 
@@ -71,7 +71,9 @@ class Pick:
         if self.row is None:
             return "no row meets the limits"
         best = "lowest latency" if self.objective == "latency" else "highest throughput"
-        return f"{place(self.row)} has the {best} within the limits"
+        return (
+            f"{place(self.row)} {'ties for' if self.tied else 'has'} the {best} within the limits"
+        )
 
     @property
     def findings(self) -> list[str]:
@@ -81,7 +83,9 @@ class Pick:
         facts = [_speed(row)]
         if row.speedup and not row.is_baseline:
             facts.append(f"{ratio(row.speedup)} the baseline")
-        facts += [f"{figure(peak)} MB"] if (peak := peak_mb(row)) else []
+        if (peak := peak_mb(row)) and row.memory_mb:
+            idle = f"'s {figure(row.memory_mb.idle)}" if row.memory_mb.idle else ""
+            facts.append(f"{figure(peak)} MB above the idle process{idle}")
         if quality and quality.cosine is not None:
             facts.append(f"cosine {quality.cosine:.4f}, output error {quality.output_error}")
         elif quality and quality.f1_change and quality.f1 is not None:
@@ -188,10 +192,12 @@ def _refusal(row: Row, section: Section, wishes: Wishes) -> str | None:
         return "has no time"
     slowest = max((sample for each in latency.rounds for sample in each), default=None)
     tail = "p99 latency" if latency.p99 else "slowest call, which stands in for an unknown p99,"
+    on_gpu = section.from_older_log and row.device != "cpu"
+    logged = row.memory_mb.max_allocated if on_gpu and row.memory_mb else None
     checks = (
         ("median latency", latency.median, wishes.max_latency_ms, "ms"),
         (tail, latency.p99 or slowest, wishes.max_p99_ms, "ms"),
-        ("peak memory", peak_mb(row), wishes.max_memory_mb, "MB"),
+        ("peak memory", peak_mb(row) or logged, wishes.max_memory_mb, "MB"),
     )
     for name, value, limit, unit in checks:
         if limit is not None and (value is None or value > limit):
@@ -228,6 +234,9 @@ def _doubts(winner: Row, rows: Sequence[Row], section: Section, wishes: Wishes) 
     if wishes.max_p99_ms and winner.latency_ms and winner.latency_ms.p99 is None:
         count = sum(map(len, winner.latency_ms.rounds))
         yield f"{count} calls are too few for a p99, so the slowest stands in; raise --rounds."
+    yield from drift(
+        dataclasses.replace(section, heats=[h for h in section.heats if winner in h.rows])
+    )
     if section.unreadable:
         yield f"{section.unreadable[0]} unreadable example(s) were left out."
     if broken := [row for row in rows if row.status in ("failed", "oom", "timeout")]:
@@ -245,9 +254,17 @@ def _doubts_of_quality(winner: Row, section: Section) -> Iterator[str]:
             "(--label-map) and the preprocessing, or score more examples."
         )
     if quality.cosine is not None:
+        if quality.agreement is not None and quality.f1 is None:
+            yield (
+                "Nothing shows that the model classifies, so cosine and output error decided; "
+                "if it does, give labels or run it with --outputs classes."
+            )
         if count < 30:
             yield f"{count} example(s) are too few to vouch for the output error; give more."
-    elif change := quality.f1_change:
+    if (change := quality.f1_change) and winner.is_baseline:
+        if count * limits.max_f1_drop < 3:
+            yield f"{count} examples are too few to vouch for the F1 of any row but the baseline."
+    elif change:
         # Where no prediction changed, up to 3 in as many examples still might (the rule of three).
         margin = max(change.value - change.low, 3 / count)
         if margin > (room := limits.max_f1_drop + change.value) + ranking.ROUNDING:
@@ -257,7 +274,7 @@ def _doubts_of_quality(winner: Row, section: Section) -> Iterator[str]:
                 f"{limits.max_f1_drop:g}: they can hide a loss of {margin - change.value:.4f}"
                 f"{needed}."
             )
-    elif quality.agreement is not None:
+    elif quality.agreement is not None and quality.cosine is None:
         yield "There are no labels, so agreement with the baseline stands in for F1."
         if (least := _wilson_low(quality.agreement, count)) < limits.min_agreement:
             yield (

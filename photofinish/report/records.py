@@ -48,6 +48,7 @@ def _record(row: Row, section: Section) -> dict[str, Any]:
     scores = ("examples", "accuracy", "f1", "agreement", "cosine", "output_error")
     return {
         "model": row.model,
+        "source": section.source,
         "hardware": section.hardware(row.device),
         "backend": row.backend,
         "pruning": row.params.get("pruning"),

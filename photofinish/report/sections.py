@@ -1,5 +1,6 @@
 """The rows of one model, arranged as its tables need them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ class Heat:
 
 @dataclass(frozen=True)
 class Section:
-    """`source` names the result file. `prices` are hourly, by device or part of its name."""
+    """`source` names the result file. `prices` are hourly, by device or words of its name."""
 
     model: str
     machine: Machine
@@ -82,7 +83,8 @@ class Section:
     def price_keys(self, device: str) -> list[str]:
         """Those that apply to the device, the most particular first."""
         kinds, name = ("", device.partition(":")[0], device), self.hardware(device).casefold()
-        named = [key for key in self.prices if key not in ("", "cpu", "cuda") and key in name]
+        words = (key for key in self.prices if key not in ("", "cpu", "cuda"))
+        named = [key for key in words if re.search(rf"(?<!\w){re.escape(key)}(?!\w)", name)]
         return sorted(named, key=len, reverse=True) + [k for k in kinds[::-1] if k in self.prices]
 
     def cost_per_million(self, row: Row) -> float | None:

@@ -31,6 +31,11 @@ def facts(section: Section) -> dict[str, object]:
         "Calibration": params.get("calibration"),
         "Inputs": isinstance(shapes, dict)
         and ", ".join(f"{name} {_shape(shape)}" for name, shape in shapes.items()),
+        "Price per hour": ", ".join(
+            f"{section.prices[key]:g} on {device}"
+            for device in section.devices
+            for key in section.price_keys(device)[:1]
+        ),
         "Threads": params.get("threads"),
         "Copies to and from the GPU": params.get("include_transfers") and "timed",
     }

@@ -311,6 +311,14 @@ def fits_100():
     return vectors(Wrapped(allocate))
 
 
+def a_gigabyte_an_example():
+    def allocate(y):
+        torch.empty(len(y) * 2**30, dtype=torch.uint8, device=y.device)
+        return y
+
+    return vectors(Wrapped(allocate))
+
+
 class Brightest(nn.Module):
     """Its class is the image's brightest channel."""
 
