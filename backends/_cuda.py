@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from photofinish.interfaces import Inputs
+from photofinish.interfaces import Inputs, Step
 
 Forward = Callable[..., Sequence[torch.Tensor]]
 
@@ -67,3 +67,16 @@ def capture(forward: Forward, buffers: Inputs) -> Graph:
     with torch.cuda.graph(graph, stream=stream):
         outputs = forward(*buffers.values())
     return Graph(forward, graph.replay, buffers, outputs)
+
+
+def replayed(step: Step) -> Step:
+    """For a step that has run once, and whose inputs and state stay in place."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = step()
+
+    def replay() -> torch.Tensor:
+        graph.replay()
+        return output
+
+    return replay

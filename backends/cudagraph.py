@@ -2,15 +2,17 @@
 
 from pathlib import Path
 
-from photofinish import Backend, Loaded, Target, Variant, register_backend
+import torch
 
-from ._cuda import capture
+from photofinish import Backend, Decoding, Loaded, Target, Variant, register_backend
+
+from ._cuda import capture, replayed
 from ._loaders import CAPTURE, module_loader
 from ._modules import build_tuned, load_module
 
 VARIANTS = (
     Variant(name="cudagraph-fp16", precision="fp16", devices=("cuda",), default_on=("cuda",)),
-    Variant(name="cudagraph-bf16", precision="bf16", devices=("cuda",)),
+    Variant(name="cudagraph-bf16", precision="bf16", devices=("cuda",), generates_on=("cuda",)),
 )
 
 
@@ -25,4 +27,10 @@ def export(artifact: Path, target: Target, folder: Path) -> str:
     return module_loader(artifact, target, folder, body, *CAPTURE)
 
 
-register_backend(Backend(variants=VARIANTS, build=build_tuned, load=load, export=export))
+def decoding(variant: Variant, device: torch.device) -> Decoding:
+    return Decoding(loads=variant.precision, replay=replayed, ran=lambda: {"cuda_graph": True})
+
+
+register_backend(
+    Backend(variants=VARIANTS, build=build_tuned, load=load, export=export, decoding=decoding)
+)

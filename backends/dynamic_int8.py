@@ -8,9 +8,19 @@ from torch.ao import quantization
 from torch.ao.nn.quantized import dynamic
 from transformers.pytorch_utils import Conv1D
 
-from photofinish import Backend, Build, Loaded, Target, Unavailable, Variant, register_backend
+from photofinish import (
+    Backend,
+    Build,
+    Decoding,
+    Loaded,
+    Target,
+    Unavailable,
+    Variant,
+    register_backend,
+)
 from photofinish.inference.modules import replace_conv1d
 
+from ._dynamic_layer import DynamicLinear
 from ._loaders import CALL_MODULE, module_loader
 from ._modules import (
     by_name,
@@ -44,6 +54,7 @@ VARIANTS = (
         precision="int8",
         devices=("cpu",),
         default_on=("cpu",),
+        generates_on=("cpu",),
         suits=has_much_to_convert,
     ),
 )
@@ -82,4 +93,11 @@ def export(artifact: Path, target: Target, folder: Path) -> str:
     return module_loader(artifact, target, folder, CALL_MODULE)
 
 
-register_backend(Backend(variants=VARIANTS, build=build, load=load, export=export))
+def decoding(variant: Variant, device: torch.device) -> Decoding:
+    facts = {"quantization": "dynamic", "engine": torch.backends.quantized.engine}
+    return Decoding(loads="fp32", loop="either", convert=DynamicLinear, ran=lambda: facts)
+
+
+register_backend(
+    Backend(variants=VARIANTS, build=build, load=load, export=export, decoding=decoding)
+)

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from photofinish import Backend, Build, Loaded, Target, Variant, register_backend
+import torch
+
+from photofinish import Backend, Build, Decoding, Loaded, Target, Variant, register_backend
 
 from ._cuda import autotune
 from ._loaders import CALL_MODULE, module_loader
@@ -11,7 +13,7 @@ from ._modules import build_tuned, by_name, load_module, save_module
 VARIANTS = (
     Variant(name="eager-fp32", precision="fp32", default_on=("cpu", "cuda")),
     Variant(name="eager-fp16", precision="fp16", default_on=("cuda",), options={"tuned": True}),
-    Variant(name="eager-bf16", precision="bf16", options={"tuned": True}),
+    Variant(name="eager-bf16", precision="bf16", generates_on=("cuda",), options={"tuned": True}),
 )
 
 
@@ -34,4 +36,10 @@ def export(artifact: Path, target: Target, folder: Path) -> str:
     return module_loader(artifact, target, folder, body + CALL_MODULE)
 
 
-register_backend(Backend(variants=VARIANTS, build=build, load=load, export=export))
+def decoding(variant: Variant, device: torch.device) -> Decoding:
+    return Decoding(loads=variant.precision, loop="generate")
+
+
+register_backend(
+    Backend(variants=VARIANTS, build=build, load=load, export=export, decoding=decoding)
+)

@@ -1,5 +1,6 @@
 """torch.compile with frozen weights and static shapes; on a GPU, replayed from a CUDA graph."""
 
+import functools
 import importlib.util
 import os
 import shutil
@@ -12,13 +13,23 @@ from torch._dynamo.utils import counters
 from torch._inductor import config
 from transformers.pytorch_utils import Conv1D
 
-from photofinish import Backend, Build, Loaded, Target, Unavailable, Variant, register_backend
+from photofinish import (
+    Backend,
+    Build,
+    Decoding,
+    Loaded,
+    Target,
+    Unavailable,
+    Variant,
+    register_backend,
+)
 from photofinish.interfaces import Function
 from photofinish.processes.heap import forget_host_peak
 
-from ._cuda import capture
+from ._cuda import capture, replayed
 from ._loaders import CALL_MODULE, CAPTURE, module_loader
 from ._modules import build_tuned, by_name, is_mostly, load_module
+from ._narrow import narrowed
 from ._scaled import avoid_fused_encoder, build_scaled
 
 
@@ -29,8 +40,14 @@ def _mostly_linear(module: torch.nn.Module) -> bool:
 VARIANTS = (
     Variant(name="compile-fp32", precision="fp32"),
     Variant(name="compile-fp16", precision="fp16", default_on=("cuda",)),
-    Variant(name="compile-bf16", precision="bf16"),
-    Variant(name="compile-int8", precision="int8", devices=("cuda",), calibrates=lambda _: True),
+    Variant(name="compile-bf16", precision="bf16", generates_on=("cuda",)),
+    Variant(
+        name="compile-int8",
+        precision="int8",
+        devices=("cuda",),
+        generates_on=("cuda",),
+        calibrates=lambda _: True,
+    ),
     Variant(
         name="compile-fp8",
         precision="fp8",
@@ -41,6 +58,7 @@ VARIANTS = (
     ),
 )
 LEAST_CAPABILITY = {"int8": (8, 0), "fp8": (8, 9)}
+MOST_KINDS_OF_BLOCK = 64
 
 
 def unavailable(variant: Variant, device: str) -> str | None:
@@ -101,13 +119,35 @@ def _compile(artifact: Path, target: Target) -> Loaded:
     else:
         function = by_name(torch.compile(tuned, dynamic=False), target)
         function({name: tensor.clone() for name, tensor in target.example.items()})
+    ran = {"frozen": True, **_captured(), "cuda_graph": on_gpu}
+    return Loaded(function=function, ran=facts | ran)
+
+
+def _captured() -> dict[str, int]:
     if not (graphs := counters["stats"]["unique_graphs"]):
         raise Unavailable("torch.compile captured no graph of this model, so it would run eagerly")
     if any("recompile_limit" in reason for reason in counters["unimplemented"]):
         raise Unavailable("torch.compile hit its recompile limit, so part would run eagerly")
-    breaks = sum(counters["graph_break"].values())
-    ran = {"frozen": True, "graphs": graphs, "graph_breaks": breaks, "cuda_graph": on_gpu}
-    return Loaded(function=function, ran=facts | ran)
+    return {"graphs": graphs, "graph_breaks": sum(counters["graph_break"].values())}
+
+
+def decoding(variant: Variant, device: torch.device) -> Decoding:
+    """Block by block, so that all blocks of one kind share their code. 8 bits are weights only."""
+    on_gpu, eight_bit = device.type == "cuda", variant.precision in LEAST_CAPABILITY
+
+    def compile_block(block: torch.nn.Module) -> None:
+        config.compile_threads = 1
+        torch._dynamo.config.recompile_limit = MOST_KINDS_OF_BLOCK
+        block.compile(dynamic=False)
+
+    narrow = {"quantization": "weights only"} if eight_bit else {}
+    return Decoding(
+        loads="bf16" if eight_bit else variant.precision,
+        convert=functools.partial(narrowed, precision=variant.precision) if eight_bit else None,
+        compile=compile_block,
+        replay=replayed if on_gpu else None,
+        ran=lambda: {**_captured(), "cuda_graph": on_gpu, **narrow},
+    )
 
 
 def export(artifact: Path, target: Target, folder: Path) -> str:
@@ -125,5 +165,12 @@ def export(artifact: Path, target: Target, folder: Path) -> str:
 
 
 register_backend(
-    Backend(variants=VARIANTS, build=build, load=load, unavailable=unavailable, export=export)
+    Backend(
+        variants=VARIANTS,
+        build=build,
+        load=load,
+        unavailable=unavailable,
+        export=export,
+        decoding=decoding,
+    )
 )

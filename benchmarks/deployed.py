@@ -9,9 +9,9 @@ import sys
 
 from benchmarks.harness import finish, measured
 from photofinish import cache
-from photofinish.inference.export import export
-from photofinish.inference.request import Origin, Request
 from photofinish.processes.worker import ForkServer
+from photofinish.request import Origin, Request
+from photofinish.runs.export import export
 
 VARIANTS = ("cudagraph-fp16", "compile-fp8")
 BATCH_SIZE = 64

@@ -9,10 +9,10 @@ import statistics
 from pathlib import Path
 
 from benchmarks.harness import finish, measured
-from photofinish.inference.request import Request
 from photofinish.processes.worker import Call, ForkServer
 from photofinish.report.sections import Heat, sections
 from photofinish.report.text import figure
+from photofinish.request import Request
 
 HEADERS = [
     "model, batch",

@@ -10,13 +10,13 @@ from typing import NoReturn
 from tabulate import tabulate
 
 from photofinish import cache
-from photofinish.inference.request import Request
-from photofinish.inference.run import check, jobs_for, run
-from photofinish.measure.heats import Effort
+from photofinish.measure.heat import Effort
 from photofinish.measure.jobs import Job
 from photofinish.processes.worker import ForkServer
+from photofinish.request import Request
 from photofinish.result_file import open_result_file
 from photofinish.results import Results
+from photofinish.runs.run import check, jobs_for, run
 
 
 def device_parser(about: str | None) -> argparse.ArgumentParser:

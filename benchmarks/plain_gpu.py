@@ -11,7 +11,7 @@ import torch
 
 from photofinish.datasets import samples
 from photofinish.inference.building import build_model
-from photofinish.inference.request import Request
+from photofinish.request import Request
 
 Batch = dict[str, torch.Tensor]
 

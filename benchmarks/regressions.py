@@ -6,9 +6,9 @@ from pathlib import Path
 from benchmarks import stacks
 from benchmarks.harness import device_parser, finish, measured
 from photofinish import cache, compare
-from photofinish.inference.rematch import rematch
-from photofinish.inference.request import BASELINE, Origin, Request
 from photofinish.processes.worker import ForkServer
+from photofinish.request import BASELINE, Origin, Request
+from photofinish.runs.rematch import rematch
 
 PERCENT, PAIRS = 5, 8
 

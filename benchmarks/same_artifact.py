@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from benchmarks.harness import device_parser, finish, planned
 from photofinish.errors import RowFailure
-from photofinish.inference.request import Request
 from photofinish.measure import rounds, stats
 from photofinish.measure.jobs import Job
 from photofinish.processes.worker import Call, ForkServer
 from photofinish.report.text import figure, ratio
+from photofinish.request import Request
 
 PYTORCH = "eager-*,torchscript-*,compile-*"
 DEFAULTS = {

@@ -1,11 +1,11 @@
 """A variant meets itself in the final. It may be called different once in ten times at most."""
 
 from benchmarks.harness import device_parser, finish, planned
-from photofinish.inference.request import BASELINE, Request
-from photofinish.measure.heats import Effort
+from photofinish.measure.heat import Effort
 from photofinish.measure.rounds import run_final
 from photofinish.processes.worker import ForkServer
 from photofinish.report.text import ratio
+from photofinish.request import BASELINE, Request
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ import onnxruntime
 import torch
 
 from benchmarks.plain_gpu import Batch, graphed
-from photofinish.inference.request import Cell
+from photofinish.inference.prepared import Cell
 
 Script = Callable[[Batch], object]
 

@@ -9,10 +9,10 @@ import torch
 
 from photofinish import InputError, Model, ModelRequest, register_model
 from photofinish.datasets.labels import imagenet_classes
+from photofinish.hub import fetching
 from photofinish.inference.bare import timm_images
 from photofinish.inference.weights import head_width
 
-from ._hub import fetching
 from ._images import image_shape
 
 BUILT_IN = (

@@ -22,16 +22,20 @@ from transformers import (
     ViTConfig,
     ViTForImageClassification,
 )
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES as SEQ_TO_SEQ,
+)
 from transformers.utils import logging
 
-from photofinish import InputError, Model, ModelRequest, register_model
+from photofinish import InputError, LanguageModel, Model, ModelRequest, register_model
 from photofinish.datasets.labels import SENTIMENTS, imagenet_classes, named_classes
 from photofinish.datasets.preprocessing import Images, Tokens
+from photofinish.hub import fetching
 from photofinish.inference.weights import read_weights
 from photofinish.interfaces import Inputs
 
 from . import _sentences
-from ._hub import fetching
 from ._images import image_shape
 
 BERT = "textattack/bert-base-uncased-imdb"
@@ -79,10 +83,30 @@ def _is_checkpoint(name: str) -> bool:
     return Path(name, "config.json").expanduser().is_file() or bool(hub_id)
 
 
+def _generating(request: ModelRequest) -> LanguageModel | None:
+    """By the class that the checkpoint was saved from, which its settings name."""
+    place = _place(request.name)
+    with fetching(request.name):
+        config = AutoConfig.from_pretrained(place, trust_remote_code=request.trust_remote_code)
+        kinds = SEQ_TO_SEQ if config.is_encoder_decoder else CAUSAL
+        own = getattr(config, "auto_map", {})
+        classes = [own.get(f"AutoModelFor{kind}", "") for kind in ("CausalLM", "Seq2SeqLM")]
+        known = {kinds.get(config.model_type), *(name.rpartition(".")[2] for name in classes)}
+        declared = (config.architectures or [None])[0]
+        generates = declared and (declared in known or declared.endswith("WithLMHeadModel"))
+        embeds = generates and _sentences.steps_of(place)
+    return LanguageModel(checkpoint=place) if generates and not embeds else None
+
+
+def _place(name: str) -> str:
+    return str(Path(name).expanduser()) if name.startswith("~") else name
+
+
 @register_model(
     "OWNER/NAME",
     "a Transformers or Sentence-Transformers model, from the Hub or a local folder",
     matches=_is_checkpoint,
+    language=_generating,
 )
 def checkpoint(request: ModelRequest) -> Model:
     return _from_checkpoint(request.name, request)
@@ -112,7 +136,7 @@ def preprocess(items):
 
 def _from_checkpoint(name: str, request: ModelRequest, as_classifier: bool = False) -> Model:
     logging.disable_progress_bar()
-    place = str(Path(name).expanduser()) if name.startswith("~") else name
+    place = _place(name)
     trust = {"trust_remote_code": request.trust_remote_code}
     with fetching(name):
         config = AutoConfig.from_pretrained(place, **trust)

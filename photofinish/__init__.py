@@ -9,22 +9,28 @@ from photofinish.errors import InputError, Unavailable
 from photofinish.interfaces import (
     Backend,
     Build,
+    Decoding,
     Examples,
+    LanguageModel,
+    Layer,
     Loaded,
     Model,
     ModelRequest,
     Target,
     Variant,
 )
-from photofinish.registry import register_backend, register_model
+from photofinish.registry import register_backend, register_language_model, register_model
 from photofinish.report.pick import Pick
 
 __all__ = [
     "Backend",
     "Benchmark",
     "Build",
+    "Decoding",
     "Examples",
     "InputError",
+    "LanguageModel",
+    "Layer",
     "Loaded",
     "Model",
     "ModelRequest",
@@ -34,6 +40,7 @@ __all__ = [
     "Variant",
     "benchmark",
     "register_backend",
+    "register_language_model",
     "register_model",
 ]
 

@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any
 from photofinish import arguments
 from photofinish.errors import InputError
 from photofinish.folders import cache_folder, write_whole
-from photofinish.inference.request import Origin
 from photofinish.interfaces import Model
 from photofinish.processes.worker import ForkServer
 from photofinish.report.markdown import report
 from photofinish.report.pick import Pick, Wishes, pick
 from photofinish.report.records import records
 from photofinish.report.sections import Section, one_model, sections
+from photofinish.request import Origin
 from photofinish.result_file import open_result_file
 from photofinish.results import Row
 
@@ -47,10 +47,10 @@ class Benchmark:
         results = dataclasses.replace(
             self._results, limits=arguments.applied(self._results.limits, args)
         )
-        chosen = pick(one_model(sections(results), args.model), arguments.applied(Wishes(), args))
+        chosen = pick(one_model(sections(results), vars(args)), arguments.applied(Wishes(), args))
         if not (args.export and chosen.row):
             return chosen
-        from photofinish.inference.export import export
+        from photofinish.runs.export import export
 
         with ForkServer(args.verbose) as server:
             checked = export(chosen.row, self._origin, args.export, args.overwrite, server)
@@ -124,14 +124,14 @@ def benchmark(
             open_result_file(out, resume=args.resume, overwrite=args.overwrite) as file,
             ForkServer(args.verbose) as server,
         ):
-            from photofinish.inference.run import run
+            from photofinish.runs.run import run
 
             request, effort = arguments.settings(args, file)
             if live:
                 from photofinish.inference.live import Live, hand_over
 
                 # Some more than are scored, to calibrate on.
-                most = request.examples and request.examples + 64
+                most = (scored := request.most_examples()) and scored + 64
                 hand_over(Live(model, preprocess, classes), inputs_or_data, labels, most, folder)
                 request = dataclasses.replace(request, live=str(folder))
             list(run(request, effort, server, file))

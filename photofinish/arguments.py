@@ -13,14 +13,16 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from photofinish import __version__
 from photofinish.errors import InputError
-from photofinish.inference.request import MOST_BATCH_SIZE, Request
 from photofinish.interfaces import CALIBRATION_METHODS
+from photofinish.request import MOST_BATCH_SIZE, Request
 
 if TYPE_CHECKING:
-    from photofinish.measure.heats import Effort
+    from photofinish.measure.heat import Effort
     from photofinish.result_file import ResultFile
 
 Settings = TypeVar("Settings")
+BASELINES = ["eager-fp32", "eager-fp16", "eager-bf16"]
+MOST_TOKENS = 2**20
 
 
 class _Raising(argparse.ArgumentParser):
@@ -55,14 +57,16 @@ def applied(defaults: Settings, args: argparse.Namespace) -> Settings:
 
 def settings(args: argparse.Namespace, file: ResultFile) -> tuple[Request, Effort]:
     """A run's. The limits go into its file."""
-    from photofinish.measure.heats import Effort
+    from photofinish.measure.heat import Effort
 
     if args.prune_method and args.prune is None:
         raise InputError("--prune-method needs the share of weights to take out: --prune 0.2")
     if args.weights and (args.random_weights or len(set(args.models)) > 1):
         raise InputError("--weights are for one model, and not for --random-weights; leave one out")
-    file.limits = applied(file.limits, args)
-    return applied(Request(models=(), examples=args.examples), args), applied(Effort(), args)
+    if args.profile and args.profile.is_file():
+        raise InputError(f"{args.profile} is a file; give --profile a folder")
+    file.limits, effort = applied(file.limits, args), applied(Effort(), args)
+    return applied(Request(models=(), generate=args.command == "generate"), args), effort
 
 
 def parser(
@@ -80,6 +84,7 @@ def parser(
         return commands.add_parser(name, help=about, description=about, allow_abbrev=False)
 
     _run_options(command("run", "measure models on several backends and batch sizes"))
+    _run_options(command("generate", "measure language models' prefill and decode"))
     _report_options(command("report", "turn result files into markdown, HTML or CSV"))
     _pick_options(command("pick", "choose the best row within limits, and export it"))
     _compare_options(command("compare", "flag what got worse between two result files"))
@@ -100,7 +105,7 @@ def _run_options(run: argparse.ArgumentParser) -> None:
         metavar="DEVICE",
         help="auto, cpu, cuda[:N] or cuda,cpu",
     )
-    add("--data", metavar="PATH|NAME", help="a folder, table or .npz; imagenette or imdb")
+    add("--data", metavar="PATH|NAME", help="a folder, table, .npz or text; imagenette or imdb")
     add("--calibration-data", metavar="PATH", help="examples for INT8 calibration")
     add(
         "--calibration-method",
@@ -109,7 +114,7 @@ def _run_options(run: argparse.ArgumentParser) -> None:
         metavar="A,B",
         help=f"default: the best of {', '.join(CALIBRATION_METHODS)}",
     )
-    add("--examples", type=_examples, default=512, metavar="N|all", help="to score; default: 512")
+    add("--examples", type=_examples, metavar="N|all", help="default: 512, or 8 windows of text")
     add("--text-column", "--image-column", metavar="NAME", help="a table's texts or images")
     add("--label-column", metavar="NAME", help="a table's column of labels")
     add("--label-map", type=_label_map, metavar="A=0,B=1|FILE", help="from labels to classes")
@@ -132,6 +137,11 @@ def _run_options(run: argparse.ArgumentParser) -> None:
     add("--random-weights", action="store_true", help="download nothing; F1 is not measured")
     add("--prune", type=_number(0.001, 0.99), metavar="SHARE", help="add pruned rows; e.g. 0.2")
     add("--prune-method", type=str.lower, choices=["unstructured", "structured"])
+    add("--prompt-tokens", type=_tokens, metavar="N,N", help="for generation; default: 128")
+    add("--new-tokens", type=_tokens, metavar="N,N", help="for generation; default: 128")
+    add("--beams", type=_count(1, 64), metavar="N", help="for generation; default: 1, greedy")
+    add("--phase", type=str.lower, choices=["both", "prefill", "decode"], help="or one alone")
+    add("--baseline", type=str.lower, choices=BASELINES, help="for generation; FP32 if it fits")
     add("--include-transfers", action="store_true", help="also time copies to and from the GPU")
     add("--threads", type=_count(1, 4096), metavar="N", help="default: the usable physical cores")
     add(
@@ -141,6 +151,9 @@ def _run_options(run: argparse.ArgumentParser) -> None:
         metavar="N",
         help="at least; default: 5",
     )
+    add("--warmup", type=_count(0, 10**6), metavar="N", help="calls; default: until times settle")
+    add("--iterations", type=_count(1, 10**6), metavar="N", help="timed calls for each row")
+    add("--profile", type=Path, metavar="DIR", help="write each row's trace and top operators")
     add("--final-pairs", type=_pairs, metavar="N", help="per final, or 0 for none; default: 5")
     add(
         "--timeout",
@@ -175,9 +188,14 @@ def _pick_options(pick: argparse.ArgumentParser) -> None:
     add("--model", metavar="NAME", help="where the file has several")
     add("--batch-size", type=_count(1, MOST_BATCH_SIZE), metavar="N", help="default: any")
     add("--device", type=str.lower, metavar="DEVICE", help="default: any")
+    for flag in ("--prompt-tokens", "--new-tokens", "--beams"):
+        add(flag, type=_count(1, MOST_TOKENS), metavar="N", help="where the file has several")
+    add("--phase", type=str.lower, choices=["both", "prefill", "decode"], help="likewise")
     add("--backends", type=_words, metavar="A,B", help="variants or wildcards that may win")
     add("--max-latency-ms", type=_number(0, 1e9), metavar="X", help="the median, per batch")
     add("--max-p99-ms", type=_number(0, 1e9), metavar="X", help="the 99th percentile, per batch")
+    add("--max-ttft-ms", type=_number(0, 1e9), metavar="X", help="the time to the first token")
+    add("--max-token-ms", type=_number(0, 1e9), metavar="X", help="the median for a further one")
     add(
         "--max-memory-mb", type=_number(0, 1e9), metavar="X", help="the peak above the idle process"
     )
@@ -226,6 +244,7 @@ def _limit_options(command: argparse.ArgumentParser) -> None:
     add("--min-agreement", type=_number(0, 1), metavar="X", help="without labels; default: 0.99")
     add("--min-cosine", type=_number(-1, 1), metavar="X", help="without classes; default: 0.99")
     add("--max-output-error", type=_number(0, 1e3), metavar="X", help="likewise; default: 0.1")
+    add("--max-perplexity-rise", type=_number(0, 1e3), metavar="SHARE", help="default: 0.02")
 
 
 def _words(text: str) -> tuple[str, ...]:
@@ -254,6 +273,10 @@ def _number(least: float, most: float) -> Callable[[str], float]:
 
 def _counts(text: str) -> tuple[int, ...]:
     return tuple(map(_count(1, MOST_BATCH_SIZE), _words(text)))
+
+
+def _tokens(text: str) -> tuple[int, ...]:
+    return tuple(map(_count(1, MOST_TOKENS), _words(text)))
 
 
 def _sizes(text: str) -> tuple[int, ...] | str:
@@ -302,8 +325,8 @@ def _prices(text: str) -> dict[str, float]:
     return {name.casefold(): _number(0, 1e9)(price) for name, price in _assignments(text).items()}
 
 
-def _examples(text: str) -> int | None:
-    return None if text.lower() == "all" else _count(1, 10**9)(text)
+def _examples(text: str) -> int | str:
+    return "all" if text.lower() == "all" else _count(1, 10**9)(text)
 
 
 def _methods(text: str) -> tuple[str, ...]:

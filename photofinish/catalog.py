@@ -27,13 +27,18 @@ def device_type(device: str) -> str:
 def listing() -> str:
     models = [(each.name, ", ".join(each.aliases), each.about) for each in registry.models()]
     variants = [
-        (name, ", ".join(variant.devices), ", ".join(variant.default_on))
-        for name, (_, variant) in registry.variants().items()
+        (
+            name,
+            ", ".join(variant.devices),
+            ", ".join(variant.default_on),
+            (", ".join(variant.generates_on) or "if asked") if backend.decoding else "no",
+        )
+        for name, (backend, variant) in registry.variants().items()
     ]
     return "\n\n".join(
         [
             _table(models, ["model", "also", "what it is"]),
-            _table(variants, ["variant", "runs on", "by default on"]),
+            _table(variants, ["variant", "runs on", "by default on", "generates on"]),
         ]
     )
 

@@ -13,13 +13,13 @@ from pathlib import Path
 from photofinish.arguments import applied, parser, settings
 from photofinish.errors import InputError, RowFailure
 from photofinish.folders import shortest
-from photofinish.inference.request import Origin
 from photofinish.processes.worker import Call, ForkServer
 from photofinish.report.conclusions import verdict
 from photofinish.report.markdown import START, report, update_between_markers
 from photofinish.report.pick import Wishes, pick
 from photofinish.report.records import to_csv
-from photofinish.report.sections import Section, one_model, sections
+from photofinish.report.sections import Section, matching, one_model, sections
+from photofinish.request import Origin
 from photofinish.result_file import ResultFile, newest_run, open_result_file
 from photofinish.results import Results, read_results
 
@@ -30,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
     commands = {
         "run": _run,
+        "generate": _run,
         "report": _report,
         "pick": _pick,
         "compare": _compare,
@@ -57,7 +58,7 @@ def _run(args: argparse.Namespace) -> int:
         ForkServer(args.verbose) as server,
     ):
         # Imported while the server imports its own, and never for a report.
-        from photofinish.inference.run import run
+        from photofinish.runs.run import run
 
         request, effort = settings(args, file)
         if args.resume:
@@ -86,9 +87,10 @@ def _closing(done: Sequence[Section], file: ResultFile) -> str:
     lines = ["## Fastest sound variant", "", "```"]
     for section in done:
         flag = " (random weights)" if section.random_weights else ""
-        lines += [f"{section.model}{flag} on {verdict(heat)}" for heat in section.heats]
+        lines += [f"{section.name}{flag} on {verdict(heat)}" for heat in section.heats]
     path = shortest(file.path)
     program = [str(shortest(Path(sys.executable))), "-m", "photofinish"]
+    exports = "" if all(each.generates for each in done) else "; --export DIR writes it out"
     next_steps = {
         "these tables again": ["report", str(path)],
         "charts and sortable tables": [
@@ -97,7 +99,7 @@ def _closing(done: Sequence[Section], file: ResultFile) -> str:
             "--out",
             str(path.with_suffix(".html")),
         ],
-        "the best row and why; --export DIR writes it out": ["pick", str(path)],
+        f"the best row and why{exports}": ["pick", str(path)],
         "other models and variants": ["list"],
     }
     lines += ["", f"Results: {path}", "", "Next:"]
@@ -146,14 +148,14 @@ def _refuse_to_destroy(out: Path, read: Sequence[Path]) -> None:
 
 def _pick(args: argparse.Namespace) -> int:
     path = args.file or _newest()
-    found = sections(results := _read(path, args))
-    if args.model or args.export or args.json:
-        found = [one_model(found, args.model)]
+    found = matching(sections(results := _read(path, args)), vars(args))
+    if args.export or args.json:
+        found = [one_model(found, vars(args))]
     picks = [pick(section, applied(Wishes(), args)) for section in found]
     if not args.json:
         print("\n\n".join(map(str, picks)), flush=True)
     if args.export and picks[0].row:
-        from photofinish.inference.export import export, summary
+        from photofinish.runs.export import export, summary
 
         with ForkServer(args.verbose) as server:
             origin = _origin(results, path, args)
@@ -172,7 +174,7 @@ def _compare(args: argparse.Namespace) -> int:
     old, new = (_read(path, args) for path in (args.old, args.new))
     pairs, raced = compare.matched(old, new), None
     if args.rematch:
-        from photofinish.inference.rematch import rematch
+        from photofinish.runs.rematch import rematch
 
         origins = [_origin(old, args.old, args), _origin(new, args.new, args)]
         with ForkServer(args.verbose) as server:

@@ -9,7 +9,8 @@ import numpy as np
 from photofinish import ranking
 from photofinish.errors import InputError
 from photofinish.measure import stats
-from photofinish.report.pick import Z, place
+from photofinish.report.doubts import Z
+from photofinish.report.pick import place
 from photofinish.report.tables import peak_mb
 from photofinish.report.text import escape, figure, table
 from photofinish.results import Interval, Latency, Limits, Results, Row
@@ -20,6 +21,8 @@ FAST_PERCENTILE = 10
 # A median that moves further than this from the fast calls is not put down to a busy machine.
 MOST_BUSY = 1.4
 HASHED = {"weights": "the weights", "code": "the model's code", "data": "the data or its labels"}
+# A slower prefill hides in a whole request's time, so each phase is judged too.
+PHASES = {"": "latency_ms", " prefill": "prefill_ms", " decode": "token_ms"}
 
 Pair = tuple[Row, Row]
 
@@ -48,14 +51,14 @@ def matched(old: Results, new: Results) -> list[Pair]:
     alone = all(len({row.model for row in each.rows}) == 1 for each in (old, new))
 
     def key(row: Row) -> tuple[object, ...]:
-        return row.scenario, alone or row.model, row.name, row.device, row.batch_size
+        return row.scenario, alone or row.model, row.name, row.device, row.batch_size, row.lengths
 
     earlier = {key(row): row for row in old.rows}
     pairs = [(earlier[key(row)], row) for row in new.rows if key(row) in earlier]
     if not any(before.latency_ms for before, _ in pairs):
         raise InputError(
             "the two files have no measured row in common; "
-            "run both with the same models, variants, devices and batch sizes"
+            "run both with the same models, variants, devices, batch sizes and lengths"
         )
     return pairs
 
@@ -77,16 +80,18 @@ def changes(
     """`raced` has the time ratios of a rematch, by the new row's id."""
     pairs = matched(old, new)
     # Many rows would raise a false alarm by chance, so the intervals hold for all together.
-    confidence = 1 - (1 - stats.CONFIDENCE) / len(pairs)
+    confidence = 1 - (1 - stats.CONFIDENCE) / sum(3 if row.generates else 1 for row, _ in pairs)
     found = []
     for before, after in pairs:
-        time = None
+        drift = _drift(before, after) if _same_yardstick(before, after, old, new) else 0.0
+        times = {
+            phase: _time_ratio(getattr(before, field), getattr(after, field), drift, confidence)
+            for phase, field in PHASES.items()
+            if getattr(before, field) and getattr(after, field)
+        }
         if race := (raced or {}).get(after.id):
-            time = Ratio(value=race.value, low=race.low, high=race.high, firm=race.value)
-        elif before.latency_ms and after.latency_ms:
-            drift = _drift(before, after) if _same_yardstick(before, after, old, new) else 0.0
-            time = _time_ratio(before.latency_ms, after.latency_ms, drift, confidence)
-        found.append(_judged(before, after, time, percent / 100, old.limits, f1_drop))
+            times[""] = Ratio(value=race.value, low=race.low, high=race.high, firm=race.value)
+        found.append(_judged(before, after, times, percent / 100, old.limits, f1_drop))
     return found
 
 
@@ -139,7 +144,12 @@ def _same_yardstick(before: Row, after: Row, old: Results, new: Results) -> bool
 
 
 def _judged(
-    before: Row, after: Row, time: Ratio | None, share: float, limits: Limits, f1_drop: float
+    before: Row,
+    after: Row,
+    times: Mapping[str, Ratio],
+    share: float,
+    limits: Limits,
+    f1_drop: float,
 ) -> Change:
     worse: list[str] = []
     better: list[str] = []
@@ -148,9 +158,14 @@ def _judged(
         worse.append(f"now {'not sound' if after.status == 'ok' else after.status}: {faults[1]}")
     elif faults[0] and not faults[1]:
         better.append("now sound")
-    slower = bool(time and time.low > 1 and time.firm > 1 + share)
-    worse += ["slower"] * slower
-    better += ["faster"] * bool(time and time.high < 1 and 1 / time.firm > 1 + share)
+    for phase, ratio in times.items():
+        worse += [f"slower{phase}"] * (ratio.low > 1 and ratio.firm > 1 + share)
+        better += [f"faster{phase}"] * (ratio.high < 1 and 1 / ratio.firm > 1 + share)
+    time, slower = times.get(""), "slower" in worse
+    was, now = (row.quality.perplexity if row.quality else None for row in (before, after))
+    if was and now and before.params.get("data") == after.params.get("data"):
+        worse += ["higher perplexity"] * (now / was > 1 + limits.max_perplexity_rise)
+        better += ["lower perplexity"] * (was / now > 1 + limits.max_perplexity_rise)
     if (peak := peak_mb(before)) and (new_peak := peak_mb(after)):
         noise = max(peak * max(share, MEMORY_NOISE_SHARE), MEMORY_NOISE_MB)
         worse += ["more memory"] * (new_peak - peak > noise)
@@ -186,7 +201,8 @@ def report(found: Sequence[Change], old: Results, new: Results, rematched: bool)
     )
     verdict += f"; NEW lacks {gone} of OLD's rows" * bool(gone)
     lines = [f"**{verdict}.**"]
-    headers = ["model", "row", "median ms", "change in time", "MB above idle", "F1", "finding"]
+    score = " or ".join(sorted({"perplexity" if c.new.generates else "F1" for c in found}))
+    headers = ["model", "row", "median ms", "change in time", "MB above idle", score, "finding"]
     lines += [table(headers, [_cells(each) for each in found], ["left"] * len(headers))]
     notes = list(dict.fromkeys(_differences(found, old, new)))
     if rematched:
@@ -211,14 +227,15 @@ def _cells(change: Change) -> list[str]:
         return "" if shown == ["–", "–"] else " → ".join(shown)
 
     rows, time = (change.old, change.new), change.time
+    score = "perplexity" if change.new.generates else "f1"
     finding = ", ".join([*(f"**{escape(each)}**" for each in change.regressions), *change.gains])
     return [
         escape(" → ".join(dict.fromkeys(row.model for row in rows))),
-        escape(place(change.new)),
+        escape(", ".join(filter(None, [place(change.new), change.new.lengths]))),
         both([row.latency_ms.median if row.latency_ms else None for row in rows]),
         f"{time.value - 1:+.1%} ({time.low - 1:+.1%} to {time.high - 1:+.1%})" if time else "",
         both([peak_mb(row) for row in rows]),
-        both([row.quality.f1 if row.quality else None for row in rows], "{:.4f}".format),
+        both([getattr(row.quality, score, None) for row in rows], "{:.4f}".format),
         finding or ("too noisy to tell" if change.unsure else "no change"),
     ]
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 if TYPE_CHECKING:
     import torch
 
+Step = Callable[[], "torch.Tensor"]
 Inputs = Mapping[str, "torch.Tensor"]
 Function = Callable[[Inputs], Sequence["torch.Tensor"]]
 Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
@@ -51,6 +52,17 @@ class Model:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LanguageModel:
+    """A causal or encoder-decoder model of Transformers, by its Hub id or folder.
+
+    With a `config`, its `model_type` and settings, random weights need no download.
+    """
+
+    checkpoint: str
+    config: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelRequest:
     """A model as the user asked for it, a field per option. Shapes have no batch dimension.
 
@@ -78,13 +90,14 @@ class Variant:
 
     It runs on the device types in `devices`. A run without `--backends` takes it on those in
     `default_on`, if `suits` accepts the module. It gets calibration examples if
-    `calibrates` does.
+    `calibrates` does. For text generation, such a run takes it on those in `generates_on`.
     """
 
     name: str
     precision: Precision
     devices: tuple[str, ...] = ("cpu", "cuda")
     default_on: tuple[str, ...] = ()
+    generates_on: tuple[str, ...] = ()
     suits: Callable[[torch.nn.Module], bool] | None = None
     calibrates: Callable[[torch.nn.Module], bool] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -143,13 +156,40 @@ class Loaded:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Layer:
+    """A language model's linear layer. `input_sizes` has each input channel's mean magnitude."""
+
+    linear: torch.nn.Linear
+    input_sizes: torch.Tensor
+    is_output: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoding:
+    """How a variant generates text, from a model loaded in the 32 or 16 bits of `loads`.
+
+    The `loop` is Transformers' `generate`, photofinish's `static` one, or that where the model
+    allows. `convert` gives what replaces a layer, or None to keep it. The static loop hands each
+    repeated block to `compile`, and then its steps, whose state stays in place, to `replay`.
+    `ran` is asked for its facts once the steps have run.
+    """
+
+    loads: Precision
+    loop: Literal["generate", "static", "either"] = "static"
+    convert: Callable[[Layer], torch.nn.Module | None] | None = None
+    compile: Callable[[torch.nn.Module], object] | None = None
+    replay: Callable[[Step], Step] | None = None
+    ran: Callable[[], Mapping[str, Any]] = dict
+
+
+@dataclass(frozen=True, kw_only=True)
 class Backend:
     """A runtime. `build` and `load` run in different processes, and both may raise `Unavailable`.
 
     `unavailable` says quickly why a variant cannot run on a device type, or gives None.
     `export` copies an artifact into a folder, and gives Python source that needs no photofinish.
     That source finds the folder as `HERE`, and defines `load(example)`, which returns a function
-    from named NumPy arrays to a list of arrays.
+    from named NumPy arrays to a list of arrays. Only a backend with `decoding` generates text.
     """
 
     variants: Sequence[Variant]
@@ -158,3 +198,4 @@ class Backend:
     unavailable: Callable[[Variant, str], str | None] | None = None
     export: Callable[[Path, Target, Path], str] | None = None
     takes_onnx: bool = False
+    decoding: Callable[[Variant, torch.device], Decoding] | None = None

@@ -31,6 +31,7 @@ def from_older_log(log: dict[str, Any]) -> dict[str, Any]:
                 raise ValueError(
                     f"entry {number} of {model} needs a benchmark_name, a batch_size and a {TIME}"
                 )
+            entry["benchmark_name"] = entry["benchmark_name"].strip()
             on_gpu = entry.get("use_cuda", entry["benchmark_name"] not in ON_THE_CPU)
             latest[model, "cuda" if on_gpu else "cpu", _name(entry), entry["batch_size"]] = entry
     rows = []

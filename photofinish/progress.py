@@ -82,4 +82,5 @@ def _work(row: Row) -> float:
 
 
 def _name(row: Row) -> str:
-    return f"{row.model} {row.name} on {row.device}, batch {row.batch_size}"
+    lengths = f", {row.lengths}" if row.lengths else ""
+    return f"{row.model} {row.name} on {row.device}, batch {row.batch_size}{lengths}"

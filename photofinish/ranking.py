@@ -17,6 +17,10 @@ def why_unsound(row: Row, limits: Limits) -> str | None:
         # The output check held it against the pruned model, so it says nothing of the pruning.
         unchecked = "without trained weights, nothing shows what pruning has cost"
         return unchecked if row.params.get("pruning") else None
+    if quality.perplexity_ratio is not None:
+        rise, most = quality.perplexity_ratio.value - 1, limits.max_perplexity_rise
+        too_much = f"raises perplexity by {rise:.1%}, and the limit is {most * 100:g}%"
+        return too_much if rise > most + ROUNDING else None
     if quality.cosine is not None:
         if quality.cosine < limits.min_cosine - ROUNDING:
             return (
@@ -38,7 +42,8 @@ def why_unsound(row: Row, limits: Limits) -> str | None:
 
 
 def _has_scores(quality: Quality) -> bool:
-    return any(each is not None for each in (quality.f1_change, quality.agreement, quality.cosine))
+    scores = (quality.f1_change, quality.agreement, quality.cosine, quality.perplexity_ratio)
+    return any(each is not None for each in scores)
 
 
 def leaders(heat: Sequence[Row], finals: Sequence[Final], limits: Limits) -> list[Row]:

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from importlib.metadata import entry_points
 
 from photofinish.errors import InputError, one_line
-from photofinish.interfaces import Backend, Model, ModelRequest, Variant
+from photofinish.interfaces import Backend, LanguageModel, Model, ModelRequest, Variant
 
 ModelFactory = Callable[[ModelRequest], Model]
+Language = Callable[[ModelRequest], LanguageModel | None]
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class ModelEntry:
     aliases: tuple[str, ...]
     matches: Callable[[str], object] | None
     build: ModelFactory
+    language: Language | None
 
 
 _backends: list[Backend] = []
@@ -42,16 +44,28 @@ def register_model(
     *,
     aliases: Sequence[str] = (),
     matches: Callable[[str], object] | None = None,
+    language: Language | None = None,
 ) -> Callable[[ModelFactory], ModelFactory]:
-    """Decorates a function that builds a model. With `matches`, it serves any name that passes."""
+    """Decorates a function that builds a model. With `matches`, it serves any name that passes.
+
+    `language` is asked first, and answers for a model that generates text.
+    """
 
     def register(build: ModelFactory) -> ModelFactory:
         if name in _models:
             raise ValueError(f"a model named {name} is registered already")
-        _models[name] = ModelEntry(name, about, tuple(aliases), matches, build)
+        _models[name] = ModelEntry(name, about, tuple(aliases), matches, build, language)
         return build
 
     return register
+
+
+def register_language_model(
+    name: str, about: str, model: LanguageModel, *, aliases: Sequence[str] = ()
+) -> None:
+    @register_model(name, about, aliases=aliases, language=lambda _: model)
+    def refuse(request: ModelRequest) -> Model:
+        raise InputError(f"{name} only generates text; for --outputs, give {model.checkpoint}")
 
 
 @functools.cache

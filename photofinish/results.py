@@ -16,6 +16,7 @@ from photofinish.errors import InputError
 from photofinish.older_logs import from_older_log, is_older_log
 
 FORMAT = 1
+LENGTHS = ("prompt_tokens", "new_tokens", "beams", "phase")
 Status = Literal["ok", "wrong", "unavailable", "failed", "oom", "timeout"]
 
 
@@ -38,6 +39,7 @@ class Limits:
     min_agreement: float = 0.99
     min_cosine: float = 0.99
     max_output_error: float = 0.1
+    max_perplexity_rise: float = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +71,7 @@ class Memory:
     max_allocated: float | None = None
     process_peak: float | None = None
     idle: float | None = None
+    kv_cache: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +84,19 @@ class Quality:
     output_error: float | None = None
     cosine: float | None = None
     beats_chance: bool | None = None
+    perplexity: float | None = None
+    perplexity_ratio: Interval | None = None
+    same_tokens: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ceilings:
+    """The device's measured limits, and the shares of them that decode and prefill reach."""
+
+    bandwidth_gb_s: float
+    tflops: float | None = None
+    decode_share: float | None = None
+    prefill_share: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +122,15 @@ class Row:
     load_s: float | None = None
     first_call_ms: float | None = None
     energy_j: float | None = None
+    ttft_ms: float | None = None
+    prefill_ms: Latency | None = None
+    prefill_tokens_per_s: float | None = None
+    token_ms: Latency | None = None
+    decode_tokens_per_s: float | None = None
+    decode_speedup: Speedup | None = None
+    joules_per_token: float | None = None
+    ceilings: Ceilings | None = None
+    warmup_calls: int | None = None
     yardstick_ms: list[float] = field(default_factory=list)
     request: str | None = None
     ran: dict[str, Any] = field(default_factory=dict)
@@ -119,6 +144,20 @@ class Row:
         """The variant, and what tells the row from others of that variant."""
         pruning = self.params.get("pruning")
         return f"{self.backend} pruned {pruning}" if pruning else self.backend
+
+    @property
+    def generates(self) -> bool:
+        return self.scenario == "generation"
+
+    @property
+    def lengths(self) -> str:
+        """What tells a model's generation rows apart, in words; for other rows, nothing."""
+        if not self.generates:
+            return ""
+        prompt, new, beams, phase = (self.params.get(key) for key in LENGTHS)
+        words = [f"{prompt} prompt + {new} new tokens"]
+        words += [f"{beams} beams"] * (beams not in (None, 1))
+        return ", ".join(words + [f"{phase} alone"] * (phase not in (None, "both")))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,12 +229,14 @@ def _check_row(row: Row, results: Results) -> None:
     if row.machine not in results.machines:
         raise ValueError(f"row {row.id} names the unknown machine {row.machine}")
     positive: list[float] = [row.batch_size]
-    positive += [row.latency_ms.median] if row.latency_ms else []
-    positive += [min(each, default=0) for each in row.latency_ms.rounds] if row.latency_ms else []
+    for times in filter(None, (row.latency_ms, row.prefill_ms, row.token_ms)):
+        positive += [times.median, *(min(each, default=0) for each in times.rounds)]
     positive += row.yardstick_ms
-    positive += [row.speedup.value, row.speedup.low, row.speedup.high] if row.speedup else []
+    rise = row.quality.perplexity_ratio if row.quality else None
+    for ratio in filter(None, (row.speedup, row.decode_speedup, rise)):
+        positive += [ratio.value, ratio.low, ratio.high]
     if min(positive) <= 0:
-        raise ValueError(f"row {row.id} has a batch size, latency or speed-up of zero or less")
+        raise ValueError(f"row {row.id} has a batch size, latency or ratio of zero or less")
 
 
 _hints = functools.cache(typing.get_type_hints)

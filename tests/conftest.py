@@ -14,12 +14,12 @@ from hypothesis import settings
 from photofinish import registry
 from photofinish.inference import workload
 from photofinish.inference.examples import choose
-from photofinish.inference.request import Request
-from photofinish.inference.run import check, jobs_for, run
-from photofinish.measure.heats import Effort
+from photofinish.measure.heat import Effort
 from photofinish.processes.worker import ENVIRONMENT, ForkServer
+from photofinish.request import Request
 from photofinish.result_file import open_result_file
 from photofinish.results import read_results
+from photofinish.runs.run import check, jobs_for, run
 
 os.environ.update({k: v for k, v in ENVIRONMENT.items() if "TELEMETRY" in k})
 # Tests run two at a time, and threads that spin while they wait would starve each other.
@@ -75,6 +75,7 @@ def measure(server, tmp_path):
 
     def measure(model, *backends, out=None, timeout_s=300, final_pairs=0, via=server, **options):
         options = {"batch_sizes": (4,), "devices": ("cpu",), "examples": 16} | options
+        counts = {key: options.pop(key, None) for key in ("warmup", "iterations", "profile")}
         request = Request(models=(full_name(model),), backends=backends or None, **options)
         effort = Effort(
             least_rounds=2,
@@ -82,6 +83,7 @@ def measure(server, tmp_path):
             final_pairs=final_pairs,
             timeout_s=timeout_s,
             conditions=False,
+            **counts,
         )
         with open_result_file(out or next(files), resume=True) as file:
             list(run(request, effort, via, file))

@@ -5,9 +5,10 @@ ROOT = Path(__file__).parents[1]
 # A part imports only those before it. The plug-ins come last, so the core cannot import them.
 LAYERS = [
     *("errors", "folders", "interfaces", "registry", "cache", "older_logs", "results", "ranking"),
+    *("hub", "request"),
     *("result_file", "report", "progress", "packages", "machine", "processes", "measure"),
-    *("compare", "datasets", "catalog", "inference", "arguments", "api", "cli", "__main__"),
-    *("backends", "models"),
+    *("compare", "datasets", "catalog", "inference", "generation", "runs"),
+    *("arguments", "api", "cli", "__main__", "backends", "models"),
 ]
 
 

@@ -24,7 +24,7 @@ def assert_all_ok(results):
 
 def test_cpu_variants_keep_the_f1_of_digits(measure):
     names = "eager-*", "torchscript-*", "dynamic-int8", "onnx-fp32", "onnx-int8", "compile-fp32"
-    results = measure("digits", *names, batch_sizes=(16,), examples=None)
+    results = measure("digits", *names, batch_sizes=(16,), examples="all")
     assert_all_ok(results)
     rows = {row.backend: row for row in results.rows}
     assert len(rows) == 9
@@ -170,7 +170,7 @@ def test_without_a_compiler_compile_is_unavailable(monkeypatch):
 def test_a_fixed_shape_export_scores_every_example(measure):
     """Trap 8."""
     results = measure(
-        ":fixed_shape", "torchscript-fp32", "onnx-fp32", batch_sizes=(64,), examples=None
+        ":fixed_shape", "torchscript-fp32", "onnx-fp32", batch_sizes=(64,), examples="all"
     )
     assert_all_ok(results)
     assert results.rows[2].ran["fixed_batch_size"] == 64
@@ -210,6 +210,6 @@ def test_rewrites_that_would_change_a_model_are_left_out(measure):
 
 
 def test_the_examples_in_the_docs_run(measure):
-    results = measure("wine", "exported-fp32", examples=None)
+    results = measure("wine", "exported-fp32", examples="all")
     assert_all_ok(results)
     assert results.rows[1].quality.f1 > 0.9

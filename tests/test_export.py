@@ -12,8 +12,8 @@ from transformers import AutoModelForSequenceClassification, BertConfig, BertTok
 
 from photofinish import InputError
 from photofinish.errors import RowFailure
-from photofinish.inference.export import check_destination, export
-from photofinish.inference.request import Origin
+from photofinish.request import Origin
+from photofinish.runs.export import check_destination, export
 
 WITHOUT_TORCH = (
     "import runpy, sys; sys.modules.update(photofinish=None, torch=None, transformers=None); "

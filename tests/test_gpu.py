@@ -28,7 +28,7 @@ def assert_digits_keep_their_f1(results, count):
 
 def test_pytorch_variants_keep_the_f1_of_digits(measure):
     names = "eager-*", "torchscript-*", "cudagraph-*", "compile-fp32", "compile-*16"
-    results = measure("digits", *names, batch_sizes=(16,), examples=None, **CUDA)
+    results = measure("digits", *names, batch_sizes=(16,), examples="all", **CUDA)
     assert_digits_keep_their_f1(results, 10)
     assert results.rows[0].ran["tf32_convolutions"]
     assert all(row.ran["cuda_graph"] for row in results.rows if "compile" in row.backend)
@@ -38,7 +38,7 @@ def test_pytorch_variants_keep_the_f1_of_digits(measure):
 def test_onnx_variants_keep_the_f1_of_digits(measure):
     if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
         pytest.skip("onnxruntime-gpu is not installed")
-    results = measure("digits", "onnx-fp*", examples=None, **CUDA)
+    results = measure("digits", "onnx-fp*", examples="all", **CUDA)
     assert_digits_keep_their_f1(results, 3)
     assert {row.ran["provider"] for row in results.rows[1:]} == {"CUDAExecutionProvider"}
     assert {(row.ran["cpu_nodes"], row.ran["cuda_graph"]) for row in results.rows[1:]} == {
@@ -50,7 +50,7 @@ def test_onnx_variants_keep_the_f1_of_digits(measure):
 def test_8_bit_products_keep_the_f1_of_a_transformer(measure, variant):
     if reason := why_unavailable(variant, "cuda"):
         pytest.skip(reason)
-    results = measure("digits-vit", variant, batch_sizes=(1, 64), examples=None, **CUDA)
+    results = measure("digits-vit", variant, batch_sizes=(1, 64), examples="all", **CUDA)
     assert [why_unsound(row, Limits()) for row in results.rows] == [None] * 4
     for row in results.rows[1::2]:
         assert (row.ran["quantized_ops"], row.ran["graphs"], row.ran["cuda_graph"]) == (8, 1, True)
@@ -83,7 +83,7 @@ def test_other_kinds_of_transformer_run_in_8_bits(measure, model):
 def test_tensorrt_variants_keep_the_f1(measure, model, variant):
     if "not installed" in (why_unavailable(variant, "cuda") or ""):
         pytest.skip(f"the runtime of {variant} is not installed")
-    results = measure(model, variant, batch_sizes=(1, 16), examples=None, **CUDA)
+    results = measure(model, variant, batch_sizes=(1, 16), examples="all", **CUDA)
     assert [why_unsound(row, Limits()) for row in results.rows] == [None] * 4
     for row in results.rows[1::2]:
         assert row.ran["cuda_graph"]

@@ -33,7 +33,7 @@ def test_a_fault_costs_one_row(measure, fault, status, reason):
 
 
 def test_scoring_that_cannot_end_in_time_stops_at_once(measure):
-    row = measure("digits", "faulty-slow", examples=None, batch_sizes=(1,), timeout_s=100).rows[1]
+    row = measure("digits", "faulty-slow", examples="all", batch_sizes=(1,), timeout_s=100).rows[1]
     assert row.status == "timeout"
     assert "lower --examples" in row.reason
 

@@ -27,7 +27,7 @@ def test_a_half_precision_row_holds_no_fp32_copy(measure):
 
 
 def test_the_dataset_is_not_counted(measure):
-    (row,) = measure(":data_of_128_mb", "eager-fp32", examples=None, batch_sizes=(1,)).rows
+    (row,) = measure(":data_of_128_mb", "eager-fp32", examples="all", batch_sizes=(1,)).rows
     assert row.memory_mb.process_peak < 16
 
 

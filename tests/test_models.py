@@ -46,7 +46,7 @@ def test_a_model_that_cannot_be_built_gets_a_message(measure, model, options, me
 def test_resnet18_gives_the_reference_figures(measure, shared_data):
     """Also trap 20: the folders are 302 of the 1,000 classes."""
     data = str(shared_data / "photos")
-    (row,) = measure("resnet", "eager-fp32", data=data, examples=None, batch_sizes=(8,)).rows
+    (row,) = measure("resnet", "eager-fp32", data=data, examples="all", batch_sizes=(8,)).rows
     assert (row.quality.examples, row.quality.accuracy) == (500, 0.898)
     assert row.quality.f1 == pytest.approx(0.8858, abs=5e-5)
 
@@ -55,7 +55,7 @@ def test_resnet18_gives_the_reference_figures(measure, shared_data):
 def test_int8_resnet18_is_sound_on_photographs(measure, shared_data):
     """Trap 26, on a real model."""
     data = str(shared_data / "photos")
-    row = measure("resnet18", "onnx-int8", data=data, examples=None, batch_sizes=(8,)).rows[1]
+    row = measure("resnet18", "onnx-int8", data=data, examples="all", batch_sizes=(8,)).rows[1]
     assert (row.quality.examples, row.ran["quantized_ops"]) == (450, 20)
     assert why_unsound(row, Limits()) is None
 

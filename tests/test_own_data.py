@@ -191,7 +191,7 @@ def test_data_and_outputs_pass_through_memory_a_part_at_a_time(chosen, tmp_path,
             module=None, task="text", preprocess=lambda t: {"input": torch.ones(len(t), width)}
         )
     tracemalloc.start()
-    items = chosen(model, data=str(path), examples=None).scored.items
+    items = chosen(model, data=str(path), examples="all").scored.items
     store, _ = write_store(tmp_path / "store", items, model.preprocess)
     batches = ([store.read(start, 8)["input"]] for start in range(0, count, 8))
     outputs = write_outputs(batches, tmp_path / "outputs")

@@ -17,8 +17,8 @@ from transformers import AutoModel, AutoTokenizer
 
 from photofinish import InputError
 from photofinish.inference.building import build_model
-from photofinish.inference.request import Request
 from photofinish.ranking import why_unsound
+from photofinish.request import Request
 from photofinish.results import Limits
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -88,7 +88,7 @@ def test_a_file_called_models_imports_its_neighbours_and_takes_weights(measure, 
     x = np.random.default_rng(0).normal(size=(40, 4))
     np.savez_compressed(tmp_path / "val.npz", X=x, y=x.argmax(1))
     options = {"weights": str(tmp_path / "best.ckpt"), "data": str(tmp_path / "val.npz")}
-    results = measure(f"{tmp_path}/models.py:build", "onnx-fp32", examples=None, **options)
+    results = measure(f"{tmp_path}/models.py:build", "onnx-fp32", examples="all", **options)
     assert [(row.quality.examples, row.quality.f1) for row in results.rows] == [(40, 1.0)] * 2
 
 

@@ -6,10 +6,10 @@ from scipy.stats import binomtest
 
 from photofinish.cli import main
 from photofinish.errors import RowFailure
-from photofinish.inference.search import search
 from photofinish.report.pick import Wishes, pick
 from photofinish.report.sections import sections
 from photofinish.results import Interval, Latency, Memory, Probe, Quality
+from photofinish.runs.search import search
 
 
 def picked(*rows, finals=(), **wishes):

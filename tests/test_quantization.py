@@ -102,7 +102,7 @@ def test_the_fast_gelu_is_as_near_as_it_says():
 
 def test_openvino_rows_say_what_their_kernels_compute_in(measure):
     pytest.importorskip("openvino", reason="OpenVINO is not installed")
-    _, full, quantized = measure("digits", "openvino-*", examples=None).rows
+    _, full, quantized = measure("digits", "openvino-*", examples="all").rows
     assert (full.status, full.ran["products"]) == ("ok", {"fp32": 4})
     assert (full.ran["execution_precision"], full.ran["threads"]) == (
         "fp32",

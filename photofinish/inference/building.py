@@ -12,18 +12,22 @@ from photofinish.datasets.source import Source
 from photofinish.errors import InputError, one_line
 from photofinish.inference import live, modules
 from photofinish.inference.opaque import graph_operators, saved_in_training
-from photofinish.inference.request import Request
 from photofinish.inference.weights import load_weights
 from photofinish.interfaces import Model, ModelRequest
+from photofinish.request import Request
 
 NORM_CALIBRATION_EXAMPLES = 16
+
+
+def model_request(name: str, request: Request) -> ModelRequest:
+    options = [field.name for field in dataclasses.fields(ModelRequest) if field.name != "name"]
+    return ModelRequest(name=name, **{option: getattr(request, option) for option in options})
 
 
 def build_model(name: str, request: Request) -> tuple[Model, Source | None]:
     """A live model may come with its data."""
     torch.manual_seed(0)
-    options = [field.name for field in dataclasses.fields(ModelRequest) if field.name != "name"]
-    asked = ModelRequest(name=name, **{option: getattr(request, option) for option in options})
+    asked = model_request(name, request)
     try:
         if request.live:
             model, source = live.take_over(Path(request.live), asked)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from photofinish import catalog, registry
 from photofinish.inference.opaque import OnnxFile
-from photofinish.inference.request import BASELINE, ONNX_BASELINE, Entrant
+from photofinish.inference.prepared import ONNX_BASELINE
 from photofinish.interfaces import Model
+from photofinish.request import BASELINE, Entrant
 
 
 def baseline_of(model: Model) -> str:

@@ -11,8 +11,8 @@ from photofinish.datasets.source import Lazy, Source
 from photofinish.folders import shortest
 from photofinish.inference import sources
 from photofinish.inference.labelling import Labelled, labelled
-from photofinish.inference.request import Request
 from photofinish.interfaces import Examples, Model
+from photofinish.request import Request
 
 SAMPLE_EXAMPLES = 128
 CALIBRATION_EXAMPLES = 64
@@ -61,13 +61,13 @@ def choose(
     calibration = None
     if calibrate:
         calibration = _separate_calibration(model, request, scratch, stand_ins=source is None)
-    spare = len(order) - (request.examples or len(order))
+    spare = len(order) - (request.most_examples() or len(order))
     count = min(CALIBRATION_EXAMPLES, max(1, spare, int(len(order) * SET_ASIDE_SHARE)))
     if calibrate and calibration is None and count < len(order):
         aside = replace(pool, name=f"{count} examples set aside from {pool.name}")
         order, calibration = order[:-count], take(aside, order[-count:])
     unreadable = source.unreadable if source else []
-    scored = take(pool, order[: request.examples])
+    scored = take(pool, order[: request.most_examples()])
     output = known.scores_output if request.scores_output is None else request.scores_output
     return Chosen(model, scored, calibration, notes, unreadable, known.assumed, output)
 

@@ -12,9 +12,9 @@ from photofinish.datasets.source import Lazy, Source
 from photofinish.datasets.store import preprocessed, readable
 from photofinish.errors import InputError, one_line
 from photofinish.inference.modules import named_outputs
-from photofinish.inference.request import Request
 from photofinish.inference.sources import nothing_readable
 from photofinish.interfaces import Examples, Model
+from photofinish.request import Request
 
 SCORE_NAMES = re.compile("logit|score|prob", re.IGNORECASE)
 

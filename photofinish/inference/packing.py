@@ -25,8 +25,8 @@ from photofinish.inference import workload
 from photofinish.inference.modules import named_outputs
 from photofinish.inference.plan import arithmetic
 from photofinish.inference.portable import own_code_included
+from photofinish.inference.prepared import MODULE_FILE, Cell
 from photofinish.inference.quality import ERROR_LIMITS, output_error
-from photofinish.inference.request import MODULE_FILE, Cell
 from photofinish.interfaces import Model
 from photofinish.measure.stats import digits
 from photofinish.report.text import escape, figure

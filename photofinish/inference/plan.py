@@ -1,26 +1,18 @@
 """From a prepared model to its jobs."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from photofinish.cache import digest
-from photofinish.errors import InputError
+from photofinish.inference.prepared import Cell, Prepared
 from photofinish.inference.quality import judge
-from photofinish.inference.request import BATCH_SIZES, Cell, Entrant, Prepared, Request
 from photofinish.measure.jobs import Job
 from photofinish.processes.worker import Call
+from photofinish.request import Entrant, Request
 from photofinish.result_file import MACHINE_ID
 from photofinish.results import Row
 
 SCENARIO = "inference"
-
-
-def asked_sizes(prepared: Prepared, request: Request) -> dict[str, list[int]]:
-    """By device. A model that takes only one size is always measured at that."""
-    asked = request.batch_sizes if isinstance(request.batch_sizes, tuple) else ()
-    fixed = prepared.fixed_batch_size
-    sizes = sorted({*asked, fixed} if fixed else set(asked or BATCH_SIZES))
-    return {entrant.device: sizes for entrant in prepared.entrants}
 
 
 def plan(
@@ -93,20 +85,3 @@ def plan(
 def arithmetic(precision: str, device: str) -> str:
     """PyTorch's default lets a GPU baseline's convolutions use TF32."""
     return "tf32" if precision == "fp32" and device != "cpu" else precision
-
-
-def differences(planned: Row, row: Row) -> list[str]:
-    keys = [key for key in row.params | planned.params if key != "pruning"]
-    return [key for key in keys if row.params.get(key) != planned.params.get(key)]
-
-
-def refuse_mixing(planned: Row, earlier: Iterable[Row]) -> None:
-    """Rows of one model in one file must come from the same weights, data and settings."""
-    for row in earlier:
-        same_model = (row.scenario, row.model) == (planned.scenario, planned.model)
-        if same_model and (changed := differences(planned, row)):
-            raise InputError(
-                f"the file's rows for {row.model} differ from this run's in "
-                f"{', '.join(changed)}; repeat the first run's options, or leave out --resume "
-                "and write to another file"
-            )

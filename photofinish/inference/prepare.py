@@ -1,16 +1,15 @@
-"""Work done once, in a worker: check the request, build each model and preprocess its data."""
+"""Work done once, in a worker: build a model and preprocess its data."""
 
 import dataclasses
 import itertools
 import os
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from photofinish import cache, registry
+from photofinish import cache
 from photofinish.datasets import samples
 from photofinish.datasets.preprocessing import Images
 from photofinish.datasets.store import Store, write_store
@@ -21,27 +20,15 @@ from photofinish.inference.entrants import baseline_of, entrants_for
 from photofinish.inference.examples import Chosen, choose
 from photofinish.inference.opaque import OnnxFile
 from photofinish.inference.packing import keep_preprocessing
+from photofinish.inference.prepared import MODULE_FILE, Prepared
 from photofinish.inference.pruning import prune
-from photofinish.inference.request import MODULE_FILE, Prepared, Request
 from photofinish.inference.workload import read_batch
 from photofinish.interfaces import CALIBRATION_METHODS, Model
-from photofinish.machine import describe, missing_device
+from photofinish.request import Request
 from photofinish.results import Machine
 
 MOST_NAMED = 100
 NO_CALIBRATION = "no example can be spared to calibrate on; give more, or --calibration-data"
-
-
-def check(request: Request) -> tuple[list[str], list[str], Machine]:
-    """Refuses unknown names before anything is measured; gives the models, devices and machine."""
-    os.chdir(request.folder or ".")
-    names = [name if request.live else registry.find_model(name)[0] for name in request.models]
-    registry.select_variants(request.backends or ())
-    for data in filter(None, (request.data, request.calibration_data)):
-        sources.check_exists(data)
-    devices = list(dict.fromkeys(_resolve(device) for device in request.devices))
-    gpu = next((device for device in devices if device != "cpu"), None)
-    return list(dict.fromkeys(names)), devices, describe(gpu)
 
 
 def prepare(
@@ -52,8 +39,6 @@ def prepare(
     folder: Path,
     for_export: bool,
 ) -> Prepared:
-    os.chdir(request.folder or ".")
-    torch.set_num_threads(machine.cores or 1)
     imported_before = set(sys.modules)
     model, source = build_model(name, request)
     code = modules.code_hash(model.module, set(sys.modules) - imported_before)
@@ -180,9 +165,3 @@ def _about_baseline(model: Model) -> str | None:
     held = (model.module, *model.module.children())
     found = (text for kind, text in kinds.items() if any(isinstance(e, kind) for e in held))
     return next((f"{baseline_of(model)}, {text}" for text in found), None)
-
-
-def _resolve(device: str) -> str:
-    if device == "auto":
-        return "cpu" if missing_device("cuda") else "cuda"
-    return re.sub(":0+$", "", device)

@@ -11,8 +11,8 @@ from photofinish.datasets.store import preprocessed
 from photofinish.datasets.tables import read_table
 from photofinish.errors import InputError
 from photofinish.folders import data_folder
-from photofinish.inference.request import Request
 from photofinish.interfaces import Model
+from photofinish.request import Request
 
 
 def check_exists(data: str) -> None:

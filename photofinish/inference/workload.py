@@ -14,7 +14,7 @@ import torch
 
 from photofinish import cache, registry
 from photofinish.datasets.store import Store
-from photofinish.inference.request import ONNX_BASELINE, Cell, Prepared
+from photofinish.inference.prepared import ONNX_BASELINE, Cell, Prepared
 from photofinish.interfaces import Backend, Inputs, Target
 from photofinish.measure.clock import Outputs
 from photofinish.measure.jobs import Built

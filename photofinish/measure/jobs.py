@@ -12,6 +12,14 @@ from photofinish.results import Memory, Quality, Row
 Outputs = list[OnDisk]
 
 
+@dataclass(frozen=True)
+class Timed:
+    """Round by round, each call's time and the gaps between the marks that it set."""
+
+    calls_ms: list[list[float]]
+    gaps_ms: list[list[list[float]]]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """A planned row. One that is known not to run has its status and reason already.
@@ -20,6 +28,7 @@ class Job:
     manager of a `Workload`. `judge` takes the row's outputs, the baseline's and those that it
     should have, and gives the quality and why the row is wrong, if it is. A row should have the
     baseline's outputs, or, if its model was changed on purpose, those of `checked_against`.
+    `figures` adds the scenario's own to a row, from its times and any of the baseline's beside it.
     """
 
     row: Row
@@ -28,13 +37,16 @@ class Job:
     workload: Call
     judge: Callable[[Outputs, Outputs, Outputs], tuple[Quality, str | None]]
     checked_against: str | None = None
+    figures: Callable[[Row, Timed, Timed | None], Row] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Built:
-    artifact: Path
-    build_s: float
-    cached: bool
+    """Where a scenario stores no artifact, there is no time to tell: all is done on loading."""
+
+    artifact: Path = Path()
+    build_s: float | None = None
+    cached: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

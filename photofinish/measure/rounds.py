@@ -44,9 +44,9 @@ def load(server: ForkServer, job: Job, built: Built, timeout_s: float) -> Worker
     return worker
 
 
-def warm(worker: Worker) -> Runner:
+def warm(worker: Worker, calls: int | None = None) -> Runner:
     with worker.awake():
-        return Runner(worker, worker.ask("warm_up"))
+        return Runner(worker, worker.ask("warm_up", calls))
 
 
 def start_yardstick(server: ForkServer, threads: int) -> Runner:
@@ -61,21 +61,25 @@ def take_turns(
     least_rounds: int,
     budget_ms: float = 0,
     between: Runner | None = None,
+    iterations: int | None = None,
 ) -> list[list[list[float]]]:
     """Each runner's rounds of samples, in the order AB, BA, AB, ...; then those of `between`.
 
     The count is fixed beforehand: stopping when an interval looks good would make it too narrow.
+    With `iterations`, the last runner's rounds hold exactly so many calls in all.
     """
     round_ms = sum((each.dropped + each.calls) * each.call_ms for each in runners)
     rounds = max(least_rounds, 2, min(int(budget_ms / round_ms), MOST_ROUNDS))
     rounds += rounds % len(runners)
+    rounds = min(iterations, max(rounds, MOST_ROUNDS)) if iterations else rounds
     turns: list[tuple[Runner, list[list[float]]]] = [(each, []) for each in runners]
     extra: list[tuple[Runner, list[list[float]]]] = [(between, [])] if between else []
     order = list(turns)
-    for _ in range(rounds):
+    for index in range(rounds):
         for runner, own in order + extra:
+            share = len(range(index, iterations or 0, rounds)) if runner is runners[-1] else 0
             with runner.worker.awake():
-                own.append(runner.worker.ask("timing", runner.dropped, runner.calls))
+                own.append(runner.worker.ask("timing", runner.dropped, share or runner.calls))
         order.reverse()
     return [own for _, own in turns + extra]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import pkgutil
 import time
 from collections.abc import Iterator
@@ -10,11 +11,12 @@ from pathlib import Path
 import torch
 
 from photofinish.errors import RowFailure
-from photofinish.measure import clock
+from photofinish.measure import clock, profiling
 from photofinish.measure.energy import joules_per_call
 from photofinish.measure.jobs import Scored
 from photofinish.measure.memory import gpu_uuid, start_meter
 from photofinish.measure.outputs import write_outputs
+from photofinish.measure.splits import Divided
 from photofinish.processes.worker import Call
 from photofinish.results import Memory
 
@@ -36,6 +38,8 @@ class Station:
         self._load_s = time.perf_counter() - start
         self._memory = self._meter.read()
         self._calls_ms: list[float] = []
+        self._gaps_ms: list[list[list[float]]] = []
+        self._divided = self._workload if isinstance(self._workload, Divided) else None
 
     def score(self, timeout_s: float, folder: Path) -> Scored:
         """Runs every scored example; the first calls also give the memory figures."""
@@ -49,12 +53,35 @@ class Station:
             ran=json.loads(json.dumps(dict(self._workload.ran), allow_nan=False)),
         )
 
-    def warm_up(self) -> float:
+    def warm_up(self, calls: int | None = None) -> float:
+        """Until times settle, or for exactly so many calls; gives the time of a call."""
         self._workload.stage(range(clock.ROTATED_BATCHES))
-        return clock.warm_up(self._workload, self._calls_ms)
+        with profiling.marked("warm-up"):
+            if calls is None:
+                return clock.warm_up(self._workload, self._calls_ms)
+            return min(self._calls_ms + clock.time_calls(self._workload, calls))
 
     def timing(self, dropped: int, calls: int) -> list[float]:
-        return clock.time_calls(self._workload, dropped + calls)[dropped:]
+        clock.time_calls(self._workload, dropped)
+        samples_ms = []
+        for _ in range(calls):
+            with profiling.marked("step"):
+                samples_ms += clock.time_calls(self._workload, 1)
+        if self._divided:
+            self._gaps_ms.append(self._divided.splits.take()[-calls:])
+        return samples_ms
+
+    def gaps(self) -> list[list[list[float]]]:
+        """Those of the rounds since it was last asked."""
+        found, self._gaps_ms = self._gaps_ms, []
+        return found
+
+    def profile(self, stem: Path) -> None:
+        if self._divided:
+            self._divided.shorten()
+        calls = math.ceil(profiling.WINDOW_MS / self.warm_up())
+        with profiling.recorded(stem, self._device):
+            self.timing(0, min(calls, profiling.MOST_CALLS))
 
     def memory(self) -> Memory:
         return self._meter.read()
@@ -64,12 +91,13 @@ class Station:
 
     def _scored_batches(self, timeout_s: float) -> Iterator[clock.Outputs]:
         batches = self._workload.scored_batches
-        for index in range(max(batches, clock.LEAST_WARM_CALLS)):
-            self._workload.stage([index % batches])
+        unscored = max(clock.LEAST_WARM_CALLS - batches, 0)
+        for call, index in enumerate([0] * unscored + list(range(batches))):
+            self._workload.stage([index])
             self._calls_ms += clock.time_calls(self._workload, 1)
-            if index < MEMORY_CALLS:
+            if call < MEMORY_CALLS:
                 self._memory = self._meter.read()
-            if index < batches:
+            if call >= unscored:
                 yield self._workload.outputs()
             self._give_up_if_hopeless(batches, timeout_s)
 

@@ -36,9 +36,10 @@ def round_ratios(baseline: Rounds, variant: Rounds) -> list[float]:
 
 
 def ratio_interval(ratios: Sequence[float]) -> Interval:
-    """The geometric mean, with Student's interval."""
-    logs = np.log(ratios)
-    half = stats.t.ppf((1 + CONFIDENCE) / 2, len(logs) - 1) * stats.sem(logs)
+    """The geometric mean, with Student's interval. One ratio has none."""
+    logs, half = np.log(ratios), 0.0
+    if len(logs) > 1:
+        half = stats.t.ppf((1 + CONFIDENCE) / 2, len(logs) - 1) * stats.sem(logs)
     return _from_logs(logs.mean(), logs.mean() - half, logs.mean() + half)
 
 
@@ -51,8 +52,10 @@ def paired_speedup(baseline: Rounds, variant: Rounds) -> Speedup:
 def unpaired_speedup(baseline: Rounds, variant: Rounds, confidence: float = CONFIDENCE) -> Speedup:
     """Welch's interval, for rounds that did not take turns."""
     ours, theirs = np.log(medians(variant)), np.log(medians(baseline))
-    bounds = stats.ttest_ind(theirs, ours, equal_var=False).confidence_interval(confidence)
-    interval = _from_logs(theirs.mean() - ours.mean(), bounds.low, bounds.high)
+    bounds = [change := theirs.mean() - ours.mean()] * 2
+    if min(len(ours), len(theirs)) > 1:
+        bounds = stats.ttest_ind(theirs, ours, equal_var=False).confidence_interval(confidence)
+    interval = _from_logs(change, *bounds)
     return Speedup(**vars(interval), paired=False, baseline_ms=latency(baseline).median)
 
 

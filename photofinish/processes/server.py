@@ -26,8 +26,9 @@ PRELOAD = (
     "photofinish.catalog",
     "photofinish.measure.station",
     "photofinish.measure.yardstick",
-    "photofinish.inference.prepare",
     "photofinish.inference.workload",
+    "photofinish.generation.workload",
+    "photofinish.runs.preparing",
 )
 PR_SET_PDEATHSIG = 1
 

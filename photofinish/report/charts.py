@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from photofinish.report.sections import Heat, Section
+from photofinish.report.sections import LOWER_IS_BETTER, Heat, Section
 from photofinish.report.tables import peak_mb
 from photofinish.report.text import one_line
 from photofinish.results import Row
@@ -35,7 +35,9 @@ def size_charts(section: Section) -> list[Chart]:
         throughput["data"].append({"x": sizes, "y": rates, "name": name, "line": line})
         throughput["layout"]["xaxis"]["tickvals"] = None
     memory = _by_size(section, "Peak memory", "MB above the idle process", peak_mb)
-    return [chart for chart in (throughput, memory) if chart["data"]]
+    decode = _by_size(section, "Decode", "tokens per second", lambda row: row.decode_tokens_per_s)
+    prefill = _by_size(section, "Prefill", "ms to the first token", lambda row: row.ttft_ms)
+    return [chart for chart in (decode, prefill, throughput, memory) if chart["data"]]
 
 
 def machines_chart(sections: Sequence[Section]) -> Chart:
@@ -52,7 +54,7 @@ def machines_chart(sections: Sequence[Section]) -> Chart:
         }
         traces.append(trace)
     sizes = _sizes([row for section in sections for row in section.rows])
-    title = f"{sections[0].model}: the fastest sound variant on each machine"
+    title = f"{sections[0].name}: the fastest sound variant on each machine"
     return _chart(title, traces, sizes, _axis("samples per second", type="log"), legend=True)
 
 
@@ -93,7 +95,7 @@ def _trade_off(section: Section, rows: Sequence[Row]) -> Chart:
         for row in rows
         if row.latency_ms and (score := section.score(row)) is not None
     ]
-    sign = -1 if kind == "output error" else 1
+    sign = -1 if kind in LOWER_IS_BETTER else 1
     front = pareto_front([(ms, sign * score) for row, ms, score in scored if row.status == "ok"])
     line = {
         "x": [ms for ms, _ in front],
@@ -109,7 +111,7 @@ def _trade_off(section: Section, rows: Sequence[Row]) -> Chart:
             "y": [score],
             "name": _label(section, row),
             "mode": "markers",
-            "error_y": _doubt(row) if kind == "F1" else {"visible": False},
+            "error_y": _doubt(row, kind),
             "marker": {
                 "size": 11,
                 "color": colours[section.label(row)],
@@ -123,13 +125,17 @@ def _trade_off(section: Section, rows: Sequence[Row]) -> Chart:
     return _chart(f"Latency against {kind}", traces, latency, _axis(kind), legend=True)
 
 
-def _doubt(row: Row) -> Chart:
-    """The interval on the change in F1, without which chance would look like a difference."""
-    if not (change := row.quality.f1_change if row.quality else None):
+def _doubt(row: Row, kind: str) -> Chart:
+    """The interval on the score's change, without which chance would look like a difference."""
+    quality, unit = row.quality, 1.0
+    change = quality.f1_change if quality and kind == "F1" else None
+    if quality and quality.perplexity and (change := quality.perplexity_ratio):
+        unit = quality.perplexity / change.value
+    if not change:
         return {"visible": False}
     return {
-        "array": [change.high - change.value],
-        "arrayminus": [change.value - change.low],
+        "array": [(change.high - change.value) * unit],
+        "arrayminus": [(change.value - change.low) * unit],
         "thickness": 1,
     }
 

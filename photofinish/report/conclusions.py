@@ -21,6 +21,8 @@ def verdict(heat: Heat) -> str:
     text = f"{place}: {winner.name}, {figure(latency.median)} ms"
     if winner.speedup and not winner.is_baseline:
         text += f", {ratio(winner.speedup)} the baseline"
+    if winner.decode_tokens_per_s:
+        text += f", decoding {figure(winner.decode_tokens_per_s)} tokens/s"
     outcomes = {
         other: final.winner
         for final in heat.finals
@@ -135,6 +137,12 @@ def _pruning(section: Section) -> Iterator[str]:
 
 def _quality_cost(rows: Sequence[Row], random_weights: bool) -> str:
     qualities = [row.quality for row in rows if row.quality]
+    if rises := [quality.perplexity_ratio for quality in qualities if quality.perplexity_ratio]:
+        most = max(rises, key=lambda rise: rise.value)
+        return (
+            f" and changes perplexity by {most.value - 1:+.1%} at worst "
+            f"(95% interval {most.low - 1:+.1%} to {most.high - 1:+.1%})"
+        )
     cosines = [quality.cosine for quality in qualities if quality.cosine is not None]
     if cosines and not random_weights:
         return f" with a cosine similarity of {_span(cosines, '{:.4f}'.format)}"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from photofinish.errors import InputError
 from photofinish.folders import write_whole
-from photofinish.report import setting, tables
+from photofinish.report import generation, setting, tables
 from photofinish.report.conclusions import conclusions, reasons
 from photofinish.report.sections import Section
 from photofinish.report.text import escape
@@ -17,6 +17,7 @@ LEGEND = (
     "Bold marks the best cell for a device and batch size, and any too close to call. "
     "Times are ranked by their paired speed-up and the final, which drift does not touch."
 )
+PHASES = " Prefill and decode are ranked by their own rates."
 
 
 def report(sections: Sequence[Section]) -> str:
@@ -41,13 +42,13 @@ def _body(section: Section) -> str:
     parts = [
         " ".join(f"{name}: {escape(value)}." for name, value in setting.facts(section).items()),
         tables.summary(section),
-        tables.latency(section),
+        *(generation.phases(section) if section.generates else [tables.latency(section)]),
         "\n".join(f"- {escape(text)}" for text in reasons(section)),
         *tables.drift(section),
         tables.memory(section),
-        tables.quality(section),
+        (generation if section.generates else tables).quality(section),
         *tables.running_costs(section),
-        LEGEND,
+        LEGEND + PHASES * section.generates,
         f"**Conclusions**\n\n{conclusions(section)}",
         f"**Environment.** {escape(setting.environment(section.machine))}",
     ]

@@ -24,13 +24,23 @@ COLUMNS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
     ("p99_ms", "p99 ms", figure),
     ("throughput", "samples/s", figure),
     ("speedup", "speed-up", lambda value: f"{figure(value)}×"),
+    ("ttft_ms", "first token ms", figure),
+    ("prefill_tokens_per_s", "prefill tokens/s", figure),
+    ("prefill_share", "of compute ceiling", "{:.1%}".format),
+    ("token_ms", "ms a token", figure),
+    ("token_p99_ms", "its p99", figure),
+    ("decode_tokens_per_s", "decode tokens/s", figure),
+    ("decode_share", "of bandwidth ceiling", "{:.1%}".format),
     ("process_peak_mb", "peak MB above idle", figure),
     ("max_allocated_mb", "allocated MB", figure),
+    ("kv_cache_mb", "KV cache MB", figure),
+    ("perplexity", "perplexity", "{:.2f}".format),
     ("f1", "F1", "{:.4f}".format),
     ("agreement", "agreement", "{:.1%}".format),
     ("cosine", "cosine", "{:.4f}".format),
     ("output_error", "output error", "{:.2g}".format),
     ("energy_j", "mJ a sample", lambda joules: figure(joules * 1e3)),
+    ("joules_per_token", "J a token", figure),
     ("cost_per_million", "cost a million", figure),
 )
 
@@ -38,7 +48,7 @@ COLUMNS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
 def page(sections: Sequence[Section]) -> str:
     by_model = defaultdict(list)
     for section in sections:
-        by_model[section.model, str(section.rows[0].params.get("input_shapes"))].append(section)
+        by_model[section.name, str(section.rows[0].params.get("input_shapes"))].append(section)
     return _render(
         "page.html.j2",
         sections,

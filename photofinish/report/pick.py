@@ -3,20 +3,17 @@
 import dataclasses
 import fnmatch
 import math
-import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from photofinish import ranking
 from photofinish.errors import InputError
+from photofinish.report.doubts import doubts
 from photofinish.report.sections import Heat, Section
-from photofinish.report.tables import drift, peak_mb
+from photofinish.report.tables import peak_mb
 from photofinish.report.text import figure, listed, one_line, ratio
 from photofinish.results import Row
-
-Z = statistics.NormalDist().inv_cdf(0.975)
-STAND_INS = ("random tensors", "crops of two sample photographs", "generated reviews")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +24,8 @@ class Wishes:
     backends: Sequence[str] | None = None
     max_latency_ms: float | None = None
     max_p99_ms: float | None = None
+    max_ttft_ms: float | None = None
+    max_token_ms: float | None = None
     max_memory_mb: float | None = None
 
 
@@ -39,6 +38,7 @@ class Pick:
     """
 
     model: str
+    lengths: str = ""
     objective: str
     row: Row | None
     tied: list[Row]
@@ -50,7 +50,8 @@ class Pick:
         return self.row is not None
 
     def __repr__(self) -> str:
-        lines = [f"{one_line(self.model)}: {self.headline}", *self.findings]
+        lengths = f" ({one_line(self.lengths)})" if self.lengths else ""
+        lines = [f"{one_line(self.model)}{lengths}: {self.headline}", *self.findings]
         if self.lost:
             lines += ["", "Faster rows, and why each lost:" if self else "Why each row lost:"]
             lines += [f"  {describe(row)}: {one_line(reason)}" for row, reason in self.lost]
@@ -83,10 +84,14 @@ class Pick:
         facts = [_speed(row)]
         if row.speedup and not row.is_baseline:
             facts.append(f"{ratio(row.speedup)} the baseline")
+        facts += [f"the first token after {figure(row.ttft_ms)} ms"] if row.ttft_ms else []
+        facts += [f"{figure(row.token_ms.median)} ms for a further one"] if row.token_ms else []
         if (peak := peak_mb(row)) and row.memory_mb:
             idle = f"'s {figure(row.memory_mb.idle)}" if row.memory_mb.idle else ""
             facts.append(f"{figure(peak)} MB above the idle process{idle}")
-        if quality and quality.cosine is not None:
+        if quality and quality.perplexity and (rise := quality.perplexity_ratio):
+            facts.append(f"perplexity {quality.perplexity:.2f} ({rise.value - 1:+.1%})")
+        elif quality and quality.cosine is not None:
             facts.append(f"cosine {quality.cosine:.4f}, output error {quality.output_error}")
         elif quality and quality.f1_change and quality.f1 is not None:
             facts.append(f"F1 {quality.f1:.4f} ({quality.f1_change.value:+.4f})")
@@ -138,11 +143,12 @@ def pick(section: Section, wishes: Wishes) -> Pick:
         lost = [row for row in ahead if row not in tied]
     return Pick(
         model=section.model,
+        lengths=rows[0].lengths,
         objective=wishes.objective,
         row=winner,
         tied=tied,
         lost=[(r, refusals.get(r.id) or _outranked(r, heats)) for r in sorted(lost, key=cost)],
-        doubts=list(_doubts(winner, rows, section, wishes)) if winner else [],
+        doubts=list(doubts(winner, rows, section, bool(wishes.max_p99_ms))) if winner else [],
     )
 
 
@@ -156,6 +162,8 @@ def describe(row: Row) -> str:
 
 def _speed(row: Row) -> str:
     median = row.latency_ms.median if row.latency_ms else math.inf
+    if row.decode_tokens_per_s:
+        return f"{figure(median)} ms, decoding {figure(row.decode_tokens_per_s)} tokens/s"
     return f"{figure(median)} ms, {figure(row.batch_size * 1e3 / median)} samples/s"
 
 
@@ -197,6 +205,13 @@ def _refusal(row: Row, section: Section, wishes: Wishes) -> str | None:
     checks = (
         ("median latency", latency.median, wishes.max_latency_ms, "ms"),
         (tail, latency.p99 or slowest, wishes.max_p99_ms, "ms"),
+        ("time to the first token", row.ttft_ms, wishes.max_ttft_ms, "ms"),
+        (
+            "time per token",
+            row.token_ms.median if row.token_ms else None,
+            wishes.max_token_ms,
+            "ms",
+        ),
         ("peak memory", peak_mb(row) or logged, wishes.max_memory_mb, "MB"),
     )
     for name, value, limit, unit in checks:
@@ -219,77 +234,3 @@ def _outranked(row: Row, heats: Sequence[Heat]) -> str:
                 names = (each.name for each in heat.rows if each.id == final.winner)
                 return f"lost the final to {next(names, 'another row')}"
     return "its paired speed-up is lower, so it owes its time to the machine's drift"
-
-
-def _doubts(winner: Row, rows: Sequence[Row], section: Section, wishes: Wishes) -> Iterator[str]:
-    params, quality = winner.params, winner.quality
-    if section.from_older_log:
-        yield "This is an older log: its times have no intervals, and no output was checked."
-    elif section.random_weights:
-        yield "The weights are random, so nothing vouches for F1."
-    elif quality:
-        yield from _doubts_of_quality(winner, section)
-        if params.get("dataset") in STAND_INS:
-            yield f"It was checked on {params['dataset']} only; give --data for a real check."
-    if wishes.max_p99_ms and winner.latency_ms and winner.latency_ms.p99 is None:
-        count = sum(map(len, winner.latency_ms.rounds))
-        yield f"{count} calls are too few for a p99, so the slowest stands in; raise --rounds."
-    yield from drift(
-        dataclasses.replace(section, heats=[h for h in section.heats if winner in h.rows])
-    )
-    if section.unreadable:
-        yield f"{section.unreadable[0]} unreadable example(s) were left out."
-    if broken := [row for row in rows if row.status in ("failed", "oom", "timeout")]:
-        names = dict.fromkeys(f"{row.name} ({row.status})" for row in broken)
-        yield f"Some rows have no time, and might be faster: {listed(names)}."
-
-
-def _doubts_of_quality(winner: Row, section: Section) -> Iterator[str]:
-    quality, limits = winner.quality, section.limits
-    if quality is None or (count := quality.examples) < 1:
-        return
-    if quality.beats_chance is False:
-        yield (
-            "The baseline does not clearly beat guessing, so F1 says little; check the labels "
-            "(--label-map) and the preprocessing, or score more examples."
-        )
-    if quality.cosine is not None:
-        if quality.agreement is not None and quality.f1 is None:
-            yield (
-                "Nothing shows that the model classifies, so cosine and output error decided; "
-                "if it does, give labels or run it with --outputs classes."
-            )
-        if count < 30:
-            yield f"{count} example(s) are too few to vouch for the output error; give more."
-    if (change := quality.f1_change) and winner.is_baseline:
-        if count * limits.max_f1_drop < 3:
-            yield f"{count} examples are too few to vouch for the F1 of any row but the baseline."
-    elif change:
-        # Where no prediction changed, up to 3 in as many examples still might (the rule of three).
-        margin = max(change.value - change.low, 3 / count)
-        if margin > (room := limits.max_f1_drop + change.value) + ranking.ROUNDING:
-            needed = _needed(count, change.value - change.low, room)
-            yield (
-                f"{count} examples are too few to vouch for the F1 limit of "
-                f"{limits.max_f1_drop:g}: they can hide a loss of {margin - change.value:.4f}"
-                f"{needed}."
-            )
-    elif quality.agreement is not None and quality.cosine is None:
-        yield "There are no labels, so agreement with the baseline stands in for F1."
-        if (least := _wilson_low(quality.agreement, count)) < limits.min_agreement:
-            yield (
-                f"{count} examples are too few to vouch for {limits.min_agreement * 100:g}% "
-                f"agreement: it may be {least:.1%}."
-            )
-
-
-def _needed(count: int, margin: float, room: float) -> str:
-    if room <= ranking.ROUNDING:
-        return ""
-    return f"; it takes about {float(f'{max(count * (margin / room) ** 2, 3 / room):.2g}'):,.0f}"
-
-
-def _wilson_low(share: float, count: int) -> float:
-    """Written out, since importing SciPy would take longer than the whole report."""
-    half = Z * math.sqrt(max(share * (1 - share), 0) / count + (Z / count) ** 2 / 4)
-    return (share + Z**2 / count / 2 - half) / (1 + Z**2 / count)

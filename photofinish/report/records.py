@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from photofinish.report.sections import Section
-from photofinish.results import Row
+from photofinish.results import LENGTHS, Row
 
 FORMULA_STARTS = ("=", "+", "-", "@")
+RATES = ("ttft_ms", "prefill_tokens_per_s", "decode_tokens_per_s", "joules_per_token")
 
 
 def records(sections: Sequence[Section]) -> list[dict[str, Any]]:
@@ -76,4 +77,16 @@ def _record(row: Row, section: Section) -> dict[str, Any]:
         "energy_j": row.energy_j,
         "cost_per_million": section.cost_per_million(row),
         "build_s": row.build_s,
+        "scenario": row.scenario,
+        **{name: row.params.get(name) for name in LENGTHS},
+        **{name: getattr(row, name) for name in RATES},
+        "token_ms": of(row.token_ms, "median"),
+        "token_p95_ms": of(row.token_ms, "p95"),
+        "token_p99_ms": of(row.token_ms, "p99"),
+        "decode_speedup": of(row.decode_speedup, "value"),
+        "prefill_share": of(row.ceilings, "prefill_share"),
+        "decode_share": of(row.ceilings, "decode_share"),
+        "kv_cache_mb": of(row.memory_mb, "kv_cache"),
+        "perplexity": of(row.quality, "perplexity"),
+        "perplexity_ratio": of(of(row.quality, "perplexity_ratio"), "value"),
     }

@@ -1,15 +1,19 @@
-"""The rows of one model, arranged as its tables need them."""
+"""The rows of one model and one set of lengths, arranged as its tables need them."""
 
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from photofinish import ranking
 from photofinish.errors import InputError
-from photofinish.results import Final, Limits, Machine, Results, Row, Search
+from photofinish.report.text import listed
+from photofinish.results import LENGTHS, Final, Limits, Machine, Results, Row, Search
 
+LOWER_IS_BETTER = ("perplexity", "output error")
 SCORES = {
+    "perplexity": "perplexity",
     "cosine similarity": "cosine",
     "F1": "f1",
     "agreement": "agreement",
@@ -51,6 +55,15 @@ class Section:
         return list(dict.fromkeys(heat.rows[0].device for heat in self.heats))
 
     @property
+    def generates(self) -> bool:
+        return self.heats[0].rows[0].generates
+
+    @property
+    def name(self) -> str:
+        lengths = self.heats[0].rows[0].lengths
+        return f"{self.model} ({lengths})" if lengths else self.model
+
+    @property
     def random_weights(self) -> bool:
         return bool(self.heats[0].rows[0].params.get("random_weights"))
 
@@ -88,10 +101,10 @@ class Section:
         return sorted(named, key=len, reverse=True) + [k for k in kinds[::-1] if k in self.prices]
 
     def cost_per_million(self, row: Row) -> float | None:
-        keys = self.price_keys(row.device)
-        return (
-            self.prices[keys[0]] / 3600 / row.throughput * 1e6 if keys and row.throughput else None
-        )
+        """Of inferences, or of new tokens."""
+        keys, count = self.price_keys(row.device), row.params.get("new_tokens")
+        rate = (row.throughput or 0) * (count if isinstance(count, int) else 1)
+        return self.prices[keys[0]] / 3600 / rate * 1e6 if keys and rate else None
 
     def label(self, row: Row) -> str:
         return f"{row.name} ({row.device})" if len(self.devices) > 1 else row.name
@@ -103,9 +116,10 @@ class Section:
 def sections(
     results: Results, source: str = "", prices: Mapping[str, float] | None = None
 ) -> list[Section]:
-    grouped: dict[tuple[str, str], dict[tuple[str, int], list[Row]]] = defaultdict(dict)
+    grouped: dict[tuple[str, str, str], dict[tuple[str, int], list[Row]]] = defaultdict(dict)
     for row in results.rows:
-        grouped[row.model, row.machine].setdefault((row.device, row.batch_size), []).append(row)
+        heats = grouped[row.model, row.machine, row.lengths]
+        heats.setdefault((row.device, row.batch_size), []).append(row)
     return [
         Section(
             model,
@@ -116,16 +130,38 @@ def sections(
             source,
             prices or {},
         )
-        for (model, machine), heats in grouped.items()
+        for (model, machine, _), heats in grouped.items()
     ]
 
 
-def one_model(found: Sequence[Section], model: str | None) -> Section:
-    wanted = [section for section in found if model in (None, section.model)]
-    if len(wanted) != 1:
-        names = ", ".join(section.model for section in found)
-        raise InputError(f"the results are of {names}; name one with --model")
+def matching(found: Sequence[Section], asked: Mapping[str, Any]) -> list[Section]:
+    """`asked` may name a `model`, and a language model's lengths."""
+    wanted = [
+        section
+        for section in found
+        if asked.get("model") in (None, section.model)
+        and all(asked.get(key) in (None, section.rows[0].params.get(key)) for key in LENGTHS)
+    ]
+    if not wanted:
+        raise _which(found)
+    return wanted
+
+
+def one_model(found: Sequence[Section], asked: Mapping[str, Any]) -> Section:
+    if len(wanted := matching(found, asked)) > 1:
+        raise _which(wanted)
     return wanted[0]
+
+
+def _which(found: Sequence[Section]) -> InputError:
+    flags = ["--model"] if len({each.model for each in found}) > 1 else []
+    flags += [
+        f"--{key.replace('_', '-')}"
+        for key in LENGTHS
+        if len({str(each.rows[0].params.get(key)) for each in found if each.generates}) > 1
+    ]
+    names = ", ".join(each.name for each in found)
+    return InputError(f"the results are of {names}; name one with {listed(flags or ['--model'])}")
 
 
 def _gpu_first(place: tuple[str, int]) -> tuple[bool, str, int]:

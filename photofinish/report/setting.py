@@ -1,7 +1,7 @@
 """What a model's rows were measured on and with, as plain text for any report."""
 
 from photofinish.report.sections import Section
-from photofinish.report.text import listed
+from photofinish.report.text import figure, listed
 from photofinish.results import Machine
 
 MOST_NAMED = 10
@@ -9,7 +9,7 @@ MOST_NAMED = 10
 
 def title(section: Section) -> str:
     hardware = " and ".join(section.hardware(device) for device in section.devices)
-    return f"{section.model} on {hardware}{', random weights' if section.random_weights else ''}"
+    return f"{section.name} on {hardware}{', random weights' if section.random_weights else ''}"
 
 
 def facts(section: Section) -> dict[str, object]:
@@ -21,10 +21,11 @@ def facts(section: Section) -> dict[str, object]:
     params = section.rows[0].params
     examples = next((row.quality.examples for row in section.rows if row.quality), None)
     shapes = params.get("input_shapes")
+    unit = "tokens" if section.generates else "examples"
     found = {
         "Weights": "random" if section.random_weights else params.get("checkpoint"),
         "Baseline": params.get("baseline"),
-        "Scored on": examples and f"{params.get('dataset', 'unnamed data')}, {examples} examples",
+        "Scored on": examples and f"{params.get('dataset', 'unnamed data')}, {examples} {unit}",
         "Unreadable and left out": section.unreadable and _unreadable(*section.unreadable),
         "Classes taken to be": params.get("classes"),
         "Preprocessing": params.get("preprocessing"),
@@ -36,6 +37,7 @@ def facts(section: Section) -> dict[str, object]:
             for device in section.devices
             for key in section.price_keys(device)[:1]
         ),
+        "Measured ceilings": _ceilings(section),
         "Threads": params.get("threads"),
         "Copies to and from the GPU": params.get("include_transfers") and "timed",
     }
@@ -47,6 +49,18 @@ def environment(machine: Machine) -> str:
     cpu += f" ({', '.join(machine.cpu_features)})" if machine.cpu_features else ""
     versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
     return "; ".join(filter(None, [machine.gpu, cpu, machine.system, versions])) + "."
+
+
+def _ceilings(section: Section) -> str:
+    found: dict[str, None] = {}
+    for row in section.rows:
+        if ceilings := row.ceilings if row.latency_ms else None:
+            where = f" on {row.device}" * (len(section.devices) > 1)
+            found[f"{figure(ceilings.bandwidth_gb_s)} GB/s{where}"] = None
+            if ceilings.tflops:
+                kind = str(row.ran.get("activations")).upper()
+                found[f"{figure(ceilings.tflops)} TFLOP/s in {kind}{where}"] = None
+    return ", ".join(found)
 
 
 def _unreadable(count: int, named: list[str]) -> str:

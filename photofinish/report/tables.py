@@ -20,14 +20,17 @@ def summary(section: Section) -> str:
     def cell(row: Row) -> str | None:
         if row.latency_ms is None:
             return None
-        per_sample = f"{figure(row.latency_ms.median / row.batch_size)} ms"
+        per_sample = (
+            f"{figure(row.latency_ms.median / (1 if row.generates else row.batch_size))} ms"
+        )
         if row.speedup is None:
             return per_sample
         return f"{ratio(row.speedup)}{'' if row.speedup.paired else ' unpaired'}, {per_sample}"
 
     interval = "" if section.from_older_log else " (95% interval)"
-    title = f"Speed-up over the baseline{interval}, and time per sample"
-    return _grid(section, title, cell, lambda heat: heat.leaders)
+    time = "end-to-end latency" if section.generates else "time per sample"
+    title = f"Speed-up over the baseline{interval}, and {time}"
+    return grid(section, title, cell, lambda heat: heat.leaders)
 
 
 def latency(section: Section) -> str:
@@ -35,7 +38,7 @@ def latency(section: Section) -> str:
         return figure(row.latency_ms.median) if row.latency_ms else None
 
     title = f"Inference time, {'mean' if section.from_older_log else 'median'} ms per batch"
-    return _grid(section, title, cell, lambda heat: heat.leaders)
+    return grid(section, title, cell, lambda heat: heat.leaders)
 
 
 def memory(section: Section) -> str:
@@ -46,14 +49,16 @@ def memory(section: Section) -> str:
         if section.from_older_log:
             return figure(allocated) if allocated else None
         text = figure(peak) if peak else "unknown"
-        return f"{text} ({figure(allocated)})" if allocated else text
+        text += f" ({figure(allocated)})" if allocated else ""
+        return f"{text}, KV {figure(cache)}" if (cache := row.memory_mb.kv_cache) else text
 
     title = "Peak memory, MB above the idle process"
     if section.from_older_log:
         title = "Peak GPU memory, MB, as logged"
     elif any(row.memory_mb and row.memory_mb.max_allocated for row in section.rows):
         title += " (and PyTorch's max_memory_allocated)"
-    return _grid(section, title, cell, lambda heat: smallest(section, heat))
+    title += ", and the KV cache's part of it" * section.generates
+    return grid(section, title, cell, lambda heat: smallest(section, heat))
 
 
 def quality(section: Section) -> str:
@@ -80,20 +85,20 @@ def quality(section: Section) -> str:
         return [row for row in heat.rows if scores.get(row.id) == top]
 
     if kind == "cosine similarity":
-        grid = _grid(section, "Cosine similarity with the baseline (and output error)", cell, best)
-        return f"{grid}\n\n{_why_no_f1(section)}"
-    grid = _grid(
+        text = grid(section, "Cosine similarity with the baseline (and output error)", cell, best)
+        return f"{text}\n\n{_why_no_f1(section)}"
+    text = grid(
         section, "F1, as logged" if section.from_older_log else "F1, macro average", cell, best
     )
     params = section.rows[0].params
     if section.random_weights:
-        return f"{grid}\n\nRandom weights have no F1, so the output error alone decides."
+        return f"{text}\n\nRandom weights have no F1, so the output error alone decides."
     if kind == "F1" or section.from_older_log or not any(row.quality for row in section.rows):
-        return grid
+        return text
     if params.get("labelled"):
-        return f"{grid}\n\nF1 needs a first output with a score for each of two or more classes."
+        return f"{text}\n\nF1 needs a first output with a score for each of two or more classes."
     cure = LABEL_SOURCES.get(str(params.get("task")), "give labelled examples")
-    return f"{grid}\n\nThere are no labels, so F1 is unknown. For F1, {cure}."
+    return f"{text}\n\nThere are no labels, so F1 is unknown. For F1, {cure}."
 
 
 def running_costs(section: Section) -> list[str]:
@@ -102,13 +107,16 @@ def running_costs(section: Section) -> list[str]:
         "Cost of a million inferences, in the price's currency": section.cost_per_million,
         "Energy of the whole GPU, mJ per sample": lambda r: r.energy_j and r.energy_j * 1e3,
     }
+    if section.generates:
+        figures = {
+            "Cost of a million new tokens, in the price's currency": section.cost_per_million,
+            "Energy of the whole GPU, joules per new token": lambda row: row.joules_per_token,
+        }
 
-    def grid(title: str, value: Callable[[Row], float | None]) -> str:
-        return _grid(
-            section, title, lambda r: ((v := value(r)) and figure(v)) or None, lambda _: []
-        )
+    def one(title: str, value: Callable[[Row], float | None]) -> str:
+        return grid(section, title, lambda r: ((v := value(r)) and figure(v)) or None, lambda _: [])
 
-    return [grid(title, value) for title, value in figures.items() if any(map(value, section.rows))]
+    return [one(title, value) for title, value in figures.items() if any(map(value, section.rows))]
 
 
 def _why_no_f1(section: Section) -> str:
@@ -138,7 +146,7 @@ def smallest(section: Section, heat: Heat) -> list[Row]:
     return [row for row in rows if peaks[row.id] <= peaks[rows[0].id] * MEMORY_TIE]
 
 
-def _grid(
+def grid(
     section: Section,
     title: str,
     cell: Callable[[Row], str | None],
@@ -158,7 +166,7 @@ def _grid(
                 text = f"**{text}**" if row.id in marked else text
                 text += f" {UNSOUND}" if section.why_unsound(row) else ""
             lines[section.label(row)][row.batch_size] = text
-    grid = table(
+    body = table(
         ["variant", *(f"batch {size}" for size in sizes)],
         [
             [escape(name), *(cells.get(s, "not run") for s in sizes)]
@@ -168,7 +176,7 @@ def _grid(
     )
     if section.random_weights:
         title += ", with random weights"
-    return f"**{title}**\n\n{grid}"
+    return f"**{title}**\n\n{body}"
 
 
 def drift(section: Section) -> list[str]:

@@ -6,20 +6,22 @@ from collections.abc import Callable, Sequence
 import psutil
 
 from photofinish.errors import RowFailure
-from photofinish.inference.plan import plan
-from photofinish.inference.request import MOST_BATCH_SIZE, Prepared, Request
 from photofinish.measure import rounds, stats
 from photofinish.measure.clock import ROTATED_BATCHES
-from photofinish.measure.heats import Effort
+from photofinish.measure.heat import Effort
 from photofinish.measure.jobs import Job
 from photofinish.processes.worker import ForkServer
 from photofinish.progress import Progress
 from photofinish.report.text import figure
+from photofinish.request import MOST_BATCH_SIZE, Request
 from photofinish.result_file import ResultFile
 from photofinish.results import Probe, Search
+from photofinish.runs.planning import Prepared, plan
 
 KNEE_SHARE = 0.9
 LONGEST_CALL_S = 2.0
+# Generating is slow at any size, so a call may always grow to this many times that of batch 1.
+LEAST_GROWTH = 3
 # The gap between a size that runs and one that does not is halved this often.
 REFINEMENTS = 3
 # The host must hold a variant beside the baseline, and is never driven into running out.
@@ -41,7 +43,9 @@ def searched_sizes(
     for device in dict.fromkeys(entrant.device for entrant in prepared.entrants):
 
         def probe(size: int, earlier: Sequence[Probe], device: str = device) -> Probe:
-            job = plan(prepared, request, threads, {device: [size]})[0]
+            jobs = plan(prepared, request, threads, {device: [size]})
+            # Of a sweep over lengths, the longest.
+            job = [each for each in jobs if each.row.is_baseline][-1]
             _refuse_if_too_large(job, prepared, earlier)
             return _probe(job, server, effort.timeout_s)
 
@@ -69,7 +73,8 @@ def search(
         if not probes:
             return None
         largest = probes[-1].batch_size
-        if not too_large and (call_s := largest / probes[-1].throughput) > LONGEST_CALL_S:
+        longest_s = max(LONGEST_CALL_S, LEAST_GROWTH / probes[0].throughput)
+        if not too_large and (call_s := largest / probes[-1].throughput) > longest_s:
             limit = f"larger ones may fit, but a call takes {figure(call_s)} s already"
             break
         size = (largest + too_large) // 2 if too_large else largest * 2
@@ -100,7 +105,7 @@ def _probe(job: Job, server: ForkServer, timeout_s: float) -> Probe:
 def _refuse_if_too_large(job: Job, prepared: Prepared, earlier: Sequence[Probe]) -> None:
     """From the growth so far, since a host that runs out of memory may end any process."""
     size = job.row.batch_size
-    needed_mb = size * ROTATED_BATCHES * prepared.inputs.example_bytes / MB
+    needed_mb = size * ROTATED_BATCHES * prepared.example_bytes / MB
     if job.row.device == "cpu" and len(earlier) > 1:
         first, last = earlier[0], earlier[-1]
         growth = (last.process_peak or 0) - (first.process_peak or 0)

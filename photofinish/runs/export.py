@@ -12,10 +12,10 @@ from typing import Any
 
 from photofinish import cache
 from photofinish.errors import InputError, RowFailure
-from photofinish.inference.rebuilding import rebuild
-from photofinish.inference.request import Origin
 from photofinish.processes.worker import ENVIRONMENT, Call, ForkServer
+from photofinish.request import Origin
 from photofinish.results import Row
+from photofinish.runs.rebuilding import rebuild
 
 FACTS_FILE = "export.json"
 PACKING = "photofinish.inference.packing"
@@ -65,6 +65,8 @@ def export(
     row: Row, origin: Origin, destination: Path, overwrite: bool, server: ForkServer
 ) -> dict[str, Any]:
     """Gives the figures of the check. A folder that fails it is not left behind."""
+    if row.generates:
+        raise InputError("a generation row cannot be exported; leave out --export")
     check_destination(destination, overwrite)
     destination = destination.resolve()
     destination.parent.mkdir(parents=True, exist_ok=True)

@@ -1,27 +1,26 @@
-"""What a run asks for, and what preparing a model makes of it. Both cross between processes."""
+"""What a run asks for, in any scenario. These values cross between processes."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Literal
 
 from photofinish.interfaces import CALIBRATION_METHODS, Precision
-
-if TYPE_CHECKING:
-    from photofinish.datasets.store import Store
-    from photofinish.results import Results
+from photofinish.results import Results
 
 BASELINE = "eager-fp32"
-ONNX_BASELINE = "onnx-fp32"
-MODULE_FILE = "module.pt"
 BATCH_SIZES = (1, 16, 32, 64)
 MOST_BATCH_SIZE = 65536
+EXAMPLES = 512
+FLAGS = {"inputs": "input", "calibration_methods": "calibration_method"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """Paths start from `folder`, if there is one. `live` holds a model of the caller."""
+    """Paths start from `folder`, if there is one. `live` holds a model of the caller.
+
+    With `generate`, every model must generate text; without it, those do that can.
+    """
 
     models: tuple[str, ...]
     backends: tuple[str, ...] | None = None
@@ -30,7 +29,7 @@ class Request:
     data: str | None = None
     calibration_data: str | None = None
     calibration_methods: tuple[str, ...] = CALIBRATION_METHODS
-    examples: int | None = 512
+    examples: int | Literal["all"] | None = None
     text_column: str | None = None
     label_column: str | None = None
     label_map: dict[str, str] | None = None
@@ -48,10 +47,24 @@ class Request:
     trust_remote_code: bool = False
     prune: float | None = None
     prune_method: str = "unstructured"
+    generate: bool = False
+    prompt_tokens: tuple[int, ...] | None = None
+    new_tokens: tuple[int, ...] | None = None
+    beams: int | None = None
+    phase: str | None = None
+    baseline: str | None = None
     include_transfers: bool = False
     threads: int | None = None
     folder: str | None = None
     live: str | None = None
+
+    def most_examples(self, usual: int = EXAMPLES) -> int | None:
+        return None if self.examples == "all" else self.examples or usual
+
+    def flags_among(self, fields: Iterable[str]) -> list[str]:
+        """Those of these options that were given, as the command line spells them."""
+        given = (name for name in fields if getattr(self, name) != getattr(Request, name))
+        return [f"--{FLAGS.get(name, name).replace('_', '-')}" for name in given]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,42 +85,3 @@ class Entrant:
     device: str
     calibrated: bool
     unavailable: str | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Prepared:
-    """A model and its data, on disk. `inputs` holds `scored` examples, then any probes.
-
-    `pruned` is the same but for the module, and `facts` say what was done to that.
-    """
-
-    name: str
-    module_file: Path
-    import_path: list[str]
-    artifact_key: str
-    baseline: str
-    fixed_batch_size: int | None
-    inputs: Store
-    scored: int
-    labels: list[int] | None
-    classifies: bool | None
-    scores_output: int
-    calibration: Store | None
-    calibration_methods: tuple[str, ...]
-    entrants: list[Entrant]
-    params: dict[str, Any]
-    notes: list[str]
-    facts: dict[str, Any] = field(default_factory=dict)
-    pruned: Prepared | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Cell:
-    """One row's share of a run, as its workers need it."""
-
-    prepared: Prepared
-    variant: str
-    device: str
-    batch_size: int
-    threads: int
-    include_transfers: bool

@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Sequence
 
 from photofinish import cache
-from photofinish.inference.rebuilding import rebuild
-from photofinish.inference.request import Origin
 from photofinish.measure import rounds
-from photofinish.measure.heats import Effort
+from photofinish.measure.heat import Effort
 from photofinish.processes.worker import ForkServer
 from photofinish.progress import Progress
+from photofinish.request import Origin
 from photofinish.results import Interval, Row
+from photofinish.runs.rebuilding import rebuild
 
 
 def rematch(

@@ -3,8 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from photofinish import InputError
-from photofinish.errors import one_line
+from photofinish.errors import InputError, one_line
 
 
 @contextlib.contextmanager

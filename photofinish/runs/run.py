@@ -1,4 +1,4 @@
-"""A run of the inference scenario, model by model."""
+"""A run, model by model."""
 
 import contextlib
 import dataclasses
@@ -8,15 +8,16 @@ from pathlib import Path
 
 from photofinish import cache
 from photofinish.errors import InputError, RowFailure
-from photofinish.inference.plan import asked_sizes, plan, refuse_mixing
-from photofinish.inference.request import Prepared, Request
-from photofinish.inference.search import searched_sizes
-from photofinish.measure.heats import Effort, measure
+from photofinish.measure.heat import Effort
+from photofinish.measure.heats import measure
 from photofinish.measure.jobs import Job
 from photofinish.processes.worker import Call, ForkServer
 from photofinish.progress import Progress
+from photofinish.request import Request
 from photofinish.result_file import ResultFile
 from photofinish.results import Machine
+from photofinish.runs.planning import Prepared, asked_sizes, plan, refuse_mixing
+from photofinish.runs.search import searched_sizes
 
 
 def run(request: Request, effort: Effort, server: ForkServer, file: ResultFile) -> Iterator[str]:
@@ -25,6 +26,8 @@ def run(request: Request, effort: Effort, server: ForkServer, file: ResultFile) 
     A model that cannot be prepared does not stop the others; its error is raised at the end.
     """
     names, devices, machine = check(request, server)
+    if effort.profile:
+        effort.profile.mkdir(parents=True, exist_ok=True)
     file.set_machine(machine)
     threads = request.threads or machine.cores or 1
     request_id = _record(request, file)
@@ -53,7 +56,7 @@ def run(request: Request, effort: Effort, server: ForkServer, file: ResultFile) 
 
 
 def check(request: Request, server: ForkServer) -> tuple[list[str], list[str], Machine]:
-    return server.call(Call("photofinish.inference.prepare:check", (request,)))
+    return server.call(Call("photofinish.runs.preparing:check", (request,)))
 
 
 def jobs_for(
@@ -82,7 +85,7 @@ def _prepare(
 ) -> Prepared:
     arguments = (name, request, devices, machine, folder, for_export)
     # With its output shown and no time limit, since it may have to download.
-    return server.call(Call("photofinish.inference.prepare:prepare", arguments), quiet=False)
+    return server.call(Call("photofinish.runs.preparing:prepare", arguments), quiet=False)
 
 
 def _record(request: Request, file: ResultFile) -> str:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from photofinish.errors import InputError
-from photofinish.inference.plan import differences
-from photofinish.inference.request import Origin, Request
-from photofinish.inference.run import check, jobs_for
 from photofinish.measure.jobs import Job
 from photofinish.processes.worker import ForkServer
+from photofinish.request import Origin, Request
 from photofinish.results import Machine, Row
+from photofinish.runs.planning import differences
+from photofinish.runs.run import check, jobs_for
 
 
 def rebuild(
@@ -53,6 +53,7 @@ def _request(rows: Sequence[Row], origin: Origin) -> Request:
     return dataclasses.replace(
         Request(**options),
         models=(row.model,),
+        generate=row.generates,
         batch_sizes=tuple({each.batch_size for each in rows}),
         threads=row.params.get("threads"),
         # A result file that was moved by itself is most likely used where its run was made.

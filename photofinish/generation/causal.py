@@ -1,0 +1,125 @@
+"""A causal model of Transformers on the static cache, through its hook for attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.models.gpt_neo.modeling_gpt_neo import GPTNeoSelfAttention
+
+from photofinish.errors import Unavailable
+from photofinish.generation.attention import NO_WINDOW, Places, Slot
+
+PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+UNKNOWN_TERMS = ("s_aux", "position_bias", "alibi")
+
+
+class Causal:
+    """Takes over the model's attention, so that the model itself needs no cache and no mask."""
+
+    def __init__(self, model: Any) -> None:
+        config = model.config.get_text_config()
+        neo = [each for each in model.modules() if type(each) is GPTNeoSelfAttention]
+        hooked = neo or model._supports_attention_backend or model._can_set_attn_implementation()
+        kinds = set(getattr(config, "layer_types", None) or ())
+        if not hooked or getattr(model, "_is_stateful", False) or kinds - PLAIN_LAYERS:
+            raise _no_cache_for(model)
+        self._model = model
+        self._shapes: dict[nn.Module, tuple[int, int, torch.dtype]] = {}
+        self._find_attention(neo)
+        holds = set(self._shapes).intersection
+        stacks = (each for each in model.modules() if isinstance(each, nn.ModuleList))
+        self.blocks = [block for stack in stacks for block in stack if holds(block.modules())]
+        self.slots: list[Slot] = []
+
+    def allocate(self, batch_size: int, beams: int, prompt_tokens: int, new_tokens: int) -> Places:
+        for layer in self._shapes:
+            layer.__dict__.pop("slot", None)
+        self.slots.clear()
+        self._places = Places(batch_size, beams, prompt_tokens + new_tokens, self._model.device)
+        for layer, shape in self._shapes.items():
+            self.slots.append(slot := Slot.empty(self._places, *shape))
+            layer.__dict__["slot"] = slot
+        return self._places
+
+    def prefill(self, ids: Tensor, lengths: Tensor) -> Tensor:
+        """Only each prompt's last token reaches the output layer."""
+        last = torch.arange(len(ids), device=ids.device), lengths - 1
+        head, places = self._model.get_output_embeddings(), self._places
+        places.prefilling = True
+        with head.register_forward_pre_hook(lambda _, args: args[0][last][:, None]):
+            logits = self._forward(ids, torch.arange(ids.shape[1], device=ids.device)[None])
+        places.prefilling = False
+        places.begin(lengths)
+        return logits.repeat_interleave(places.beams, 0) if places.beams > 1 else logits
+
+    def rewind(self, ids: Tensor, lengths: Tensor) -> Tensor:
+        self._places.begin(lengths - 1)
+        return ids.gather(1, lengths[:, None] - 1)
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        self._places.claim()
+        logits = self._forward(tokens[:, None], self._places.positions[:, None])
+        self._places.positions += 1
+        return logits
+
+    def _forward(self, ids: Tensor, positions: Tensor) -> Tensor:
+        return self._model(input_ids=ids, position_ids=positions, use_cache=False).logits[:, 0]
+
+    def _find_attention(self, neo: list[Any]) -> None:
+        calls = []
+
+        def note(
+            layer: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **terms: Any
+        ) -> Any:
+            known = all(terms.get(name) is None for name in UNKNOWN_TERMS)
+            calls.append(known and key.shape == value.shape)
+            self._shapes[layer] = key.shape[1], key.shape[3], value.dtype
+            return query.new_zeros(1, 1, query.shape[1], value.shape[3]), None
+
+        config, before = self._model.config, self._model.config._attn_implementation
+        AttentionInterface.register("photofinish", note)
+        config._attn_implementation = "photofinish"
+        for layer in neo:
+            layer.__class__ = _HookedNeo
+        zero = torch.zeros(1, 1, dtype=torch.int64, device=self._model.device)
+        self._forward(zero, zero)
+        AttentionInterface.register("photofinish", _attend)
+        if not calls or not all(calls) or len(calls) != len(self._shapes):
+            config._attn_implementation = before
+            raise _no_cache_for(self._model)
+
+
+def _attend(
+    layer: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    window = sliding_window or NO_WINDOW
+    return layer.slot.attend(query, key, value, scale, window).transpose(1, 2).contiguous(), None
+
+
+HOOKS = AttentionInterface()
+
+
+class _HookedNeo(GPTNeoSelfAttention):
+    """GPT-Neo is older than the hook. It does not scale, and every other layer has a window."""
+
+    def _attn(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None) -> Any:
+        window = self.config.window_size if self.attention_type == "local" else None
+        hook = HOOKS["photofinish"]
+        attended, _ = hook(self, query, key, value, None, scaling=1.0, sliding_window=window)
+        return attended.transpose(1, 2), None
+
+
+def _no_cache_for(model: Any) -> Unavailable:
+    return Unavailable(
+        f"the static cache does not know the attention of {model.config.model_type} models; "
+        "the eager variants and dynamic-int8 run them through generate"
+    )

@@ -1,0 +1,83 @@
+"""A language model made ready to generate as one variant does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from photofinish.errors import Unavailable
+from photofinish.generation.layers import rewrite
+from photofinish.generation.loops import Generate, Loop
+from photofinish.generation.prepared import Lengths
+from photofinish.generation.static_loop import StaticLoop, Stepper, stepper_for
+from photofinish.generation.survey import survey
+from photofinish.interfaces import Decoding
+from photofinish.processes.heap import forget_host_peak
+
+
+class Engine:
+    """It changes the model in place. `weight_sizes` has the bytes of a weight, by layer."""
+
+    def __init__(self, model: Any, decoding: Decoding, calibration: Sequence[int]) -> None:
+        self._model, self._decoding, self._device = model, decoding, model.device
+        self.survey = survey(model, calibration)
+        weights = {name: model.get_submodule(name).weight for name in self.survey.input_sizes}
+        counts = {name: weight.numel() for name, weight in weights.items()}
+        self.weight_sizes = {name: weight.itemsize for name, weight in weights.items()}
+        del weights
+        self._stepper = self._find_stepper()
+        self._facts: dict[str, Any] = {"loop": "static" if self._stepper else "generate"}
+        self._facts["activations"] = decoding.loads
+        if decoding.loads == "fp32":
+            on_gpu = self._device.type == "cuda"
+            self._facts["tf32"] = on_gpu and bool(torch.backends.cuda.matmul.allow_tf32)
+        if self._stepper or decoding.convert:
+            converted = rewrite(model, self.survey, decoding.convert, merge=bool(self._stepper))
+            self.weight_sizes |= dict.fromkeys(converted, 1)
+        if self._stepper:
+            merged = (group for group in self.survey.groups if len(group) > 1)
+            self._facts["merged_layers"] = sum(map(len, merged))
+        if decoding.convert:
+            if not converted:
+                raise Unavailable("no layer of the model can be converted, so none would be 8-bit")
+            share = sum(counts[name] for name in converted) / sum(counts.values())
+            self._facts |= {"quantized_ops": len(converted), "quantized_share": round(share, 4)}
+        if decoding.loop != "generate" and self._device.type == "cpu":
+            # While one weight is mapped from the checkpoint, so are those that were replaced.
+            for weight in model.parameters():
+                weight.data = weight.data.clone()
+        if self._stepper and decoding.compile:
+            for block in self._stepper.blocks:
+                decoding.compile(block)
+
+    @property
+    def ran(self) -> dict[str, Any]:
+        return self._facts | dict(self._decoding.ran())
+
+    def loop(self, batch_size: int, lengths: Lengths) -> Loop:
+        """Any earlier loop is void. The memory of converting and compiling is not counted."""
+        if self._stepper is None:
+            self._forget_peaks()
+            return Generate(self._model, lengths.beams)
+        loop = StaticLoop(self._stepper, batch_size, lengths)
+        for step in loop.steps:
+            step()
+        self._forget_peaks()
+        if self._decoding.replay:
+            loop.steps = [self._decoding.replay(step) for step in loop.steps]
+        return loop
+
+    def _find_stepper(self) -> Stepper | None:
+        try:
+            return None if self._decoding.loop == "generate" else stepper_for(self._model)
+        except Unavailable:
+            if self._decoding.loop == "static":
+                raise
+            return None
+
+    def _forget_peaks(self) -> None:
+        forget_host_peak()
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()

@@ -1,0 +1,64 @@
+"""A language model's settings and weights, in the precision and on the device where they run."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers.utils import logging
+
+from photofinish.errors import InputError
+from photofinish.generation.prepared import Source
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+DRAWS = (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
+
+
+def load_config(source: Source, offline: bool) -> Any:
+    if source.random_weights and source.model.config:
+        return AutoConfig.for_model(**source.model.config)
+    trust = source.trust_remote_code
+    checkpoint = source.model.checkpoint
+    return AutoConfig.from_pretrained(checkpoint, trust_remote_code=trust, local_files_only=offline)
+
+
+def load_model(
+    source: Source, dtype: torch.dtype | str, device: torch.device, offline: bool = True
+) -> Any:
+    """Only preparing may download. Random weights are the same in every precision."""
+    logging.disable_progress_bar()
+    config = load_config(source, offline)
+    kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    options = {"dtype": dtype, "trust_remote_code": source.trust_remote_code}
+    if source.random_weights:
+        torch.manual_seed(0)
+        with device, _DrawnInFp32():
+            return kind.from_config(config, **options).eval().requires_grad_(False)
+    name = source.model.checkpoint
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{name} is quantized already, and a baseline is not; give the original")
+    model, loading = kind.from_pretrained(
+        name, local_files_only=offline, output_loading_info=True, **options
+    )
+    if missing := loading["missing_keys"]:
+        raise InputError(
+            f"{name} lacks {len(missing)} of the weights that generating needs, such as "
+            f"{min(missing)}; give a whole checkpoint, or add --random-weights"
+        )
+    return model.to(device).eval().requires_grad_(False)
+
+
+def context_of(config: Any) -> int | None:
+    text = config.get_text_config()
+    names = ("max_position_embeddings", "n_positions", "max_seq_len")
+    return next(filter(None, (getattr(text, name, None) for name in names)), None)
+
+
+class _DrawnInFp32(TorchDispatchMode):
+    """A generator gives other numbers for another type, so each tensor is drawn and then cast."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in DRAWS or args[0].dtype == torch.float32:
+            return func(*args, **kwargs or {})
+        drawn = torch.empty_like(args[0], dtype=torch.float32)
+        return args[0].copy_(func(drawn, *args[1:], **kwargs or {}))

@@ -1,0 +1,92 @@
+"""What a row needs of a loop that generates, and Transformers' own `generate` as one."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+# Sees each new token's logits, a row per sequence, and may answer with the tokens to go on from.
+Watch = Callable[[Tensor], Tensor | None]
+# Gives exactly so many new tokens for each sequence.
+Run = Callable[[int, Watch], Tensor]
+
+
+class Loop(Protocol):
+    kv_bytes: int
+
+    def request(self, ids: Tensor, lengths: Tensor, prefilled: bool = False) -> Run:
+        """A prompt is the first `lengths` of its `ids`. If `prefilled`, it is read here and now."""
+
+
+class Generate:
+    """The model's own settings give way to plain greedy or beam search, with no token that ends."""
+
+    def __init__(self, model: Any, beams: int = 1) -> None:
+        self.kv_bytes = 0
+        self._model, self._beams = model, beams
+        start = {"decoder_start_token_id": start_token(model)} if _encodes(model) else {}
+        model.generation_config = GenerationConfig(
+            do_sample=False, use_cache=True, pad_token_id=0, return_dict_in_generate=True, **start
+        )
+
+    def request(self, ids: Tensor, lengths: Tensor, prefilled: bool = False) -> Run:
+        places = torch.arange(width := int(lengths.max()), device=ids.device)
+        # A causal model goes on from the last place, so its prompts are padded on the left.
+        places = places[None] - (0 if _encodes(self._model) else width - lengths[:, None])
+        mask = (places >= 0) & (places < lengths[:, None])
+        padded = ids.gather(1, places.clamp(min=0).expand_as(mask)) * mask
+        inputs = {"input_ids": padded, "attention_mask": mask.long()}
+        resume = self._read(inputs) if prefilled else dict
+
+        def run(count: int, watch: Watch) -> Tensor:
+            output = self.generate(inputs | resume(), count, watch)
+            self.kv_bytes = sum(each.nbytes for each in cached_tensors(output.past_key_values))
+            return output.sequences[:, -count:]
+
+        return run
+
+    def generate(self, inputs: dict[str, Any], count: int, watch: Watch) -> Any:
+        def process(_: Tensor, scores: Tensor) -> Tensor:
+            if (forced := watch(scores[:: self._beams])) is None:
+                return scores
+            only = forced.repeat_interleave(self._beams)[:, None]
+            return torch.full_like(scores, -torch.inf).scatter_(1, only, 0)
+
+        return self._model.generate(
+            **inputs, max_new_tokens=count, num_beams=self._beams, logits_processor=[process]
+        )
+
+    def _read(self, inputs: dict[str, Tensor]) -> Callable[[], dict[str, Any]]:
+        """Copies of what was read share its tensors, which `generate` replaces and never edits."""
+        if _encodes(self._model):
+            encoded = self._model.get_encoder()(**inputs)
+            return lambda: {"encoder_outputs": copy.copy(encoded)}
+        all_but_last = {name: each[:, :-1] for name, each in inputs.items()}
+        cache = self._model.generate(**all_but_last, max_new_tokens=1).past_key_values
+        cache.batch_repeat_interleave(self._beams)
+        shared = {id(each): each for each in cached_tensors(cache)}
+        return lambda: {"past_key_values": copy.deepcopy(cache, dict(shared))}
+
+
+def start_token(model: Any) -> int:
+    """The one that an encoder-decoder's output begins with."""
+    places = (model.generation_config, model.config)
+    names = ("decoder_start_token_id", "bos_token_id", "pad_token_id")
+    found = (getattr(place, name, None) for name in names for place in places)
+    return next((token for token in found if token is not None), 0)
+
+
+def cached_tensors(cache: Any) -> Iterator[Tensor]:
+    """The keys and values in one of Transformers' caches."""
+    for part in (getattr(cache, f"{kind}_attention_cache", None) for kind in ("self", "cross")):
+        yield from cached_tensors(part) if part is not None else ()
+    for layer in getattr(cache, "layers", ()):
+        held = (getattr(layer, name, None) for name in ("keys", "values"))
+        yield from (each for each in held if isinstance(each, Tensor))
+
+
+def _encodes(model: Any) -> bool:
+    return bool(model.config.is_encoder_decoder)

@@ -1,0 +1,73 @@
+"""From a prepared language model to its jobs."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from photofinish.cache import digest
+from photofinish.generation.figures import figures
+from photofinish.generation.prepared import Cell, Lengths, Prepared
+from photofinish.generation.quality import judge
+from photofinish.inference.quality import ERROR_LIMITS
+from photofinish.measure.jobs import Job
+from photofinish.processes.worker import Call
+from photofinish.request import Entrant
+from photofinish.result_file import MACHINE_ID
+from photofinish.results import Row
+
+SCENARIO = "generation"
+
+
+def plan(
+    prepared: Prepared,
+    threads: int,
+    sizes: Mapping[str, Sequence[int]],
+    request_id: str | None = None,
+) -> list[Job]:
+    """Length by length and from the smallest batch up, each baseline before its variants."""
+    settings = {"threads": threads}
+
+    def job(lengths: Lengths, entrant: Entrant, batch_size: int) -> Job:
+        place = (SCENARIO, prepared.name, entrant.device, batch_size)
+        params, baseline = vars(lengths) | settings | prepared.params, prepared.baselines
+        row = Row(
+            id=digest(place, entrant.variant, params),
+            baseline_id=digest(place, baseline[entrant.device].variant, params),
+            machine=MACHINE_ID,
+            params=params,
+            scenario=SCENARIO,
+            model=prepared.name,
+            backend=entrant.variant,
+            device=entrant.device,
+            batch_size=batch_size,
+            status="unavailable" if entrant.unavailable else "ok",
+            reason=entrant.unavailable,
+            ceilings=prepared.ceilings.get((entrant.device, entrant.variant)),
+            request=request_id,
+        )
+        cell = Cell(
+            prepared=prepared,
+            variant=entrant.variant,
+            device=entrant.device,
+            batch_size=batch_size,
+            lengths=lengths,
+        )
+        precisions = (entrant.precision, baseline[entrant.device].precision)
+        return Job(
+            row=row,
+            threads=threads,
+            build=Call("photofinish.measure.jobs:Built"),
+            workload=Call("photofinish.generation.workload:open_workload", (cell,)),
+            judge=functools.partial(
+                judge, arithmetic=max(precisions, key=ERROR_LIMITS.__getitem__)
+            ),
+            figures=functools.partial(figures, lengths=lengths),
+        )
+
+    return [
+        job(lengths, entrant, batch_size)
+        for lengths in prepared.sweep
+        for device, batch_sizes in sizes.items()
+        for batch_size in batch_sizes
+        for entrant in prepared.entrants
+        if entrant.device == device
+    ]

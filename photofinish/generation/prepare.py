@@ -1,0 +1,137 @@
+"""Work done once for a language model, in a worker: its limits, its text and its ceilings."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoTokenizer
+
+from photofinish import cache
+from photofinish.errors import InputError
+from photofinish.generation import texts
+from photofinish.generation.entrants import baseline_on, ceilings_for, entrants_for
+from photofinish.generation.loading import context_of, load_config, load_model
+from photofinish.generation.prepared import Lengths, Prepared, Source
+from photofinish.hub import fetching
+from photofinish.inference.modules import weights_hash
+from photofinish.interfaces import LanguageModel
+from photofinish.request import BASELINE, Request
+
+TOKENS = 128
+WINDOW, WINDOWS = 256, 8
+CALIBRATION_TOKENS = 32
+RANDOM_TOKENS = 2**16
+NOT_FOR_GENERATION = (
+    *("calibration_methods", "text_column", "label_column", "label_map", "input_shape", "inputs"),
+    *("outputs", "scores_output", "mean", "std", "crop_share", "weights", "prune"),
+    "include_transfers",
+)
+
+
+def prepare(
+    name: str, model: LanguageModel, request: Request, devices: Sequence[str], folder: Path
+) -> Prepared:
+    if flags := request.flags_among(NOT_FOR_GENERATION):
+        cure = "; a folder that save_pretrained wrote can be the model" * ("--weights" in flags)
+        raise InputError(f"{name} generates text, so leave out {', '.join(flags)}{cure}")
+    source = Source(
+        model=model,
+        folder=str(Path.cwd()),
+        random_weights=request.random_weights,
+        trust_remote_code=request.trust_remote_code,
+    )
+    with fetching(model.checkpoint):
+        config = load_config(source, offline=False)
+        sweep = _sweep(name, request, config)
+        tokens, calibration = _tokens(source, request, config)
+        place = torch.device("meta" if source.random_weights else "cpu")
+        module = load_model(
+            source, torch.float32 if source.random_weights else "auto", place, False
+        )
+    window = min(WINDOW, context_of(config) or WINDOW, len(tokens))
+    windows = min(len(tokens) // window, request.most_examples(WINDOWS) or len(tokens))
+    np.save(tokens_file := folder / "tokens.npy", tokens)
+    parameters = module.num_parameters()
+    baselines = {device: baseline_on(device, parameters, request.baseline) for device in devices}
+    entrants = entrants_for(request.backends, baselines)
+    dataset = Path(request.data).name if request.data else texts.SAMPLE
+    settings = {key: value for key, value in config.to_dict().items() if key[0] != "_"}
+    params = {
+        "weights": cache.digest(settings) if source.random_weights else weights_hash(module),
+        "data": cache.digest(tokens, windows, calibration),
+        "checkpoint": model.checkpoint,
+        "random_weights": source.random_weights,
+        "parameters": parameters,
+        "encoder_decoder": bool(config.is_encoder_decoder),
+        "dataset": "random tokens" if source.random_weights else dataset,
+    }
+    why = "as asked" if request.baseline else "since FP32 does not fit"
+    narrow = [f"{name} on {on}" for on, name in baselines.items() if name != BASELINE]
+    params |= {"baseline": f"{' and '.join(narrow)}, {why}"} if narrow else {}
+    notes = [f"The baseline is {params['baseline']}."] if narrow else []
+    unused = source.random_weights and request.data
+    notes += ["Random weights have no perplexity, so --data is not read."] * bool(unused)
+    return Prepared(
+        name=name,
+        source=source,
+        tokens_file=tokens_file,
+        windows=0 if source.random_weights else windows,
+        window=window,
+        calibration=calibration,
+        sweep=sweep,
+        entrants=entrants,
+        baselines={on: next(e for e in entrants if e.device == on) for on in devices},
+        ceilings=ceilings_for(entrants),
+        params=params,
+        notes=notes,
+        example_bytes=8 * sweep[-1].prompt_tokens,
+    )
+
+
+def _sweep(name: str, request: Request, config: Any) -> list[Lengths]:
+    """From the shortest up. An encoder and its decoder each have the whole context."""
+    phase, beams, context = request.phase or "both", request.beams or 1, context_of(config)
+    if phase == "prefill" and request.new_tokens not in (None, (1,)):
+        raise InputError("prefill alone gives one token; leave out --new-tokens")
+    prompts = sorted(set(request.prompt_tokens or [TOKENS]))
+    news = sorted(set(request.new_tokens or [1 if phase == "prefill" else TOKENS]))
+    if phase == "decode" and min(prompts + news) < 2:
+        raise InputError("decode alone needs --prompt-tokens and --new-tokens of 2 or more")
+    if beams > config.get_text_config().vocab_size // 2:
+        raise InputError(f"{name} has too few tokens for {beams} beams; lower --beams")
+    longest = (max if config.is_encoder_decoder else sum)([prompts[-1], news[-1]])
+    if context and longest > context:
+        raise InputError(
+            f"{prompts[-1]} prompt and {news[-1]} new tokens are past the context of {name}, "
+            f"which is {context}; lower --prompt-tokens or --new-tokens"
+        )
+    return [
+        Lengths(prompt_tokens=prompt, new_tokens=new, beams=beams, phase=phase)
+        for prompt, new in itertools.product(prompts, news)
+    ]
+
+
+def _tokens(source: Source, request: Request, config: Any) -> tuple[list[int], list[int]]:
+    """The text's, and others to calibrate on."""
+    vocabulary = config.get_text_config().vocab_size
+    if source.random_weights:
+        drawn = np.random.default_rng(0).integers(vocabulary, size=RANDOM_TOKENS).tolist()
+        tokens, calibration = drawn[CALIBRATION_TOKENS:], drawn
+    else:
+        place = request.tokenizer or source.model.checkpoint
+        tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=source.trust_remote_code)
+        calibration = texts.tokenize(texts.CALIBRATION, tokenizer)
+        if len(set(calibration)) < 2 or max(calibration) >= vocabulary:
+            raise InputError(f"{place} has no tokenizer that fits the model; give --tokenizer")
+        read = functools.partial(texts.read_tokens, tokenizer=tokenizer)
+        windows = request.most_examples(WINDOWS)
+        tokens = read(request.data, wanted=windows and windows * WINDOW)
+        if request.calibration_data:
+            calibration = read(request.calibration_data, wanted=CALIBRATION_TOKENS)
+            if calibration[:CALIBRATION_TOKENS] == tokens[:CALIBRATION_TOKENS]:
+                raise InputError("the text to calibrate on is also scored; give another")
+    return tokens, calibration[: min(CALIBRATION_TOKENS, (context_of(config) or WINDOW) // 2)]

@@ -1,0 +1,43 @@
+"""The tokens that prompts are cut from and perplexity is scored on."""
+
+from pathlib import Path
+from typing import Any
+
+from photofinish.datasets.records import JSON_LINES
+from photofinish.errors import InputError
+
+SAMPLE = "a built-in sample text"
+NOT_TEXT = (".csv", ".tsv", *JSON_LINES, ".parquet", ".npz")
+MOST_CHARACTERS = 2**24
+# No text has more on average, so reading this many for each token wanted is enough.
+CHARACTERS_PER_TOKEN = 32
+LEAST_TOKENS = 16
+CALIBRATION = (
+    "Nobody knows who planted the orchard, but the oldest trees were already tall when the farm "
+    "was sold. In spring the owners open the gate to visitors, and in autumn they press cider."
+)
+
+
+def read_tokens(data: str | None, tokenizer: Any, wanted: int | None) -> list[int]:
+    """At least `wanted` where the file has them, or all. No special token is added."""
+    path = Path(data).expanduser() if data else Path(__file__).with_name("sample.txt")
+    if not path.is_file() or path.suffix.lower() in NOT_TEXT:
+        raise InputError(f"{data} is not a plain text file; a language model is scored on one")
+    enough = (wanted or MOST_CHARACTERS) * CHARACTERS_PER_TOKEN
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(min(enough, MOST_CHARACTERS + 1))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{data} is not UTF-8 text ({error}); save it as UTF-8") from error
+    if len(text) > MOST_CHARACTERS:
+        raise InputError(
+            f"at most {MOST_CHARACTERS:,} characters of {data} can be scored; lower --examples"
+        )
+    tokens = tokenize(text, tokenizer) if text.strip() else []
+    if len(tokens) < LEAST_TOKENS:
+        raise InputError(f"{data} has {len(tokens)} tokens; give a text of {LEAST_TOKENS} or more")
+    return tokens
+
+
+def tokenize(text: str, tokenizer: Any) -> list[int]:
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

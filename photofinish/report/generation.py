@@ -1,0 +1,76 @@
+"""The tables of a language model, with prefill and decode apart."""
+
+from collections.abc import Callable
+
+from photofinish.report.sections import Heat, Section
+from photofinish.report.tables import grid
+from photofinish.report.text import figure, ratio
+from photofinish.results import Row
+
+TIE = 1.02
+
+
+def phases(section: Section) -> list[str]:
+    """Those for which there are figures."""
+    tables = []
+    if any(row.ttft_ms for row in section.rows):
+        title = "Prefill: ms to the first token, prompt tokens/s (share of the compute ceiling)"
+        tables.append(grid(section, title, _prefill, _most(section, "prefill_tokens_per_s")))
+    if any(row.token_ms for row in section.rows):
+        best = _most(section, "decode_tokens_per_s")
+        title = "Decode: tokens/s (share of the bandwidth ceiling), and speed-up (95% interval)"
+        tables.append(grid(section, title, _decode, best))
+        tables.append(grid(section, "Time per output token, ms: median / p95 / p99", _token, best))
+    return tables
+
+
+def quality(section: Section) -> str:
+    def cell(row: Row) -> str | None:
+        if not (found := row.quality) or found.agreement is None:
+            return None
+        if found.perplexity is None:
+            return (
+                f"{found.output_error:.2g}, {found.agreement:.1%}"
+                if section.random_weights
+                else None
+            )
+        rise = found.perplexity_ratio
+        change = f" ({rise.value - 1:+.1%})" if rise and not row.is_baseline else ""
+        return f"{found.perplexity:.2f}{change}, {found.agreement:.1%}"
+
+    first = "Output error" if section.random_weights else "Perplexity (its change)"
+    return grid(section, f"{first}, and next-token agreement with the baseline", cell, lambda _: [])
+
+
+def _prefill(row: Row) -> str | None:
+    if not (row.ttft_ms and row.prefill_tokens_per_s):
+        return None
+    share = _share(row.ceilings.prefill_share if row.ceilings else None)
+    return f"{figure(row.ttft_ms)} ms, {figure(row.prefill_tokens_per_s)}{share}"
+
+
+def _decode(row: Row) -> str | None:
+    if not row.decode_tokens_per_s:
+        return None
+    share = _share(row.ceilings.decode_share if row.ceilings else None)
+    gain = f", {ratio(row.decode_speedup)}" if row.decode_speedup else ""
+    return f"{figure(row.decode_tokens_per_s)}{share}{gain}"
+
+
+def _token(row: Row) -> str | None:
+    if not (times := row.token_ms):
+        return None
+    return " / ".join(figure(ms) if ms else "–" for ms in (times.median, times.p95, times.p99))
+
+
+def _share(share: float | None) -> str:
+    return f" ({share:.{0 if share >= 0.1 else 1}%})" if share else ""
+
+
+def _most(section: Section, field: str) -> Callable[[Heat], list[Row]]:
+    def best(heat: Heat) -> list[Row]:
+        sound = [(r, getattr(r, field) or 0) for r in heat.rows if not section.why_unsound(r)]
+        top = max((rate for _, rate in sound), default=0)
+        return [row for row, rate in sound if rate * TIE >= top]
+
+    return best

@@ -1,0 +1,1 @@
+"""A run of any scenario, and what is later built again from its rows."""

@@ -1,0 +1,51 @@
+"""A prepared model's jobs, whatever its scenario."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from photofinish.errors import InputError
+from photofinish.generation import plan as generation
+from photofinish.generation.prepared import Prepared as ForGeneration
+from photofinish.inference import plan as inference
+from photofinish.inference.prepared import Prepared as ForInference
+from photofinish.measure.jobs import Job
+from photofinish.request import BATCH_SIZES, Request
+from photofinish.results import LENGTHS, Row
+
+Prepared = ForInference | ForGeneration
+
+
+def plan(
+    prepared: Prepared,
+    request: Request,
+    threads: int,
+    sizes: Mapping[str, Sequence[int]],
+    request_id: str | None = None,
+) -> list[Job]:
+    if isinstance(prepared, ForGeneration):
+        return generation.plan(prepared, threads, sizes, request_id)
+    return inference.plan(prepared, request, threads, sizes, request_id)
+
+
+def asked_sizes(prepared: Prepared, request: Request) -> dict[str, list[int]]:
+    """By device. A model that takes only one size is always measured at that."""
+    asked = request.batch_sizes if isinstance(request.batch_sizes, tuple) else ()
+    fixed = prepared.fixed_batch_size
+    sizes = sorted({*asked, fixed} if fixed else set(asked or BATCH_SIZES))
+    return {entrant.device: sizes for entrant in prepared.entrants}
+
+
+def differences(planned: Row, row: Row) -> list[str]:
+    keys = [key for key in row.params | planned.params if key not in ("pruning", *LENGTHS)]
+    return [key for key in keys if row.params.get(key) != planned.params.get(key)]
+
+
+def refuse_mixing(planned: Row, earlier: Iterable[Row]) -> None:
+    """Rows of one model in one file must come from the same weights, data and settings."""
+    for row in earlier:
+        same_model = (row.scenario, row.model) == (planned.scenario, planned.model)
+        if same_model and (changed := differences(planned, row)):
+            raise InputError(
+                f"the file's rows for {row.model} differ from this run's in "
+                f"{', '.join(changed)}; repeat the first run's options, or leave out --resume "
+                "and write to another file"
+            )

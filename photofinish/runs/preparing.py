@@ -1,0 +1,64 @@
+"""A run's first steps, in a worker: check the request, and send each model to its scenario."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from photofinish import registry
+from photofinish.errors import InputError
+from photofinish.generation import prepare as generation
+from photofinish.generation.prepared import Prepared as ForGeneration
+from photofinish.inference import prepare as inference
+from photofinish.inference import sources
+from photofinish.inference.building import model_request
+from photofinish.inference.prepared import Prepared as ForInference
+from photofinish.machine import describe, missing_device
+from photofinish.request import Request
+from photofinish.results import LENGTHS, Machine
+
+
+def check(request: Request) -> tuple[list[str], list[str], Machine]:
+    """Refuses unknown names before anything is measured; gives the models, devices and machine."""
+    os.chdir(request.folder or ".")
+    names = [name if request.live else registry.find_model(name)[0] for name in request.models]
+    registry.select_variants(request.backends or ())
+    for data in filter(None, (request.data, request.calibration_data)):
+        sources.check_exists(data)
+    devices = list(dict.fromkeys(_resolve(device) for device in request.devices))
+    gpu = next((device for device in devices if device != "cpu"), None)
+    return list(dict.fromkeys(names)), devices, describe(gpu)
+
+
+def prepare(
+    name: str,
+    request: Request,
+    devices: Sequence[str],
+    machine: Machine,
+    folder: Path,
+    for_export: bool,
+) -> ForInference | ForGeneration:
+    """`--outputs` asks for one forward pass, even of a model that could generate."""
+    os.chdir(request.folder or ".")
+    language = None if request.live else registry.find_model(name)[1].language
+    wanted = request.generate or not request.outputs
+    if language and wanted and (model := language(model_request(name, request))):
+        torch.set_num_threads(request.threads or machine.cores or 1)
+        return generation.prepare(name, model, request, devices, folder)
+    flags = request.flags_among([*LENGTHS, "baseline"]) if len(request.models) == 1 else []
+    if request.generate or flags:
+        cure = "use `photofinish run`" if request.generate else f"leave out {', '.join(flags)}"
+        raise InputError(
+            f"{name} does not generate text, as a causal or encoder-decoder model of Transformers "
+            f"does by its Hub id or folder; {cure}"
+        )
+    torch.set_num_threads(machine.cores or 1)
+    return inference.prepare(name, request, devices, machine, folder, for_export)
+
+
+def _resolve(device: str) -> str:
+    if device == "auto":
+        return "cpu" if missing_device("cuda") else "cuda"
+    return re.sub(":0+$", "", device)

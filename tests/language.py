@@ -1,0 +1,70 @@
+"""Small language models of real architectures, and what Transformers itself generates."""
+
+import torch
+from transformers import AutoConfig
+
+from photofinish import LanguageModel
+from photofinish.generation.loading import load_model
+from photofinish.generation.prepared import Lengths, Source
+
+SIZES = {"vocab_size": 300, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+# Weights large enough for attention to matter, and windows shorter than the tests' texts.
+CAUSAL = SIZES | {"initializer_range": 0.1, "max_position_embeddings": 64, "pad_token_id": 0}
+LLAMA = CAUSAL | {"intermediate_size": 96, "num_key_value_heads": 2}
+TINY = {
+    "llama": LLAMA,
+    "mistral": LLAMA | {"sliding_window": 5},
+    "qwen2": LLAMA,
+    "gpt2": CAUSAL,
+    "gpt_neo": CAUSAL
+    | {"num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 5},
+    "t5": SIZES | {"d_kv": 16, "d_ff": 96, "num_layers": 2, "decoder_start_token_id": 0},
+    "bloom": CAUSAL,
+    "bart": {"vocab_size": 300, "d_model": 64, "encoder_layers": 1, "decoder_layers": 1},
+}
+CLASSES = {
+    "llama": "LlamaForCausalLM",
+    "gpt2": "GPT2LMHeadModel",
+    "gpt_neo": "GPTNeoForCausalLM",
+    "t5": "T5ForConditionalGeneration",
+    "bloom": "BloomForCausalLM",
+    "bart": "BartForConditionalGeneration",
+}
+CALIBRATION = list(range(3, 15))
+
+
+def load(name, dtype=torch.float32, device="cpu"):
+    """One of `TINY`, or a checkpoint."""
+    config = {"model_type": name, **TINY[name]} if name in TINY else None
+    model = LanguageModel(checkpoint=name, config=config)
+    source = Source(model=model, folder=".", random_weights=bool(config), trust_remote_code=False)
+    return load_model(source, dtype, torch.device(device), offline=False)
+
+
+def folder(name, parent, **settings):
+    """Settings alone, for `--random-weights`."""
+    config = AutoConfig.for_model(name, architectures=[CLASSES[name]], **TINY[name] | settings)
+    config.save_pretrained(parent / name)
+    return str(parent / name)
+
+
+def one_by_one(model, prompts, count, beams=1):
+    """Each prompt alone, so with no padding."""
+    model.generation_config.eos_token_id = model.generation_config.forced_eos_token_id = None
+    options = {"max_new_tokens": count, "num_beams": beams, "do_sample": False}
+    batches = (torch.tensor([prompt], device=model.device) for prompt in prompts)
+    return [
+        model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, -count:].tolist()
+        for ids in batches
+    ]
+
+
+def as_one_batch(engine, prompts, count, beams=1, prefilled=False, device="cpu"):
+    """The second run is given, since one must not depend on what the last has left behind."""
+    rows = [torch.tensor(prompt, device=device) for prompt in prompts]
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=7)
+    lengths = Lengths(prompt_tokens=ids.shape[1], new_tokens=count, beams=beams)
+    given = torch.tensor([len(prompt) for prompt in prompts], device=device)
+    run = engine.loop(len(prompts), lengths).request(ids, given, prefilled)
+    run(count, lambda _: None)
+    return run(count, lambda _: None).tolist()
