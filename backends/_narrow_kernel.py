@@ -1,28 +1,41 @@
-"""Products of a few 16-bit rows with 8-bit weights, in Triton. Only a GPU's worker imports this."""
+"""Products of a few bfloat16 rows with 8-bit weights, in Triton. Only a GPU's worker loads it."""
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+# How many outputs a program makes, how far along them a step goes, and its warps.
+ONE_ROW = [(4, 512, 1), (8, 512, 1), (4, 1024, 2), (8, 2048, 4)]
+SEVERAL_ROWS = [(32, 256, 4), (64, 256, 4), (64, 128, 4)]
+SIGN_BITS = tl.constexpr(0x80808080 - 2**32)
 
 
 def product(rows: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     (count, depth), width = rows.shape, len(weight)
     out = rows.new_empty(count, width)
-    if count == 1:
-        columns, step = 4, min(triton.next_power_of_2(depth), 2048)
-        _one_row[triton.cdiv(width, columns),](
-            rows, weight, scale, out, width, depth, columns, step
-        )
-        return out
     side = min(max(triton.next_power_of_2(count), 16), 64)
-    columns, step = 32, 256 if side == 16 else 128
-    grid = triton.cdiv(count, side), triton.cdiv(width, columns)
-    _several_rows[grid](
-        rows, weight, scale, out, count, width, depth, side, columns, step, num_stages=4
-    )
+
+    def grid(chosen: dict[str, int]) -> tuple[int, int]:
+        return triton.cdiv(width, chosen["columns"]), triton.cdiv(count, side)
+
+    if count > 1:
+        _several_rows[grid](rows, weight, scale, out, count, width, depth, side)
+    elif weight.dtype == torch.int8 and depth % 4 == 0:
+        _one_row_by_words[grid](rows, weight.view(torch.int32), scale, out, width, depth)
+    else:
+        _one_row[grid](rows, weight, scale, out, width, depth)
     return out
 
 
+def _tuned(shapes: list[tuple[int, int, int]], *key: str) -> Any:
+    configs = [triton.Config({"columns": c, "step": s}, warps, 4) for c, s, warps in shapes]
+    return triton.autotune(configs, [*key, "width", "depth"])
+
+
+@_tuned(ONE_ROW)
 @triton.jit
 def _one_row(
     row: tl.tensor,
@@ -44,6 +57,45 @@ def _one_row(
     tl.store(out + own, tl.sum(sums, 1) * tl.load(scale + own, own < width), own < width)
 
 
+@_tuned(ONE_ROW)
+@triton.jit
+def _one_row_by_words(
+    row: tl.tensor,
+    words: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    width: tl.constexpr,
+    depth: tl.constexpr,
+    columns: tl.constexpr,
+    step: tl.constexpr,
+) -> None:
+    """A GPU converts integers to floats more slowly than it reads them, so this converts none.
+
+    With its sign bit flipped, a byte is its weight plus 128. Masked out of its word, it is that
+    many times 2^-149 as a subnormal float, which multiplies at full speed.
+    """
+    own = tl.program_id(0) * columns + tl.arange(0, columns)
+    starts = words + tl.minimum(own, width - 1).to(tl.int64)[:, None] * (depth // 4)
+    sums, total = tl.zeros([columns, step // 4], tl.float32), tl.zeros([step // 4], tl.float32)
+    for start in tl.static_range(0, depth // 4, step // 4):
+        along = start + tl.arange(0, step // 4)
+        inside = along < depth // 4
+        # Two words a thread, as of the row, or the threads would have to swap their values.
+        places = tl.max_contiguous(starts + along[None, :], [1, 2])
+        word = tl.load(places, inside[None, :], 0, eviction_policy="evict_first") ^ SIGN_BITS
+        # Four bfloat16 values, each of which is the upper half of its float.
+        four = tl.load(row.to(tl.pointer_type(tl.int64)) + along, inside, 0)
+        for byte in tl.static_range(4):
+            given = ((four >> 16 * byte).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+            bits = (word >> 16 * (byte // 2)) & (0xFF << 8 * (byte % 2))
+            lifted = given * 2.0 ** (90 - 8 * (byte % 2))
+            sums += bits.to(tl.float32, bitcast=True) * lifted[None, :]
+            total += given
+    products = tl.sum(sums, 1) * 2.0**59 - 128 * tl.sum(total)
+    tl.store(out + own, products * tl.load(scale + own, own < width), own < width)
+
+
+@_tuned(SEVERAL_ROWS, "count")
 @triton.jit
 def _several_rows(
     rows: tl.tensor,
@@ -58,8 +110,8 @@ def _several_rows(
     step: tl.constexpr,
 ) -> None:
     """The weights are the first factor, which the tensor cores can take from registers."""
-    some = (tl.program_id(0) * side + tl.arange(0, side))[None, :]
-    own = (tl.program_id(1) * columns + tl.arange(0, columns))[:, None]
+    some = (tl.program_id(1) * side + tl.arange(0, side))[None, :]
+    own = (tl.program_id(0) * columns + tl.arange(0, columns))[:, None]
     starts = weight + tl.minimum(own, width - 1).to(tl.int64) * depth
     sums = tl.zeros([columns, side], tl.float32)
     for start in range(0, depth, step):
@@ -67,6 +119,9 @@ def _several_rows(
         weights = tl.load(starts + along[None, :], along[None, :] < depth, 0.0)
         inside = (some < count) & (along[:, None] < depth)
         given = tl.load(rows + some * depth + along[:, None], inside, 0.0)
+        if weights.dtype != tl.int8:
+            # The direct way from FP8 to bfloat16 is several times slower.
+            weights = weights.to(tl.float32)
         sums = tl.dot(weights.to(given.dtype), given, sums)
     scaled = sums * tl.load(scale + own, own < width)
     tl.store(out + some * width + own, scaled, (some < count) & (own < width))

@@ -5,7 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 out=${1:?give a folder for the result files}
 python=${PYTHON:-python3}
 shift
-(($#)) || set -- tests instruments cnns transformers digits artifacts deployed regressions
+(($#)) || set -- tests instruments cnns transformers digits artifacts deployed regressions llama language
 
 step() {
     case $1 in
@@ -16,6 +16,11 @@ step() {
     artifacts) "$python" -m benchmarks.same_artifact --device cuda ;;
     deployed) "$python" -m benchmarks.deployed ;;
     regressions) "$python" -m benchmarks.regressions --device cuda --runs 3 --rematches 0 ;;
+    llama) "$python" -m benchmarks.gpu_decoding "$out" ;;
+    language)
+        "$python" -m photofinish generate gptneo t5 --random-weights --device cuda --final-pairs 0 \
+            --backends compile-bf16 --rounds 2 --out "$out/generation-gpu-small.json" --overwrite
+        ;;
     digits)
         "$python" -m photofinish run digits-vit --device cuda --batch-sizes 64 --final-pairs 0 \
             --backends 'eager-*,torchscript-*,cudagraph-*,compile-*' \

@@ -33,13 +33,18 @@ def planned(server: ForkServer, request: Request) -> Iterator[list[Job]]:
 
 
 def measured(
-    server: ForkServer, request: Request, out: Path | None = None, finals: bool = True
+    server: ForkServer,
+    request: Request,
+    out: Path | None = None,
+    finals: bool = True,
+    rounds: int = Effort.least_rounds,
 ) -> Results:
     with (
         cache.scratch() as folder,
         open_result_file(out or folder / "rows.json", overwrite=True) as file,
     ):
-        list(run(request, Effort() if finals else Effort(final_pairs=0), server, file))
+        effort = Effort(least_rounds=rounds, final_pairs=Effort.final_pairs if finals else 0)
+        list(run(request, effort, server, file))
         return file.results
 
 

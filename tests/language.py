@@ -30,6 +30,13 @@ CLASSES = {
     "bloom": "BloomForCausalLM",
     "bart": "BartForConditionalGeneration",
 }
+TRAINED = [
+    "distilbert/distilgpt2",
+    "google-t5/t5-small",
+    "EleutherAI/gpt-neo-125m",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+]
+TEXTS = ["The capital of France is", "Hello", "translate English to German: The house is small."]
 CALIBRATION = list(range(3, 15))
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from language import CALIBRATION, as_one_batch, load, one_by_one
+from language import CALIBRATION, TEXTS, TRAINED, as_one_batch, load, one_by_one
 from photofinish.backends._dynamic_layer import DynamicLinear
 from photofinish.backends._narrow import NarrowLinear
 from torch import nn
@@ -18,7 +18,6 @@ from photofinish.generation.prepared import Lengths
 
 LOOPS = {loop: Decoding(loads="fp32", loop=loop) for loop in ("generate", "static")}
 PROMPTS = [list(range(20, 29)), [250, 3], [9, 8, 120, 6, 5], list(range(90, 97))]
-TEXTS = ["The capital of France is", "Hello", "translate English to German: The house is small."]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -39,15 +38,7 @@ def test_a_padded_batch_gives_the_tokens_of_its_prompts_one_by_one(name, beams):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(
-    "name",
-    [
-        "distilbert/distilgpt2",
-        "google-t5/t5-small",
-        "EleutherAI/gpt-neo-125m",
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-    ],
-)
+@pytest.mark.parametrize("name", TRAINED)
 def test_trained_models_give_the_tokens_of_transformers_in_a_padded_batch(name):
     prompts, model = AutoTokenizer.from_pretrained(name)(TEXTS)["input_ids"], load(name)
     right = one_by_one(model, prompts, 4)

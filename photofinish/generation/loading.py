@@ -11,6 +11,7 @@ from photofinish.errors import InputError
 from photofinish.generation.prepared import Source
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+DRAWN_AT_ONCE = 2**24
 DRAWS = (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
 
 
@@ -32,7 +33,7 @@ def load_model(
     options = {"dtype": dtype, "trust_remote_code": source.trust_remote_code}
     if source.random_weights:
         torch.manual_seed(0)
-        with device, _DrawnInFp32():
+        with device, _DrawnInFp32(device):
             return kind.from_config(config, **options).eval().requires_grad_(False)
     name = source.model.checkpoint
     if getattr(config, "quantization_config", None):
@@ -55,10 +56,18 @@ def context_of(config: Any) -> int | None:
 
 
 class _DrawnInFp32(TorchDispatchMode):
-    """A generator gives other numbers for another type, so each tensor is drawn and then cast."""
+    """A generator gives other numbers for another type, so weights are drawn and then cast.
+
+    Through one buffer: weights that took the place of freed ones would leave memory in pieces.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._buffer = torch.empty(DRAWN_AT_ONCE, dtype=torch.float32, device=device)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in DRAWS or args[0].dtype == torch.float32:
+        if func not in DRAWS or args[0].is_meta or not args[0].is_contiguous():
             return func(*args, **kwargs or {})
-        drawn = torch.empty_like(args[0], dtype=torch.float32)
-        return args[0].copy_(func(drawn, *args[1:], **kwargs or {}))
+        for part in args[0].detach().view(-1).split(DRAWN_AT_ONCE):
+            part.copy_(func(self._buffer[: len(part)], *args[1:], **kwargs or {}))
+        return args[0]

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from photofinish.cache import digest
 from photofinish.generation.figures import figures
 from photofinish.generation.prepared import Cell, Lengths, Prepared
-from photofinish.generation.quality import judge
-from photofinish.inference.quality import ERROR_LIMITS
+from photofinish.generation.quality import ERROR_LIMITS, judge
 from photofinish.measure.jobs import Job
 from photofinish.processes.worker import Call
 from photofinish.request import Entrant

@@ -13,6 +13,8 @@ from photofinish.results import Quality
 
 # Neighbouring tokens are not independent, so the interval is over stretches of this many.
 STRETCH = 16
+# Dozens of random layers amplify FP8's rounding to about 0.5. Trained ones answer to perplexity.
+ERROR_LIMITS = of_outputs.ERROR_LIMITS | {"fp8": 0.75}
 
 
 class Answers(NamedTuple):
@@ -46,6 +48,7 @@ def judge(
         labels=None,
         arithmetic=arithmetic,
         classifies=False,
+        limits=ERROR_LIMITS,
     )
     count = min(len(ours.guesses), len(theirs.guesses))
     quality = Quality(

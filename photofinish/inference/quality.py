@@ -1,7 +1,7 @@
 """Whether a row's outputs are right, and what they score. Outputs are read a part at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -30,6 +30,7 @@ def judge(
     arithmetic: str,
     classifies: bool | None = True,
     scores_output: int = 0,
+    limits: Mapping[str, float] = ERROR_LIMITS,
 ) -> tuple[Quality, str | None]:
     """The first `scored` examples give the quality, against `reference`; all are checked."""
     shapes, right = ([each.shape for each in side] for side in (outputs, expected))
@@ -51,7 +52,7 @@ def judge(
         quality = replace(quality, cosine=digits(least, 6))
     overall, worst = _largest_errors(outputs, expected)
     from_baseline = overall if expected is reference else _largest_errors(outputs, reference)[0]
-    limit = ERROR_LIMITS[arithmetic]
+    limit = limits[arithmetic]
     fault = None
     if overall > limit:
         fault = f"output error {overall:.2g} is past the {arithmetic} limit of {limit:g}"
