@@ -19,7 +19,8 @@ step() {
     llama) "$python" -m benchmarks.gpu_decoding "$out" ;;
     language)
         "$python" -m photofinish generate gptneo t5 --random-weights --device cuda --final-pairs 0 \
-            --backends compile-bf16 --rounds 2 --out "$out/generation-gpu-small.json" --overwrite
+            --backends compile-bf16 --rounds 2 --new-tokens 64 \
+            --out "$out/generation-gpu-small.json" --overwrite
         ;;
     digits)
         "$python" -m photofinish run digits-vit --device cuda --batch-sizes 64 --final-pairs 0 \

@@ -57,9 +57,25 @@ def leaders(heat: Sequence[Row], finals: Sequence[Final], limits: Limits) -> lis
     ranked = sorted(unbeaten, key=lambda row: -speeds[row.id].value)
     if not ranked:
         return []
+    ranked = _graphs_by_time(ranked)
     # A noisy baseline can put speed-ups in the wrong order, so plain speeds count as well.
     views = (speeds, _rates(sound))
     return [row for row in ranked if any(_near(v[row.id], v[ranked[0].id]) for v in views)]
+
+
+def is_replayed(row: Row) -> bool:
+    """A CUDA graph runs at the GPU's pace, whatever the host does to an eager baseline."""
+    return bool(row.ran.get("cuda_graph"))
+
+
+def _graphs_by_time(ranked: Sequence[Row]) -> list[Row]:
+    """Replayed rows change places so that their own times order them, and the clearly slow go."""
+    rates = _rates([row for row in ranked if is_replayed(row)])
+    by_time = sorted((row for row in ranked if row.id in rates), key=lambda r: -rates[r.id].value)
+    slow = {row.id for row in by_time if not _near(rates[row.id], rates[by_time[0].id])}
+    places = iter(by_time)
+    ordered = (next(places) if row.id in rates else row for row in ranked)
+    return [row for row in ordered if row.id not in slow]
 
 
 def _near(speed: Interval, best: Interval) -> bool:

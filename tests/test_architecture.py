@@ -4,9 +4,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # A part imports only those before it. The plug-ins come last, so the core cannot import them.
 LAYERS = [
-    *("errors", "folders", "interfaces", "registry", "cache", "older_logs", "results", "ranking"),
-    *("hub", "request"),
-    *("result_file", "report", "progress", "packages", "machine", "processes", "measure"),
+    *("errors", "folders", "interfaces", "registry", "cache", "older_logs", "results"),
+    *("result_file", "hub", "request", "ranking"),
+    *("report", "progress", "packages", "machine", "processes", "measure"),
     *("compare", "datasets", "catalog", "inference", "generation", "runs"),
     *("arguments", "api", "cli", "__main__", "backends", "models"),
 ]

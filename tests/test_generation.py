@@ -19,6 +19,7 @@ from photofinish.generation.figures import figures
 from photofinish.generation.prepared import Lengths
 from photofinish.measure.jobs import Timed
 from photofinish.report.markdown import report
+from photofinish.report.pick import Wishes, pick
 from photofinish.report.records import to_csv
 from photofinish.report.sections import sections
 from photofinish.results import Ceilings, Interval, Latency, Limits, Quality
@@ -224,3 +225,13 @@ def test_compare_judges_each_phase_and_the_perplexity(change, regressions):
         [],
         regressions,
     ]
+
+
+def test_graphs_are_ranked_by_their_own_times_whatever_the_baseline_did_meanwhile():
+    def graphed(name, median_ms, speedup):
+        return generated(name, speedup, latency_ms=Latency(median=median_ms), ran={"cuda_graph": 1})
+
+    rows = [graphed("wide", 5.2, 19), graphed("int8", 3.25, 15), graphed("fp8", 3.43, 18)]
+    (section,) = sections(results(generated("base"), *rows))
+    assert [each.backend for each in section.heats[0].leaders] == ["int8", "fp8"]
+    assert pick(section, Wishes()).lost == []

@@ -186,11 +186,14 @@ def test_a_report_is_utf_8_in_any_locale(saved):
     assert "2.00×" in output.stdout.decode()
 
 
-def test_the_readme_shows_the_published_results(tmp_path):
-    published = sorted(set(ROOT.glob("results/*.json")) - set(ROOT.glob("results/run-*")))
-    (readme := tmp_path / "README.md").write_bytes((ROOT / "README.md").read_bytes())
-    assert main(["report", *map(str, published), "--update", str(readme)]) == 0
-    assert readme.read_text() == (ROOT / "README.md").read_text()
+@pytest.mark.parametrize(
+    ("page", "files"), [("README.md", "[cg]pu-*.json"), ("docs/generation.md", "generation-*.json")]
+)
+def test_the_docs_show_the_published_results(tmp_path, page, files):
+    published = sorted((ROOT / "results").glob(files))
+    (copy := tmp_path / "page.md").write_bytes((ROOT / page).read_bytes())
+    assert main(["report", *map(str, published), "--update", str(copy)]) == 0
+    assert copy.read_text() == (ROOT / page).read_text()
 
 
 def test_csv_keeps_names_as_text_and_prices_a_million(tmp_path, capsys):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from photofinish.errors import InputError
 from photofinish.folders import write_whole
+from photofinish.ranking import is_replayed
 from photofinish.report import generation, setting, tables
 from photofinish.report.conclusions import conclusions, reasons
 from photofinish.report.sections import Section
@@ -17,6 +18,7 @@ LEGEND = (
     "Bold marks the best cell for a device and batch size, and any too close to call. "
     "Times are ranked by their paired speed-up and the final, which drift does not touch."
 )
+GRAPHS = " Among themselves, CUDA graphs go by their own times."
 PHASES = " Prefill and decode are ranked by their own rates."
 
 
@@ -48,7 +50,7 @@ def _body(section: Section) -> str:
         tables.memory(section),
         (generation if section.generates else tables).quality(section),
         *tables.running_costs(section),
-        LEGEND + PHASES * section.generates,
+        LEGEND + GRAPHS * any(map(is_replayed, section.rows)) + PHASES * section.generates,
         f"**Conclusions**\n\n{conclusions(section)}",
         f"**Environment.** {escape(setting.environment(section.machine))}",
     ]

@@ -224,7 +224,8 @@ def _refusal(row: Row, section: Section, wishes: Wishes) -> str | None:
 def _outruns(row: Row, winner: Row) -> bool:
     if row.baseline_id != winner.baseline_id or not (row.speedup and winner.speedup):
         return False
-    return row.speedup.value > winner.speedup.value
+    by_time = ranking.is_replayed(row) and ranking.is_replayed(winner)
+    return row.speedup.value > winner.speedup.value and not by_time
 
 
 def _outranked(row: Row, heats: Sequence[Heat]) -> str:

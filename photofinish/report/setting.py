@@ -21,7 +21,7 @@ def facts(section: Section) -> dict[str, object]:
     params = section.rows[0].params
     examples = next((row.quality.examples for row in section.rows if row.quality), None)
     shapes = params.get("input_shapes")
-    unit = "tokens" if section.generates else "examples"
+    unit = ("token" if section.generates else "example") + "s" * (examples != 1)
     found = {
         "Weights": "random" if section.random_weights else params.get("checkpoint"),
         "Baseline": params.get("baseline"),
