@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from photofinish.errors import Unavailable, is_out_of_memory, one_line
 from photofinish.interfaces import Inputs, Step
 
 Forward = Callable[..., Sequence[torch.Tensor]]
@@ -72,8 +73,13 @@ def capture(forward: Forward, buffers: Inputs) -> Graph:
 def replayed(step: Step) -> Step:
     """For a step that has run once, and whose inputs and state stay in place."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        output = step()
+    try:
+        with torch.cuda.graph(graph):
+            output = step()
+    except RuntimeError as error:
+        if is_out_of_memory(error) or "captur" not in str(error):
+            raise
+        raise Unavailable(f"its step cannot be a CUDA graph ({one_line(error, 150)})") from error
 
     def replay() -> torch.Tensor:
         graph.replay()

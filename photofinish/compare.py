@@ -90,7 +90,7 @@ def changes(
             if getattr(before, field) and getattr(after, field)
         }
         if race := (raced or {}).get(after.id):
-            times[""] = Ratio(value=race.value, low=race.low, high=race.high, firm=race.value)
+            times = {"": Ratio(value=race.value, low=race.low, high=race.high, firm=race.value)}
         found.append(_judged(before, after, times, percent / 100, old.limits, f1_drop))
     return found
 
@@ -159,8 +159,9 @@ def _judged(
     elif faults[0] and not faults[1]:
         better.append("now sound")
     for phase, ratio in times.items():
-        worse += [f"slower{phase}"] * (ratio.low > 1 and ratio.firm > 1 + share)
-        better += [f"faster{phase}"] * (ratio.high < 1 and 1 / ratio.firm > 1 + share)
+        how = phase and f"{phase} ({ratio.value - 1:+.0%})"
+        worse += [f"slower{how}"] * (ratio.low > 1 and ratio.firm > 1 + share)
+        better += [f"faster{how}"] * (ratio.high < 1 and 1 / ratio.firm > 1 + share)
     time, slower = times.get(""), "slower" in worse
     was, now = (row.quality.perplexity if row.quality else None for row in (before, after))
     if was and now and before.params.get("data") == after.params.get("data"):

@@ -187,6 +187,7 @@ class Search:
     knee: int
     largest: int
     limit: str
+    lengths: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,9 @@ TINY = {
     "gpt_neo": CAUSAL
     | {"num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 5},
     "t5": SIZES | {"d_kv": 16, "d_ff": 96, "num_layers": 2, "decoder_start_token_id": 0},
+    "phimoe": LLAMA | {"sliding_window": 5, "num_local_experts": 2},
     "bloom": CAUSAL,
+    "mamba": SIZES,
     "bart": {"vocab_size": 300, "d_model": 64, "encoder_layers": 1, "decoder_layers": 1},
 }
 CLASSES = {

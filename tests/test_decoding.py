@@ -28,8 +28,9 @@ def no_gradients():
 
 
 @pytest.mark.parametrize("beams", [1, 4])
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "gpt2", "gpt_neo", "t5"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "gpt2", "gpt_neo", "t5", "phimoe"])
 def test_a_padded_batch_gives_the_tokens_of_its_prompts_one_by_one(name, beams):
+    """Trap 9."""
     right = one_by_one(load(name), PROMPTS, 8, beams)
     for decoding in LOOPS.values():
         engine = Engine(load(name), decoding, CALIBRATION)
@@ -66,6 +67,7 @@ def test_compiled_and_graphed_decoding_gives_the_same_tokens_and_never_waits(nam
 
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_token_that_ends_the_text_neither_stops_it_nor_is_suppressed(loop):
+    """Trap 18."""
     (right,) = one_by_one(model := load("gpt2"), PROMPTS[:1], 8)
     model.generation_config.eos_token_id = model.config.eos_token_id = right[1]
     model.generation_config.repetition_penalty = 5.0
@@ -92,6 +94,22 @@ def test_a_model_that_the_static_cache_does_not_know_is_quantized_inside_generat
     engine = Engine(load(name), decoding_of("dynamic-int8", torch.device("cpu")), CALIBRATION)
     assert (engine.ran["loop"], engine.ran["quantized_share"]) == ("generate", 1)
     assert [len(each) for each in as_one_batch(engine, PROMPTS, 3)] == [3] * 4
+
+
+def test_a_recurrent_model_generates_but_cannot_decode_alone():
+    engine = Engine(load("mamba"), LOOPS["generate"], CALIBRATION)
+    assert len(as_one_batch(engine, PROMPTS[:1], 3)[0]) == 3
+    with pytest.raises(Unavailable, match="leave out --phase"):
+        as_one_batch(engine, PROMPTS[:1], 3, prefilled=True)
+
+
+def test_attention_with_a_window_is_credited_with_that_much_work_only():
+    lengths = Lengths(prompt_tokens=32, new_tokens=4)
+    full, windowed = (Engine(load(n), LOOPS["static"], CALIBRATION) for n in ("llama", "mistral"))
+    read = [e.survey.bytes_per_step(1, lengths, e.weight_sizes, 2**30) for e in (full, windowed)]
+    assert read[0] - read[1] == (34 - 5) * 2 * 2 * 32 * 4
+    flops = [each.survey.prefill_flops(1, lengths) for each in (full, windowed)]
+    assert flops[0] - flops[1] == 2 * 2 * 27 * 27 * 64
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5"])

@@ -67,6 +67,7 @@ def test_run_sends_a_language_model_to_generation_and_sweeps_its_lengths(measure
 
 
 def test_only_new_tokens_count_and_the_first_belongs_to_prefill():
+    """Trap 18."""
     ran = {"kv_cache_bytes": 2**20, "prefill_flops": 10**11, "bytes_per_step": 10**9}
     ceilings = Ceilings(bandwidth_gb_s=400, tflops=4)
     planned = row("base", batch_size=2, ran=ran, ceilings=ceilings, energy_j=10)
@@ -214,7 +215,11 @@ def test_lengths_are_reported_and_picked_apart(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("change", "regressions"),
-    [({}, []), ({"ttft_ms": 7.0}, ["slower prefill"]), ({"rise": 1.015}, ["higher perplexity"])],
+    [
+        ({}, []),
+        ({"ttft_ms": 7.0}, ["slower prefill (+40%)"]),
+        ({"rise": 1.015}, ["higher perplexity"]),
+    ],
 )
 def test_compare_judges_each_phase_and_the_perplexity(change, regressions):
     other, limits = generated("base", 0.1, prompt=512), Limits(max_perplexity_rise=0.01)
@@ -235,3 +240,9 @@ def test_graphs_are_ranked_by_their_own_times_whatever_the_baseline_did_meanwhil
     (section,) = sections(results(generated("base"), *rows))
     assert [each.backend for each in section.heats[0].leaders] == ["int8", "fp8"]
     assert pick(section, Wishes()).lost == []
+
+
+def test_a_rematch_overrules_what_the_files_say_of_a_phase():
+    old, new = results(generated("base")), results(generated("base", ttft_ms=7.0))
+    raced = {"base128": Interval(value=1, low=0.99, high=1.01)}
+    assert compare.changes(old, new, 5, raced)[0].regressions == []

@@ -1,5 +1,8 @@
 """A causal model of Transformers on the static cache, through its hook for attention."""
 
+import inspect
+import itertools
+import re
 from typing import Any
 
 import torch
@@ -9,8 +12,11 @@ from transformers.models.gpt_neo.modeling_gpt_neo import GPTNeoSelfAttention
 
 from photofinish.errors import Unavailable
 from photofinish.generation.attention import NO_WINDOW, Places, Slot
+from photofinish.generation.loading import windows_of
 
 PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+# Rotations that depend on the text's length, for which the host must ask the device.
+BY_LENGTH = "longrope|dynamic"
 UNKNOWN_TERMS = ("s_aux", "position_bias", "alibi")
 
 
@@ -22,11 +28,18 @@ class Causal:
         neo = [each for each in model.modules() if type(each) is GPTNeoSelfAttention]
         hooked = neo or model._supports_attention_backend or model._can_set_attn_implementation()
         kinds = set(getattr(config, "layer_types", None) or ())
-        if not hooked or getattr(model, "_is_stateful", False) or kinds - PLAIN_LAYERS:
+        placed = "position_ids" in inspect.signature(model.forward).parameters
+        rotation = str(getattr(config, "rope_parameters", None))
+        varies = getattr(model, "_is_stateful", False) or re.search(BY_LENGTH, rotation)
+        if not (hooked and placed) or varies or kinds - PLAIN_LAYERS:
             raise _no_cache_for(model)
         self._model = model
         self._shapes: dict[nn.Module, tuple[int, int, torch.dtype]] = {}
         self._find_attention(neo)
+        # Some models put their window only into the mask, which the hook does without.
+        for layer, window in itertools.zip_longest(self._shapes, windows_of(config)):
+            if layer is not None:
+                layer.__dict__["reach"] = window or NO_WINDOW
         holds = set(self._shapes).intersection
         stacks = (each for each in model.modules() if isinstance(each, nn.ModuleList))
         self.blocks = [block for stack in stacks for block in stack if holds(block.modules())]
@@ -101,7 +114,7 @@ def _attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    window = sliding_window or NO_WINDOW
+    window = sliding_window or layer.reach
     return layer.slot.attend(query, key, value, scale, window).transpose(1, 2).contiguous(), None
 
 
@@ -109,17 +122,15 @@ HOOKS = AttentionInterface()
 
 
 class _HookedNeo(GPTNeoSelfAttention):
-    """GPT-Neo is older than the hook. It does not scale, and every other layer has a window."""
+    """GPT-Neo is older than the hook, and does not scale its scores."""
 
     def _attn(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None) -> Any:
-        window = self.config.window_size if self.attention_type == "local" else None
-        hook = HOOKS["photofinish"]
-        attended, _ = hook(self, query, key, value, None, scaling=1.0, sliding_window=window)
+        attended, _ = HOOKS["photofinish"](self, query, key, value, None, scaling=1.0)
         return attended.transpose(1, 2), None
 
 
 def _no_cache_for(model: Any) -> Unavailable:
     return Unavailable(
-        f"the static cache does not know the attention of {model.config.model_type} models; "
-        "the eager variants and dynamic-int8 run them through generate"
+        f"the static cache does not know this {model.config.model_type} model's attention; "
+        "the eager variants and dynamic-int8 run it through generate"
     )

@@ -55,6 +55,17 @@ def context_of(config: Any) -> int | None:
     return next(filter(None, (getattr(text, name, None) for name in names)), None)
 
 
+def windows_of(config: Any) -> list[int | None]:
+    """For each layer, how many tokens its attention reaches back, if not all."""
+    text = config.get_text_config()
+    if kinds := getattr(text, "attention_layers", None):
+        return [text.window_size if kind == "local" else None for kind in kinds]
+    window = getattr(text, "sliding_window", None) or None
+    count = getattr(text, "num_hidden_layers", 0)
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * count
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
 class _DrawnInFp32(TorchDispatchMode):
     """A generator gives other numbers for another type, so weights are drawn and then cast.
 

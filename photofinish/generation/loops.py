@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from photofinish.errors import Unavailable
+
 # Sees each new token's logits, a row per sequence, and may answer with the tokens to go on from.
 Watch = Callable[[Tensor], Tensor | None]
 # Gives exactly so many new tokens for each sequence.
@@ -66,6 +68,9 @@ class Generate:
             return lambda: {"encoder_outputs": copy.copy(encoded)}
         all_but_last = {name: each[:, :-1] for name, each in inputs.items()}
         cache = self._model.generate(**all_but_last, max_new_tokens=1).past_key_values
+        held = [getattr(layer, "keys", None) for layer in getattr(cache, "layers", ())]
+        if not held or not all(isinstance(keys, Tensor) for keys in held):
+            raise Unavailable("decode alone needs a cache of keys and values; leave out --phase")
         cache.batch_repeat_interleave(self._beams)
         shared = {id(each): each for each in cached_tensors(cache)}
         return lambda: {"past_key_values": copy.deepcopy(cache, dict(shared))}

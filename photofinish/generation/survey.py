@@ -1,5 +1,6 @@
 """What a short trial shows of a model: its linear layers, and the work that a token takes."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,10 +10,20 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from photofinish.generation.loading import windows_of
 from photofinish.generation.loops import Generate, cached_tensors
 from photofinish.generation.prepared import Lengths
 
 NEW_TOKENS = 6
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's: the width of all its heads, a token's bytes in its cache, and its reach."""
+
+    width: int
+    token_bytes: float
+    window: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +32,7 @@ class Survey:
 
     `prompt` and `step` count the weights that multiply each prompt token and each new one, and
     `first` those that prefill uses only once. `counted` is false where they are not all in layers
-    that every token passes, as in a mixture of experts. Bytes of the cache are for one token.
+    that every token passes, as in a mixture of experts. The cross cache is for one token.
     """
 
     groups: list[list[str]]
@@ -30,15 +41,17 @@ class Survey:
     first: int
     step: dict[str, int]
     counted: bool
-    attention_width: int
+    attention: list[Attention]
     encoder_decoder: bool
-    own_cache_bytes: float
     cross_cache_bytes: float
 
     def prefill_flops(self, batch_size: int, lengths: Lengths) -> int | None:
         """Of the products with weights, and of attention, which a causal model needs half of."""
         tokens = lengths.prompt_tokens
-        attention = (2 if self.encoder_decoder else 1) * tokens**2 * self.attention_width
+        attention = (2 if self.encoder_decoder else 1) * sum(
+            (tokens**2 - round(max(tokens - each.window, 0)) ** 2) * each.width
+            for each in self.attention
+        )
         products = tokens * self.prompt + self.first + attention
         return 2 * batch_size * products if self.counted else None
 
@@ -46,14 +59,17 @@ class Survey:
         self, batch_size: int, lengths: Lengths, sizes: Mapping[str, int], kv_bytes: int
     ) -> int | None:
         """Each weight once, at `sizes` bytes, and the cache as it is halfway through."""
-        made = lengths.beams * lengths.new_tokens / 2 * self.own_cache_bytes
-        given = lengths.prompt_tokens * (self.cross_cache_bytes or self.own_cache_bytes)
+        cache = lengths.prompt_tokens * self.cross_cache_bytes
+        for each in self.attention:
+            made = min(lengths.new_tokens / 2, each.window)
+            given = 0 if self.encoder_decoder else min(lengths.prompt_tokens, each.window - made)
+            cache += (lengths.beams * made + given) * each.token_bytes
         weights = sum(count * sizes[name] for name, count in self.step.items())
-        return weights + min(round(batch_size * (made + given)), kv_bytes) if self.counted else None
+        return weights + min(round(batch_size * cache), kv_bytes) if self.counted else None
 
 
 def survey(model: Any, tokens: Sequence[int]) -> Survey:
-    layers = {m: name for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)}
+    layers = {m: name for name, m in model.named_modules() if _is_product(m)}
     # For each new token, the layers that ran and their inputs.
     passes: list[list[tuple[Any, Tensor]]] = [[]]
     hooks = [
@@ -80,6 +96,8 @@ def survey(model: Any, tokens: Sequence[int]) -> Survey:
     own = list(cached_tensors(getattr(cache, "self_attention_cache", cache)))
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 0)
+    windows = windows_of(config)
+    windows = windows if 2 * len(windows) == len(own) else [None] * (len(own) // 2)
     return Survey(
         groups=_groups(passes[0], layers),
         input_sizes={name: torch.cat(rows).mean(0) for name, rows in seen.items()},
@@ -87,11 +105,19 @@ def survey(model: Any, tokens: Sequence[int]) -> Survey:
         first=sum(weight.numel() for each_token, weight in on_prompt if not each_token),
         step=dict(step),
         counted=bool(own) and not any("expert" in name for name, _ in model.named_parameters()),
-        attention_width=sum(heads * keys.shape[-1] for keys in own[::2]),
+        attention=[
+            Attention(heads * k.shape[-1], (k.nbytes + v.nbytes) / k.shape[-2], window or math.inf)
+            for k, v, window in zip(own[::2], own[1::2], windows, strict=True)
+        ],
         encoder_decoder=encodes,
-        own_cache_bytes=sum(each.nbytes / each.shape[-2] for each in own),
         cross_cache_bytes=cross_bytes / len(tokens),
     )
+
+
+def _is_product(layer: nn.Module) -> bool:
+    """A subclass with a `forward` of its own may do more, as a router of experts does."""
+    plain = type(layer).forward in (nn.Linear.forward, Conv1D.forward)
+    return plain or type(layer).__name__ == "FalconLinear"
 
 
 def _groups(calls: Sequence[tuple[Any, Tensor]], names: Mapping[Any, str]) -> list[list[str]]:

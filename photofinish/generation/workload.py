@@ -24,6 +24,7 @@ from photofinish.measure.profiling import marked
 from photofinish.measure.splits import Splits
 
 PROFILED_TOKENS = 8
+STAND_IN_SEQUENCES = 8
 
 
 @contextlib.contextmanager
@@ -45,7 +46,7 @@ class Generation:
         self._engine = Engine(model, decoding, prepared.calibration)
         self._text = torch.from_numpy(np.load(prepared.tokens_file))
         self._count = cell.lengths.new_tokens
-        self._loops: dict[Lengths, Loop] = {}
+        self._loops: dict[tuple[Lengths, int], Loop] = {}
         self._loop(cell.lengths)
         self._kv_bytes = 0
         self.splits = Splits(self._device)
@@ -116,19 +117,22 @@ class Generation:
         width = prepared.window
         given = width // 2 if self._engine.survey.encoder_decoder else 1
         windows = self._text[: prepared.windows * width].view(-1, width)
+        size = self._cell.batch_size
         room = lengths.new_tokens + (lengths.prompt_tokens - 1 if given == 1 else 0)
         if lengths.new_tokens == 1 or lengths.prompt_tokens < given or room < width - given:
             # The timed cache is too short for a window, so a longer one stands in for a while.
             self._staged = iter(())
             lengths = replace(lengths, prompt_tokens=given, new_tokens=width - given)
-        loop = self._loop(lengths)
-        return scoring.force_windows(loop, windows, self._cell.batch_size, given, self._device)
+            size = min(size, len(windows), STAND_IN_SEQUENCES)
+        loop = self._loop(lengths, size)
+        return scoring.force_windows(loop, windows, size, given, self._device)
 
-    def _loop(self, lengths: Lengths) -> Loop:
-        if lengths not in self._loops:
+    def _loop(self, lengths: Lengths, batch_size: int | None = None) -> Loop:
+        size = batch_size or self._cell.batch_size
+        if (lengths, size) not in self._loops:
             self._loops.clear()
-            self._loops[lengths] = self._engine.loop(self._cell.batch_size, lengths)
-        return self._loops[lengths]
+            self._loops[lengths, size] = self._engine.loop(size, lengths)
+        return self._loops[lengths, size]
 
     def _ranges(self) -> Any:
         """Stays inside the range of one token after another."""

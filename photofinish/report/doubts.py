@@ -12,6 +12,7 @@ from photofinish.report.text import listed
 from photofinish.results import Row
 
 Z = statistics.NormalDist().inv_cdf(0.975)
+LEAST_TOKENS = 64
 STAND_INS = (
     "random tensors",
     "crops of two sample photographs",
@@ -49,7 +50,9 @@ def _doubts_of_quality(winner: Row, section: Section) -> Iterator[str]:
     if quality is None or (count := quality.examples) < 1:
         return
     if rise := quality.perplexity_ratio:
-        if rise.high - 1 > limits.max_perplexity_rise + ranking.ROUNDING:
+        if count < LEAST_TOKENS:
+            yield f"{count} tokens are too few to vouch for the perplexity; give a longer text."
+        elif rise.high - 1 > limits.max_perplexity_rise + ranking.ROUNDING:
             yield (
                 f"{count} tokens are too few to vouch for the perplexity limit of "
                 f"{limits.max_perplexity_rise * 100:g}%: it may rise by {rise.high - 1:.1%}."

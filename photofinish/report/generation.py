@@ -1,13 +1,9 @@
 """The tables of a language model, with prefill and decode apart."""
 
-from collections.abc import Callable
-
-from photofinish.report.sections import Heat, Section
+from photofinish.report.sections import Section
 from photofinish.report.tables import grid
 from photofinish.report.text import figure, ratio
 from photofinish.results import Row
-
-TIE = 1.02
 
 
 def phases(section: Section) -> list[str]:
@@ -15,12 +11,11 @@ def phases(section: Section) -> list[str]:
     tables = []
     if any(row.ttft_ms for row in section.rows):
         title = "Prefill: ms to the first token, prompt tokens/s (share of the compute ceiling)"
-        tables.append(grid(section, title, _prefill, _most(section, "prefill_tokens_per_s")))
+        tables.append(grid(section, title, _prefill))
     if any(row.token_ms for row in section.rows):
-        best = _most(section, "decode_tokens_per_s")
         title = "Decode: tokens/s (share of the bandwidth ceiling), and speed-up (95% interval)"
-        tables.append(grid(section, title, _decode, best))
-        tables.append(grid(section, "Time per output token, ms: median / p95 / p99", _token, best))
+        tables.append(grid(section, title, _decode))
+        tables.append(grid(section, "Time per output token, ms: median / p95 / p99", _token))
     return tables
 
 
@@ -39,7 +34,7 @@ def quality(section: Section) -> str:
         return f"{found.perplexity:.2f}{change}, {found.agreement:.1%}"
 
     first = "Output error" if section.random_weights else "Perplexity (its change)"
-    return grid(section, f"{first}, and next-token agreement with the baseline", cell, lambda _: [])
+    return grid(section, f"{first}, and next-token agreement with the baseline", cell)
 
 
 def _prefill(row: Row) -> str | None:
@@ -65,12 +60,3 @@ def _token(row: Row) -> str | None:
 
 def _share(share: float | None) -> str:
     return f" ({share:.{0 if share >= 0.1 else 1}%})" if share else ""
-
-
-def _most(section: Section, field: str) -> Callable[[Heat], list[Row]]:
-    def best(heat: Heat) -> list[Row]:
-        sound = [(r, getattr(r, field) or 0) for r in heat.rows if not section.why_unsound(r)]
-        top = max((rate for _, rate in sound), default=0)
-        return [row for row, rate in sound if rate * TIE >= top]
-
-    return best

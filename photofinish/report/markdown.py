@@ -19,7 +19,6 @@ LEGEND = (
     "Times are ranked by their paired speed-up and the final, which drift does not touch."
 )
 GRAPHS = " Among themselves, CUDA graphs go by their own times."
-PHASES = " Prefill and decode are ranked by their own rates."
 
 
 def report(sections: Sequence[Section]) -> str:
@@ -50,7 +49,7 @@ def _body(section: Section) -> str:
         tables.memory(section),
         (generation if section.generates else tables).quality(section),
         *tables.running_costs(section),
-        LEGEND + GRAPHS * any(map(is_replayed, section.rows)) + PHASES * section.generates,
+        LEGEND + GRAPHS * any(map(is_replayed, section.rows)),
         f"**Conclusions**\n\n{conclusions(section)}",
         f"**Environment.** {escape(setting.environment(section.machine))}",
     ]

@@ -126,11 +126,11 @@ def sections(
             results.machines[machine],
             results.limits,
             [_heat(heats[place], results) for place in sorted(heats, key=_gpu_first)],
-            [search for search in results.searches if search.model == model and search.probes],
+            [s for s in results.searches if (s.model, s.lengths) == (model, lengths) and s.probes],
             source,
             prices or {},
         )
-        for (model, machine, _), heats in grouped.items()
+        for (model, machine, lengths), heats in grouped.items()
     ]
 
 

@@ -114,7 +114,7 @@ def running_costs(section: Section) -> list[str]:
         }
 
     def one(title: str, value: Callable[[Row], float | None]) -> str:
-        return grid(section, title, lambda r: ((v := value(r)) and figure(v)) or None, lambda _: [])
+        return grid(section, title, lambda r: ((v := value(r)) and figure(v)) or None)
 
     return [one(title, value) for title, value in figures.items() if any(map(value, section.rows))]
 
@@ -150,7 +150,7 @@ def grid(
     section: Section,
     title: str,
     cell: Callable[[Row], str | None],
-    best: Callable[[Heat], list[Row]],
+    best: Callable[[Heat], list[Row]] = lambda _: [],
 ) -> str:
     sizes = sorted({row.batch_size for row in section.rows})
     lines: dict[str, dict[int, str]] = defaultdict(dict)

@@ -47,7 +47,9 @@ def prepare(
     if language and wanted and (model := language(model_request(name, request))):
         torch.set_num_threads(request.threads or machine.cores or 1)
         return generation.prepare(name, model, request, devices, folder)
-    flags = request.flags_among([*LENGTHS, "baseline"]) if len(request.models) == 1 else []
+    others = (registry.find_model(each)[1] for each in request.models if each != name)
+    mixed = len(request.models) > 1 and any(entry.language for entry in others)
+    flags = [] if mixed else request.flags_among([*LENGTHS, "baseline"])
     if request.generate or flags:
         cure = "use `photofinish run`" if request.generate else f"leave out {', '.join(flags)}"
         raise InputError(

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import psutil
 
@@ -42,18 +43,21 @@ def searched_sizes(
     sizes = {}
     for device in dict.fromkeys(entrant.device for entrant in prepared.entrants):
 
-        def probe(size: int, earlier: Sequence[Probe], device: str = device) -> Probe:
+        def baseline(size: int, device: str = device) -> Job:
+            """Of a sweep over lengths, the longest."""
             jobs = plan(prepared, request, threads, {device: [size]})
-            # Of a sweep over lengths, the longest.
-            job = [each for each in jobs if each.row.is_baseline][-1]
-            _refuse_if_too_large(job, prepared, earlier)
+            return [each for each in jobs if each.row.is_baseline][-1]
+
+        def probe(size: int, earlier: Sequence[Probe]) -> Probe:
+            _refuse_if_too_large(job := baseline(size), prepared, earlier)
             return _probe(job, server, effort.timeout_s)
 
-        place = (prepared.name, device)
-        found = next((each for each in file.searches if (each.model, each.device) == place), None)
+        place = (prepared.name, device, lengths := baseline(1).row.lengths)
+        found = next((s for s in file.searches if (s.model, s.device, s.lengths) == place), None)
         if found is None:
             progress.note(f"Searching batch sizes on {device}")
-            file.searches.extend(filter(None, [found := search(*place, probe)]))
+            if found := search(prepared.name, device, probe):
+                file.searches.append(replace(found, lengths=lengths))
         sizes[device] = sorted({1, found.knee, found.largest}) if found else [1]
     return sizes
 
