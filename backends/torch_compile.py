@@ -1,15 +1,10 @@
 """torch.compile with frozen weights and static shapes; on a GPU, replayed from a CUDA graph."""
 
 import functools
-import importlib.util
-import os
-import shutil
-import sysconfig
 from pathlib import Path
 
 import torch
 import torch._inductor.compile_fx
-from torch._dynamo.utils import counters
 from torch._inductor import config
 from transformers.pytorch_utils import Conv1D
 
@@ -23,6 +18,7 @@ from photofinish import (
     Variant,
     register_backend,
 )
+from photofinish.compiling import captured_graphs, why_unavailable
 from photofinish.interfaces import Function
 from photofinish.processes.heap import forget_host_peak
 
@@ -65,16 +61,7 @@ def unavailable(variant: Variant, device: str) -> str | None:
     gpus = range(torch.cuda.device_count() if variant.precision in LEAST_CAPABILITY else 0)
     if (reasons := [_too_old(variant, gpu) for gpu in gpus]) and all(reasons):
         return reasons[0]
-    if device == "cuda" and not importlib.util.find_spec("triton"):
-        return "torch.compile needs Triton on a GPU; run `pip install triton`"
-    # Inductor writes C++ for a CPU; Triton builds a small launcher in C.
-    variable, usual = ("CC", ("gcc", "clang")) if device == "cuda" else ("CXX", config.cpp.cxx)
-    compilers = [os.environ[variable]] if variable in os.environ else filter(None, usual)
-    if not any(shutil.which(compiler) for compiler in compilers):
-        return f"torch.compile needs a C++ compiler; install g++, or point {variable} at one"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        return "torch.compile needs Python's headers; install them (python3-dev on Debian)"
-    return None
+    return why_unavailable(device)
 
 
 def _too_old(variant: Variant, gpu: int) -> str | None:
@@ -119,16 +106,8 @@ def _compile(artifact: Path, target: Target) -> Loaded:
     else:
         function = by_name(torch.compile(tuned, dynamic=False), target)
         function({name: tensor.clone() for name, tensor in target.example.items()})
-    ran = {"frozen": True, **_captured(), "cuda_graph": on_gpu}
+    ran = {"frozen": True, **captured_graphs(), "cuda_graph": on_gpu}
     return Loaded(function=function, ran=facts | ran)
-
-
-def _captured() -> dict[str, int]:
-    if not (graphs := counters["stats"]["unique_graphs"]):
-        raise Unavailable("torch.compile captured no graph of this model, so it would run eagerly")
-    if any("recompile_limit" in reason for reason in counters["unimplemented"]):
-        raise Unavailable("torch.compile hit its recompile limit, so part would run eagerly")
-    return {"graphs": graphs, "graph_breaks": sum(counters["graph_break"].values())}
 
 
 def decoding(variant: Variant, device: torch.device) -> Decoding:
@@ -146,7 +125,7 @@ def decoding(variant: Variant, device: torch.device) -> Decoding:
         convert=functools.partial(narrowed, precision=variant.precision) if eight_bit else None,
         compile=compile_block,
         replay=replayed if on_gpu else None,
-        ran=lambda: {**_captured(), "cuda_graph": on_gpu, **narrow},
+        ran=lambda: {**captured_graphs(), "cuda_graph": on_gpu, **narrow},
     )
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 __version__ = "0.1.0"
 
-from photofinish.api import Benchmark, benchmark
+from photofinish.api import Benchmark, benchmark, estimate, train
 from photofinish.errors import InputError, Unavailable
 from photofinish.interfaces import (
     Backend,
@@ -39,9 +39,11 @@ __all__ = [
     "Unavailable",
     "Variant",
     "benchmark",
+    "estimate",
     "register_backend",
     "register_language_model",
     "register_model",
+    "train",
 ]
 
 # A wheel holds backends/ and models/ inside this package; a checkout holds them beside it.

@@ -1,4 +1,4 @@
-"""`photofinish.benchmark`: a run from Python, and its results as an object."""
+"""`benchmark`, `train` and `estimate`: runs from Python, and their results as an object."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from photofinish.report.markdown import report
 from photofinish.report.pick import Pick, Wishes, pick
 from photofinish.report.records import records
 from photofinish.report.sections import Section, one_model, sections
-from photofinish.request import Origin
+from photofinish.request import Destination, Origin, Request
 from photofinish.result_file import open_result_file
 from photofinish.results import Row
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class Benchmark:
-    """The results of `benchmark`. `path` is their file, which lasts only if `out` named it."""
+    """The results of a run. `path` is their file, which lasts only if `out` named it."""
 
     def __init__(self, origin: Origin, folder: Path) -> None:
         self.path = origin.path
@@ -104,37 +104,141 @@ def benchmark(
     list of items for `preprocess`, or a path. `options` are those of `photofinish run`, such as
     `backends=["onnx-*"]`, `batch_sizes=[1, 16]` or `out="run.json"`.
     """
-    if inputs_or_data is None and not isinstance(options.get("data", ""), str | os.PathLike):
-        inputs_or_data = options.pop("data")
-    if isinstance(inputs_or_data, str | os.PathLike):
-        options["data"], inputs_or_data = inputs_or_data, None
-    live = not isinstance(model, str | os.PathLike)
-    if not live and any(each is not None for each in (inputs_or_data, classes, preprocess, name)):
-        raise InputError(f"{model} brings its own preprocessing; give it only a path to its data")
-    if labels is not None and inputs_or_data is None:
-        raise InputError("labels go with a batch or a list; data at a path brings its own")
-    title = name or type(model.module if isinstance(model, Model) else model).__name__
-    args = arguments.from_keywords("run", title if live else os.fspath(model), options)
+    return _measured(
+        "run", _Subject(model, inputs_or_data, labels, classes, preprocess, name), options
+    )
+
+
+def train(
+    model: Any,
+    inputs_or_data: Any = None,
+    *,
+    labels: Any = None,
+    loss: Any = None,
+    optimizer: Any = None,
+    classes: Sequence[str] | None = None,
+    preprocess: Callable[[Sequence[Any]], Any] | None = None,
+    name: str | None = None,
+    **options: Any,
+) -> Benchmark:
+    """Measures a training step of a copy of the model, with the options of `photofinish train`.
+
+    The model and data are as for `benchmark`; `labels` may be any targets. `loss` takes the
+    outputs and the targets. `optimizer` is a name, a class, an optimizer whose settings are
+    copied, or a function of the parameters.
+    """
+    given = {"loss": loss, "optimizer": optimizer}
+    subject = _Subject(model, inputs_or_data, labels, classes, preprocess, name)
+    return _measured("train", subject, options | given)
+
+
+def estimate(
+    model: Any, inputs: Any = None, *, name: str | None = None, **options: Any
+) -> Benchmark:
+    """Predicts memory and time with no GPU, with the options of `photofinish estimate`.
+
+    A module's weights may be on the `meta` device. `loss` and `optimizer` are as for `train`.
+    """
+    return _measured(
+        "estimate", _Subject(model, inputs, options.pop("labels", None), name=name), options
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Subject:
+    model: Any
+    data: Any
+    labels: Any
+    classes: Sequence[str] | None = None
+    preprocess: Callable[[Sequence[Any]], Any] | None = None
+    name: str | None = None
+
+    @property
+    def live(self) -> bool:
+        return not isinstance(self.model, str | os.PathLike)
+
+    @property
+    def title(self) -> str:
+        if not self.live:
+            return os.fspath(self.model)
+        return (
+            self.name
+            or type(self.model.module if isinstance(self.model, Model) else self.model).__name__
+        )
+
+
+def _measured(command: str, subject: _Subject, options: dict[str, Any]) -> Benchmark:
+    subject, objects = _sorted_out(subject, options)
+    args = arguments.from_keywords(command, subject.title, options)
     (cache_folder() / "live").mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(dir=cache_folder() / "live"))
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
-        out = args.out or folder / "results.json"
+        out, measures = args.out or folder / "results.json", command != "estimate"
+        resume = measures and args.resume
         with (
-            open_result_file(out, resume=args.resume, overwrite=args.overwrite) as file,
+            open_result_file(
+                out, resume=resume, overwrite=args.overwrite, resumable=measures
+            ) as file,
             ForkServer(args.verbose) as server,
         ):
-            from photofinish.runs.run import run
+            from photofinish.runs import estimating, run
 
-            request, effort = arguments.settings(args, file)
-            if live:
-                from photofinish.inference.live import Live, hand_over
-
-                # Some more than are scored, to calibrate on.
-                most = (scored := request.most_examples()) and scored + 64
-                hand_over(Live(model, preprocess, classes), inputs_or_data, labels, most, folder)
-                request = dataclasses.replace(request, live=str(folder))
-            list(run(request, effort, server, file))
+            if measures:
+                request, effort = arguments.settings(args, file)
+                request = _handed_over(subject, objects, request, folder)
+                list(run.run(request, effort, server, file))
+            else:
+                request = _handed_over(
+                    subject, objects, arguments.applied(Request(models=()), args), folder
+                )
+                destination = arguments.applied(Destination(), args)
+                list(estimating.estimate(request, destination, server, file))
         on_failure.pop_all()
     origin = Origin(results=file.results, path=file.path, live=request.live)
     return Benchmark(arguments.applied(origin, args), folder)
+
+
+def _sorted_out(subject: _Subject, options: dict[str, Any]) -> tuple[_Subject, dict[str, Any]]:
+    """Paths and names go into `options`, and objects come out of them."""
+    if subject.data is None and not isinstance(options.get("data", ""), str | os.PathLike):
+        subject = dataclasses.replace(subject, data=options.pop("data"))
+    if isinstance(subject.data, str | os.PathLike):
+        options["data"], subject = subject.data, dataclasses.replace(subject, data=None)
+    keys = (
+        k
+        for k in ("loss", "optimizer")
+        if not isinstance(options.get(k), str | list | tuple | None)
+    )
+    objects = {key: options.pop(key) for key in list(keys)}
+    own = (subject.data, subject.classes, subject.preprocess, subject.name)
+    if not subject.live and any(each is not None for each in own):
+        raise InputError(
+            f"{subject.model} brings its own preprocessing; give it only a path to its data"
+        )
+    if objects and not subject.live:
+        raise InputError(
+            f"with a model by name, give the {min(objects)} by name or as file.py:function"
+        )
+    if subject.labels is not None and subject.data is None:
+        raise InputError("labels go with a batch or a list; data at a path brings its own")
+    return subject, objects
+
+
+def _handed_over(
+    subject: _Subject, objects: dict[str, Any], request: Request, folder: Path
+) -> Request:
+    if objects and not request.train:
+        raise InputError(f"the {min(objects)} is for training; leave it out")
+    if not subject.live:
+        return request
+    from photofinish.inference import live
+    from photofinish.training import given
+
+    # Some more than are scored, to calibrate on.
+    most = (scored := request.most_examples()) and scored + 64
+    model = live.Live(subject.model, subject.preprocess, subject.classes)
+    live.hand_over(model, subject.data, subject.labels, most, folder)
+    if request.train:
+        given.hand_over(given.Given(**objects), subject.data, subject.labels, folder)
+    return dataclasses.replace(request, live=str(folder))

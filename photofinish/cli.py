@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from photofinish import cache
 from photofinish.arguments import applied, parser, settings
 from photofinish.errors import InputError, RowFailure
 from photofinish.folders import shortest
@@ -19,7 +20,7 @@ from photofinish.report.markdown import START, report, update_between_markers
 from photofinish.report.pick import Wishes, pick
 from photofinish.report.records import to_csv
 from photofinish.report.sections import Section, matching, one_model, sections
-from photofinish.request import Origin
+from photofinish.request import Destination, Origin, Request
 from photofinish.result_file import ResultFile, newest_run, open_result_file
 from photofinish.results import Results, read_results
 
@@ -31,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = {
         "run": _run,
         "generate": _run,
+        "train": _run,
+        "estimate": _estimate,
         "report": _report,
         "pick": _pick,
         "compare": _compare,
@@ -67,6 +70,7 @@ def _run(args: argparse.Namespace) -> int:
         try:
             for model in run(request, effort, server, file):
                 finished = [each for each in sections(file.results) if each.model == model]
+                finished = [e for e in finished if not e.estimates and e.trains == request.train]
                 print(report(finished), flush=True)
                 done += finished
         except BaseException:
@@ -83,6 +87,23 @@ def _run(args: argparse.Namespace) -> int:
     return 0 if all(measured) else 1
 
 
+def _estimate(args: argparse.Namespace) -> int:
+    with (
+        cache.scratch() as folder,
+        open_result_file(
+            args.out or folder / "estimates.json", overwrite=args.overwrite, resumable=False
+        ) as file,
+        ForkServer(args.verbose) as server,
+    ):
+        from photofinish.runs.estimating import estimate
+
+        request, destination = applied(Request(models=()), args), applied(Destination(), args)
+        for model in estimate(request, destination, server, file):
+            print(report([s for s in sections(file.results) if s.model == model]), flush=True)
+    found = sections(file.results)
+    return 0 if all(any(row.status == "ok" for row in each.rows) for each in found) else 1
+
+
 def _closing(done: Sequence[Section], file: ResultFile) -> str:
     lines = ["## Fastest sound variant", "", "```"]
     for section in done:
@@ -90,7 +111,11 @@ def _closing(done: Sequence[Section], file: ResultFile) -> str:
         lines += [f"{section.name}{flag} on {verdict(heat)}" for heat in section.heats]
     path = shortest(file.path)
     program = [str(shortest(Path(sys.executable))), "-m", "photofinish"]
-    exports = "" if all(each.generates for each in done) else "; --export DIR writes it out"
+    exports = (
+        ""
+        if all(each.generates or each.trains for each in done)
+        else "; --export DIR writes it out"
+    )
     next_steps = {
         "these tables again": ["report", str(path)],
         "charts and sortable tables": [

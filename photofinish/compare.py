@@ -13,7 +13,7 @@ from photofinish.report.doubts import Z
 from photofinish.report.pick import place
 from photofinish.report.tables import peak_mb
 from photofinish.report.text import escape, figure, table
-from photofinish.results import Interval, Latency, Limits, Results, Row
+from photofinish.results import Interval, Latency, Limits, Quality, Results, Row
 
 # Fresh processes that run the same code differ by about this much.
 MEMORY_NOISE_SHARE, MEMORY_NOISE_MB = 0.05, 16.0
@@ -51,11 +51,11 @@ def matched(old: Results, new: Results) -> list[Pair]:
     alone = all(len({row.model for row in each.rows}) == 1 for each in (old, new))
 
     def key(row: Row) -> tuple[object, ...]:
-        return row.scenario, alone or row.model, row.name, row.device, row.batch_size, row.lengths
+        return row.scenario, alone or row.model, row.name, row.device, row.batch_size, row.setting
 
     earlier = {key(row): row for row in old.rows}
     pairs = [(earlier[key(row)], row) for row in new.rows if key(row) in earlier]
-    if not any(before.latency_ms for before, _ in pairs):
+    if not any(before.latency_ms or before.estimate_bytes for before, _ in pairs):
         raise InputError(
             "the two files have no measured row in common; "
             "run both with the same models, variants, devices, batch sizes and lengths"
@@ -66,7 +66,9 @@ def matched(old: Results, new: Results) -> list[Pair]:
 def comparable_here(pairs: Sequence[Pair], old: Results, new: Results) -> list[Pair]:
     """A rematch has one set of libraries and hardware, and would hide a change of those."""
     return [
-        pair for pair in pairs if old.machines[pair[0].machine] == new.machines[pair[1].machine]
+        pair
+        for pair in pairs
+        if not pair[0].estimates and old.machines[pair[0].machine] == new.machines[pair[1].machine]
     ]
 
 
@@ -202,8 +204,9 @@ def report(found: Sequence[Change], old: Results, new: Results, rematched: bool)
     )
     verdict += f"; NEW lacks {gone} of OLD's rows" * bool(gone)
     lines = [f"**{verdict}.**"]
-    score = " or ".join(sorted({"perplexity" if c.new.generates else "F1" for c in found}))
-    headers = ["model", "row", "median ms", "change in time", "MB above idle", score, "finding"]
+    score = " or ".join(sorted({_score(each.new)[0] for each in found}))
+    memory = "estimated MB" if all(each.new.estimates for each in found) else "MB above idle"
+    headers = ["model", "row", "median ms", "change in time", memory, score, "finding"]
     lines += [table(headers, [_cells(each) for each in found], ["left"] * len(headers))]
     notes = list(dict.fromkeys(_differences(found, old, new)))
     if rematched:
@@ -222,21 +225,27 @@ def report(found: Sequence[Change], old: Results, new: Results, rematched: bool)
     return "\n\n".join(filter(None, [*lines, "\n".join(f"- {escape(n)}" for n in notes)])) + "\n"
 
 
+def _score(row: Row) -> tuple[str, float | None]:
+    quality = row.quality or Quality(examples=0)
+    if row.trains:
+        return "last loss", quality.losses[-1] if quality.losses else None
+    return ("perplexity", quality.perplexity) if row.generates else ("F1", quality.f1)
+
+
 def _cells(change: Change) -> list[str]:
     def both(values: Sequence[float | None], show: Callable[[float], str] = figure) -> str:
         shown = ["–" if value is None else show(value) for value in values]
         return "" if shown == ["–", "–"] else " → ".join(shown)
 
     rows, time = (change.old, change.new), change.time
-    score = "perplexity" if change.new.generates else "f1"
     finding = ", ".join([*(f"**{escape(each)}**" for each in change.regressions), *change.gains])
     return [
         escape(" → ".join(dict.fromkeys(row.model for row in rows))),
-        escape(", ".join(filter(None, [place(change.new), change.new.lengths]))),
+        escape(", ".join(filter(None, [place(change.new), change.new.setting]))),
         both([row.latency_ms.median if row.latency_ms else None for row in rows]),
         f"{time.value - 1:+.1%} ({time.low - 1:+.1%} to {time.high - 1:+.1%})" if time else "",
         both([peak_mb(row) for row in rows]),
-        both([getattr(row.quality, score, None) for row in rows], "{:.4f}".format),
+        both([_score(row)[1] for row in rows], "{:.4f}".format),
         finding or ("too noisy to tell" if change.unsure else "no change"),
     ]
 

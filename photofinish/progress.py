@@ -82,5 +82,5 @@ def _work(row: Row) -> float:
 
 
 def _name(row: Row) -> str:
-    lengths = f", {row.lengths}" if row.lengths else ""
-    return f"{row.model} {row.name} on {row.device}, batch {row.batch_size}{lengths}"
+    setting = f", {row.setting}" if row.setting else ""
+    return f"{row.model} {row.name} on {row.device}, batch {row.batch_size}{setting}"

@@ -10,16 +10,19 @@ from photofinish.results import Results
 
 BASELINE = "eager-fp32"
 BATCH_SIZES = (1, 16, 32, 64)
+TRAINING_BATCH_SIZES = (8, 32)
 MOST_BATCH_SIZE = 65536
+MOST_WORKERS = 64
 EXAMPLES = 512
-FLAGS = {"inputs": "input", "calibration_methods": "calibration_method"}
+FLAGS = {"inputs": "input", "calibration_methods": "calibration_method", "optimizers": "optimizer"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """Paths start from `folder`, if there is one. `live` holds a model of the caller.
 
-    With `generate`, every model must generate text; without it, those do that can.
+    With `generate`, every model must generate text; without it, those do that can. A switch
+    of training, such as `fused`, holds the positions that are swept.
     """
 
     models: tuple[str, ...]
@@ -53,6 +56,19 @@ class Request:
     beams: int | None = None
     phase: str | None = None
     baseline: str | None = None
+    train: bool = False
+    precisions: tuple[str, ...] | None = None
+    optimizers: tuple[str, ...] | None = None
+    loss: str | None = None
+    learning_rate: float | None = None
+    workers: tuple[int, ...] | None = None
+    compile: tuple[bool, ...] | None = None
+    fused: tuple[bool, ...] | None = None
+    channels_last: tuple[bool, ...] | None = None
+    checkpointing: tuple[bool, ...] | None = None
+    seq_len: tuple[int, ...] | None = None
+    image_size: tuple[int, ...] | None = None
+    epoch_samples: int | None = None
     include_transfers: bool = False
     threads: int | None = None
     folder: str | None = None
@@ -61,10 +77,25 @@ class Request:
     def most_examples(self, usual: int = EXAMPLES) -> int | None:
         return None if self.examples == "all" else self.examples or usual
 
+    @property
+    def usual_batch_sizes(self) -> tuple[int, ...]:
+        return TRAINING_BATCH_SIZES if self.train else BATCH_SIZES
+
     def flags_among(self, fields: Iterable[str]) -> list[str]:
         """Those of these options that were given, as the command line spells them."""
         given = (name for name in fields if getattr(self, name) != getattr(Request, name))
         return [f"--{FLAGS.get(name, name).replace('_', '-')}" for name in given]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Destination:
+    """What an estimate is made for."""
+
+    gpu: str | None = None
+    memory_gb: float | None = None
+    world_sizes: tuple[int, ...] = (1,)
+    strategies: tuple[str, ...] | None = None
+    time_operators: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -64,7 +64,7 @@ class ResultFile:
 
 @contextlib.contextmanager
 def open_result_file(
-    path: Path | None, *, resume: bool = False, overwrite: bool = False
+    path: Path | None, *, resume: bool = False, overwrite: bool = False, resumable: bool = True
 ) -> Iterator[ResultFile]:
     """Claims the file and proves it writable. Nothing is written until the first row."""
     if path is None:
@@ -80,9 +80,8 @@ def open_result_file(
         raise InputError(f"another run is writing {path}; wait, or give another --out") from None
     try:
         if path.exists() and not (resume or overwrite):
-            raise InputError(
-                f"{path} exists; add --resume to go on with it or --overwrite to replace it"
-            )
+            going_on = "--resume to go on with it or " * resumable
+            raise InputError(f"{path} exists; add {going_on}--overwrite to replace it")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             draft_of(path).touch()

@@ -6,8 +6,10 @@ import dataclasses
 import functools
 import json
 import math
+import statistics
 import types
 import typing
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +19,13 @@ from photofinish.older_logs import from_older_log, is_older_log
 
 FORMAT = 1
 LENGTHS = ("prompt_tokens", "new_tokens", "beams", "phase")
+RECIPE = ("precision", "compile", "graphs", "fused", "channels_last", "checkpointing", "workers")
+PHASES = ("data", "transfer", "forward", "backward", "optimizer")
+CATEGORIES = (
+    *("parameters", "buffers", "gradients", "activations"),
+    *("temporaries", "optimizer", "kv_cache", "other"),
+)
+Bound = Literal["input", "launch", "compute", "bandwidth", "optimizer", "capacity", "throttled"]
 Status = Literal["ok", "wrong", "unavailable", "failed", "oom", "timeout"]
 
 
@@ -87,6 +96,7 @@ class Quality:
     perplexity: float | None = None
     perplexity_ratio: Interval | None = None
     same_tokens: float | None = None
+    losses: list[float | None] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +107,70 @@ class Ceilings:
     tflops: float | None = None
     decode_share: float | None = None
     prefill_share: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """What goes with a row's `estimate_bytes`. `guessed` warns of a branch on unknown values."""
+
+    reserved_bytes: int | None = None
+    modules: dict[str, dict[str, int]] = field(default_factory=dict)
+    attention: list[str] = field(default_factory=list)
+    guessed: bool = False
+    gpu: str | None = None
+    capacity_bytes: int | None = None
+    fits: bool | None = None
+    largest_batch: int | None = None
+    roofline_ms: float | None = None
+    operators_ms: float | None = None
+    timed_on: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """An eager step's, with the device's measured ceilings and the least times that they allow."""
+
+    flops: int
+    bytes: int
+    operators: int
+    tflops: float | None = None
+    bandwidth_gb_s: float
+    compute_ms: float
+    memory_ms: float
+    optimizer_ms: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """A GPU's state at one moment. `throttle` names what holds its clock down."""
+
+    time_s: float
+    utilization: float | None = None
+    power_w: float | None = None
+    temperature_c: float | None = None
+    clock_mhz: float | None = None
+    top_clock_mhz: float | None = None
+    memory_clock_mhz: float | None = None
+    throttle: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Advice:
+    """A remedy that was tried: its `gain` in samples a second, or why it is of no use."""
+
+    action: str
+    backend: str
+    batch_size: int
+    throughput: float | None = None
+    gain: Interval | None = None
+    failure: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    bound: Bound
+    evidence: list[str]
+    advice: list[Advice] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +204,16 @@ class Row:
     decode_speedup: Speedup | None = None
     joules_per_token: float | None = None
     ceilings: Ceilings | None = None
+    phases_ms: dict[str, float] | None = None
+    tokens_per_s: float | None = None
+    epoch_s: float | None = None
+    parameters: int | None = None
+    estimate_bytes: dict[str, int] | None = None
+    estimate: Estimate | None = None
+    work: Work | None = None
+    mfu: float | None = None
+    telemetry: list[Reading] = field(default_factory=list)
+    diagnosis: Diagnosis | None = None
     warmup_calls: int | None = None
     yardstick_ms: list[float] = field(default_factory=list)
     request: str | None = None
@@ -142,6 +226,8 @@ class Row:
     @property
     def name(self) -> str:
         """The variant, and what tells the row from others of that variant."""
+        if self.estimates:
+            return ", ".join(filter(None, [self.backend, str(self.params.get("case") or "")]))
         pruning = self.params.get("pruning")
         return f"{self.backend} pruned {pruning}" if pruning else self.backend
 
@@ -150,14 +236,37 @@ class Row:
         return self.scenario == "generation"
 
     @property
-    def lengths(self) -> str:
-        """What tells a model's generation rows apart, in words; for other rows, nothing."""
+    def trains(self) -> bool:
+        return self.scenario == "training"
+
+    @property
+    def estimates(self) -> bool:
+        return self.scenario == "estimate"
+
+    @property
+    def setting(self) -> str:
+        """What sets a model's rows in separate tables, in words; for inference, nothing."""
+        if self.estimates:
+            return f"{self.params.get('of')}, estimated"
         if not self.generates:
-            return ""
-        prompt, new, beams, phase = (self.params.get(key) for key in LENGTHS)
-        words = [f"{prompt} prompt + {new} new tokens"]
-        words += [f"{beams} beams"] * (beams not in (None, 1))
-        return ", ".join(words + [f"{phase} alone"] * (phase not in (None, "both")))
+            return "training" * self.trains
+        return lengths_in_words(self.params)
+
+    @property
+    def settled(self) -> list[Reading]:
+        """The later half of the telemetry, since the driver's figures lag behind."""
+        return self.telemetry[len(self.telemetry) // 2 :]
+
+    def typical(self, quantity: str) -> float | None:
+        values = [value for each in self.settled if (value := getattr(each, quantity)) is not None]
+        return statistics.median(values) if values else None
+
+
+def lengths_in_words(params: Mapping[str, Any]) -> str:
+    prompt, new, beams, phase = (params.get(key) for key in LENGTHS)
+    words = [f"{prompt} prompt + {new} new tokens"]
+    words += [f"{beams} beams"] * (beams not in (None, 1))
+    return ", ".join(words + [f"{phase} alone"] * (phase not in (None, "both")))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,7 +296,7 @@ class Search:
     knee: int
     largest: int
     limit: str
-    lengths: str = ""
+    setting: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -236,8 +345,9 @@ def _check_row(row: Row, results: Results) -> None:
     rise = row.quality.perplexity_ratio if row.quality else None
     for ratio in filter(None, (row.speedup, row.decode_speedup, rise)):
         positive += [ratio.value, ratio.low, ratio.high]
+    positive += [row.estimate_bytes.get("total", 0)] if row.estimate_bytes is not None else []
     if min(positive) <= 0:
-        raise ValueError(f"row {row.id} has a batch size, latency or ratio of zero or less")
+        raise ValueError(f"row {row.id} has a size, latency or ratio of zero or less")
 
 
 _hints = functools.cache(typing.get_type_hints)

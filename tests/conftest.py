@@ -76,6 +76,7 @@ def measure(server, tmp_path):
     def measure(model, *backends, out=None, timeout_s=300, final_pairs=0, via=server, **options):
         options = {"batch_sizes": (4,), "devices": ("cpu",), "examples": 16} | options
         counts = {key: options.pop(key, None) for key in ("warmup", "iterations", "profile")}
+        counts |= {key: options.pop(key, False) for key in ("foresight", "force", "advice")}
         request = Request(models=(full_name(model),), backends=backends or None, **options)
         effort = Effort(
             least_rounds=2,

@@ -6,9 +6,10 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     *("errors", "folders", "interfaces", "registry", "cache", "older_logs", "results"),
     *("result_file", "hub", "request", "ranking"),
-    *("report", "progress", "packages", "machine", "processes", "measure"),
-    *("compare", "datasets", "catalog", "inference", "generation", "runs"),
-    *("arguments", "api", "cli", "__main__", "backends", "models"),
+    *("report", "diagnosis", "progress", "packages", "machine", "user_files", "compiling"),
+    *("processes", "measure", "compare", "datasets", "catalog"),
+    *("inference", "generation", "training", "estimation", "runs"),
+    *("option_values", "arguments", "api", "cli", "__main__", "backends", "models"),
 ]
 
 

@@ -20,6 +20,11 @@ VERDICTS = (
     "made me want my money back",
 )
 OPENINGS = ("", "To my surprise, ", "Sadly, ", "As expected, ", "For all its ambition, ")
+NAMES = {
+    "image": "crops of two sample photographs",
+    "text": "generated reviews",
+    "tensor": "random tensors",
+}
 
 
 def examples(task: Task, count: int, seed: int) -> Examples:
@@ -27,10 +32,10 @@ def examples(task: Task, count: int, seed: int) -> Examples:
     if task == "image":
         photos = [Image.fromarray(array) for array in load_sample_images().images]
         crops = [_crop(photos[index % len(photos)], rng) for index in range(count)]
-        return Examples(name="crops of two sample photographs", items=crops)
+        return Examples(name=NAMES[task], items=crops)
     if task == "text":
-        return Examples(name="generated reviews", items=[_review(rng) for _ in range(count)])
-    return Examples(name="random tensors", items=[rng.getrandbits(31) for _ in range(count)])
+        return Examples(name=NAMES[task], items=[_review(rng) for _ in range(count)])
+    return Examples(name=NAMES[task], items=[rng.getrandbits(31) for _ in range(count)])
 
 
 def probes(task: Task) -> list[str]:

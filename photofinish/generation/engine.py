@@ -12,7 +12,7 @@ from photofinish.generation.prepared import Lengths
 from photofinish.generation.static_loop import StaticLoop, Stepper, stepper_for
 from photofinish.generation.survey import survey
 from photofinish.interfaces import Decoding
-from photofinish.processes.heap import forget_host_peak
+from photofinish.measure.memory import forget_peaks
 
 
 class Engine:
@@ -57,12 +57,12 @@ class Engine:
     def loop(self, batch_size: int, lengths: Lengths) -> Loop:
         """Any earlier loop is void. The memory of converting and compiling is not counted."""
         if self._stepper is None:
-            self._forget_peaks()
+            forget_peaks(self._device)
             return Generate(self._model, lengths.beams)
         loop = StaticLoop(self._stepper, batch_size, lengths)
         for step in loop.steps:
             step()
-        self._forget_peaks()
+        forget_peaks(self._device)
         if self._decoding.replay:
             loop.steps = [self._decoding.replay(step) for step in loop.steps]
         return loop
@@ -74,10 +74,3 @@ class Engine:
             if self._decoding.loop == "static":
                 raise
             return None
-
-    def _forget_peaks(self) -> None:
-        forget_host_peak()
-        if self._device.type == "cuda":
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()

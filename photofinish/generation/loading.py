@@ -1,5 +1,6 @@
 """A language model's settings and weights, in the precision and on the device where they run."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -7,12 +8,31 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.utils import logging
 
+from photofinish import cache
 from photofinish.errors import InputError
 from photofinish.generation.prepared import Source
+from photofinish.inference.modules import weights_hash
+from photofinish.interfaces import LanguageModel
+from photofinish.request import Request
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 DRAWN_AT_ONCE = 2**24
 DRAWS = (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
+
+
+def source_of(model: LanguageModel, request: Request) -> Source:
+    return Source(
+        model=model,
+        folder=str(Path.cwd()),
+        random_weights=request.random_weights,
+        trust_remote_code=request.trust_remote_code,
+    )
+
+
+def weights_id(source: Source, model: Any) -> str:
+    """Random weights follow from the settings."""
+    settings = {key: value for key, value in model.config.to_dict().items() if key[0] != "_"}
+    return cache.digest(settings) if source.random_weights else weights_hash(model)
 
 
 def load_config(source: Source, offline: bool) -> Any:

@@ -1,5 +1,6 @@
 """From a prepared language model to its jobs."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +8,7 @@ from photofinish.cache import digest
 from photofinish.generation.figures import figures
 from photofinish.generation.prepared import Cell, Lengths, Prepared
 from photofinish.generation.quality import ERROR_LIMITS, judge
-from photofinish.measure.jobs import Job
+from photofinish.measure.jobs import LEAST_SHARE, Job
 from photofinish.processes.worker import Call
 from photofinish.request import Entrant
 from photofinish.result_file import MACHINE_ID
@@ -51,7 +52,10 @@ def plan(
             lengths=lengths,
         )
         precisions = (entrant.precision, baseline[entrant.device].precision)
+        eager = dataclasses.replace(cell, variant=baseline[entrant.device].variant)
         return Job(
+            twin=Call("photofinish.estimation.twins:generation", (eager,)),
+            least_share=1 if row.is_baseline else LEAST_SHARE,
             row=row,
             threads=threads,
             build=Call("photofinish.measure.jobs:Built"),

@@ -14,10 +14,15 @@ from photofinish import cache
 from photofinish.errors import InputError
 from photofinish.generation import texts
 from photofinish.generation.entrants import baseline_on, ceilings_for, entrants_for
-from photofinish.generation.loading import context_of, load_config, load_model
+from photofinish.generation.loading import (
+    context_of,
+    load_config,
+    load_model,
+    source_of,
+    weights_id,
+)
 from photofinish.generation.prepared import Lengths, Prepared, Source
 from photofinish.hub import fetching
-from photofinish.inference.modules import weights_hash
 from photofinish.interfaces import LanguageModel
 from photofinish.request import BASELINE, Request
 
@@ -38,15 +43,10 @@ def prepare(
     if flags := request.flags_among(NOT_FOR_GENERATION):
         cure = "; a folder that save_pretrained wrote can be the model" * ("--weights" in flags)
         raise InputError(f"{name} generates text, so leave out {', '.join(flags)}{cure}")
-    source = Source(
-        model=model,
-        folder=str(Path.cwd()),
-        random_weights=request.random_weights,
-        trust_remote_code=request.trust_remote_code,
-    )
+    source = source_of(model, request)
     with fetching(model.checkpoint):
         config = load_config(source, offline=False)
-        sweep = _sweep(name, request, config)
+        sweep = sweep_of(name, request, config)
         tokens, calibration = _tokens(source, request, config)
         place = torch.device("meta" if source.random_weights else "cpu")
         module = load_model(
@@ -59,9 +59,8 @@ def prepare(
     baselines = {device: baseline_on(device, parameters, request.baseline) for device in devices}
     entrants = entrants_for(request.backends, baselines)
     dataset = Path(request.data).name if request.data else texts.SAMPLE
-    settings = {key: value for key, value in config.to_dict().items() if key[0] != "_"}
     params = {
-        "weights": cache.digest(settings) if source.random_weights else weights_hash(module),
+        "weights": weights_id(source, module),
         "data": cache.digest(tokens, windows, calibration),
         "checkpoint": model.checkpoint,
         "random_weights": source.random_weights,
@@ -92,7 +91,7 @@ def prepare(
     )
 
 
-def _sweep(name: str, request: Request, config: Any) -> list[Lengths]:
+def sweep_of(name: str, request: Request, config: Any) -> list[Lengths]:
     """From the shortest up. An encoder and its decoder each have the whole context."""
     phase, beams, context = request.phase or "both", request.beams or 1, context_of(config)
     if phase == "prefill" and request.new_tokens not in (None, (1,)):

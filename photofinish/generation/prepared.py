@@ -49,6 +49,10 @@ class Prepared:
     example_bytes: int
     fixed_batch_size: int | None = None
 
+    @property
+    def devices(self) -> list[str]:
+        return list(self.baselines)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Cell:

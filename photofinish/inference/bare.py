@@ -261,6 +261,9 @@ def _shuffled(items: Sequence[dict[str, np.ndarray]], seed: int) -> dict[str, np
 
 @torch.no_grad()
 def _runs(model: Model, items: Sequence[Any], size: int) -> bool:
+    if any(each.is_meta for each in model.module.parameters()):
+        # An estimate's model has no weights to try it with.
+        return True
     module = model.module.eval().to("cpu", torch.float32)
     try:
         module(**model.preprocess([items[index % len(items)] for index in range(size)]))

@@ -13,7 +13,7 @@ from photofinish.errors import InputError, one_line
 from photofinish.inference import live, modules
 from photofinish.inference.opaque import graph_operators, saved_in_training
 from photofinish.inference.weights import load_weights
-from photofinish.interfaces import Model, ModelRequest
+from photofinish.interfaces import LanguageModel, Model, ModelRequest
 from photofinish.request import Request
 
 NORM_CALIBRATION_EXAMPLES = 16
@@ -24,8 +24,31 @@ def model_request(name: str, request: Request) -> ModelRequest:
     return ModelRequest(name=name, **{option: getattr(request, option) for option in options})
 
 
+def language_model(name: str, request: Request) -> LanguageModel | None:
+    """`--outputs` asks for one forward pass, even of a model that could generate."""
+    language = None if request.live else registry.find_model(name)[1].language
+    wanted = request.generate or not request.outputs
+    return language(model_request(name, request)) if language and wanted else None
+
+
 def build_model(name: str, request: Request) -> tuple[Model, Source | None]:
-    """A live model may come with its data."""
+    """For inference."""
+    model, source = built(name, request)
+    if saved_in_training(model.module):
+        raise InputError(f"{name} was saved in training mode; call .eval(), and save it again")
+    for parameter in model.module.parameters():
+        parameter.requires_grad_(False)
+    if model.random_weights and not (
+        model.task == "tensor" and request.data and not model.examples
+    ):
+        examples = model.calibration or model.examples
+        examples = examples or samples.examples(model.task, NORM_CALIBRATION_EXAMPLES, 2)
+        modules.calibrate_batch_norm(model.module, model.preprocess(list(examples.items[:128])))
+    return model, source
+
+
+def built(name: str, request: Request, hollow: bool = False) -> tuple[Model, Source | None]:
+    """A live model may come with its data. The weights of a `hollow` one may stay on `meta`."""
     torch.manual_seed(0)
     asked = model_request(name, request)
     try:
@@ -39,13 +62,9 @@ def build_model(name: str, request: Request) -> tuple[Model, Source | None]:
         raise InputError(
             f"cannot build {name} ({one_line(error)}); --verbose shows where it failed"
         ) from error
-    model.module.eval().to("cpu", torch.float32)
-    if saved_in_training(model.module):
-        raise InputError(f"{name} was saved in training mode; call .eval(), and save it again")
+    model.module.eval().to(None if hollow else "cpu", torch.float32)
     if any(map(torch.nn.parameter.is_lazy, model.module.parameters())):
         raise InputError(f"{name} has lazy layers with no weights yet; call it once on an input")
-    for parameter in model.module.parameters():
-        parameter.requires_grad_(False)
     if any(each.startswith("quantized::") for each in graph_operators(model.module)):
         raise InputError(f"{name} is quantized already, and a baseline is FP32; give the original")
     if request.weights:
@@ -55,14 +74,7 @@ def build_model(name: str, request: Request) -> tuple[Model, Source | None]:
         model = dataclasses.replace(model, checkpoint=checkpoint, random_weights=False)
     if request.outputs:
         model = dataclasses.replace(model, classifies=request.outputs == "classes")
-    model = _with_image_options(model, request)
-    if model.random_weights and not (
-        model.task == "tensor" and request.data and not model.examples
-    ):
-        examples = model.calibration or model.examples
-        examples = examples or samples.examples(model.task, NORM_CALIBRATION_EXAMPLES, 2)
-        modules.calibrate_batch_norm(model.module, model.preprocess(list(examples.items[:128])))
-    return model, source
+    return _with_image_options(model, request), source
 
 
 def _with_image_options(model: Model, request: Request) -> Model:

@@ -24,6 +24,7 @@ class Chosen:
     """`model` is as the data shows it to be, with its classes where it had none.
 
     `assumed` is how those were named. `calibration` is None also where no example can be spared.
+    `available` counts all examples of the data.
     """
 
     model: Model
@@ -33,6 +34,7 @@ class Chosen:
     unreadable: list[str] = field(default_factory=list)
     assumed: str | None = None
     scores_output: int = 0
+    available: int = 0
 
 
 def choose(
@@ -69,7 +71,9 @@ def choose(
     unreadable = source.unreadable if source else []
     scored = take(pool, order[: request.most_examples()])
     output = known.scores_output if request.scores_output is None else request.scores_output
-    return Chosen(model, scored, calibration, notes, unreadable, known.assumed, output)
+    return Chosen(
+        model, scored, calibration, notes, unreadable, known.assumed, output, len(pool.items)
+    )
 
 
 def stratified_order(labels: Sequence[Hashable]) -> list[int]:

@@ -41,7 +41,7 @@ def from_tensors(
     def rows() -> Iterator[list[np.ndarray]]:
         shapes, count = None, 0
         for batch in _batches(data, most if labels is None else None) if in_batches else [data]:
-            inputs, found = _split(batch, arguments)
+            inputs, found = split_batch(batch, arguments)
             arrays = as_arrays(inputs)
             if (own := [array.shape[1:] for _, array in arrays]) != (shapes := shapes or own):
                 raise InputError(f"batches have shapes {shapes} and {own}; pad all to one size")
@@ -97,7 +97,7 @@ def _batches(data: Any, most: int | None) -> Iterator[Any]:
         ) from error
 
 
-def _split(batch: Any, arguments: Sequence[Input]) -> tuple[Any, Any]:
+def split_batch(batch: Any, arguments: Sequence[Input]) -> tuple[Any, Any]:
     """The inputs and the labels. What the model has no argument for is not an input."""
     required = [each.name for each in arguments if not each.optional]
     if isinstance(batch, Mapping):

@@ -32,18 +32,18 @@ class Flat(nn.Module):
         return (
             (output,)
             if isinstance(output, torch.Tensor)
-            else tuple([t for _, t in _tensors(output)])
+            else tuple([t for _, t in tensors_in(output)])
         )
 
 
 def named_outputs(module: nn.Module, inputs: Inputs) -> list[tuple[str, torch.Tensor]]:
     """In the order of `Flat`. A graph file keeps the names apart from the tensors."""
-    found = list(_tensors(module(**inputs)))
+    found = list(tensors_in(module(**inputs)))
     names = dict(enumerate(getattr(module, "output_names", ())))
     return [(names.get(i, name) or "unnamed", tensor) for i, (name, tensor) in enumerate(found)]
 
 
-def _tensors(output: object, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+def tensors_in(output: object, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     """Every tensor of a nested output under its innermost name, `logits` first."""
     if dataclasses.is_dataclass(output) and not isinstance(output, Mapping):
         output = {field.name: getattr(output, field.name) for field in dataclasses.fields(output)}
@@ -53,10 +53,10 @@ def _tensors(output: object, name: str = "") -> Iterator[tuple[str, torch.Tensor
         yield name, output
     elif isinstance(output, Mapping):
         for key in sorted(output, key=lambda key: key != "logits"):
-            yield from _tensors(output[key], str(key))
+            yield from tensors_in(output[key], str(key))
     elif isinstance(output, list | tuple):
         for item in output:
-            yield from _tensors(item, name)
+            yield from tensors_in(item, name)
 
 
 @torch.no_grad()

@@ -1,14 +1,15 @@
 """From a prepared model to its jobs."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
 from photofinish.cache import digest
 from photofinish.inference.prepared import Cell, Prepared
 from photofinish.inference.quality import judge
-from photofinish.measure.jobs import Job
+from photofinish.measure.jobs import LEAST_SHARE, Job
 from photofinish.processes.worker import Call
-from photofinish.request import Entrant, Request
+from photofinish.request import BASELINE, Entrant, Request
 from photofinish.result_file import MACHINE_ID
 from photofinish.results import Row
 
@@ -56,7 +57,12 @@ def plan(
             threads=threads,
             include_transfers=request.include_transfers,
         )
+        eager = dataclasses.replace(cell, prepared=prepared, variant=prepared.baseline)
+        traceable = prepared.baseline == BASELINE
         return Job(
+            twin=Call("photofinish.estimation.twins:inference", (eager,)) if traceable else None,
+            least_share=1 if row.is_baseline else LEAST_SHARE,
+            diagnosed=row.is_baseline,
             row=row,
             checked_against=None if model is prepared else digest(place, prepared.baseline, params),
             threads=threads,

@@ -33,7 +33,10 @@ def _blank(kind: type) -> object:
 def _without_parametrizations(module: Any) -> tuple[tuple[type], dict[str, Any]]:
     """PyTorch refuses to pickle them, so each is stored as the weight that it computes."""
     weights = {
-        name: torch.nn.Parameter(getattr(module, name), False) for name in module.parametrizations
+        name: torch.nn.Parameter(
+            getattr(module, name), any(p.requires_grad for p in of.parameters())
+        )
+        for name, of in module.parametrizations.items()
     }
     state = vars(module) | {
         "_parameters": module._parameters | weights,

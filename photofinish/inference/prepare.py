@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,7 +26,6 @@ from photofinish.interfaces import CALIBRATION_METHODS, Model
 from photofinish.request import Request
 from photofinish.results import Machine
 
-MOST_NAMED = 100
 NO_CALIBRATION = "no example can be spared to calibrate on; give more, or --calibration-data"
 
 
@@ -64,7 +62,7 @@ def prepare(
     code = cache.digest(code, cache.digest_files([module_file]))
     unreadable = [*chosen.unreadable, *inputs.unreadable.values()]
     unreadable += calibration.unreadable.values() if calibration else ()
-    unreadable = [each.replace(f"{Path.cwd()}{os.sep}", "") for each in unreadable]
+    unreadable = sources.from_here(unreadable)
     params: dict[str, object] = {
         "weights": modules.weights_hash(model.module),
         "code": code,
@@ -86,7 +84,7 @@ def prepare(
         "scores_output": chosen.scores_output,
         "preprocessing": assumed and str(model.preprocess),
         "classes": chosen.assumed,
-        "unreadable": unreadable and {"count": len(unreadable), "named": unreadable[:MOST_NAMED]},
+        "unreadable": sources.named_faults(unreadable),
     }
     params |= {key: value for key, value in remarks.items() if value}
     notes = [*chosen.notes, *(f"Left out {each}" for each in unreadable)]

@@ -42,6 +42,10 @@ class Prepared:
     pruned: Prepared | None = None
 
     @property
+    def devices(self) -> list[str]:
+        return list(dict.fromkeys(entrant.device for entrant in self.entrants))
+
+    @property
     def example_bytes(self) -> int:
         return self.inputs.example_bytes
 

@@ -1,5 +1,7 @@
 """From the data that a user names to a source of the kind that the model takes."""
 
+import os
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +15,8 @@ from photofinish.errors import InputError
 from photofinish.folders import data_folder
 from photofinish.interfaces import Model
 from photofinish.request import Request
+
+MOST_NAMED = 100
 
 
 def check_exists(data: str) -> None:
@@ -89,3 +93,12 @@ def read(data: str, model: Model, request: Request, scratch: Path, train: bool) 
 
 def nothing_readable(name: str, first_fault: str) -> InputError:
     return InputError(f"no example of {name} can be read; repair the first, {first_fault}")
+
+
+def named_faults(faults: Sequence[str]) -> dict[str, object] | None:
+    """As a row's params hold them."""
+    return {"count": len(faults), "named": list(faults[:MOST_NAMED])} if faults else None
+
+
+def from_here(faults: Iterable[str]) -> list[str]:
+    return [each.replace(f"{Path.cwd()}{os.sep}", "") for each in faults]

@@ -54,6 +54,15 @@ def tflops(device: torch.device, dtype: torch.dtype) -> float:
     return digits(2 * side**3 / _fastest_ms(lambda: a @ b.T, device) / 1e9, 4)
 
 
+def measured(device: str, threads: int, kind: str) -> float:
+    """The GB/s of `bandwidth`, or the TFLOP/s of a kind of arithmetic. It needs its own worker."""
+    torch.set_num_threads(threads)
+    torch.backends.cuda.matmul.allow_tf32 = kind == "tf32"
+    place = torch.device(device)
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(kind, torch.float32)
+    return bandwidth_gb_s(place) if kind == "bandwidth" else tflops(place, dtype)
+
+
 def _fastest_ms(function: Callable[[], object], device: torch.device) -> float:
     workload = Repeated(function, device)
     samples_ms = clock.time_calls(workload, clock.LEAST_WARM_CALLS)

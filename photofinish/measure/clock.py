@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -37,6 +37,23 @@ class Workload(Protocol):
 
     def outputs(self) -> Outputs:
         """Those of the last step, on the host and without any padding."""
+
+
+@runtime_checkable
+class Streamed(Protocol):
+    """A workload whose steps overlap, so that a call's time is the pace at which they end.
+
+    The first `lead_in` calls after a pause fill the pipeline. A call may take several steps.
+    """
+
+    lead_in: int
+    steps_per_call: int
+
+    def stream(self) -> None:
+        """Ends the scored steps."""
+
+    def drain(self) -> None:
+        """Waits for every step."""
 
 
 def time_calls(workload: Workload, calls: int) -> list[float]:

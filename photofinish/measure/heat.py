@@ -15,9 +15,11 @@ from photofinish.results import Quality, Row, Speedup
 
 @dataclass(frozen=True, kw_only=True)
 class Effort:
-    """`conditions` adds the yardstick to a CPU's rows, and the energy to a GPU's.
+    """`conditions` adds the yardstick to a CPU's rows, and the energy and state to a GPU's.
 
     `warmup` and `iterations` fix a row's counts of calls. `profile` is a folder for traces.
+    With `foresight`, rows are estimated first, and skipped if they cannot fit, but for `force`.
+    With `advice`, the remedies of a training baseline are tried.
     """
 
     conditions: bool = True
@@ -28,6 +30,9 @@ class Effort:
     warmup: int | None = None
     iterations: int | None = None
     profile: Path | None = None
+    foresight: bool = True
+    force: bool = False
+    advice: bool = True
 
 
 class Heat:
@@ -93,7 +98,7 @@ class Heat:
         baseline = self._file.rows[job.row.baseline_id]
         if baseline.status == "ok" and self._partner is None:
             self._enter_again(self._baseline)
-        elif self._reference is None and self._stand_in:
+        elif self._reference is None and self._stand_in and not job.stands_alone:
             self._enter_again(self._stand_in)
             self._release_partner()
         if self._partner:
@@ -114,7 +119,7 @@ class Heat:
         self._reference = scored.outputs
 
     def _race(self, job: Job, baseline: Row) -> Row:
-        if self._reference is None:
+        if self._reference is None and not job.stands_alone:
             reason = f"there is nothing to check it against: the baseline is {baseline.status}"
             raise RowFailure("failed", reason)
         if job.checked_against not in (None, job.row.id, *self._expected):
@@ -130,8 +135,9 @@ class Heat:
             speedup = stats.paired_speedup(partner[0].calls_ms, timed.calls_ms)
         elif baseline.status == "ok" and baseline.latency_ms:
             speedup = stats.unpaired_speedup(baseline.latency_ms.rounds, timed.calls_ms)
-        expected = self._expected[job.checked_against] if job.checked_against else self._reference
-        verdict = job.judge(scored.outputs, self._reference, expected)
+        reference = scored.outputs if self._reference is None else self._reference
+        expected = self._expected[job.checked_against] if job.checked_against else reference
+        verdict = job.judge(scored.outputs, reference, expected)
         row = _row(planned, built, scored, verdict, timed, speedup)
         return job.figures(row, timed, next(iter(partner), None)) if job.figures else row
 
@@ -145,7 +151,7 @@ class Heat:
         self._expected[job.row.id] = scored.outputs
 
     def _take_turns(self, job: Job, runners: Sequence[rounds.Runner]) -> tuple[list[Timed], Row]:
-        """The job's runner is last. Its row gets the CPU's speed meanwhile, or the GPU's energy."""
+        """The job's runner is last. Its row gets the CPU's speed meanwhile, or the GPU's state."""
         effort, on_cpu = self._effort, job.row.device == "cpu"
         if on_cpu and effort.conditions and not (self._yardstick and self._yardstick.worker.alive):
             self._yardstick = rounds.start_yardstick(self._server, job.threads)
@@ -160,8 +166,11 @@ class Heat:
         if self._yardstick:
             medians = [stats.digits(each, 4) for each in stats.medians(samples[-1])]
             return timed, replace(row, yardstick_ms=medians)
-        joules = _ask(runners[-1], "energy") if effort.conditions else None
-        return timed, replace(row, energy_j=joules and stats.digits(joules / row.batch_size, 3))
+        if not effort.conditions:
+            return timed, row
+        joules, readings = _ask(runners[-1], "watch", job.watch_s)
+        energy_j = joules and stats.digits(joules / row.batch_size, 3)
+        return timed, replace(row, energy_j=energy_j, telemetry=readings)
 
     def _enter(self, job: Job) -> tuple[rounds.Runner, Built, Scored]:
         timeout_s = self._effort.timeout_s
@@ -173,9 +182,9 @@ class Heat:
         return rounds.warm(worker, self._effort.warmup), built, scored
 
 
-def _ask(runner: rounds.Runner, method: str) -> Any:
+def _ask(runner: rounds.Runner, method: str, *args: Any) -> Any:
     with runner.worker.awake():
-        return runner.worker.ask(method)
+        return runner.worker.ask(method, *args)
 
 
 def _row(
@@ -187,7 +196,7 @@ def _row(
     speedup: Speedup | None,
 ) -> Row:
     quality, fault = verdict
-    latency = stats.latency(timed.calls_ms)
+    latency, work = stats.latency(timed.calls_ms), planned.work
     return replace(
         planned,
         status="wrong" if fault else "ok",
@@ -201,5 +210,8 @@ def _row(
         build_cached=built.cached,
         load_s=round(scored.load_s, 3),
         first_call_ms=stats.digits(scored.first_call_ms),
+        mfu=stats.digits(work.flops / latency.median / 1e9 / work.tflops, 3)
+        if work and work.tflops
+        else None,
         ran=scored.ran,
     )

@@ -24,7 +24,7 @@ def measure(
     jobs: Sequence[Job], server: ForkServer, file: ResultFile, effort: Effort, progress: Progress
 ) -> None:
     """Adds each job's row to the file, unless it is finished. Each heat's baseline comes first."""
-    todo = {job.row.id for job in jobs} - {r.id for r in file.rows.values() if r.status in FINISHED}
+    todo = unfinished(jobs, file)
     progress.plan([job.row for job in jobs if job.row.id in todo])
     last_good: dict[str, Job] = {}
     for _, grouped in itertools.groupby(jobs, key=lambda job: job.row.baseline_id):
@@ -48,10 +48,14 @@ def measure(
                 _profile(job, server, effort, progress)
 
 
+def unfinished(jobs: Sequence[Job], file: ResultFile) -> set[str]:
+    return {job.row.id for job in jobs} - {r.id for r in file.rows.values() if r.status in FINISHED}
+
+
 def _profile(job: Job, server: ForkServer, effort: Effort, progress: Progress) -> None:
     """In a worker of its own, since a profiler slows the process even after it has stopped."""
     row = job.row
-    words = f"{row.model[-60:]} {row.name} {row.device} batch {row.batch_size} {row.lengths}"
+    words = f"{row.model[-60:]} {row.name} {row.device} batch {row.batch_size} {row.setting}"
     name = "-".join([*re.findall("[A-Za-z0-9]+", words), row.id[:6]])
     stem = Path(effort.profile or ".").resolve() / name
     try:

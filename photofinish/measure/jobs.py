@@ -10,6 +10,8 @@ from photofinish.processes.worker import Call
 from photofinish.results import Memory, Quality, Row
 
 Outputs = list[OnDisk]
+# No runtime or precision is taken to need less than this share of the baseline's memory.
+LEAST_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,11 @@ class Job:
     should have, and gives the quality and why the row is wrong, if it is. A row should have the
     baseline's outputs, or, if its model was changed on purpose, those of `checked_against`.
     `figures` adds the scenario's own to a row, from its times and any of the baseline's beside it.
+    A row that `stands_alone` is judged by its own outputs where its baseline has none.
+
+    `twin`, with the hardware as a last argument, traces an eager step on fake tensors. The row
+    takes at least `least_share` of that step's memory; at 1 it is that step. A row that is
+    `diagnosed` does that step's work. `watch_s` is how long a GPU's state is read.
     """
 
     row: Row
@@ -38,6 +45,11 @@ class Job:
     judge: Callable[[Outputs, Outputs, Outputs], tuple[Quality, str | None]]
     checked_against: str | None = None
     figures: Callable[[Row, Timed, Timed | None], Row] | None = None
+    stands_alone: bool = False
+    twin: Call | None = None
+    least_share: float = 1
+    diagnosed: bool = False
+    watch_s: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)

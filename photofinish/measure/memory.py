@@ -9,6 +9,7 @@ from pathlib import Path
 import pynvml
 import torch
 
+from photofinish.processes.heap import forget_host_peak
 from photofinish.results import Memory
 
 MB = 2**20
@@ -69,6 +70,14 @@ class CudaMeter:
 
 def start_meter(device: torch.device) -> CpuMeter | CudaMeter:
     return CudaMeter(device) if device.type == "cuda" else CpuMeter()
+
+
+def forget_peaks(device: torch.device) -> None:
+    forget_host_peak()
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
 
 def gpu_uuid(device: torch.device) -> str:

@@ -24,6 +24,10 @@ class Splits:
         else:
             self._calls[-1].append(time.perf_counter_ns())
 
+    @property
+    def last(self) -> Any:
+        return self._calls[-1][-1]
+
     def take(self) -> list[list[float]]:
         """For each finished call since it was last asked, the milliseconds from mark to mark."""
         calls, self._calls = self._calls, []

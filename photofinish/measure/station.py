@@ -12,13 +12,13 @@ import torch
 
 from photofinish.errors import RowFailure
 from photofinish.measure import clock, profiling
-from photofinish.measure.energy import joules_per_call
 from photofinish.measure.jobs import Scored
 from photofinish.measure.memory import gpu_uuid, start_meter
 from photofinish.measure.outputs import write_outputs
 from photofinish.measure.splits import Divided
+from photofinish.measure.telemetry import watch
 from photofinish.processes.worker import Call
-from photofinish.results import Memory
+from photofinish.results import Memory, Reading
 
 MEMORY_CALLS = 3
 
@@ -40,6 +40,7 @@ class Station:
         self._calls_ms: list[float] = []
         self._gaps_ms: list[list[list[float]]] = []
         self._divided = self._workload if isinstance(self._workload, Divided) else None
+        self._stream = self._workload if isinstance(self._workload, clock.Streamed) else None
 
     def score(self, timeout_s: float, folder: Path) -> Scored:
         """Runs every scored example; the first calls also give the memory figures."""
@@ -56,20 +57,26 @@ class Station:
     def warm_up(self, calls: int | None = None) -> float:
         """Until times settle, or for exactly so many calls; gives the time of a call."""
         self._workload.stage(range(clock.ROTATED_BATCHES))
-        with profiling.marked("warm-up"):
+        if self._stream:
+            self._stream.stream()
+            self._calls_ms.clear()
+        with profiling.marked("warm-up"), self._flowing():
             if calls is None:
                 return clock.warm_up(self._workload, self._calls_ms)
-            return min(self._calls_ms + clock.time_calls(self._workload, calls))
+            least = 0 if self._calls_ms else 1
+            return min(self._calls_ms + clock.time_calls(self._workload, max(calls, least)))
 
     def timing(self, dropped: int, calls: int) -> list[float]:
-        clock.time_calls(self._workload, dropped)
+        """The time of a step in each call."""
         samples_ms = []
-        for _ in range(calls):
-            with profiling.marked("step"):
-                samples_ms += clock.time_calls(self._workload, 1)
+        with self._flowing() as steps:
+            clock.time_calls(self._workload, dropped)
+            for _ in range(calls):
+                with profiling.marked("step"):
+                    samples_ms += clock.time_calls(self._workload, 1)
         if self._divided:
-            self._gaps_ms.append(self._divided.splits.take()[-calls:])
-        return samples_ms
+            self._gaps_ms.append(self._divided.splits.take()[-calls * steps :])
+        return [each / steps for each in samples_ms]
 
     def gaps(self) -> list[list[list[float]]]:
         """Those of the rounds since it was last asked."""
@@ -86,8 +93,21 @@ class Station:
     def memory(self) -> Memory:
         return self._meter.read()
 
-    def energy(self) -> float | None:
-        return joules_per_call(self._workload, gpu_uuid(self._device))
+    def watch(self, seconds: float) -> tuple[float | None, list[Reading]]:
+        """The GPU's joules for a step, and its state meanwhile."""
+        with self._flowing() as steps:
+            joules, readings = watch(self._workload, gpu_uuid(self._device), seconds)
+        return joules and joules / steps, readings
+
+    @contextlib.contextmanager
+    def _flowing(self) -> Iterator[int]:
+        """Gives the steps in a call. Nothing is left running for another worker's turn."""
+        if self._stream is None:
+            yield 1
+            return
+        clock.time_calls(self._workload, self._stream.lead_in)
+        yield self._stream.steps_per_call
+        self._stream.drain()
 
     def _scored_batches(self, timeout_s: float) -> Iterator[clock.Outputs]:
         batches = self._workload.scored_batches

@@ -28,6 +28,8 @@ PRELOAD = (
     "photofinish.measure.yardstick",
     "photofinish.inference.workload",
     "photofinish.generation.workload",
+    "photofinish.training.workload",
+    "photofinish.estimation.twins",
     "photofinish.runs.preparing",
 )
 PR_SET_PDEATHSIG = 1

@@ -1,28 +1,32 @@
 """A model's charts, as Plotly figures."""
 
-import html
-import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
+from photofinish.report import step_charts
+from photofinish.report.plotting import (
+    COLOURS,
+    Chart,
+    axis_of,
+    chart_of,
+    colours_of,
+    label_of,
+    named_axis,
+    plain,
+    sizes_axis,
+)
 from photofinish.report.sections import LOWER_IS_BETTER, Heat, Section
 from photofinish.report.tables import peak_mb
-from photofinish.report.text import one_line
 from photofinish.results import Row
 
-Chart = dict[str, Any]
-COLOURS = (
-    *("#6b7280", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00"),
-    *("#56b4e9", "#7b3294", "#8c6d31", "#b2182b", "#7f9f00", "#003f5c"),
-)
 MOST_POINTS = 400
 
 
 def heat_charts(section: Section, heat: Heat) -> list[Chart]:
     """For one device and batch size."""
     rows = [row for row in heat.rows if row.latency_ms]
-    found = (make(section, rows) for make in (_speedups, _trade_off, _distributions))
+    makers = [_speedups, *[_trade_off] * (not section.trains), _distributions]
+    found = [*(make(section, rows) for make in makers), *step_charts.for_heat(section, rows)]
     return [chart for chart in found if chart["data"]]
 
 
@@ -31,7 +35,7 @@ def size_charts(section: Section) -> list[Chart]:
     for search in section.searches:
         sizes, rates = zip(*((p.batch_size, p.throughput) for p in search.probes), strict=True)
         line = {"color": COLOURS[0], "dash": "dot"}
-        name = _text(f"search on {search.device}")
+        name = plain(f"search on {search.device}")
         throughput["data"].append({"x": sizes, "y": rates, "name": name, "line": line})
         throughput["layout"]["xaxis"]["tickvals"] = None
     memory = _by_size(section, "Peak memory", "MB above the idle process", peak_mb)
@@ -48,14 +52,14 @@ def machines_chart(sections: Sequence[Section]) -> Chart:
         trace = {
             "x": [row.batch_size for row in best],
             "y": [row.throughput for row in best],
-            "text": [_text(row.name) for row in best],
-            "name": _text(f"{section.hardware(device)} ({section.source})"),
+            "text": [plain(row.name) for row in best],
+            "name": plain(f"{section.hardware(device)} ({section.source})"),
             "mode": "lines+markers",
         }
         traces.append(trace)
-    sizes = _sizes([row for section in sections for row in section.rows])
+    sizes = sizes_axis([row for section in sections for row in section.rows])
     title = f"{sections[0].name}: the fastest sound variant on each machine"
-    return _chart(title, traces, sizes, _axis("samples per second", type="log"), legend=True)
+    return chart_of(title, traces, sizes, axis_of("samples per second", type="log"), legend=True)
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
@@ -69,11 +73,11 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, flo
 
 def _speedups(section: Section, rows: Sequence[Row]) -> Chart:
     paired = sorted(((r.speedup, r) for r in rows if r.speedup), key=lambda pair: pair[0].value)
-    colours = _colours(section)
+    colours = colours_of(section)
     trace = {
         "type": "bar",
         "orientation": "h",
-        "y": [_label(section, row) for _, row in paired],
+        "y": [label_of(section, row) for _, row in paired],
         "x": [speedup.value for speedup, _ in paired],
         "error_x": {
             "array": [speedup.high - speedup.value for speedup, _ in paired],
@@ -84,12 +88,14 @@ def _speedups(section: Section, rows: Sequence[Row]) -> Chart:
             "opacity": [0.35 if section.why_unsound(row) else 1 for _, row in paired],
         },
     }
-    axis = _axis("times the baseline's speed")
-    return _chart("Speed-up, with its 95% interval", [trace] if paired else [], axis, _names())
+    axis = axis_of("times the baseline's speed")
+    return chart_of(
+        "Speed-up, with its 95% interval", [trace] if paired else [], axis, named_axis()
+    )
 
 
 def _trade_off(section: Section, rows: Sequence[Row]) -> Chart:
-    kind, colours = section.score_kind, _colours(section)
+    kind, colours = section.score_kind, colours_of(section)
     scored = [
         (row, row.latency_ms.median, score)
         for row in rows
@@ -109,7 +115,7 @@ def _trade_off(section: Section, rows: Sequence[Row]) -> Chart:
         {
             "x": [ms],
             "y": [score],
-            "name": _label(section, row),
+            "name": label_of(section, row),
             "mode": "markers",
             "error_y": _doubt(row, kind),
             "marker": {
@@ -120,9 +126,9 @@ def _trade_off(section: Section, rows: Sequence[Row]) -> Chart:
         }
         for row, ms, score in scored
     ]
-    latency = _axis("ms per batch", rangemode="tozero")
+    latency = axis_of("ms per batch", rangemode="tozero")
     traces = [*points, line] if points else []
-    return _chart(f"Latency against {kind}", traces, latency, _axis(kind), legend=True)
+    return chart_of(f"Latency against {kind}", traces, latency, axis_of(kind), legend=True)
 
 
 def _doubt(row: Row, kind: str) -> Chart:
@@ -141,20 +147,20 @@ def _doubt(row: Row, kind: str) -> Chart:
 
 
 def _distributions(section: Section, rows: Sequence[Row]) -> Chart:
-    colours = _colours(section)
+    colours = colours_of(section)
     traces = [
         {
             "type": "box",
             "x": _thinned([sample for each in row.latency_ms.rounds for sample in each]),
-            "name": _label(section, row),
+            "name": label_of(section, row),
             "marker": {"color": colours[section.label(row)], "size": 3},
             "line": {"width": 1.5},
         }
         for row in sorted(rows, key=lambda row: row.throughput or 0)
         if row.latency_ms and row.latency_ms.rounds
     ]
-    axis = _axis("ms per batch", rangemode="tozero")
-    return _chart("Latency of the timed calls", traces, axis, _names())
+    axis = axis_of("ms per batch", rangemode="tozero")
+    return chart_of("Latency of the timed calls", traces, axis, named_axis())
 
 
 def _thinned(samples: list[float]) -> list[float]:
@@ -169,12 +175,12 @@ def _by_size(
     lines = defaultdict(list)
     for row in (row for row in section.rows if value(row)):
         lines[section.label(row)].append(row)
-    colours = _colours(section)
+    colours = colours_of(section)
     traces = [
         {
             "x": [row.batch_size for row in rows],
             "y": [value(row) for row in rows],
-            "name": _text(label),
+            "name": plain(label),
             "mode": "lines+markers",
             "line": {"color": colours[label]},
             "marker": {
@@ -184,51 +190,7 @@ def _by_size(
         }
         for label, rows in lines.items()
     ]
-    axis = _axis(unit, rangemode="tozero")
-    return _chart(f"{title} against batch size", traces, _sizes(section.rows), axis, legend=True)
-
-
-def _chart(title: str, data: list[Any], x: Chart, y: Chart, legend: bool = False) -> Chart:
-    lines = len(data[0]["y"]) if data and data[0].get("type") == "bar" else len(data)
-    layout = {
-        "xaxis": x,
-        "yaxis": y,
-        "showlegend": legend,
-        "legend": {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"},
-        "margin": {"l": 8, "r": 12, "t": 8, "b": 8},
-        "height": 300 + (12 * lines if legend else 22 * max(lines - 8, 0)),
-        "font": {"family": "system-ui, sans-serif", "size": 12},
-        "hoverlabel": {"namelength": -1},
-        # A finger on a chart scrolls the page.
-        "dragmode": False,
-    }
-    return {"title": title, "data": data, "layout": layout}
-
-
-def _axis(title: str, **settings: object) -> Chart:
-    return {"title": {"text": title, "standoff": 8}, "automargin": True, **settings}
-
-
-def _names() -> Chart:
-    return {"type": "category", "automargin": True, "ticksuffix": " "}
-
-
-def _sizes(rows: Sequence[Row]) -> Chart:
-    return _axis("batch size", type="log", tickvals=sorted({row.batch_size for row in rows}))
-
-
-def _colours(section: Section) -> dict[str, str]:
-    labels = dict.fromkeys(
-        section.label(row) for row in sorted(section.rows, key=lambda r: not r.latency_ms)
+    axis = axis_of(unit, rangemode="tozero")
+    return chart_of(
+        f"{title} against batch size", traces, sizes_axis(section.rows), axis, legend=True
     )
-    shades: Iterator[str] = itertools.cycle(COLOURS)
-    return dict(zip(labels, shades, strict=False))
-
-
-def _label(section: Section, row: Row) -> str:
-    return _text(row.name) + " †" * bool(section.why_unsound(row))
-
-
-def _text(words: str) -> str:
-    """Plotly reads tags in its labels."""
-    return html.escape(one_line(words), quote=False)

@@ -4,12 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from photofinish.report.sections import Heat, Section
+from photofinish.report.steps import LEAST_GAIN, diagnoses
 from photofinish.report.tables import UNSOUND, peak_mb, smallest
 from photofinish.report.text import escape, figure, listed, ratio
 from photofinish.results import Row
-
-# Two processes with the same code can differ by this much, whatever their intervals say.
-LEAST_PRUNING_GAIN = 1.05
 
 
 def verdict(heat: Heat) -> str:
@@ -21,6 +19,8 @@ def verdict(heat: Heat) -> str:
     text = f"{place}: {winner.name}, {figure(latency.median)} ms"
     if winner.speedup and not winner.is_baseline:
         text += f", {ratio(winner.speedup)} the baseline"
+    if winner.trains and winner.throughput:
+        text += f", {figure(winner.throughput)} samples/s"
     if winner.decode_tokens_per_s:
         text += f", decoding {figure(winner.decode_tokens_per_s)} tokens/s"
     outcomes = {
@@ -47,6 +47,7 @@ def conclusions(section: Section) -> str:
 
 def findings(section: Section) -> list[tuple[str, str]]:
     topics = {
+        "Diagnosis": diagnoses,
         "Batch size": _searches,
         "Memory": _memory,
         "Quantization": _quantization,
@@ -96,7 +97,7 @@ def _quantization(section: Section) -> Iterator[str]:
         quantized = row.ran.get("precision") in ("int8", "fp8") and not row.params.get("pruning")
         if quantized and row.speedup and row.quality:
             by_variant[section.label(row)].append(row)
-    if not by_variant:
+    if not (by_variant or section.trains):
         yield "No quantized variant was measured."
     for name, rows in by_variant.items():
         speedups = [row.speedup.value for row in rows if row.speedup]
@@ -129,7 +130,7 @@ def _pruning(section: Section) -> Iterator[str]:
             for row in rows
             if row.speedup
             and (twin := twins.get((row.baseline_id, row.backend)))
-            and row.speedup.low > twin.high * LEAST_PRUNING_GAIN
+            and row.speedup.low > twin.high * LEAST_GAIN
         ]
         nothing = "Nothing got faster: no pruned row is clearly ahead of its unpruned twin."
         yield text + (f"Faster than unpruned: {listed(gains)}." if gains else nothing)

@@ -25,6 +25,13 @@ def doubts(winner: Row, rows: Sequence[Row], section: Section, p99_limited: bool
     params, quality = winner.params, winner.quality
     if section.from_older_log:
         yield "This is an older log: its times have no intervals, and no output was checked."
+    elif section.trains:
+        if not winner.is_baseline and quality and quality.output_error is None:
+            yield "The baseline did not run at this batch, so the loss is only known to be finite."
+        elif not winner.is_baseline:
+            yield "The loss was checked over a few steps, which cannot show how a run converges."
+        if not params.get("loader"):
+            yield "The batches were ready in memory, so no loader held it back; give --data."
     elif section.random_weights:
         score = "perplexity" if section.generates else "F1"
         yield f"The weights are random, so nothing vouches for {score}."

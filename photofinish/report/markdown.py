@@ -8,7 +8,7 @@ from pathlib import Path
 from photofinish.errors import InputError
 from photofinish.folders import write_whole
 from photofinish.ranking import is_replayed
-from photofinish.report import generation, setting, tables
+from photofinish.report import estimates, generation, setting, steps, tables, training
 from photofinish.report.conclusions import conclusions, reasons
 from photofinish.report.sections import Section
 from photofinish.report.text import escape
@@ -22,7 +22,9 @@ GRAPHS = " Among themselves, CUDA graphs go by their own times."
 
 
 def report(sections: Sequence[Section]) -> str:
-    return "\n".join(f"## {escape(setting.title(each))}\n\n{_body(each)}\n" for each in sections)
+    parts = [f"## {escape(setting.title(each))}\n\n{_body(each)}\n" for each in sections]
+    parts += [f"## Estimates against measurements\n\n{t}\n" for t in estimates.across(sections)]
+    return "\n".join(parts)
 
 
 def update_between_markers(path: Path, sections: Sequence[Section]) -> None:
@@ -40,14 +42,20 @@ def update_between_markers(path: Path, sections: Sequence[Section]) -> None:
 
 
 def _body(section: Section) -> str:
+    facts = " ".join(f"{name}: {escape(value)}." for name, value in setting.facts(section).items())
+    if section.estimates:
+        remarks = "\n".join(f"- {escape(text)}" for text in estimates.remarks(section))
+        return "\n\n".join(filter(None, [facts, *map(str, estimates.tables(section)), remarks]))
+    own = generation if section.generates else training if section.trains else None
     parts = [
-        " ".join(f"{name}: {escape(value)}." for name, value in setting.facts(section).items()),
+        facts,
         tables.summary(section),
-        *(generation.phases(section) if section.generates else [tables.latency(section)]),
+        *(own.phases(section) if own else [tables.latency(section)]),
         "\n".join(f"- {escape(text)}" for text in reasons(section)),
         *tables.drift(section),
         tables.memory(section),
-        (generation if section.generates else tables).quality(section),
+        (own or tables).quality(section),
+        *map(str, steps.tables(section)),
         *tables.running_costs(section),
         LEGEND + GRAPHS * any(map(is_replayed, section.rows)),
         f"**Conclusions**\n\n{conclusions(section)}",

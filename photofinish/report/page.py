@@ -9,11 +9,12 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from photofinish.report import charts, conclusions, setting
+from photofinish.report import charts, conclusions, estimates, setting, step_charts, steps
 from photofinish.report.pick import Pick, Wishes, describe, pick
 from photofinish.report.records import records
 from photofinish.report.sections import Section
-from photofinish.report.text import figure
+from photofinish.report.text import duration, figure
+from photofinish.results import PHASES
 
 # A record's key, the column's heading, and how its values are shown.
 COLUMNS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
@@ -31,6 +32,12 @@ COLUMNS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
     ("token_p99_ms", "its p99", figure),
     ("decode_tokens_per_s", "decode tokens/s", figure),
     ("decode_share", "of bandwidth ceiling", "{:.1%}".format),
+    ("tokens_per_s", "tokens/s", figure),
+    *((f"{name}_ms", f"{name} ms", figure) for name in PHASES),
+    ("epoch_s", "an epoch", duration),
+    ("cost_per_epoch", "cost an epoch", figure),
+    ("mfu", "MFU", "{:.1%}".format),
+    ("bound", "bound by", str),
     ("process_peak_mb", "peak MB above idle", figure),
     ("max_allocated_mb", "allocated MB", figure),
     ("kv_cache_mb", "KV cache MB", figure),
@@ -47,7 +54,7 @@ COLUMNS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
 
 def page(sections: Sequence[Section]) -> str:
     by_model = defaultdict(list)
-    for section in sections:
+    for section in (each for each in sections if not each.estimates):
         by_model[section.name, str(section.rows[0].params.get("input_shapes"))].append(section)
     return _render(
         "page.html.j2",
@@ -77,6 +84,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals |= {"charts": charts, "conclusions": conclusions, "setting": setting}
     environment.globals |= {"picks": _picks, "table": _table, "describe": describe}
+    environment.globals |= {"estimates": estimates, "steps": steps, "step_charts": step_charts}
     environment.filters["figure"] = figure
     return environment
 
@@ -84,6 +92,8 @@ def _environment() -> jinja2.Environment:
 def _picks(section: Section) -> list[Pick]:
     """For latency, and for throughput where that gives another row."""
     first, second = (pick(section, Wishes(objective=each)) for each in ("latency", "throughput"))
+    if section.trains:
+        return [second]
     return [first] if first.row == second.row else [first, second]
 
 

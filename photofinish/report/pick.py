@@ -12,13 +12,13 @@ from photofinish.errors import InputError
 from photofinish.report.doubts import doubts
 from photofinish.report.sections import Heat, Section
 from photofinish.report.tables import peak_mb
-from photofinish.report.text import figure, listed, one_line, ratio
+from photofinish.report.text import duration, figure, listed, one_line, ratio
 from photofinish.results import Row
 
 
 @dataclass(frozen=True, kw_only=True)
 class Wishes:
-    objective: str = "latency"
+    objective: str | None = None
     batch_size: int | None = None
     device: str | None = None
     backends: Sequence[str] | None = None
@@ -38,7 +38,7 @@ class Pick:
     """
 
     model: str
-    lengths: str = ""
+    setting: str = ""
     objective: str
     row: Row | None
     tied: list[Row]
@@ -50,8 +50,8 @@ class Pick:
         return self.row is not None
 
     def __repr__(self) -> str:
-        lengths = f" ({one_line(self.lengths)})" if self.lengths else ""
-        lines = [f"{one_line(self.model)}{lengths}: {self.headline}", *self.findings]
+        setting = f" ({one_line(self.setting)})" if self.setting else ""
+        lines = [f"{one_line(self.model)}{setting}: {self.headline}", *self.findings]
         if self.lost:
             lines += ["", "Faster rows, and why each lost:" if self else "Why each row lost:"]
             lines += [f"  {describe(row)}: {one_line(reason)}" for row, reason in self.lost]
@@ -86,6 +86,7 @@ class Pick:
             facts.append(f"{ratio(row.speedup)} the baseline")
         facts += [f"the first token after {figure(row.ttft_ms)} ms"] if row.ttft_ms else []
         facts += [f"{figure(row.token_ms.median)} ms for a further one"] if row.token_ms else []
+        facts += [f"{duration(row.epoch_s)} an epoch"] if row.epoch_s else []
         if (peak := peak_mb(row)) and row.memory_mb:
             idle = f"'s {figure(row.memory_mb.idle)}" if row.memory_mb.idle else ""
             facts.append(f"{figure(peak)} MB above the idle process{idle}")
@@ -121,6 +122,7 @@ class Pick:
 
 def pick(section: Section, wishes: Wishes) -> Pick:
     """Within a batch size, paired speed-ups and finals rank the rows; across sizes, their times."""
+    objective = wishes.objective or ("throughput" if section.trains else "latency")
     heats = _wanted_heats(section, wishes)
     rows = [row for heat in heats for row in heat.rows]
     refusals = {row.id: why for row in rows if (why := _refusal(row, section, wishes))}
@@ -130,7 +132,7 @@ def pick(section: Section, wishes: Wishes) -> Pick:
     ]
 
     def cost(row: Row) -> float:
-        size = row.batch_size if wishes.objective == "throughput" else 1
+        size = row.batch_size if objective == "throughput" else 1
         return row.latency_ms.median / size if row.latency_ms else math.inf
 
     fronts = sorted(filter(None, fronts), key=lambda front: cost(front[0]))
@@ -143,8 +145,8 @@ def pick(section: Section, wishes: Wishes) -> Pick:
         lost = [row for row in ahead if row not in tied]
     return Pick(
         model=section.model,
-        lengths=rows[0].lengths,
-        objective=wishes.objective,
+        setting=rows[0].setting,
+        objective=objective,
         row=winner,
         tied=tied,
         lost=[(r, refusals.get(r.id) or _outranked(r, heats)) for r in sorted(lost, key=cost)],

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from photofinish.report.sections import Section
-from photofinish.results import LENGTHS, Row
+from photofinish.results import CATEGORIES, LENGTHS, PHASES, Row
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 RATES = ("ttft_ms", "prefill_tokens_per_s", "decode_tokens_per_s", "joules_per_token")
+ESTIMATED = ("fits", "largest_batch", "roofline_ms", "operators_ms")
 
 
 def records(sections: Sequence[Section]) -> list[dict[str, Any]]:
@@ -89,4 +90,18 @@ def _record(row: Row, section: Section) -> dict[str, Any]:
         "kv_cache_mb": of(row.memory_mb, "kv_cache"),
         "perplexity": of(row.quality, "perplexity"),
         "perplexity_ratio": of(of(row.quality, "perplexity_ratio"), "value"),
+        "case": row.params.get("case"),
+        "tokens_per_s": row.tokens_per_s,
+        **{f"{name}_ms": (row.phases_ms or {}).get(name) for name in PHASES},
+        "epoch_s": row.epoch_s,
+        "cost_per_epoch": section.cost_per_epoch(row),
+        "mfu": row.mfu,
+        "bound": of(row.diagnosis, "bound"),
+        "gpu_utilization": row.typical("utilization"),
+        "parameters": row.parameters,
+        **{
+            f"estimate_{name}_bytes": (row.estimate_bytes or {}).get(name)
+            for name in ("total", *CATEGORIES)
+        },
+        **{name: of(row.estimate, name) for name in ESTIMATED},
     }

@@ -59,9 +59,17 @@ class Section:
         return self.heats[0].rows[0].generates
 
     @property
+    def trains(self) -> bool:
+        return self.heats[0].rows[0].trains
+
+    @property
+    def estimates(self) -> bool:
+        return self.heats[0].rows[0].estimates
+
+    @property
     def name(self) -> str:
-        lengths = self.heats[0].rows[0].lengths
-        return f"{self.model} ({lengths})" if lengths else self.model
+        setting = self.heats[0].rows[0].setting
+        return f"{self.model} ({setting})" if setting else self.model
 
     @property
     def random_weights(self) -> bool:
@@ -91,6 +99,9 @@ class Section:
         return getattr(row.quality, SCORES[self.score_kind], None)
 
     def hardware(self, device: str) -> str:
+        if self.estimates and device != "cpu":
+            named = (row.estimate.gpu for row in self.rows if row.estimate and row.estimate.gpu)
+            return next(named, "gpu").upper()
         return self.machine.cpu if device == "cpu" else self.machine.gpu or device
 
     def price_keys(self, device: str) -> list[str]:
@@ -106,6 +117,10 @@ class Section:
         rate = (row.throughput or 0) * (count if isinstance(count, int) else 1)
         return self.prices[keys[0]] / 3600 / rate * 1e6 if keys and rate else None
 
+    def cost_per_epoch(self, row: Row) -> float | None:
+        keys = self.price_keys(row.device)
+        return self.prices[keys[0]] / 3600 * row.epoch_s if keys and row.epoch_s else None
+
     def label(self, row: Row) -> str:
         return f"{row.name} ({row.device})" if len(self.devices) > 1 else row.name
 
@@ -118,7 +133,7 @@ def sections(
 ) -> list[Section]:
     grouped: dict[tuple[str, str, str], dict[tuple[str, int], list[Row]]] = defaultdict(dict)
     for row in results.rows:
-        heats = grouped[row.model, row.machine, row.lengths]
+        heats = grouped[row.model, row.machine, row.setting]
         heats.setdefault((row.device, row.batch_size), []).append(row)
     return [
         Section(
@@ -126,20 +141,24 @@ def sections(
             results.machines[machine],
             results.limits,
             [_heat(heats[place], results) for place in sorted(heats, key=_gpu_first)],
-            [s for s in results.searches if (s.model, s.lengths) == (model, lengths) and s.probes],
+            [s for s in results.searches if (s.model, s.setting) == (model, setting) and s.probes],
             source,
             prices or {},
         )
-        for (model, machine, lengths), heats in grouped.items()
+        for (model, machine, setting), heats in grouped.items()
     ]
 
 
 def matching(found: Sequence[Section], asked: Mapping[str, Any]) -> list[Section]:
-    """`asked` may name a `model`, and a language model's lengths."""
+    """`asked` may name a `model`, a `scenario`, and a language model's lengths."""
+    if all(each.estimates for each in found):
+        raise InputError("estimates have no winner; measure with `photofinish run` or `train`")
+    found = [each for each in found if not each.estimates]
     wanted = [
         section
         for section in found
-        if asked.get("model") in (None, section.model)
+        if asked.get("scenario") in (None, section.rows[0].scenario)
+        and asked.get("model") in (None, section.model)
         and all(asked.get(key) in (None, section.rows[0].params.get(key)) for key in LENGTHS)
     ]
     if not wanted:
@@ -155,6 +174,8 @@ def one_model(found: Sequence[Section], asked: Mapping[str, Any]) -> Section:
 
 def _which(found: Sequence[Section]) -> InputError:
     flags = ["--model"] if len({each.model for each in found}) > 1 else []
+    kinds = {(each.model, each.rows[0].scenario) for each in found}
+    flags += ["--scenario"] * (len(kinds) > len({each.model for each in found}))
     flags += [
         f"--{key.replace('_', '-')}"
         for key in LENGTHS

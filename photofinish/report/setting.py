@@ -1,5 +1,8 @@
 """What a model's rows were measured on and with, as plain text for any report."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from photofinish.report.sections import Section
 from photofinish.report.text import figure, listed
 from photofinish.results import Machine
@@ -9,6 +12,8 @@ MOST_NAMED = 10
 
 def title(section: Section) -> str:
     hardware = " and ".join(section.hardware(device) for device in section.devices)
+    if section.estimates and section.devices == ["cpu"]:
+        hardware = "a CPU"
     return f"{section.name} on {hardware}{', random weights' if section.random_weights else ''}"
 
 
@@ -18,6 +23,8 @@ def facts(section: Section) -> dict[str, object]:
             "Source": "an older log of mean times, which photofinish did not measure or check. "
             "Its memory is the GPU's, even for rows on the CPU"
         }
+    if section.estimates:
+        return _of_estimates(section)
     params = section.rows[0].params
     examples = next((row.quality.examples for row in section.rows if row.quality), None)
     shapes = params.get("input_shapes")
@@ -25,7 +32,10 @@ def facts(section: Section) -> dict[str, object]:
     found = {
         "Weights": "random" if section.random_weights else params.get("checkpoint"),
         "Baseline": params.get("baseline"),
-        "Scored on": examples and f"{params.get('dataset', 'unnamed data')}, {examples} {unit}",
+        "Scored on": examples
+        and not section.trains
+        and f"{params.get('dataset', 'unnamed data')}, {examples} {unit}",
+        **(_of_training(params) if section.trains else {}),
         "Unreadable and left out": section.unreadable and _unreadable(*section.unreadable),
         "Classes taken to be": params.get("classes"),
         "Preprocessing": params.get("preprocessing"),
@@ -51,6 +61,27 @@ def environment(machine: Machine) -> str:
     return "; ".join(filter(None, [machine.gpu, cpu, machine.system, versions])) + "."
 
 
+def _of_training(params: Mapping[str, Any]) -> dict[str, object]:
+    how = "through a DataLoader" if params.get("loader") else "ready in memory"
+    return {
+        "Trained on": f"{params.get('dataset')}, {how}",
+        "Samples in an epoch": params.get("epoch_samples"),
+        "Loss": params.get("loss"),
+        "Optimizer": params.get("optimizer"),
+    }
+
+
+def _of_estimates(section: Section) -> dict[str, object]:
+    estimates = [row.estimate for row in section.rows if row.estimate]
+    count, room = section.rows[0].parameters, estimates and estimates[0].capacity_bytes
+    found = {
+        "Parameters": count and f"{count:,}",
+        "Room for tensors": room and f"{figure(room / 2**20)} MB",
+        "Operators timed on": next((each.timed_on for each in estimates if each.timed_on), None),
+    }
+    return {name: value for name, value in found.items() if value}
+
+
 def _ceilings(section: Section) -> str:
     found: dict[str, None] = {}
     for row in section.rows:
@@ -60,6 +91,9 @@ def _ceilings(section: Section) -> str:
             if ceilings.tflops:
                 kind = str(row.ran.get("activations")).upper()
                 found[f"{figure(ceilings.tflops)} TFLOP/s in {kind}{where}"] = None
+        elif row.work and row.is_baseline:
+            where = f" on {row.device}" * (len(section.devices) > 1)
+            found[f"{figure(row.work.bandwidth_gb_s)} GB/s{where}"] = None
     return ", ".join(found)
 
 

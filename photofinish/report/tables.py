@@ -107,6 +107,12 @@ def running_costs(section: Section) -> list[str]:
         "Cost of a million inferences, in the price's currency": section.cost_per_million,
         "Energy of the whole GPU, mJ per sample": lambda r: r.energy_j and r.energy_j * 1e3,
     }
+    if section.trains:
+        figures = {
+            "Cost of an epoch, in the price's currency": section.cost_per_epoch,
+            "Cost of a million samples, in the price's currency": section.cost_per_million,
+            "Energy of the whole GPU, mJ per sample": lambda r: r.energy_j and r.energy_j * 1e3,
+        }
     if section.generates:
         figures = {
             "Cost of a million new tokens, in the price's currency": section.cost_per_million,
@@ -135,6 +141,8 @@ def _why_no_f1(section: Section) -> str:
 
 
 def peak_mb(row: Row) -> float | None:
+    if row.estimates:
+        return row.estimate_bytes["total"] / 2**20 if row.estimate_bytes else None
     return row.memory_mb.process_peak if row.memory_mb else None
 
 

@@ -2,14 +2,39 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from tabulate import tabulate
 
 from photofinish.results import Interval
 
 MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")
+UNITS = (("h", 3600), ("min", 60), ("s", 1))
 ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+@dataclass(frozen=True)
+class Table:
+    """Plain text, for any report. Its first `named` columns hold words, and the rest figures."""
+
+    title: str
+    headers: Sequence[str]
+    lines: Sequence[Sequence[str]]
+    named: int = 1
+
+    def __str__(self) -> str:
+        """As markdown."""
+        align = ["left"] * self.named + ["right"] * (len(self.headers) - self.named)
+        lines = [[escape(cell) for cell in line] for line in self.lines]
+        return f"**{escape(self.title)}**\n\n{table(self.headers, lines, align)}"
+
+
+def filled(title: str, lines: Sequence[Mapping[str, str]], named: int = 1) -> list[Table]:
+    """A table of the columns that hold anything; none, if there is no line."""
+    headers = [key for key in (lines[0] if lines else ()) if any(line[key] for line in lines)]
+    cells = [[line[key] for key in headers] for line in lines]
+    return [Table(title, headers, cells, named)] if lines else []
 
 
 def one_line(text: object) -> str:
@@ -25,6 +50,11 @@ def figure(value: float) -> str:
     if value <= 0:
         return f"{value:g}"
     return f"{value:,.{max(0, 2 - math.floor(math.log10(float(f'{value:.3g}'))))}f}"
+
+
+def duration(seconds: float) -> str:
+    unit, size = next(each for each in UNITS if seconds >= 2 * each[1] or each[1] == 1)
+    return f"{figure(seconds / size)} {unit}"
 
 
 def ratio(interval: Interval) -> str:

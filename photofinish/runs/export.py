@@ -65,8 +65,8 @@ def export(
     row: Row, origin: Origin, destination: Path, overwrite: bool, server: ForkServer
 ) -> dict[str, Any]:
     """Gives the figures of the check. A folder that fails it is not left behind."""
-    if row.generates:
-        raise InputError("a generation row cannot be exported; leave out --export")
+    if row.generates or row.trains:
+        raise InputError(f"a {row.scenario} row cannot be exported; leave out --export")
     check_destination(destination, overwrite)
     destination = destination.resolve()
     destination.parent.mkdir(parents=True, exist_ok=True)

@@ -8,10 +8,12 @@ from photofinish.generation.prepared import Prepared as ForGeneration
 from photofinish.inference import plan as inference
 from photofinish.inference.prepared import Prepared as ForInference
 from photofinish.measure.jobs import Job
-from photofinish.request import BATCH_SIZES, Request
-from photofinish.results import LENGTHS, Row
+from photofinish.request import Request
+from photofinish.results import LENGTHS, RECIPE, Row
+from photofinish.training import plan as training
+from photofinish.training.prepared import Prepared as ForTraining
 
-Prepared = ForInference | ForGeneration
+Prepared = ForInference | ForGeneration | ForTraining
 
 
 def plan(
@@ -23,6 +25,8 @@ def plan(
 ) -> list[Job]:
     if isinstance(prepared, ForGeneration):
         return generation.plan(prepared, threads, sizes, request_id)
+    if isinstance(prepared, ForTraining):
+        return training.plan(prepared, threads, sizes, request_id)
     return inference.plan(prepared, request, threads, sizes, request_id)
 
 
@@ -30,12 +34,13 @@ def asked_sizes(prepared: Prepared, request: Request) -> dict[str, list[int]]:
     """By device. A model that takes only one size is always measured at that."""
     asked = request.batch_sizes if isinstance(request.batch_sizes, tuple) else ()
     fixed = prepared.fixed_batch_size
-    sizes = sorted({*asked, fixed} if fixed else set(asked or BATCH_SIZES))
-    return {entrant.device: sizes for entrant in prepared.entrants}
+    sizes = sorted({*asked, fixed} if fixed else set(asked or request.usual_batch_sizes))
+    return dict.fromkeys(prepared.devices, sizes)
 
 
 def differences(planned: Row, row: Row) -> list[str]:
-    keys = [key for key in row.params | planned.params if key not in ("pruning", *LENGTHS)]
+    swept = ("pruning", *LENGTHS, *RECIPE)
+    keys = [key for key in row.params | planned.params if key not in swept]
     return [key for key in keys if row.params.get(key) != planned.params.get(key)]
 
 

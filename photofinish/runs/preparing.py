@@ -10,21 +10,25 @@ import torch
 from photofinish import registry
 from photofinish.errors import InputError
 from photofinish.generation import prepare as generation
-from photofinish.generation.prepared import Prepared as ForGeneration
 from photofinish.inference import prepare as inference
 from photofinish.inference import sources
-from photofinish.inference.building import model_request
-from photofinish.inference.prepared import Prepared as ForInference
+from photofinish.inference.building import language_model
 from photofinish.machine import describe, missing_device
 from photofinish.request import Request
 from photofinish.results import LENGTHS, Machine
+from photofinish.runs.planning import Prepared
+from photofinish.training import prepare as training
+from photofinish.training import recipes
 
 
 def check(request: Request) -> tuple[list[str], list[str], Machine]:
     """Refuses unknown names before anything is measured; gives the models, devices and machine."""
     os.chdir(request.folder or ".")
     names = [name if request.live else registry.find_model(name)[0] for name in request.models]
-    registry.select_variants(request.backends or ())
+    if request.train:
+        recipes.named(request.backends or ())
+    else:
+        registry.select_variants(request.backends or ())
     for data in filter(None, (request.data, request.calibration_data)):
         sources.check_exists(data)
     devices = list(dict.fromkeys(_resolve(device) for device in request.devices))
@@ -39,12 +43,12 @@ def prepare(
     machine: Machine,
     folder: Path,
     for_export: bool,
-) -> ForInference | ForGeneration:
-    """`--outputs` asks for one forward pass, even of a model that could generate."""
+) -> Prepared:
     os.chdir(request.folder or ".")
-    language = None if request.live else registry.find_model(name)[1].language
-    wanted = request.generate or not request.outputs
-    if language and wanted and (model := language(model_request(name, request))):
+    model = language_model(name, request)
+    if request.train:
+        return training.prepare(name, model, request, devices, folder)
+    if model:
         torch.set_num_threads(request.threads or machine.cores or 1)
         return generation.prepare(name, model, request, devices, folder)
     others = (registry.find_model(each)[1] for each in request.models if each != name)

@@ -16,6 +16,8 @@ from photofinish.progress import Progress
 from photofinish.request import Request
 from photofinish.result_file import ResultFile
 from photofinish.results import Machine
+from photofinish.runs.advice import add_diagnoses
+from photofinish.runs.foresight import foreseen
 from photofinish.runs.planning import Prepared, asked_sizes, plan, refuse_mixing
 from photofinish.runs.search import searched_sizes
 
@@ -49,7 +51,10 @@ def run(request: Request, effort: Effort, server: ForkServer, file: ResultFile) 
             if request.batch_sizes == "auto" and not prepared.fixed_batch_size:
                 sizes = searched_sizes(prepared, request, threads, server, file, effort, progress)
             jobs = plan(prepared, request, threads, sizes, request_id)
+            if effort.foresight:
+                jobs = foreseen(jobs, server, file, effort, progress)
             measure(jobs, server, file, effort, progress)
+            add_diagnoses(jobs, prepared, server, file, effort, progress)
         yield name
     if refused:
         raise refused[0]

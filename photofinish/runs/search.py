@@ -21,7 +21,7 @@ from photofinish.runs.planning import Prepared, plan
 
 KNEE_SHARE = 0.9
 LONGEST_CALL_S = 2.0
-# Generating is slow at any size, so a call may always grow to this many times that of batch 1.
+# Generating is slow at any size, so a call may always grow to this many times that of the least.
 LEAST_GROWTH = 3
 # The gap between a size that runs and one that does not is halved this often.
 REFINEMENTS = 3
@@ -39,9 +39,10 @@ def searched_sizes(
     effort: Effort,
     progress: Progress,
 ) -> dict[str, list[int]]:
-    """By device: 1, the knee and the largest. A search that the file has is not made again."""
-    sizes = {}
-    for device in dict.fromkeys(entrant.device for entrant in prepared.entrants):
+    """By device: the least, the knee and the largest. A search in the file is not made again."""
+    # Batch norm cannot train on one example.
+    sizes, least = {}, 2 if request.train else 1
+    for device in prepared.devices:
 
         def baseline(size: int, device: str = device) -> Job:
             """Of a sweep over lengths, the longest."""
@@ -52,22 +53,28 @@ def searched_sizes(
             _refuse_if_too_large(job := baseline(size), prepared, earlier)
             return _probe(job, server, effort.timeout_s)
 
-        place = (prepared.name, device, lengths := baseline(1).row.lengths)
-        found = next((s for s in file.searches if (s.model, s.device, s.lengths) == place), None)
+        place = (prepared.name, device, setting := baseline(1).row.setting)
+        found = next((s for s in file.searches if (s.model, s.device, s.setting) == place), None)
         if found is None:
             progress.note(f"Searching batch sizes on {device}")
-            if found := search(prepared.name, device, probe):
-                file.searches.append(replace(found, lengths=lengths))
-        sizes[device] = sorted({1, found.knee, found.largest}) if found else [1]
+            if found := search(
+                prepared.name, device, probe, least, request.train and device != "cpu"
+            ):
+                file.searches.append(replace(found, setting=setting))
+        sizes[device] = sorted({least, found.knee, found.largest}) if found else [least]
     return sizes
 
 
 def search(
-    model: str, device: str, probe: Callable[[int, Sequence[Probe]], Probe]
+    model: str,
+    device: str,
+    probe: Callable[[int, Sequence[Probe]], Probe],
+    least: int = 1,
+    patient: bool = False,
 ) -> Search | None:
-    """Doubles the size until `probe` fails or a call is too long; None if not even 1 runs."""
+    """Doubles the size until `probe` fails or, unless `patient`, a call is too long."""
     probes: list[Probe] = []
-    size, too_large, refinements = 1, 0, 0
+    size, too_large, refinements = least, 0, 0
     limit = f"{MOST_BATCH_SIZE:,} is the most that is tried"
     while size <= MOST_BATCH_SIZE and refinements <= REFINEMENTS:
         try:
@@ -77,8 +84,8 @@ def search(
         if not probes:
             return None
         largest = probes[-1].batch_size
-        longest_s = max(LONGEST_CALL_S, LEAST_GROWTH / probes[0].throughput)
-        if not too_large and (call_s := largest / probes[-1].throughput) > longest_s:
+        longest_s = max(LONGEST_CALL_S, LEAST_GROWTH * least / probes[0].throughput)
+        if not (too_large or patient) and (call_s := largest / probes[-1].throughput) > longest_s:
             limit = f"larger ones may fit, but a call takes {figure(call_s)} s already"
             break
         size = (largest + too_large) // 2 if too_large else largest * 2

@@ -28,7 +28,7 @@ function sortBy(heading) {
   body.append(...rows);
 }
 
-for (const heading of document.querySelectorAll("th")) {
+for (const heading of document.querySelectorAll("th:has(button)")) {
   heading.addEventListener("click", () => sortBy(heading));
 }
 for (const select of document.querySelectorAll("select")) {

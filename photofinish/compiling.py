@@ -1,0 +1,33 @@
+"""Whether torch.compile can run on this machine, and whether it really did."""
+
+import importlib.util
+import os
+import shutil
+import sysconfig
+from pathlib import Path
+
+from torch._dynamo.utils import counters
+from torch._inductor import config
+
+from photofinish.errors import Unavailable
+
+
+def why_unavailable(device: str) -> str | None:
+    if device == "cuda" and not importlib.util.find_spec("triton"):
+        return "torch.compile needs Triton on a GPU; run `pip install triton`"
+    # Inductor writes C++ for a CPU; Triton builds a small launcher in C.
+    variable, usual = ("CC", ("gcc", "clang")) if device == "cuda" else ("CXX", config.cpp.cxx)
+    compilers = [os.environ[variable]] if variable in os.environ else filter(None, usual)
+    if not any(shutil.which(compiler) for compiler in compilers):
+        return f"torch.compile needs a C++ compiler; install g++, or point {variable} at one"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "torch.compile needs Python's headers; install them (python3-dev on Debian)"
+    return None
+
+
+def captured_graphs() -> dict[str, int]:
+    if not (graphs := counters["stats"]["unique_graphs"]):
+        raise Unavailable("torch.compile captured no graph of this model, so it would run eagerly")
+    if any("recompile_limit" in reason for reason in counters["unimplemented"]):
+        raise Unavailable("torch.compile hit its recompile limit, so part would run eagerly")
+    return {"graphs": graphs, "graph_breaks": sum(counters["graph_break"].values())}

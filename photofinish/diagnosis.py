@@ -1,0 +1,67 @@
+"""What holds a row back, and the figures that show it."""
+
+from collections.abc import Iterator
+
+from photofinish.report.text import figure, listed
+from photofinish.results import Bound, Diagnosis, Row
+
+# Shares of a step.
+INPUT_SHARE, OPTIMIZER_SHARE, LEAST_BUSY, LEAST_WORK = 0.2, 1 / 3, 0.6, 0.25
+# An operator with less work than this costs more to launch than to run.
+TINY_OPERATOR_MS = 0.005
+# Any large product brings a GPU to its power cap, so that counts only with a clock this low.
+LOW_CLOCK_SHARE = 0.6
+SEVERE = {"thermal", "hardware thermal", "hardware slowdown", "power brake"}
+
+
+def diagnose(row: Row) -> Diagnosis | None:
+    """The first cause that applies. None where the row lacks the figures to tell."""
+    if row.status == "oom":
+        return Diagnosis(bound="capacity", evidence=[str(row.reason)])
+    if row.status != "ok" or row.latency_ms is None:
+        return None
+    found = (Diagnosis(bound=b, evidence=e) for b, e in _causes(row, row.latency_ms.median))
+    return next(found, None)
+
+
+def _causes(row: Row, step_ms: float) -> Iterator[tuple[Bound, list[str]]]:
+    def part(time_ms: float) -> str:
+        return f"{figure(time_ms)} ms of the step's {figure(step_ms)} ({time_ms / step_ms:.0%})"
+
+    phases, work, busy = row.phases_ms or {}, row.work, row.typical("utilization")
+    use = [] if busy is None else [f"the GPU is busy {busy:.0%} of the time"]
+    if throttling := _throttling(row):
+        yield "throttled", [throttling, *use]
+    waiting_ms = phases.get("data", 0) + phases.get("transfer", 0)
+    if waiting_ms >= INPUT_SHARE * step_ms:
+        yield "input", [f"waiting for the batch and copying it take {part(waiting_ms)}", *use]
+    optimizer_ms = phases.get("optimizer", 0)
+    real = work is None or work.optimizer_ms >= LEAST_WORK * optimizer_ms
+    if optimizer_ms >= OPTIMIZER_SHARE * step_ms and real:
+        yield "optimizer", [f"the optimizer takes {part(optimizer_ms)}", *use]
+    idle = busy is not None and busy < LEAST_BUSY
+    if work is None:
+        if idle:
+            yield "launch", use
+        return
+    least_ms = work.compute_ms + work.memory_ms
+    if idle or least_ms < min(LEAST_WORK * step_ms, TINY_OPERATOR_MS * work.operators):
+        yield "launch", [f"its {work.operators:,} operators have work for {part(least_ms)}", *use]
+    shares = [
+        f"at the ceilings, operators bound by arithmetic need {part(work.compute_ms)}",
+        f"those bound by memory traffic need {figure(work.memory_ms)} ms",
+    ]
+    # A cache or a compiler saves traffic, but never arithmetic.
+    computes = work.compute_ms >= min(work.memory_ms, step_ms / 2)
+    yield "compute" if computes else "bandwidth", [*shares, *use]
+
+
+def _throttling(row: Row) -> str | None:
+    held = [each for each in row.settled if each.throttle]
+    clock, top = row.typical("clock_mhz"), row.typical("top_clock_mhz")
+    reasons = {reason for each in held for reason in each.throttle}
+    low = clock and top and clock < LOW_CLOCK_SHARE * top
+    if 2 * len(held) <= len(row.settled) or not (reasons & SEVERE or low):
+        return None
+    at = f" to {clock:,.0f} of {top:,.0f} MHz" if clock and top else ""
+    return f"the GPU's clock is held down{at} ({listed(sorted(reasons))})"

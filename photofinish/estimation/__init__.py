@@ -1,0 +1,1 @@
+"""Memory and time of a step, predicted from a run on fake tensors."""

@@ -1,0 +1,46 @@
+"""Lets fake CUDA tensors through PyTorch's own CUDA code paths, in a process that has no GPU.
+
+Autocast, dropout and the norms then choose what they would on a GPU. All of this changes the
+process for good, so it belongs in a worker of its own.
+"""
+
+import functools
+import os
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.optim import optimizer
+from torch.utils import backend_registration
+
+DEVICE = torch.device("cuda", 0)
+META = torch.device("meta")
+
+
+def hide_gpus() -> None:
+    """Before the process first asks for one, so that an estimate is the same on any machine."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@functools.cache
+def pretend() -> None:
+    # Autograd asks the accelerator's driver for its streams, so another one takes that title.
+    backend_registration._setup_privateuseone_for_python_backend("absent")
+    vars(torch)["absent"].is_available = lambda: False
+    # Autocast and loss scaling would switch themselves off, and optimizers go tensor by tensor.
+    vars(torch.cuda.amp.common)["amp_definitely_not_available"] = lambda: False
+    vars(torch.cuda)["is_bf16_supported"] = lambda *_, **__: True
+    optimizer._foreach_supported_types.append(FakeTensor)
+
+
+def in_autograd_engine() -> bool:
+    """During a backward pass: whether the engine or a gradient formula is running, not a module.
+
+    The engine wants a stream for each tensor on a GPU, so there they say that they are on `meta`.
+    """
+    return torch._C._current_graph_task_id() == -1 or not torch.is_grad_enabled()
+
+
+def moved_back(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """What a gradient formula makes beside such a tensor belongs on the GPU."""
+    return kwargs | {"device": DEVICE} if kwargs.get("device") == META else kwargs

@@ -1,0 +1,180 @@
+"""From traces to the rows of an estimate."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from photofinish.cache import digest
+from photofinish.errors import RowFailure
+from photofinish.estimation import gpus, roofline
+from photofinish.estimation.allocator import Peak, peak_of
+from photofinish.estimation.figures import with_memory
+from photofinish.estimation.largest import largest_batch
+from photofinish.estimation.sharding import on_one_rank
+from photofinish.estimation.trace import Case, Hardware, Outline, Trace
+from photofinish.estimation.tracing import Tracing
+from photofinish.processes.worker import Call, ForkServer
+from photofinish.progress import Progress
+from photofinish.request import Destination, Request
+from photofinish.result_file import MACHINE_ID
+from photofinish.results import RECIPE, Estimate, Machine, Row
+from photofinish.training.recipes import ESTIMATED, Recipe, swept
+
+SCENARIO = "estimate"
+STRATEGIES = ("ddp", "fsdp")
+GB = 2**30
+# The strategy, if any, and the world size.
+Rank = tuple[str | None, int]
+
+
+class Estimator:
+    def __init__(
+        self,
+        request: Request,
+        destination: Destination,
+        device: str,
+        machine: Machine,
+        server: ForkServer,
+    ) -> None:
+        self._request, self._device, self._server = request, device, server
+        self._threads = request.threads or machine.cores or 1
+        timed_on = machine.cpu if device == "cpu" else machine.gpu
+        self._timed_on = timed_on if destination.time_operators else None
+        self._costs: dict[bytes | None, roofline.Cost | str] = {}
+        self._gpu, self._hardware = _hardware(destination, device, self._timed_on)
+        self._ranks: list[Rank] = [
+            (strategy, count)
+            for count in sorted(set(destination.world_sizes))
+            for strategy in (destination.strategies or STRATEGIES if count > 1 else [None])
+        ]
+
+    def rows(self, name: str, tracing: Tracing, progress: Progress) -> Iterator[Row]:
+        precisions = (ESTIMATED[each] for each in self._request.precisions or ["fp32"])
+        if self._gpu and self._hardware.capability < (8, 0):
+            precisions = ("fp16" if each == "bf16" else each for each in precisions)
+        recipes = swept([Recipe(precision=each) for each in precisions], self._request)
+        for place in range(len(tracing.outlines)):
+            for recipe in dict.fromkeys(recipes):
+                trace = functools.cache(functools.partial(self._trace, tracing, place, recipe))
+                for rank in self._ranks:
+                    outline = functools.partial(lambda at: tracing.outlines[at], place)
+                    yield from self._series(name, outline, recipe, rank, trace, progress)
+
+    def _trace(self, tracing: Tracing, place: int, recipe: Recipe, size: int) -> Trace:
+        timed = bool(self._timed_on)
+        case = Case(recipe=recipe, batch_size=size, hardware=self._hardware, timed=timed)
+        return tracing.trace(place, case)
+
+    def _series(
+        self,
+        name: str,
+        outline: Callable[[], Outline],
+        recipe: Recipe,
+        rank: Rank,
+        trace: Callable[[int], Trace],
+        progress: Progress,
+    ) -> Iterator[Row]:
+        """A row for each batch size. A fixed size may show only when another has been tried."""
+
+        def peak(traced: Trace) -> Peak:
+            return peak_of(on_one_rank(traced, *rank), self._hardware)
+
+        asked = self._request.batch_sizes if isinstance(self._request.batch_sizes, tuple) else ()
+        sizes = sorted(set(asked or self._request.usual_batch_sizes))
+        found: dict[int, Trace | RowFailure] = {}
+        for size in sizes if not outline().fixed_batch_size else ():
+            found[size] = _attempt(trace, size)
+        if fixed := outline().fixed_batch_size:
+            found = {fixed: _attempt(trace, fixed)}
+        traced = [size for size, each in found.items() if isinstance(each, Trace)]
+        largest = None
+        if traced and not fixed and self._hardware.capacity_bytes is not None:
+            largest = _attempt(lambda _: largest_batch(trace, peak, _anchors(traced)), 0)
+        for size, each in found.items():
+            row = self._planned(name, outline(), recipe, size, rank)
+            if isinstance(each, RowFailure):
+                yield replace(row, status=each.status, reason=each.reason)
+                continue
+            row = with_memory(row, each, peak(each), self._hardware)
+            estimate = replace(
+                row.estimate or Estimate(),
+                gpu=self._gpu,
+                largest_batch=largest if isinstance(largest, int) else None,
+            )
+            if rank[1] == 1:
+                estimate = self._with_times(estimate, each, progress)
+            yield replace(row, estimate=estimate)
+
+    def _planned(self, name: str, outline: Outline, recipe: Recipe, size: int, rank: Rank) -> Row:
+        params = {"of": outline.of} | outline.params | {key: getattr(recipe, key) for key in RECIPE}
+        if strategy := rank[0]:
+            params |= {"strategy": strategy, "world_size": rank[1]}
+            params["case"] += f", {strategy.upper()} on {rank[1]} GPUs"
+        backend = recipe.name
+        if outline.of != "training":
+            # As inference names them, `eager-bf16` has its weights cast.
+            kind = f"mixed-{recipe.autocast}" if recipe.autocast else recipe.precision
+            backend = backend.replace(recipe.precision, kind.removeprefix("pure-"))
+        return Row(
+            id=(own := digest(SCENARIO, name, self._device, size, params)),
+            baseline_id=own,
+            machine=MACHINE_ID,
+            params=params,
+            scenario=SCENARIO,
+            model=name,
+            backend=backend,
+            device=self._device,
+            batch_size=size,
+            status="ok",
+            parameters=outline.parameters,
+        )
+
+    def _with_times(self, estimate: Estimate, trace: Trace, progress: Progress) -> Estimate:
+        """A sum that would lack an operator is not given."""
+        if self._gpu:
+            roofline_ms = roofline.roofline_ms(trace, gpus.GPUS[self._gpu])
+            estimate = replace(estimate, roofline_ms=roofline_ms)
+        if not self._timed_on:
+            return estimate
+        calls = {each.call for each in trace.operators}
+        if new := [call for call in calls if call not in self._costs]:
+            arguments = (new, self._device, self._threads)
+            self._costs |= self._server.call(
+                Call("photofinish.estimation.timing:costs_of", arguments)
+            )
+        costs = {
+            call: cost for call in calls if isinstance(cost := self._costs[call], roofline.Cost)
+        }
+        for call in list(calls - set(costs))[:1]:
+            progress.note(f"There is no time from the operators: {self._costs[call]}")
+            return estimate
+        operators_ms = roofline.step_ms(trace, lambda each: costs[each.call])
+        return replace(estimate, operators_ms=operators_ms, timed_on=self._timed_on)
+
+
+def _hardware(
+    destination: Destination, device: str, present: str | None
+) -> tuple[str | None, Hardware]:
+    """Also the GPU whose kernels and rates are taken: the one named, the one here, or the usual."""
+    gigabytes = destination.memory_gb
+    if device == "cpu":
+        return None, Hardware(kind="cpu", capacity_bytes=int(gigabytes * GB) if gigabytes else None)
+    here = (name for name in gpus.GPUS if name in (present or "").lower().split())
+    name = gpus.find_gpu(destination.gpu) if destination.gpu else next(here, gpus.USUAL)
+    sheet = gpus.GPUS[name]
+    memory_mb = gigabytes * 1024 if gigabytes else sheet.memory_mb if destination.gpu else None
+    return name, gpus.on_gpu(sheet.capability, memory_mb)
+
+
+def _attempt(make: Callable[[int], Any], size: int) -> Any:
+    try:
+        return make(size)
+    except RowFailure as failure:
+        return failure
+
+
+def _anchors(sizes: Sequence[int]) -> tuple[int, int]:
+    """Two sizes, traced already if possible. A batch of one takes shortcuts of its own."""
+    *_, first, second = [2, 3, *(size for size in sizes if size > 3)]
+    return first, second

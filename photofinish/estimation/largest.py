@@ -1,0 +1,44 @@
+"""The largest batch that fits, from few traces."""
+
+import bisect
+from collections.abc import Callable
+from dataclasses import replace
+
+from photofinish.estimation.allocator import Peak
+from photofinish.estimation.trace import Trace
+from photofinish.request import MOST_BATCH_SIZE
+
+TOLERANCE = 0.002
+
+
+def largest_batch(
+    trace: Callable[[int], Trace], peak: Callable[[Trace], Peak], anchors: tuple[int, int]
+) -> int:
+    """0 if none fits. Most allocations grow in a line with the batch, which a trace then checks."""
+    first, second = map(trace, anchors)
+
+    def in_line(size: int) -> Trace:
+        share = (size - anchors[0]) / (anchors[1] - anchors[0])
+        blocks = [
+            replace(a, size=max(round(a.size + share * (b.size - a.size)), 0))
+            if a.size != b.size
+            else a
+            for a, b in zip(first.blocks, second.blocks, strict=True)
+        ]
+        return replace(first, blocks=blocks)
+
+    if len(first.blocks) == len(second.blocks):
+        found = _last(lambda size: bool(peak(in_line(size)).fits))
+        real, drawn = (peak(each(max(found, anchors[0]))) for each in (trace, in_line))
+        if real.fits == drawn.fits and abs(real.total / drawn.total - 1) <= TOLERANCE:
+            return found
+    return _last(lambda size: bool(peak(trace(max(size, 1))).fits))
+
+
+def _last(fits: Callable[[int], bool]) -> int:
+    high = 2
+    while high <= MOST_BATCH_SIZE and fits(high):
+        high *= 2
+    low = high // 2 if high > 2 else 0
+    sizes = range(low + 1, min(high, MOST_BATCH_SIZE + 1))
+    return low + bisect.bisect_left(sizes, True, key=lambda size: not fits(size))

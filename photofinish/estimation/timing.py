@@ -1,0 +1,104 @@
+"""Each distinct operator of a trace, run by itself on the real device. It belongs in a worker."""
+
+import functools
+import pickle
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_map
+
+from photofinish.errors import one_line
+from photofinish.estimation.operators import Shape, by_name, is_attention
+from photofinish.estimation.roofline import Cost
+from photofinish.measure.splits import Splits
+
+BURSTS, MOST_CALLS, BURST_MS = 3, 20, 4.0
+# Of a GPU's clock, for each millisecond that it is kept waiting.
+CYCLES_PER_MS = 2_500_000
+
+
+def costs_of(calls: Iterable[bytes], device: str, threads: int) -> dict[bytes, Cost | str]:
+    """For an operator that cannot be run, the reason."""
+    torch.set_num_threads(threads)
+    place = torch.device(device)
+    if place.type == "cuda":
+        torch.cuda.set_device(place.index or 0)
+    costs: dict[bytes, Cost | str] = {}
+    for call in calls:
+        name, arguments, arithmetic = pickle.loads(call)
+        torch.backends.cuda.matmul.allow_tf32 = arithmetic == "tf32"
+        try:
+            costs[call] = _cost(_runnable(name, arguments, place), place)
+        except (RuntimeError, IndexError) as error:
+            costs[call] = f"{name} cannot be run by itself ({one_line(error, 120)})"
+    return costs
+
+
+def _runnable(name: str, arguments: Any, device: torch.device) -> Callable[[], object]:
+    func: Any = functools.reduce(getattr, name.split("."), torch.ops)
+    args, kwargs = tree_map(functools.partial(_real, device=device), arguments)
+    if not is_attention(func):
+        return functools.partial(func, *args, **kwargs)
+    # Its backward pass needs what only a forward pass can give, and the device picks the kernel.
+    given, backward = by_name(func, args, kwargs), "backward" in name
+    query, key, value = parts = [
+        given[n].requires_grad_(backward) for n in ("query", "key", "value")
+    ]
+    forward = functools.partial(
+        functional.scaled_dot_product_attention,
+        *(query, key, value),
+        given.get("attn_bias", given.get("attn_mask")),
+        given.get("dropout_p", 0.0),
+        given.get("is_causal", False),
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
+    if not backward:
+        return forward
+    return functools.partial(torch.autograd.grad, forward(), parts, args[0], retain_graph=True)
+
+
+def _real(item: Any, device: torch.device) -> Any:
+    if isinstance(item, torch.device) and item.type == device.type:
+        return device
+    if not isinstance(item, Shape):
+        return item
+    span = 1 + sum((size - 1) * stride for size, stride in zip(item.size, item.stride, strict=True))
+    storage = torch.zeros(max(span, 0), dtype=item.dtype, device="cpu" if item.on_host else device)
+    tensor: Tensor = storage.as_strided(item.size, item.stride)
+    if item.dtype.is_floating_point:
+        # Zeros would draw less power than real values, and so run faster.
+        storage.uniform_(0.01, 1)
+    elif item.value is not None and 0 not in item.stride:
+        tensor.copy_(torch.tensor(item.value, dtype=item.dtype).view(item.size))
+    return tensor
+
+
+def _cost(run: Callable[[], object], device: torch.device) -> Cost:
+    run()
+    trial = _burst(run, 1, 1.0, device)
+    calls = min(max(int(BURST_MS / max(trial.host_ms, trial.device_ms)), 1), MOST_CALLS)
+    bursts = [_burst(run, calls, 2 * calls * trial.host_ms, device) for _ in range(BURSTS)]
+    return Cost(*map(statistics.median, zip(*bursts, strict=True)))
+
+
+def _burst(run: Callable[[], object], calls: int, lead_ms: float, device: torch.device) -> Cost:
+    """A GPU is held up while the calls are launched, so that its time is the kernels' alone."""
+    splits = Splits(device)
+    splits.begin()
+    if on_gpu := device.type == "cuda":
+        torch.cuda._sleep(int(lead_ms * CYCLES_PER_MS))
+    splits.mark()
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    host_ms = (time.perf_counter() - start) * 1e3
+    splits.mark()
+    if on_gpu:
+        torch.cuda.synchronize()
+    ((device_ms,),) = splits.take()
+    return Cost(host_ms / calls if on_gpu else 0.0, device_ms / calls)

@@ -1,0 +1,142 @@
+"""From the text of an option to its value."""
+
+import argparse
+import json
+import math
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from photofinish.interfaces import CALIBRATION_METHODS
+from photofinish.request import MOST_BATCH_SIZE
+
+MOST_TOKENS = 2**20
+POSITIONS = {"off": False, "false": False, "on": True, "true": True}
+
+
+def words(text: str) -> tuple[str, ...]:
+    if not (found := tuple(text.replace(",", " ").split())):
+        raise argparse.ArgumentTypeError("give at least one value")
+    return found
+
+
+def whole(least: int, most: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not re.fullmatch("[0-9]{1,12}", text) or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, {least} to {most}")
+        return int(text)
+
+    return count
+
+
+def real(least: float, most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not (math.isfinite(value := float(text)) and least <= value <= most):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {least:g} to {most:g}")
+        return value
+
+    return number
+
+
+def sizes(text: str) -> tuple[int, ...] | str:
+    return "auto" if text.strip().lower() == "auto" else wholes(1, MOST_BATCH_SIZE)(text)
+
+
+def reals(least: float) -> Callable[[str], tuple[float, ...]]:
+    def numbers(text: str) -> tuple[float, ...]:
+        return tuple(map(real(least, 1e6), words(text)))
+
+    return numbers
+
+
+def percent(text: str) -> float:
+    return real(0, 1e6)(text.removesuffix("%"))
+
+
+def _assignments(text: str) -> dict[str, str]:
+    """`A=1,B=2`, or a JSON object. A JSON list gives each name its position."""
+    if not text.lstrip().startswith(("{", "[")):
+        parts = [each.rpartition("=") for each in text.split(",") if each.strip()]
+        return {name.strip(): value.strip() for name, _, value in parts}
+    found = json.loads(text)
+    entries = found.items() if isinstance(found, dict) else ((v, k) for k, v in enumerate(found))
+    return {str(name): "" if value is None else str(value) for name, value in entries}
+
+
+def label_map(text: str) -> dict[str, str]:
+    try:
+        in_file = "=" not in text and not text.startswith(("{", "["))
+        found = _assignments(Path(text).expanduser().read_text("utf-8-sig") if in_file else text)
+        if not found or "" in found:
+            raise ValueError("an entry has no label")
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(
+            f'{error}; give cat=0,dog=1 or a JSON file such as {{"cat": 0, "dog": 1}}'
+        ) from error
+    return found
+
+
+def prices(text: str) -> dict[str, float]:
+    if "=" not in text and "," in text and "{" not in text:
+        raise argparse.ArgumentTypeError(
+            "give one price, such as 2.5, or some as in cpu=0.1,H100=4"
+        )
+    return {name.casefold(): real(0, 1e9)(price) for name, price in _assignments(text).items()}
+
+
+def examples(text: str) -> int | str:
+    return "all" if text.lower() == "all" else whole(1, 10**9)(text)
+
+
+def methods(text: str) -> tuple[str, ...]:
+    asked = among(CALIBRATION_METHODS)(text.lower().replace("minmax", "min-max"))
+    return tuple(method for method in CALIBRATION_METHODS if method in asked)
+
+
+def pairs(text: str) -> int:
+    if (count := whole(0, 1000)(text)) == 1:
+        raise argparse.ArgumentTypeError("one pair gives no interval; give 2 or more, or 0")
+    return count
+
+
+def devices(text: str) -> tuple[str, ...]:
+    found = words(text.lower())
+    known = all(re.fullmatch("auto|cpu|cuda(:(0|[1-9][0-9]?))?", device) for device in found)
+    if not known or len(set(found) - {"cpu"}) > 1:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not auto, cpu, cuda or cuda:N, or one of these and cpu, as in cuda,cpu"
+        )
+    return found
+
+
+def wholes(least: int, most: int) -> Callable[[str], tuple[int, ...]]:
+    return lambda text: tuple(map(whole(least, most), words(text)))
+
+
+def among(known: Collection[str]) -> Callable[[str], tuple[str, ...]]:
+    def chosen(text: str) -> tuple[str, ...]:
+        found = words(text.lower())
+        if unknown := set(found) - set(known):
+            raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not one of {', '.join(known)}")
+        return tuple(dict.fromkeys(found))
+
+    return chosen
+
+
+def positions(text: str) -> tuple[bool, ...]:
+    return tuple(POSITIONS[each] for each in among(POSITIONS)(text))
+
+
+def listed(text: str) -> tuple[str, ...]:
+    """Parted by commas alone, since a path may hold a space."""
+    return tuple(dict.fromkeys(each.strip() for each in text.split(",")))
+
+
+def single(kind: Callable[[str], tuple[Any, ...]]) -> Callable[[str], tuple[Any, ...]]:
+    def one(text: str) -> tuple[Any, ...]:
+        if len(found := kind(text)) > 1:
+            raise argparse.ArgumentTypeError("give one value for a run; `estimate` sweeps several")
+        return found
+
+    return one

@@ -1,0 +1,62 @@
+"""What all charts share: layout, axes, colours and labels."""
+
+import html
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from photofinish.report.sections import Section
+from photofinish.report.text import one_line
+from photofinish.results import Row
+
+Chart = dict[str, Any]
+COLOURS = (
+    *("#6b7280", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00"),
+    *("#56b4e9", "#7b3294", "#8c6d31", "#b2182b", "#7f9f00", "#003f5c"),
+)
+
+
+def chart_of(title: str, data: list[Any], x: Chart, y: Chart, legend: bool = False) -> Chart:
+    lines = len(data[0]["y"]) if data and data[0].get("type") == "bar" else len(data)
+    layout = {
+        "xaxis": x,
+        "yaxis": y,
+        "showlegend": legend,
+        "legend": {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"},
+        "margin": {"l": 8, "r": 12, "t": 8, "b": 8},
+        "height": 300 + (12 * lines if legend else 22 * max(lines - 8, 0)),
+        "font": {"family": "system-ui, sans-serif", "size": 12},
+        "hoverlabel": {"namelength": -1},
+        # A finger on a chart scrolls the page.
+        "dragmode": False,
+    }
+    return {"title": title, "data": data, "layout": layout}
+
+
+def axis_of(title: str, **settings: object) -> Chart:
+    return {"title": {"text": title, "standoff": 8}, "automargin": True, **settings}
+
+
+def named_axis() -> Chart:
+    return {"type": "category", "automargin": True, "ticksuffix": " "}
+
+
+def sizes_axis(rows: Sequence[Row]) -> Chart:
+    return axis_of("batch size", type="log", tickvals=sorted({row.batch_size for row in rows}))
+
+
+def colours_of(section: Section) -> dict[str, str]:
+    labels = dict.fromkeys(
+        section.label(row) for row in sorted(section.rows, key=lambda r: not r.latency_ms)
+    )
+    shades: Iterator[str] = itertools.cycle(COLOURS)
+    return dict(zip(labels, shades, strict=False))
+
+
+def label_of(section: Section, row: Row) -> str:
+    return plain(row.name) + " †" * bool(section.why_unsound(row))
+
+
+def plain(words: str) -> str:
+    """Plotly reads tags in its labels."""
+    return html.escape(one_line(words), quote=False)

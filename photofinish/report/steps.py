@@ -1,0 +1,90 @@
+"""What holds measured steps back: the roofline, the GPU's state and the diagnosis."""
+
+from collections.abc import Iterator
+
+from photofinish.report import estimates
+from photofinish.report.sections import Section
+from photofinish.report.text import Table, figure, filled, listed, ratio
+from photofinish.results import Advice, Row
+
+# Two processes with the same code can differ by this much, whatever their intervals say.
+LEAST_GAIN = 1.05
+
+
+def tables(section: Section) -> list[Table]:
+    """Those for which there are figures."""
+    diagnosed = [row for row in section.rows if row.diagnosis]
+    watched = [row for row in diagnosed if row.telemetry]
+    own = [(row, row) for row in section.rows if row.estimate_bytes]
+    return [
+        *filled("What holds each step back", [_position(section, row) for row in diagnosed]),
+        *filled("The GPU under a stream of steps", [_state(section, row) for row in watched]),
+        *estimates.errors(own, section.label),
+    ]
+
+
+def diagnoses(section: Section) -> Iterator[str]:
+    """Of the baselines, and of any other row that something outside the model holds back."""
+    for row in section.rows:
+        found = row.diagnosis
+        if not found or not (row.is_baseline or found.bound in ("input", "throttled")):
+            continue
+        bound = found.bound if found.bound == "throttled" else f"{found.bound}-bound"
+        text = f"{section.label(row)} at batch {row.batch_size} is {bound}"
+        text += "." if row.status == "oom" else f": {'; '.join(found.evidence)}."
+        helpful = sorted(filter(_helps, found.advice), key=lambda each: -(each.throughput or 0))
+        if helpful:
+            text += f" Measured to help: {'; '.join(_outcome(each, row) for each in helpful)}."
+        if useless := [each for each in found.advice if not _helps(each)]:
+            text += f" No clear gain: {'; '.join(_outcome(each, row) for each in useless)}."
+        yield text
+
+
+def intensity(row: Row) -> float | None:
+    return row.work.flops / row.work.bytes if row.work and row.work.bytes else None
+
+
+def reached_tflops(row: Row) -> float | None:
+    return row.work.flops / row.latency_ms.median / 1e9 if row.work and row.latency_ms else None
+
+
+def _helps(advice: Advice) -> bool:
+    """Where the baseline did not fit, to run at all is the gain."""
+    gain = advice.gain
+    return not advice.failure and (gain is None or (gain.low > 1 and gain.value > LEAST_GAIN))
+
+
+def _outcome(advice: Advice, row: Row) -> str:
+    what = advice.backend if advice.batch_size == row.batch_size else f"batch {advice.batch_size}"
+    result = ratio(advice.gain) if advice.gain else f"{figure(advice.throughput or 0)} samples/s"
+    return f"{advice.action} ({what}), {advice.failure or result}"
+
+
+def _position(section: Section, row: Row) -> dict[str, str]:
+    per_byte, reached = intensity(row), reached_tflops(row)
+    ceiling = row.work.tflops if row.work and reached else None
+    return {
+        "variant": section.label(row),
+        "batch": str(row.batch_size),
+        "bound by": row.diagnosis.bound if row.diagnosis else "",
+        "FLOP a byte": figure(per_byte) if per_byte else "",
+        "TFLOP/s": figure(reached) if reached else "",
+        "ceiling": figure(ceiling) if ceiling else "",
+        "MFU": f"{row.mfu:.1%}" if row.mfu else "",
+    }
+
+
+def _state(section: Section, row: Row) -> dict[str, str]:
+    def shown(quantity: str, form: str = "{:,.0f}") -> str:
+        return "" if (value := row.typical(quantity)) is None else form.format(value)
+
+    reasons = sorted({reason for each in row.settled for reason in each.throttle})
+    return {
+        "variant": section.label(row),
+        "batch": str(row.batch_size),
+        "busy": shown("utilization", "{:.0%}"),
+        "W": shown("power_w"),
+        "°C": shown("temperature_c"),
+        "MHz": shown("clock_mhz"),
+        "throttled by": listed(reasons) if reasons else "nothing",
+    }

@@ -1,0 +1,80 @@
+"""Planned rows, estimated before they run: what cannot fit is skipped, and the rest is told."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from photofinish.cache import digest
+from photofinish.errors import InputError, RowFailure
+from photofinish.estimation.allocator import MB, peak_of
+from photofinish.estimation.figures import with_memory
+from photofinish.estimation.roofline import work_of
+from photofinish.estimation.trace import Hardware, Trace
+from photofinish.measure.heat import Effort
+from photofinish.measure.heats import unfinished
+from photofinish.measure.jobs import Job
+from photofinish.processes.worker import Call, ForkServer
+from photofinish.progress import Progress
+from photofinish.report.text import figure
+from photofinish.result_file import ResultFile
+
+# Past the error of any estimate that is not marked as guessed.
+CLEARLY = 1.1
+LONGEST_S = 60.0
+
+
+def foreseen(
+    jobs: Sequence[Job], server: ForkServer, file: ResultFile, effort: Effort, progress: Progress
+) -> list[Job]:
+    """A model that does not run on fake tensors is measured all the same."""
+    seer, todo = _Seer(server, effort), unfinished(jobs, file)
+    found = list(jobs)
+    for place, job in enumerate(jobs):
+        if job.twin and job.row.status == "ok" and job.row.id in todo:
+            try:
+                found[place] = seer.told(job, job.twin)
+            except (InputError, RowFailure) as error:
+                if job.row.is_baseline:
+                    progress.note(f"{job.row.model} cannot be estimated or diagnosed: {error}")
+                    break
+    return found
+
+
+class _Seer:
+    """Each trace and each ceiling is made once."""
+
+    def __init__(self, server: ForkServer, effort: Effort) -> None:
+        self._server, self._effort = server, effort
+        self._traces: dict[str, Trace] = {}
+        self._hardware: Callable[[str], Hardware] = functools.cache(
+            lambda device: self._call("photofinish.estimation.twins:hardware_of", device)
+        )
+        self._ceiling: Callable[[str, int, str], float] = functools.cache(
+            lambda *place: self._call("photofinish.measure.ceilings:measured", *place)
+        )
+
+    def told(self, job: Job, twin: Call) -> Job:
+        row, hardware = job.row, self._hardware(job.row.device)
+        if (key := digest(twin)) not in self._traces:
+            self._traces[key] = self._call(twin.name, *twin.args, hardware)
+        trace = self._traces[key]
+        peak = peak_of(trace.blocks, hardware)
+        if job.least_share == 1:
+            row = with_memory(row, trace, peak, hardware)
+        needed, room = peak.total * job.least_share, hardware.capacity_bytes
+        if room and needed > CLEARLY * room and not (self._effort.force or trace.guessed):
+            reason = (
+                f"skipped, since it needs {'about' if job.least_share == 1 else 'over'} "
+                f"{figure(needed / MB)} MB and the device has {figure(room / MB)}; --force tries it"
+            )
+            return replace(job, row=replace(row, status="oom", reason=reason))
+        if job.diagnosed:
+            ceiling = functools.partial(self._ceiling, row.device, job.threads)
+            kinds = {each.arithmetic for each in trace.operators if each.flops}
+            tflops = {kind: ceiling(kind) for kind in kinds}
+            row = replace(row, work=work_of(trace, ceiling("bandwidth"), tflops))
+        return replace(job, row=row)
+
+    def _call(self, name: str, *args: object) -> Any:
+        return self._server.call(Call(name, args), min(self._effort.timeout_s, LONGEST_S))

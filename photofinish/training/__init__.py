@@ -1,0 +1,1 @@
+"""The scenario for training: one step, under each recipe and divided into its phases."""

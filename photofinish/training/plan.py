@@ -1,0 +1,86 @@
+"""From a model that is prepared for training to its jobs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from photofinish.cache import digest
+from photofinish.measure.jobs import Job
+from photofinish.processes.worker import Call
+from photofinish.result_file import MACHINE_ID
+from photofinish.results import RECIPE, Row
+from photofinish.training.figures import figures, judge
+from photofinish.training.prepared import Cell, Prepared
+from photofinish.training.recipes import Recipe
+
+SCENARIO = "training"
+# A compiler saves activations, but never this much.
+LEAST_COMPILED_SHARE = 0.4
+WATCH_S = 2.5
+
+
+def plan(
+    prepared: Prepared,
+    threads: int,
+    sizes: Mapping[str, Sequence[int]],
+    request_id: str | None = None,
+) -> list[Job]:
+    """Device by device and from the smallest batch up, each baseline before its variants."""
+    return [
+        job(prepared, recipe, device, batch_size, threads, request_id)
+        for device, batch_sizes in sizes.items()
+        for batch_size in batch_sizes
+        for recipe in prepared.places[device].recipes
+    ]
+
+
+def job(
+    prepared: Prepared,
+    recipe: Recipe,
+    device: str,
+    batch_size: int,
+    threads: int,
+    request_id: str | None,
+) -> Job:
+    baseline, shared = prepared.places[device].recipes[0], {"threads": threads} | prepared.params
+    place = (SCENARIO, prepared.name, device, batch_size, baseline.name, shared)
+    reason = why_unavailable(prepared, recipe, device)
+    if prepared.fixed_batch_size not in (None, batch_size):
+        reason = f"the model takes batches of {prepared.fixed_batch_size} only"
+    row = Row(
+        id=digest(place, recipe.name),
+        baseline_id=digest(place, baseline.name),
+        machine=MACHINE_ID,
+        params=shared | {key: getattr(recipe, key) for key in RECIPE},
+        scenario=SCENARIO,
+        model=prepared.name,
+        backend=recipe.name,
+        device=device,
+        batch_size=batch_size,
+        status="unavailable" if reason else "ok",
+        reason=reason,
+        request=request_id,
+    )
+    cell = Cell(prepared=prepared, recipe=recipe, device=device, batch_size=batch_size)
+    eager = replace(cell, recipe=replace(recipe, compile=False, graphs=False, workers=0))
+    return Job(
+        row=row,
+        threads=threads,
+        build=Call("photofinish.measure.jobs:Built"),
+        workload=Call("photofinish.training.workload:open_workload", (cell,)),
+        judge=judge,
+        stands_alone=True,
+        figures=figures,
+        twin=Call("photofinish.estimation.twins:training", (eager,)),
+        least_share=LEAST_COMPILED_SHARE if recipe.compile else 1,
+        diagnosed=True,
+        watch_s=WATCH_S,
+    )
+
+
+def why_unavailable(prepared: Prepared, recipe: Recipe, device: str) -> str | None:
+    if recipe.graphs and not recipe.compile:
+        return "+graphs is an option of the compile variants"
+    if recipe.workers and not prepared.params["loader"]:
+        return "synthetic batches have no loader; give --data or --workers"
+    needs = ["", recipe.precision, *["compile"] * recipe.compile, *["graphs"] * recipe.graphs]
+    return next(filter(None, map(prepared.places[device].lacks.get, needs)), None)

@@ -1,0 +1,113 @@
+"""The variants of a training step, as values with a name each."""
+
+from __future__ import annotations
+
+import fnmatch
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from photofinish.errors import InputError
+from photofinish.request import MOST_WORKERS, Request
+
+MIXED = ("fp16", "bf16")
+PRECISIONS = ("fp32", "tf32", *MIXED)
+PURE = ("pure-fp16", "pure-bf16")
+# An estimate's precisions: there `bf16` is the whole model's, as it is in inference.
+ESTIMATED = {
+    **{"fp32": "fp32", "tf32": "tf32", "mixed": "bf16", "mixed-fp16": "fp16"},
+    **{"fp16": "pure-fp16", "bf16": "pure-bf16"},
+}
+# As a name spells them, and the fields that they set.
+OPTIONS = {
+    "graphs": "graphs",
+    "fused": "fused",
+    "nhwc": "channels_last",
+    "checkpointing": "checkpointing",
+}
+SWEPT = ("compile", "fused", "channels_last", "checkpointing", "workers")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """`fp16` and `bf16` are autocast over FP32 weights; a `pure-` precision casts the weights."""
+
+    precision: str = "fp32"
+    compile: bool = False
+    graphs: bool = False
+    fused: bool = False
+    channels_last: bool = False
+    checkpointing: bool = False
+    workers: int = 0
+
+    @property
+    def name(self) -> str:
+        words = [f"{'compile' if self.compile else 'eager'}-{self.precision}"]
+        words += [word for word, field in OPTIONS.items() if getattr(self, field)]
+        return "+".join(words + [f"workers{self.workers}"] * bool(self.workers))
+
+    @property
+    def weights(self) -> str:
+        return self.precision.removeprefix("pure-") if self.precision in PURE else "fp32"
+
+    @property
+    def autocast(self) -> str | None:
+        return self.precision if self.precision in MIXED else None
+
+
+def baseline(request: Request) -> Recipe:
+    """PyTorch's defaults, with the fewest of the loader's workers that were asked for."""
+    return Recipe(workers=min(request.workers or [0]))
+
+
+def named(patterns: Iterable[str]) -> list[Recipe]:
+    return [each for pattern in patterns for each in _matching(pattern)]
+
+
+def swept(recipes: Iterable[Recipe], request: Request) -> list[Recipe]:
+    """Each switch that is given multiplies them."""
+    switches = {field: values for field in SWEPT if (values := getattr(request, field))}
+    return [
+        replace(recipe, **dict(zip(switches, values, strict=True)))
+        for recipe in recipes
+        for values in itertools.product(*switches.values())
+    ]
+
+
+def recipes_for(request: Request, on_gpu: bool, convolutional: bool) -> list[Recipe]:
+    """The baseline first. Unless a switch is given, a GPU also gets all that is likely to help."""
+    asked = named(request.backends or ())
+    asked += [Recipe(precision=each.replace("mixed", "bf16")) for each in request.precisions or ()]
+    if not asked:
+        asked = [Recipe(precision=each) for each in (PRECISIONS if on_gpu else ["fp32"])]
+        if on_gpu and request.flags_among(SWEPT) in ([], ["--workers"]):
+            best = Recipe(precision="bf16", compile=True, fused=True, channels_last=convolutional)
+            asked.append(best)
+    return list(dict.fromkeys([baseline(request), *swept(asked, request)]))
+
+
+def _matching(pattern: str) -> Iterator[Recipe]:
+    """A wildcard passes over the pure precisions, unless it spells them out."""
+    base, *words = pattern.lower().split("+")
+    options: dict[str, Any] = {}
+    for word in words:
+        if (count := re.fullmatch("workers([0-9]{1,4})", word)) and int(count[1]) <= MOST_WORKERS:
+            options["workers"] = int(count[1])
+        elif word in OPTIONS:
+            options[OPTIONS[word]] = True
+        else:
+            raise InputError(
+                f"there is no training option +{word}; choose from +{', +'.join(OPTIONS)} "
+                f"and +workers1 to +workers{MOST_WORKERS}"
+            )
+    bases = itertools.product((False, True), PURE if "pure" in base else PRECISIONS)
+    known = [Recipe(precision=precision, compile=compiled) for compiled, precision in bases]
+    found = [each for each in known if base == "all" or fnmatch.fnmatch(each.name, base)]
+    if not found:
+        raise InputError(
+            f"there is no training variant {base!r}; write eager- or compile-, and one of "
+            f"{', '.join([*PRECISIONS, *PURE])}"
+        )
+    return (replace(each, **options) for each in found)
