@@ -4,7 +4,7 @@ from photofinish import InputError, ModelRequest, registry
 from photofinish.ranking import why_unsound
 from photofinish.results import Limits
 
-BUILT_IN = [entry.name for entry in registry.models() if not entry.matches]
+BUILT_IN = [each.name for each in registry.models() if not (each.matches or each.language)]
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
