@@ -35,22 +35,23 @@ def _causes(row: Row, step_ms: float) -> Iterator[tuple[Bound, list[str]]]:
     waiting_ms = phases.get("data", 0) + phases.get("transfer", 0)
     if waiting_ms >= INPUT_SHARE * step_ms:
         yield "input", [f"waiting for the batch and copying it take {part(waiting_ms)}", *use]
-    optimizer_ms = phases.get("optimizer", 0)
-    real = work is None or work.optimizer_ms >= LEAST_WORK * optimizer_ms
-    if optimizer_ms >= OPTIMIZER_SHARE * step_ms and real:
+    least_ms = work.compute_ms + work.memory_ms if work else 0
+    tiny = work and least_ms < min(LEAST_WORK * step_ms, TINY_OPERATOR_MS * work.operators)
+    if (optimizer_ms := phases.get("optimizer", 0)) >= OPTIMIZER_SHARE * step_ms and not tiny:
         yield "optimizer", [f"the optimizer takes {part(optimizer_ms)}", *use]
     idle = busy is not None and busy < LEAST_BUSY
     if work is None:
         if idle:
             yield "launch", use
         return
-    least_ms = work.compute_ms + work.memory_ms
-    if idle or least_ms < min(LEAST_WORK * step_ms, TINY_OPERATOR_MS * work.operators):
+    if idle or tiny:
         yield "launch", [f"its {work.operators:,} operators have work for {part(least_ms)}", *use]
     shares = [
         f"at the ceilings, operators bound by arithmetic need {part(work.compute_ms)}",
         f"those bound by memory traffic need {figure(work.memory_ms)} ms",
     ]
+    if least_ms < LEAST_WORK * step_ms:
+        shares.append("the rest of the step goes to kernels that run far below both ceilings")
     # A cache or a compiler saves traffic, but never arithmetic.
     computes = work.compute_ms >= min(work.memory_ms, step_ms / 2)
     yield "compute" if computes else "bandwidth", [*shares, *use]

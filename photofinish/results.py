@@ -111,12 +111,12 @@ class Ceilings:
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """What goes with a row's `estimate_bytes`. `guessed` warns of a branch on unknown values."""
+    """What goes with a row's `estimate_bytes`. `guessed` says why it is no more than a guess."""
 
     reserved_bytes: int | None = None
     modules: dict[str, dict[str, int]] = field(default_factory=dict)
     attention: list[str] = field(default_factory=list)
-    guessed: bool = False
+    guessed: str | None = None
     gpu: str | None = None
     capacity_bytes: int | None = None
     fits: bool | None = None
@@ -137,7 +137,6 @@ class Work:
     bandwidth_gb_s: float
     compute_ms: float
     memory_ms: float
-    optimizer_ms: float
 
 
 @dataclass(frozen=True, kw_only=True)

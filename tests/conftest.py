@@ -1,4 +1,6 @@
+import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import re
@@ -11,14 +13,16 @@ import pytest
 import torch
 from hypothesis import settings
 
+import photofinish
 from photofinish import registry
 from photofinish.inference import workload
 from photofinish.inference.examples import choose
 from photofinish.measure.heat import Effort
 from photofinish.processes.worker import ENVIRONMENT, ForkServer
-from photofinish.request import Request
+from photofinish.request import Destination, Request
 from photofinish.result_file import open_result_file
 from photofinish.results import read_results
+from photofinish.runs.estimating import estimate
 from photofinish.runs.run import check, jobs_for, run
 
 os.environ.update({k: v for k, v in ENVIRONMENT.items() if "TELEMETRY" in k})
@@ -91,6 +95,31 @@ def measure(server, tmp_path):
         return read_results(file.path)
 
     return measure
+
+
+@pytest.fixture
+def estimated(server, tmp_path):
+    """The rows of an estimate. Options that `Destination` has go there."""
+
+    def estimated(model, **options):
+        own = options.keys() & {each.name for each in dataclasses.fields(Destination)}
+        destination = Destination(**{key: options.pop(key) for key in own})
+        request = Request(models=(full_name(model),), **{"batch_sizes": (4,)} | options)
+        with open_result_file(tmp_path / "estimate.json", overwrite=True) as file:
+            list(estimate(request, destination, server, file))
+        return read_results(file.path).rows
+
+    return estimated
+
+
+@pytest.fixture
+def api(server, monkeypatch):
+    """The package, with the session's fork server, which spares each test the imports."""
+    monkeypatch.setattr("photofinish.api.ForkServer", lambda _: contextlib.nullcontext(server))
+    monkeypatch.setattr(
+        "photofinish.measure.heat.Effort", functools.partial(Effort, row_budget_ms=0)
+    )
+    return photofinish
 
 
 @pytest.fixture

@@ -1,6 +1,4 @@
-import contextlib
 import copy
-import functools
 import random
 import threading
 
@@ -10,18 +8,13 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import BertConfig, BertForSequenceClassification
 
-import photofinish
-from photofinish import InputError, api
-from photofinish.measure import heats
+from photofinish import InputError
 
 
 @pytest.fixture
-def measured(server, monkeypatch):
-    """With the session's fork server, which spares each test the imports."""
-    monkeypatch.setattr(api, "ForkServer", lambda verbose: contextlib.nullcontext(server))
-    monkeypatch.setattr(heats, "Effort", functools.partial(heats.Effort, row_budget_ms=0))
+def measured(api):
     quick = {"backends": "eager-fp32", "batch_sizes": [4], "final_pairs": 0, "device": "cpu"}
-    return lambda *arguments, **options: photofinish.benchmark(*arguments, **quick | options)
+    return lambda *arguments, **options: api.benchmark(*arguments, **quick | options)
 
 
 def settings():

@@ -29,7 +29,11 @@ def largest_batch(
 
     if len(first.blocks) == len(second.blocks):
         found = _last(lambda size: bool(peak(in_line(size)).fits))
-        real, drawn = (peak(each(max(found, anchors[0]))) for each in (trace, in_line))
+        checked = trace(size := max(found, anchors[0]))
+        # The masks of a huge batch are too large to follow, so its own trace is the worse guide.
+        if checked.guessed and not first.guessed:
+            return found
+        real, drawn = peak(checked), peak(in_line(size))
         if real.fits == drawn.fits and abs(real.total / drawn.total - 1) <= TOLERANCE:
             return found
     return _last(lambda size: bool(peak(trace(max(size, 1))).fits))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.flop_counter import flop_registry
 
@@ -120,6 +121,8 @@ def _flops(func: Any, arguments: Any, result: Any, given: dict[str, Any]) -> int
 
 
 def _arithmetic(func: Any, first: Tensor, hardware: Hardware) -> str:
+    if first.dtype == torch.bfloat16 and hardware.kind == "cuda" and hardware.capability < (8, 0):
+        return "fp32"
     if first.dtype in ARITHMETIC:
         return ARITHMETIC[first.dtype]
     convolves = func.__name__.startswith("convolution")
@@ -142,10 +145,6 @@ def _shape(item: Any) -> Any:
     if not isinstance(item, Tensor):
         return item
     value = None if item.is_floating_point() else value_of(item)
-    return Shape(
-        tuple(item.shape),
-        item.stride(),
-        item.dtype,
-        item.device.type == "cpu",
-        None if value is None else value.tolist(),
-    )
+    with unset_fake_temporarily():
+        listed = None if value is None else value.tolist()
+    return Shape(tuple(item.shape), item.stride(), item.dtype, item.device.type == "cpu", listed)

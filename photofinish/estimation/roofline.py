@@ -68,5 +68,4 @@ def work_of(trace: Trace, bandwidth_gb_s: float, tflops: Mapping[str, float]) ->
         bandwidth_gb_s=bandwidth_gb_s,
         compute_ms=least_ms(each for each in every if compute_ms(each) > memory_ms(each)),
         memory_ms=least_ms(each for each in every if compute_ms(each) <= memory_ms(each)),
-        optimizer_ms=least_ms(each for each in every if each.phase == "optimizer"),
     )

@@ -141,6 +141,8 @@ class _Twin(contextlib.ExitStack):
             for name, part in self.module.named_modules()
         }
         self.tracer = Tracer(hardware, names, self._case.timed)
+        if recurrent and hardware.kind == "cuda":
+            self.tracer.guessed = "recurrent layers are traced step by step, not as cuDNN runs them"
         self.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         self._make_fake(self.module)
         for part in self.module.modules():

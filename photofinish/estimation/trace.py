@@ -69,7 +69,7 @@ class Operator:
 class Trace:
     """`spans` has each phase's first and last time, and `repeats` how often it runs if not once.
 
-    `guessed` says that the model branched on values which fake tensors do not have.
+    `guessed` says why the real step may take another course, if it may.
     """
 
     blocks: list[Block]
@@ -77,5 +77,5 @@ class Trace:
     spans: dict[str, tuple[float, float]]
     parameters: int
     attention: list[str]
-    guessed: bool
+    guessed: str | None
     repeats: dict[str, int] = field(default_factory=dict)

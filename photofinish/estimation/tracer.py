@@ -53,7 +53,7 @@ class Tracer(MemTracker):
         self.blocks: list[Block] = []
         self.operators: list[Operator] = []
         self.spans: dict[str, tuple[float, float]] = {}
-        self.guessed = False
+        self.guessed: str | None = None
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -114,7 +114,8 @@ class Tracer(MemTracker):
     def _answer(self, func: Any, arguments: Any, inputs: list[Tensor]) -> Any:
         deciding = inputs[1:] if func.__name__.startswith(("index", "masked_select")) else inputs
         unknown = any(values.value_of(each) is None for each in deciding)
-        self.guessed |= unknown and self._phase != "optimizer"
+        if unknown and self._phase != "optimizer":
+            self.guessed = "the model branches on values that fake tensors lack"
 
         def tracked(real: Tensor) -> Tensor:
             self._track(_MemRefType.ACT, fake := self.faked(real))

@@ -53,8 +53,8 @@ def remarks(section: Section) -> Iterator[str]:
             kernels.setdefault(KERNELS.get(kernel, kernel), {})[row.backend] = None
     for kernel, backends in kernels.items():
         yield f"Attention takes {kernel} in {listed(backends)}."
-    if any(row.estimate and row.estimate.guessed for row in section.rows):
-        yield "The model branches on values that fake tensors lack, so these figures are a guess."
+    for why in filter(None, dict.fromkeys(r.estimate and r.estimate.guessed for r in section.rows)):
+        yield f"These figures are a guess: {why}."
     if any(row.params.get("world_size") for row in section.rows):
         yield "Memory and batch sizes are those of one GPU. Several GPUs have no step time."
 
@@ -122,4 +122,4 @@ def _sizes(sizes: Mapping[str, int]) -> dict[str, str]:
 
 
 def _megabytes(size: int) -> str:
-    return figure(size / MB) if size >= MB else f"{size / MB:.2f}"
+    return figure(size / MB) if size >= MB else f"{max(size / MB, 0.01):.2f}"

@@ -64,11 +64,11 @@ def for_model(
         raise sources.nothing_readable(examples.name, faults.get(0, "there is none"))
     synthetic = examples.name in samples.NAMES.values()
     labels = [None] * len(examples.items) if examples.labels is None else examples.labels
-    data = Data(
-        Lazy(lambda place: (examples.items[place], labels[place]), places),
-        functools.partial(_collated, model.preprocess),
-        ready=synthetic and not request.workers,
-    )
+    dataset: Sequence[Any] = Lazy(lambda place: (examples.items[place], labels[place]), places)
+    ready = synthetic and not request.workers
+    # What a worker holds of the examples counts as the row's memory on a CPU.
+    dataset = list(dataset[:DISTINCT_EXAMPLES]) if ready else dataset
+    data = Data(dataset, functools.partial(_collated, model.preprocess), ready)
     unreadable = sources.from_here([*chosen.unreadable, *faults.values()])
     facts = {
         "dataset": examples.name,

@@ -67,13 +67,14 @@ def named(patterns: Iterable[str]) -> list[Recipe]:
 
 
 def swept(recipes: Iterable[Recipe], request: Request) -> list[Recipe]:
-    """Each switch that is given multiplies them."""
-    switches = {field: values for field in SWEPT if (values := getattr(request, field))}
-    return [
-        replace(recipe, **dict(zip(switches, values, strict=True)))
-        for recipe in recipes
-        for values in itertools.product(*switches.values())
-    ]
+    """Each switch that is given multiplies them, but for those whose names have set it."""
+
+    def varied(recipe: Recipe) -> Iterator[Recipe]:
+        fields = [each for each in SWEPT if getattr(request, each) and not getattr(recipe, each)]
+        for values in itertools.product(*(getattr(request, each) for each in fields)):
+            yield replace(recipe, **dict(zip(fields, values, strict=True)))
+
+    return [each for recipe in recipes for each in varied(recipe)]
 
 
 def recipes_for(request: Request, on_gpu: bool, convolutional: bool) -> list[Recipe]:

@@ -329,3 +329,11 @@ class Brightest(nn.Module):
 def random_preprocessing():
     noisy = lambda items: {"input": torch.stack(items) + torch.rand(8)}  # noqa: E731
     return dataclasses.replace(linear(), preprocess=noisy)
+
+
+def branches_on_values():
+    return vectors(Wrapped(lambda y: y.relu() if y.sum() > 0 else y))
+
+
+def drifts_under_autocast():
+    return vectors(Wrapped(lambda y: y if y.dtype == torch.float32 else 9 * y))

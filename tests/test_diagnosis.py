@@ -1,0 +1,57 @@
+import pytest
+from rows import row
+
+from photofinish.diagnosis import diagnose
+from photofinish.results import Latency, Reading, Work
+
+
+def step(compute_ms=0, memory_ms=0, operators=500, state=None, **phases_ms):
+    """Of 100 ms."""
+    sizes = {"flops": 1, "bytes": 1, "bandwidth_gb_s": 1, "operators": operators}
+    state = {"utilization": 1.0, "clock_mhz": 1900, "top_clock_mhz": 1980} | (state or {})
+    return row(
+        "base",
+        latency_ms=Latency(median=100),
+        phases_ms=phases_ms,
+        work=Work(compute_ms=compute_ms, memory_ms=memory_ms, **sizes),
+        telemetry=[Reading(time_s=time_s, **state) for time_s in (0.5, 1.5, 2.5)],
+    )
+
+
+@pytest.mark.parametrize(
+    ("bound", "evidence", "measured"),
+    [
+        ("input", "take 35.0 ms of the step's 100", step(50, data=30, transfer=5)),
+        ("launch", "busy 30% of the time", step(20, state={"utilization": 0.3})),
+        ("launch", "its 500 operators have work for 1.00 ms", step(1, optimizer=50)),
+        ("optimizer", "the optimizer takes 50.0 ms", step(10, 12, optimizer=50)),
+        ("compute", "bound by arithmetic need 70.0 ms", step(70, 10, data=5)),
+        ("compute", "far below both ceilings", step(8, 2)),
+        ("compute", "busy 100%", step(70, state={"throttle": ["power cap"]})),
+        ("bandwidth", "bound by memory traffic need 80.0 ms", step(5, 80)),
+        ("throttled", "(thermal)", step(70, state={"throttle": ["thermal"]})),
+        (
+            "throttled",
+            "900 of 1,980",
+            step(70, state={"throttle": ["power cap"], "clock_mhz": 900}),
+        ),
+        ("capacity", "no room", row("base", status="oom", reason="no room")),
+    ],
+)
+def test_a_diagnosis_names_the_cause_with_its_figures(bound, evidence, measured):
+    found = diagnose(measured)
+    assert found.bound == bound
+    assert evidence in "; ".join(found.evidence)
+
+
+def test_without_figures_there_is_no_diagnosis():
+    assert diagnose(row("base")) is None
+
+
+def test_an_inference_baseline_is_diagnosed_and_advised_from_its_other_rows(measure):
+    plain, other, *_ = measure(":linear", "onnx-fp32", batch_sizes=(1, 64), foresight=True).rows
+    advice = {each.action: each for each in plain.diagnosis.advice}
+    assert plain.work.flops == 2 * 8 * 3
+    assert plain.diagnosis.bound == "launch"
+    assert advice["use a larger batch"].batch_size == 64
+    assert advice["use a runtime that fuses operators"].gain.value == other.speedup.value
