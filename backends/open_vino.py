@@ -26,6 +26,7 @@ VARIANTS = (
 )
 DIALECT = Dialect(against_saturation="7-bit" if sums_saturate() else None)
 PRODUCT = re.compile("onvolution|FullyConnected|MatMul|RNN|Attention")
+FUSED = re.compile("Convolution|Soft[mM]ax|Attention")
 PRECISIONS = {"f32": "fp32", "f16": "fp16", "i8": "int8", "u8": "int8"}
 IR_FILE = "model.xml"
 
@@ -89,7 +90,7 @@ class Request:
             next(name for name in example if name in each.get_names()) for each in model.inputs
         ]
         model.reshape({name: list(example[name].shape) for name in self._names})
-        self.compiled = core.compile_model(model, "CPU", _settings(threads, precision))
+        self.compiled = core.compile_model(model, "CPU", _settings(model, threads, precision))
         self._request = self.compiled.create_infer_request()
 
     def __call__(self, inputs: Inputs) -> Sequence[torch.Tensor]:
@@ -98,10 +99,15 @@ class Request:
         return [torch.from_numpy(each) for each in outputs.to_tuple()]
 
 
-def _settings(threads: int, precision: str) -> dict[str, Any]:
-    # Left alone, it computes FP32 in 16 bits on any CPU that can.
-    exact = {"INFERENCE_PRECISION_HINT": "f32"} if precision == "fp32" else {}
-    return {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, **exact}
+def _settings(model: Any, threads: int, precision: str) -> dict[str, Any]:
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    if precision == "fp32":
+        # Left alone, it computes FP32 in 16 bits on any CPU that can.
+        return settings | {"INFERENCE_PRECISION_HINT": "f32"}
+    # With VNNI it fuses a chain of small INT8 layers into one kernel, which does not say what it
+    # computes in and fails on a long chain. Convolutions and attention keep their fusions.
+    fuses = any(FUSED.search(each.get_type_name()) for each in model.get_ops())
+    return settings if fuses else settings | {"SNIPPETS_MODE": "DISABLE"}
 
 
 def _open_for_calibration(folder: Path) -> Run:
@@ -117,7 +123,10 @@ def _open_for_calibration(folder: Path) -> Run:
 
 
 def write_out(artifact: Path, target: Target, folder: Path) -> str:
+    import openvino
+
     copy_files(artifact, folder, IR_FILE, "model.bin")
+    model = openvino.Core().read_model(artifact / IR_FILE)
     return f"""
 import openvino
 
@@ -127,7 +136,7 @@ def load(example):
     model = core.read_model(HERE / "{IR_FILE}")
     names = [next(name for name in example if name in each.get_names()) for each in model.inputs]
     model.reshape({{name: list(example[name].shape) for name in names}})
-    settings = {_settings(target.threads, target.variant.precision)!r}
+    settings = {_settings(model, target.threads, target.variant.precision)!r}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda inputs: request.infer([inputs[name] for name in names]).to_tuple()
 """
