@@ -5,7 +5,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 out=${1:?give a folder for the result files}
 python=${PYTHON:-python3}
 shift
-(($#)) || set -- tests instruments cnns transformers digits artifacts deployed regressions llama language
+(($#)) || set -- tests instruments cnns transformers digits artifacts deployed regressions llama \
+    language estimates diagnoses loop training
 
 step() {
     case $1 in
@@ -22,6 +23,10 @@ step() {
             --backends compile-bf16 --rounds 2 --new-tokens 64 \
             --out "$out/generation-gpu-small.json" --overwrite
         ;;
+    estimates) "$python" -m benchmarks.estimates measure --out "$out" ;;
+    diagnoses) "$python" -m benchmarks.diagnoses --device cuda ;;
+    loop) "$python" -m benchmarks.bare_loop --device cuda ;;
+    training) "$python" -m benchmarks.gpu_training --out "$out/training-gpu-resnet50.json" ;;
     digits)
         "$python" -m photofinish run digits-vit --device cuda --batch-sizes 64 --final-pairs 0 \
             --backends 'eager-*,torchscript-*,cudagraph-*,compile-*' \

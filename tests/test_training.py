@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from photofinish import InputError
 from photofinish.cli import main
+from photofinish.inference.modules import calibrate_batch_norm
 from photofinish.results import PHASES
 from photofinish.training.figures import CHECKED_STEPS
 
@@ -60,6 +61,12 @@ def test_each_variant_runs_as_named_and_learns_like_the_baseline(train, tmp_path
     assert (scaled.ran["fused"], scaled.ran["loss_scale"] > 1) == (True, True)
     assert plain.tokens_per_s == pytest.approx(12 * plain.throughput, rel=1e-3)
     assert list(plain.phases_ms) == list(PHASES)
+
+
+def test_random_weights_leave_batch_norm_as_it_trains():
+    module = nn.Sequential(nn.BatchNorm1d(3, momentum=0.3))
+    calibrate_batch_norm(module, {"input": torch.full((4, 3), 5.0)})
+    assert (module[0].momentum, module[0].running_mean.tolist()) == (0.3, [5, 5, 5])
 
 
 def test_a_compiled_step_learns_like_the_eager_one(train):

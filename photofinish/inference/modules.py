@@ -66,6 +66,7 @@ def calibrate_batch_norm(module: nn.Module, inputs: Inputs) -> None:
     With fresh statistics the signal fades layer by layer, and a constant would pass the check.
     """
     norms = [each for each in module.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
+    momenta = [each.momentum for each in norms]
     for norm in norms:
         if norm.affine:
             # A scale of zero would hide its whole branch from the check.
@@ -77,6 +78,9 @@ def calibrate_batch_norm(module: nn.Module, inputs: Inputs) -> None:
         norm.train()
     if norms:
         module(**inputs)
+    # Without one, each layer of a training step would wait for the GPU to read its count.
+    for norm, momentum in zip(norms, momenta, strict=True):
+        norm.momentum = momentum
     module.eval()
 
 

@@ -1,0 +1,161 @@
+"""Estimates of training steps against their measurements.
+
+`predict` needs no GPU and writes the estimates. `measure` reads them on their GPU, times
+the operators and the steps, and prints the errors. `cost` shows what an estimate itself takes.
+"""
+
+import argparse
+import resource
+import statistics
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from benchmarks.harness import finish
+from photofinish import cache
+from photofinish.estimation import gpus
+from photofinish.estimation.allocator import MB, peak_of
+from photofinish.estimation.trace import Case
+from photofinish.measure.heat import Effort
+from photofinish.processes.worker import Call, ForkServer
+from photofinish.report.text import Table, figure
+from photofinish.request import Destination, Request
+from photofinish.result_file import open_result_file
+from photofinish.results import Row, read_results
+from photofinish.runs.estimating import estimate
+from photofinish.runs.run import run
+from photofinish.training.recipes import Recipe
+
+
+def _case(model: str, batch_size: int, narrow: str, **options: Any) -> Request:
+    return Request(
+        models=(model,),
+        batch_sizes=(batch_size,),
+        precisions=("fp32", narrow),
+        checkpointing=(False, True),
+        train=True,
+        random_weights=True,
+        **options,
+    )
+
+
+CASES = [
+    _case("resnet50", 128, "mixed"),
+    _case("vit", 64, "mixed-fp16"),
+    _case("bert", 32, "bf16", seq_len=(512,)),
+    _case("gpt2", 8, "mixed", seq_len=(1024,)),
+    _case("llama3-1b", 4, "mixed", seq_len=(1024,), optimizers=("adam",)),
+]
+CNNS = ("resnet50",)
+EFFORT = Effort(least_rounds=3, row_budget_ms=0, final_pairs=0, conditions=False, foresight=False)
+
+
+def estimates(server: ForkServer, destination: Destination, out: Path) -> list[Row]:
+    with open_result_file(out, overwrite=True) as file:
+        for case in CASES:
+            list(estimate(case, destination, server, file))
+        return file.results.rows
+
+
+def measurements(server: ForkServer, predicted: list[Row], out: Path) -> list[Row]:
+    with open_result_file(out, overwrite=True) as file:
+        for case in CASES:
+            names = tuple(row.backend for row in predicted if row.model in case.models)
+            request = replace(case, backends=names, precisions=None, checkpointing=None)
+            list(run(replace(request, devices=("cuda",)), EFFORT, server, file))
+        return file.results.rows
+
+
+def errors(predicted: list[Row], timed: list[Row], measured: list[Row]) -> None:
+    by_name = {(row.model, row.backend): row for row in measured}
+    found: dict[str, list[float]] = {}
+    table: Table = []
+    for row, by_operators in zip(predicted, timed, strict=True):
+        real = by_name[row.model, row.backend]
+        assert real.memory_mb and real.latency_ms, f"{real.model} {real.name}: {real.reason}"
+        peak_mb, step_ms = real.memory_mb.max_allocated, real.latency_ms.median
+        line = {"model, batch": f"{row.model}, {row.batch_size}", "variant": row.backend}
+        line |= {"measured MB": figure(peak_mb)}
+        for what, value in {
+            "CNN" if row.model in CNNS else "transformer": row.estimate_bytes["total"]
+            / MB
+            / peak_mb,
+            "operators": by_operators.estimate.operators_ms / step_ms,
+            "roofline": row.estimate.roofline_ms / step_ms,
+        }.items():
+            found.setdefault(what, []).append(abs(value - 1))
+            line[f"by {what}" if what in ("operators", "roofline") else "error"] = (
+                f"{value - 1:+.2%}"
+            )
+            line.setdefault("measured ms", figure(step_ms))
+        table.append(line)
+    print(tabulate(table, "keys", "pipe", disable_numparse=True), end="\n\n")
+    checks = [
+        ("memory of transformers, median", statistics.median(found["transformer"]), 0.01),
+        ("memory of transformers, worst", max(found["transformer"]), 0.03),
+        ("memory of CNNs, worst", max(found["CNN"]), 0.1),
+        ("time by operators, median", statistics.median(found["operators"]), 0.1),
+        ("time by roofline, median", statistics.median(found["roofline"]), 0.25),
+    ]
+    lines = [[what, f"{error:.2%}", f"{most:.0%}", error < most] for what, error, most in checks]
+    finish(["error", "measured", "under"], lines)
+
+
+def cost_of(model: str) -> tuple[int, float, float]:
+    """In a worker: the parameters, the seconds of one estimate, and the process's peak in GB."""
+    from photofinish import registry
+    from photofinish.estimation.subject import Subject
+
+    registry.load_plugins()
+    request = Request(models=(model,), train=True, seq_len=(1024,))
+    hardware = gpus.on_gpu(gpus.GPUS[gpus.USUAL].capability, None)
+    start = time.perf_counter()
+    with cache.scratch() as folder:
+        subject = Subject(model, request, folder, hollow=True)
+        trace = subject.trace(0, Case(recipe=Recipe(), batch_size=4, hardware=hardware))
+    peak_of(trace.blocks, hardware)
+    seconds = time.perf_counter() - start
+    return trace.parameters, seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / MB
+
+
+def cost(server: ForkServer) -> None:
+    (count, seconds, _), (_, _, peak_gb) = (
+        server.call(Call("benchmarks.estimates:cost_of", (model,)))
+        for model in ("llama3-1b", "llama2-7b")
+    )
+    lines = [
+        ["llama3-1b, parameters", f"{count:,}", count == 1_235_814_400],
+        ["llama3-1b, seconds (under 5)", figure(seconds), seconds < 5],
+        ["llama2-7b, GB of RAM (under 2)", figure(peak_gb), peak_gb < 2],
+    ]
+    finish(["an estimate of", "measured"], lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("step", choices=["predict", "measure", "cost"])
+    parser.add_argument("--gpu", default="h200")
+    parser.add_argument("--out", type=Path, default="results", help="a folder for measurements")
+    args = parser.parse_args()
+    committed = Path(f"results/estimates-{args.gpu}.json")
+    with ForkServer() as server:
+        if args.step == "cost":
+            cost(server)
+        elif args.step == "predict":
+            estimates(server, Destination(gpu=args.gpu), committed)
+        else:
+            predicted = read_results(committed).rows
+            timing = Destination(time_operators=True)
+            timed = estimates(server, timing, args.out / "estimates-by-operators.json")
+            errors(
+                predicted,
+                timed,
+                measurements(server, predicted, args.out / "estimates-measured.json"),
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""ResNet50's default training variants on a GPU. The best must be twice as fast as eager FP32."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.harness import finish, measured
+from photofinish.processes.worker import ForkServer
+from photofinish.report.sections import sections
+from photofinish.report.text import ratio
+from photofinish.request import Request
+
+REQUEST = Request(
+    models=("resnet50",), batch_sizes=(128,), devices=("cuda",), random_weights=True, train=True
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, help="keep the rows in this file")
+    with ForkServer() as server:
+        (section,) = sections(measured(server, REQUEST, parser.parse_args().out, finals=False))
+    best = section.heats[0].leaders[0]
+    finish(
+        ["best variant", "speed-up"], [[best.name, ratio(best.speedup), best.speedup.value >= 2]]
+    )
+
+
+if __name__ == "__main__":
+    main()
