@@ -61,7 +61,7 @@ def settings(args: argparse.Namespace, file: ResultFile) -> tuple[Request, Effor
     """A run's. The limits go into its file."""
     from photofinish.measure.heat import Effort
 
-    if args.prune_method and args.prune is None:
+    if vars(args).get("prune_method") and args.prune is None:
         raise InputError("--prune-method needs the share of weights to take out: --prune 0.2")
     if args.weights and (args.random_weights or len(set(args.models)) > 1):
         raise InputError("--weights are for one model, and not for --random-weights; leave one out")
@@ -128,9 +128,6 @@ def _model_options(command: argparse.ArgumentParser) -> None:
     add("--outputs", choices=["classes", "values"], help="judge by predictions or by cosine")
     add("--tokenizer", metavar="ID|FOLDER", help="for a model that brings none")
     add("--random-weights", action="store_true", help="download nothing; F1 is not measured")
-    add("--prompt-tokens", type=TOKENS, metavar="N,N", help="for generation; default: 128")
-    add("--new-tokens", type=TOKENS, metavar="N,N", help="for generation; default: 128")
-    add("--beams", type=values.whole(1, 64), metavar="N", help="for generation; default: 1, greedy")
     _trust_options(command)
     add(
         "--threads",
@@ -141,7 +138,34 @@ def _model_options(command: argparse.ArgumentParser) -> None:
     add("--verbose", action="store_true", help="show the workers' output and tracebacks")
 
 
+def _length_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--prompt-tokens", type=TOKENS, metavar="N,N", help="for generation; default: 128")
+    add("--new-tokens", type=TOKENS, metavar="N,N", help="for generation; default: 128")
+    add("--beams", type=values.whole(1, 64), metavar="N", help="for generation; default: 1, greedy")
+
+
 def _run_options(run: argparse.ArgumentParser) -> None:
+    _measuring_options(run)
+    _length_options(run)
+    add = run.add_argument
+    add("--calibration-data", metavar="PATH", help="examples for INT8 calibration")
+    add(
+        "--calibration-method",
+        dest="calibration_methods",
+        type=values.methods,
+        metavar="A,B",
+        help=f"default: the best of {', '.join(CALIBRATION_METHODS)}",
+    )
+    add("--prune", type=values.real(0.001, 0.99), metavar="SHARE", help="add pruned rows; e.g. 0.2")
+    add("--prune-method", type=str.lower, choices=["unstructured", "structured"])
+    add("--phase", type=str.lower, choices=["both", "prefill", "decode"], help="or one alone")
+    add("--baseline", type=str.lower, choices=BASELINES, help="for generation; FP32 if it fits")
+    add("--include-transfers", action="store_true", help="also time copies to and from the GPU")
+    _limit_options(run)
+
+
+def _measuring_options(run: argparse.ArgumentParser) -> None:
     _model_options(run)
     add = run.add_argument
     add("--backends", type=values.words, metavar="A,B", help="variants, wildcards or `all`")
@@ -150,14 +174,6 @@ def _run_options(run: argparse.ArgumentParser) -> None:
         type=values.sizes,
         metavar="N,N|auto",
         help="default: 1,16,32,64; in training 8,32",
-    )
-    add("--calibration-data", metavar="PATH", help="examples for INT8 calibration")
-    add(
-        "--calibration-method",
-        dest="calibration_methods",
-        type=values.methods,
-        metavar="A,B",
-        help=f"default: the best of {', '.join(CALIBRATION_METHODS)}",
     )
     add(
         "--examples",
@@ -175,11 +191,6 @@ def _run_options(run: argparse.ArgumentParser) -> None:
     add("--std", type=values.reals(1e-6), metavar="R,G,B", help="of pixels from 0 to 1")
     add("--crop-share", type=values.real(0.1, 1), metavar="X", help="of a resized image's side")
     add("--weights", metavar="FILE", help="safetensors or a state dict")
-    add("--prune", type=values.real(0.001, 0.99), metavar="SHARE", help="add pruned rows; e.g. 0.2")
-    add("--prune-method", type=str.lower, choices=["unstructured", "structured"])
-    add("--phase", type=str.lower, choices=["both", "prefill", "decode"], help="or one alone")
-    add("--baseline", type=str.lower, choices=BASELINES, help="for generation; FP32 if it fits")
-    add("--include-transfers", action="store_true", help="also time copies to and from the GPU")
     add(
         "--rounds",
         dest="least_rounds",
@@ -206,7 +217,6 @@ def _run_options(run: argparse.ArgumentParser) -> None:
         help="for each step of a row; default: 600",
     )
     add("--force", action="store_true", help="also run rows that are estimated not to fit")
-    _limit_options(run)
     add("--out", type=Path, metavar="FILE", help="default: a new file under results/")
     existing = run.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="finish --out or the newest run")
@@ -214,7 +224,7 @@ def _run_options(run: argparse.ArgumentParser) -> None:
 
 
 def _train_options(train: argparse.ArgumentParser) -> None:
-    _run_options(train)
+    _measuring_options(train)
     add = train.add_argument
     known = values.among([*PRECISIONS, "mixed", *PURE])
     add("--precisions", type=known, metavar="A,B", help="fp32, tf32; fp16 and bf16 are autocast")
@@ -227,6 +237,7 @@ def _train_options(train: argparse.ArgumentParser) -> None:
 
 def _estimate_options(estimate: argparse.ArgumentParser) -> None:
     _model_options(estimate)
+    _length_options(estimate)
     add = estimate.add_argument
     add("--train", action="store_true", help="a training step; default: inference or generation")
     add(

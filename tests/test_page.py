@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ from rows import row, save
 
 from photofinish.cli import main
 from photofinish.report.charts import pareto_front
+from photofinish.results import Reading
 
 webdriver = pytest.importorskip("selenium.webdriver")
 RESULTS = Path(__file__).parents[1] / "results"
@@ -71,6 +73,19 @@ def test_two_machines_merge_and_every_chart_is_drawn(browser, show):
     drawn = len(texts(browser, ".js-plotly-plot"))
     browser.find_elements("tag name", "option")[1].click()
     assert len(texts(browser, ".js-plotly-plot")) == drawn + 3
+    assert browser.execute_script(UNDRAWN) == 0
+
+
+def test_training_and_estimates_get_their_charts(browser, show, measure, tmp_path):
+    (step,) = measure(":residual", train=True, foresight=True).rows
+    state = [Reading(time_s=at, power_w=300, throttle=["thermal"]) for at in (0, 1)]
+    watched = dataclasses.replace(step, telemetry=state)
+    show(save(tmp_path / "a.json", watched), RESULTS / "estimates-h200.json")
+    assert {
+        *("The step's phases", "Roofline, under the measured ceilings", "Power"),
+        "Estimated memory at the peak, by category",
+        "Estimated memory at the peak, by category, and what the device holds",
+    } < set(texts(browser, "figcaption"))
     assert browser.execute_script(UNDRAWN) == 0
 
 

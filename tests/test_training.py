@@ -157,7 +157,7 @@ def test_every_command_reads_training_rows(train, tmp_path, capsys):
         (["onnx-int8"], {}, "there is no training variant 'onnx-int8'; write eager- or compile-"),
         (["eager-fp32+fast"], {}, r"there is no training option \+fast"),
         ([], {"loss": "hinge"}, "there is no loss 'hinge'; give cross-entropy"),
-        ([], {"prune": 0.5}, "training has no use for --prune"),
+        ([], {"seq_len": (4,), "image_size": (4,)}, "all set the input's shape; give one"),
     ],
 )
 def test_what_cannot_be_trained_is_refused_with_its_cure(names, options, message, train):

@@ -20,17 +20,12 @@ from photofinish.inference.building import built
 from photofinish.interfaces import LanguageModel
 from photofinish.machine import cpu_flags, missing_device
 from photofinish.request import Request
-from photofinish.results import LENGTHS
 from photofinish.training import lesson as lessons
 from photofinish.training.lesson import Lesson
 from photofinish.training.prepared import Place, Prepared
 from photofinish.training.recipes import Recipe, recipes_for
 from photofinish.training.step import placed
 
-NOT_FOR_TRAINING = (
-    *("calibration_data", "calibration_methods", "prune", "include_transfers", "baseline"),
-    *LENGTHS,
-)
 NOT_FOR_LANGUAGE = (
     *("text_column", "label_column", "label_map", "input_shape", "inputs", "outputs"),
     *("mean", "std", "crop_share", "weights", "image_size"),
@@ -44,8 +39,6 @@ def prepare(
     devices: Sequence[str],
     folder: Path,
 ) -> Prepared:
-    if flags := request.flags_among(NOT_FOR_TRAINING):
-        raise InputError(f"training has no use for {', '.join(flags)}; leave that out")
     imported_before, fixed_batch_size = set(sys.modules), None
     module_file, lesson_file = folder / "module.pt", folder / "lesson.pt"
     source = source_of(language, request) if language else None
