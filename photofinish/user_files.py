@@ -22,9 +22,9 @@ def load_function(spec: str, purpose: str) -> Callable[..., Any]:
     # In a package, the file is imported as part of it, so that relative imports work.
     root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
     parts = path.relative_to(root).with_suffix("").parts
-    if parts[0] in sys.modules or "." in "".join(parts):
+    if _taken(parts[0], root) or "." in "".join(parts):
         root, parts = path.parent, (path.stem,)
-    if parts[0] in sys.modules or "." in parts[0]:
+    if _taken(parts[0], root) or "." in parts[0]:
         raise InputError(f"Python cannot import {file} under the name {path.stem}; rename the file")
     # First on the path, so that the file's neighbours win over installed modules.
     sys.path[:0] = dict.fromkeys([str(root), str(path.parent)])
@@ -35,3 +35,11 @@ def load_function(spec: str, purpose: str) -> Callable[..., Any]:
     if not callable(function):
         raise InputError(f"name a function of {file} that {purpose}, as in {file}:build")
     return function
+
+
+def _taken(name: str, folder: Path) -> bool:
+    """By a module from elsewhere. One file or package may hold a model, its loss and more."""
+    if name not in sys.modules:
+        return False
+    file = Path(getattr(sys.modules[name], "__file__", None) or "").resolve()
+    return file not in (folder / f"{name}.py", folder / name / "__init__.py")

@@ -130,6 +130,31 @@ def test_saved_programs_train(train, tmp_path):
     assert first[-1] < first[0]
 
 
+def test_one_package_holds_the_model_the_loss_and_the_optimizer(train, tmp_path):
+    (package := tmp_path / "project").mkdir()
+    (package / "__init__.py").write_text("LEAST = 100\n")
+    (package / "losses.py").write_text(
+        "from . import LEAST\ndef loss(outputs, _): return LEAST + outputs.square().mean()\n"
+    )
+    (package / "net.py").write_text(
+        "from torch import nn, optim\n"
+        "def build(): return nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4))\n"
+        "def optimizer(parameters): return optim.Adagrad(parameters)\n"
+    )
+    alone, row = train(
+        f"{package}/net.py:build",
+        loss=f"{package}/losses.py:loss",
+        optimizers=(f"{package}/net.py:optimizer",),
+        input_shape=(6,),
+        batch_sizes=(1, 4),
+        foresight=True,
+    ).rows
+    assert row.ran["optimizer"] == "Adagrad"
+    assert row.quality.losses[0] == pytest.approx(101, abs=0.01)
+    # The batch norm cannot learn from one example, which takes nothing from the other size.
+    assert (alone.status, row.diagnosis is None) == ("failed", False)
+
+
 def test_every_command_reads_training_rows(train, tmp_path, capsys):
     out, traces = tmp_path / "training.json", tmp_path / "traces"
     options = {"out": out, "epoch_samples": 3_600_000, "foresight": True}
@@ -157,7 +182,7 @@ def test_every_command_reads_training_rows(train, tmp_path, capsys):
         (["onnx-int8"], {}, "there is no training variant 'onnx-int8'; write eager- or compile-"),
         (["eager-fp32+fast"], {}, r"there is no training option \+fast"),
         ([], {"loss": "hinge"}, "there is no loss 'hinge'; give cross-entropy"),
-        ([], {"seq_len": (4,), "image_size": (4,)}, "all set the input's shape; give one"),
+        ([], {"seq_len": (4,), "image_size": (4,)}, "each set the input's shape; give one"),
     ],
 )
 def test_what_cannot_be_trained_is_refused_with_its_cure(names, options, message, train):

@@ -29,15 +29,21 @@ def foreseen(
 ) -> list[Job]:
     """A model that does not run on fake tensors is measured all the same."""
     seer, todo = _Seer(server, effort), unfinished(jobs, file)
-    found = list(jobs)
+    found, least = list(jobs), 1
     for place, job in enumerate(jobs):
-        if job.twin and job.row.status == "ok" and job.row.id in todo:
+        row = job.row
+        if job.twin and row.status == "ok" and row.id in todo and row.batch_size >= least:
             try:
                 found[place] = seer.told(job, job.twin)
             except (InputError, RowFailure) as error:
-                if job.row.is_baseline:
-                    progress.note(f"{job.row.model} cannot be estimated or diagnosed: {error}")
+                if not row.is_baseline:
+                    continue
+                sizes = "at batch 1" if row.batch_size == 1 else f"from batch {row.batch_size} on"
+                progress.note(f"{row.model} cannot be estimated or diagnosed {sizes}: {error}")
+                if row.batch_size > 1:
                     break
+                # A batch of one can fail by itself, as in a batch norm that is learning.
+                least = 2
     return found
 
 

@@ -89,7 +89,7 @@ def prepare(
 def with_shape(request: Request) -> Request:
     """`--seq-len` and `--image-size` are short for an `--input-shape`."""
     if len(flags := request.flags_among(["input_shape", "seq_len", "image_size"])) > 1:
-        raise InputError(f"{' and '.join(flags)} all set the input's shape; give one of them")
+        raise InputError(f"{' and '.join(flags)} each set the input's shape; give one of them")
     images = request.image_size and (3, *request.image_size * 2)
     return replace(request, input_shape=request.input_shape or request.seq_len or images)
 
