@@ -92,6 +92,12 @@ def test_the_largest_batch_fits_and_the_next_does_not(estimated):
     assert 0.7 < totals(rows)[0] / (2048 - gpus.CONTEXT_MB) / MB <= 1
 
 
+def test_a_largest_batch_at_the_end_of_the_search_is_shown_as_such(estimated, tmp_path, capsys):
+    estimated(":linear", gpu="h100")
+    assert main(["report", str(tmp_path / "estimate.json")]) == 0
+    assert "65,536 or more" in capsys.readouterr().out
+
+
 def test_the_largest_batch_holds_where_its_masks_are_too_large_to_follow(estimated, tmp_path):
     folder = language.folder("gpt2", tmp_path, max_position_embeddings=2048)
     options = {"train": True, "seq_len": (2048,), "precisions": ("bf16",)}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from photofinish.report.sections import Section
 from photofinish.report.text import Table, figure, filled, listed
+from photofinish.request import MOST_BATCH_SIZE
 from photofinish.results import CATEGORIES, LENGTHS, Estimate, Row
 
 MB = 2**20
@@ -27,7 +28,7 @@ def tables(section: Section) -> list[Table]:
     rows = [row for row in in_order(section) if row.estimate_bytes]
     largest = {row.name: row.estimate.largest_batch for row in rows if row.estimate}
     fitting = [
-        {"case": name, "largest batch": f"{size:,}" if size else "none"}
+        {"case": name, "largest batch": _largest(size)}
         for name, size in largest.items()
         if size is not None
     ]
@@ -48,7 +49,7 @@ def remarks(section: Section) -> Iterator[str]:
     kernels: dict[str, dict[str, None]] = {}
     for row in in_order(section):
         if row.status != "ok":
-            yield f"{row.name} at batch {row.batch_size} is {row.status}: {row.reason}"
+            yield f"{row.name} at batch {row.batch_size} ({row.status}): {row.reason}"
         for kernel in row.estimate.attention if row.estimate else ():
             kernels.setdefault(KERNELS.get(kernel, kernel), {})[row.backend] = None
     for kernel, backends in kernels.items():
@@ -96,6 +97,10 @@ def errors(pairs: Sequence[tuple[Row, Row]], name: Callable[[Row], str]) -> list
     if any(row.device == "cpu" for _, row in pairs):
         title += "; on a CPU the measure also holds the libraries' buffers and the heap's slack"
     return filled(title, lines)
+
+
+def _largest(size: int) -> str:
+    return f"{size:,}{' or more' * (size == MOST_BATCH_SIZE)}" if size else "none"
 
 
 def _against(predicted: float | None, real: float | None) -> str:
