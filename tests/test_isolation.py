@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from photofinish import machine
-from photofinish.processes.worker import Call
+from photofinish.processes.worker import Call, ForkServer
 
 
 @pytest.mark.parametrize(
@@ -122,8 +122,19 @@ def test_a_stopped_run_keeps_its_rows_and_leaves_no_process(start_cli, tmp_path,
         time.sleep(0.05)
     run.send_signal(stop)
     errors = run.communicate(timeout=60)[1]
-    assert run.returncode == status
+    assert run.returncode == status, errors
     assert "Traceback" not in errors
     _, alive = psutil.wait_procs(family, timeout=5)
     assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
     assert [row["status"] for row in json.loads(out.read_text())["rows"]] == ["ok"]
+
+
+def test_an_interrupt_inside_a_request_for_a_worker_stays_an_interrupt(monkeypatch, capfd):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), ForkServer() as server, server.spawn() as first:
+        monkeypatch.setattr("socket.send_fds", interrupt)
+        server.spawn()
+    assert not psutil.pid_exists(first.pid)
+    assert "Traceback" not in capfd.readouterr().err

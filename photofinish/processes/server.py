@@ -51,7 +51,10 @@ def serve(control: Connection) -> None:
                     with socket.fromfd(
                         control.fileno(), socket.AF_UNIX, socket.SOCK_STREAM
                     ) as sock:
-                        _, (channel,), _, _ = socket.recv_fds(sock, 1, 1)
+                        _, channels, _, _ = socket.recv_fds(sock, 1, 1)
+                    if not channels:
+                        return
+                    (channel,) = channels
                     server = os.getpid()
                     if (pid := os.fork()) == 0:
                         control.close()

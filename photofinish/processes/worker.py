@@ -74,10 +74,10 @@ class ForkServer(contextlib.AbstractContextManager["ForkServer"]):
             self._receive()
             self._ready = True
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, self._exchange():
             self._control.send(("fork", quiet and not self._verbose))
             socket.send_fds(self._socket, [b"!"], [theirs.fileno()])
-        return Worker(self, self._receive(), Connection(ours.detach()), timeout_s)
+            return Worker(self, self._receive(), Connection(ours.detach()), timeout_s)
 
     def call(self, call: Call, timeout_s: float | None = None, quiet: bool = True) -> Any:
         """Runs one function in a worker of its own."""
@@ -85,8 +85,11 @@ class ForkServer(contextlib.AbstractContextManager["ForkServer"]):
             return worker.call(call)
 
     def end(self, pid: int) -> int:
-        self._control.send(("end", pid))
-        return self._receive()
+        if self._control.closed:
+            return -signal.SIGKILL
+        with self._exchange():
+            self._control.send(("end", pid))
+            return self._receive()
 
     def __exit__(self, *exception: object) -> None:
         self._control.close()
@@ -94,6 +97,15 @@ class ForkServer(contextlib.AbstractContextManager["ForkServer"]):
         if not self._ready:
             self._process.kill()
         self._process.wait()
+
+    @contextlib.contextmanager
+    def _exchange(self) -> Iterator[None]:
+        """Half of one leaves the two sides out of step, so the server ends, with its workers."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.__exit__()
+            raise
 
     def _receive(self) -> Any:
         try:
