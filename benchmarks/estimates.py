@@ -8,6 +8,7 @@ import argparse
 import resource
 import statistics
 import time
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,14 @@ from tabulate import tabulate
 from benchmarks.harness import finish
 from photofinish import cache
 from photofinish.estimation import gpus
-from photofinish.estimation.allocator import MB, peak_of
+from photofinish.estimation.allocator import peak_of
 from photofinish.estimation.trace import Case
 from photofinish.measure.heat import Effort
 from photofinish.processes.worker import Call, ForkServer
-from photofinish.report.text import Table, figure
+from photofinish.report.text import figure
 from photofinish.request import Destination, Request
 from photofinish.result_file import open_result_file
-from photofinish.results import Row, read_results
+from photofinish.results import MB, Row, read_results
 from photofinish.runs.estimating import estimate
 from photofinish.runs.run import run
 from photofinish.training.recipes import Recipe
@@ -71,26 +72,27 @@ def measurements(server: ForkServer, predicted: list[Row], out: Path) -> list[Ro
 
 def errors(predicted: list[Row], timed: list[Row], measured: list[Row]) -> None:
     by_name = {(row.model, row.backend): row for row in measured}
-    found: dict[str, list[float]] = {}
-    table: Table = []
+    found: dict[str, list[float]] = defaultdict(list)
+    table = []
     for row, by_operators in zip(predicted, timed, strict=True):
         real = by_name[row.model, row.backend]
         assert real.memory_mb and real.latency_ms, f"{real.model} {real.name}: {real.reason}"
         peak_mb, step_ms = real.memory_mb.max_allocated, real.latency_ms.median
-        line = {"model, batch": f"{row.model}, {row.batch_size}", "variant": row.backend}
-        line |= {"measured MB": figure(peak_mb)}
-        for what, value in {
-            "CNN" if row.model in CNNS else "transformer": row.estimate_bytes["total"]
-            / MB
-            / peak_mb,
-            "operators": by_operators.estimate.operators_ms / step_ms,
-            "roofline": row.estimate.roofline_ms / step_ms,
-        }.items():
-            found.setdefault(what, []).append(abs(value - 1))
-            line[f"by {what}" if what in ("operators", "roofline") else "error"] = (
-                f"{value - 1:+.2%}"
-            )
-            line.setdefault("measured ms", figure(step_ms))
+        memory = row.estimate_bytes["total"] / MB / peak_mb - 1
+        operators = by_operators.estimate.operators_ms / step_ms - 1
+        roofline = row.estimate.roofline_ms / step_ms - 1
+        found["CNN" if row.model in CNNS else "transformer"].append(abs(memory))
+        found["operators"].append(abs(operators))
+        found["roofline"].append(abs(roofline))
+        line = {
+            "model, batch": f"{row.model}, {row.batch_size}",
+            "variant": row.backend,
+            "measured MB": figure(peak_mb),
+            "error": f"{memory:+.2%}",
+            "measured ms": figure(step_ms),
+            "by operators": f"{operators:+.2%}",
+            "by roofline": f"{roofline:+.2%}",
+        }
         table.append(line)
     print(tabulate(table, "keys", "pipe", disable_numparse=True), end="\n\n")
     checks = [

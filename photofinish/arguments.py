@@ -15,7 +15,7 @@ from photofinish import option_values as values
 from photofinish.errors import InputError
 from photofinish.estimation.gpus import GPUS
 from photofinish.interfaces import CALIBRATION_METHODS
-from photofinish.request import MOST_BATCH_SIZE, MOST_WORKERS, Request
+from photofinish.request import MOST_BATCH_SIZE, MOST_WORKERS, STRATEGIES, Request
 from photofinish.training.recipes import ESTIMATED, PRECISIONS, PURE
 
 if TYPE_CHECKING:
@@ -260,7 +260,7 @@ def _estimate_options(estimate: argparse.ArgumentParser) -> None:
     add(
         "--strategy",
         dest="strategies",
-        type=values.among(["ddp", "fsdp"]),
+        type=values.among(STRATEGIES),
         metavar="A,B",
         help="default: ddp,fsdp",
     )

@@ -13,7 +13,7 @@ import torch
 
 from photofinish.errors import one_line
 from photofinish.packages import versions
-from photofinish.results import Machine
+from photofinish.results import MB, Machine
 
 
 def describe(gpu: str | None) -> Machine:
@@ -22,7 +22,7 @@ def describe(gpu: str | None) -> Machine:
     name = memory_mb = None
     if gpu and not missing_device(gpu):
         properties = torch.cuda.get_device_properties(gpu)
-        name, memory_mb = properties.name, properties.total_memory // 2**20
+        name, memory_mb = properties.name, properties.total_memory // MB
         found |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
         with contextlib.suppress(pynvml.NVMLError):
             pynvml.nvmlInit()

@@ -13,6 +13,7 @@ BATCH_SIZES = (1, 16, 32, 64)
 TRAINING_BATCH_SIZES = (8, 32)
 MOST_BATCH_SIZE = 65536
 MOST_WORKERS = 64
+STRATEGIES = ("ddp", "fsdp")
 EXAMPLES = 512
 FLAGS = {"inputs": "input", "calibration_methods": "calibration_method", "optimizers": "optimizer"}
 

@@ -18,6 +18,7 @@ from photofinish.errors import InputError
 from photofinish.older_logs import from_older_log, is_older_log
 
 FORMAT = 1
+MB = 2**20
 LENGTHS = ("prompt_tokens", "new_tokens", "beams", "phase")
 RECIPE = ("precision", "compile", "graphs", "fused", "channels_last", "checkpointing", "workers")
 PHASES = ("data", "transfer", "forward", "backward", "optimizer")

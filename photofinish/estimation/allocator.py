@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from photofinish.estimation.trace import Block, Hardware
-from photofinish.results import CATEGORIES
+from photofinish.results import CATEGORIES, MB
 
-MB = 2**20
 # As in c10/cuda/CUDACachingAllocator.cpp.
 LEAST_BLOCK, SMALL, SMALL_SEGMENT = 512, MB, 2 * MB
 LARGE, MIDDLE_SEGMENT, LARGE_ROUNDING = 10 * MB, 20 * MB, 2 * MB

@@ -1,9 +1,9 @@
 """From traces to the rows of an estimate."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from photofinish.cache import digest
 from photofinish.errors import RowFailure
@@ -16,13 +16,12 @@ from photofinish.estimation.trace import Case, Hardware, Outline, Trace
 from photofinish.estimation.tracing import Tracing
 from photofinish.processes.worker import Call, ForkServer
 from photofinish.progress import Progress
-from photofinish.request import Destination, Request
+from photofinish.request import STRATEGIES, Destination, Request
 from photofinish.result_file import MACHINE_ID
 from photofinish.results import RECIPE, Estimate, Machine, Row
 from photofinish.training.recipes import ESTIMATED, Recipe, swept
 
 SCENARIO = "estimate"
-STRATEGIES = ("ddp", "fsdp")
 GB = 2**30
 # The strategy, if any, and the world size.
 Rank = tuple[str | None, int]
@@ -58,8 +57,7 @@ class Estimator:
             for recipe in dict.fromkeys(recipes):
                 trace = functools.cache(functools.partial(self._trace, tracing, place, recipe))
                 for rank in self._ranks:
-                    outline = functools.partial(lambda at: tracing.outlines[at], place)
-                    yield from self._series(name, outline, recipe, rank, trace, progress)
+                    yield from self._series(name, tracing, place, recipe, rank, trace, progress)
 
     def _trace(self, tracing: Tracing, place: int, recipe: Recipe, size: int) -> Trace:
         timed = bool(self._timed_on)
@@ -69,7 +67,8 @@ class Estimator:
     def _series(
         self,
         name: str,
-        outline: Callable[[], Outline],
+        tracing: Tracing,
+        place: int,
         recipe: Recipe,
         rank: Rank,
         trace: Callable[[int], Trace],
@@ -83,25 +82,22 @@ class Estimator:
         asked = self._request.batch_sizes if isinstance(self._request.batch_sizes, tuple) else ()
         sizes = sorted(set(asked or self._request.usual_batch_sizes))
         found: dict[int, Trace | RowFailure] = {}
-        for size in sizes if not outline().fixed_batch_size else ():
+        for size in sizes if not tracing.outlines[place].fixed_batch_size else ():
             found[size] = _attempt(trace, size)
-        if fixed := outline().fixed_batch_size:
+        if fixed := tracing.outlines[place].fixed_batch_size:
             found = {fixed: _attempt(trace, fixed)}
         traced = [size for size, each in found.items() if isinstance(each, Trace)]
         largest = None
         if traced and not fixed and self._hardware.capacity_bytes is not None:
-            largest = _attempt(lambda _: largest_batch(trace, peak, _anchors(traced)), 0)
+            with contextlib.suppress(RowFailure):
+                largest = largest_batch(trace, peak, _anchors(traced))
         for size, each in found.items():
-            row = self._planned(name, outline(), recipe, size, rank)
+            row = self._planned(name, tracing.outlines[place], recipe, size, rank)
             if isinstance(each, RowFailure):
                 yield replace(row, status=each.status, reason=each.reason)
                 continue
             row = with_memory(row, each, peak(each), self._hardware)
-            estimate = replace(
-                row.estimate or Estimate(),
-                gpu=self._gpu,
-                largest_batch=largest if isinstance(largest, int) else None,
-            )
+            estimate = replace(row.estimate or Estimate(), gpu=self._gpu, largest_batch=largest)
             if rank[1] == 1:
                 estimate = self._with_times(estimate, each, progress)
             yield replace(row, estimate=estimate)
@@ -146,8 +142,8 @@ class Estimator:
         costs = {
             call: cost for call in calls if isinstance(cost := self._costs[call], roofline.Cost)
         }
-        for call in list(calls - set(costs))[:1]:
-            progress.note(f"There is no time from the operators: {self._costs[call]}")
+        if untimed := calls - set(costs):
+            progress.note(f"There is no time from the operators: {self._costs[untimed.pop()]}")
             return estimate
         operators_ms = roofline.step_ms(trace, lambda each: costs[each.call])
         return replace(estimate, operators_ms=operators_ms, timed_on=self._timed_on)
@@ -167,9 +163,9 @@ def _hardware(
     return name, gpus.on_gpu(sheet.capability, memory_mb)
 
 
-def _attempt(make: Callable[[int], Any], size: int) -> Any:
+def _attempt(trace: Callable[[int], Trace], size: int) -> Trace | RowFailure:
     try:
-        return make(size)
+        return trace(size)
     except RowFailure as failure:
         return failure
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from photofinish.errors import InputError
 from photofinish.estimation.trace import Hardware
+from photofinish.results import MB
 
-MB = 2**20
 CONTEXT_MB = 640
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import flop_registry
 
 from photofinish.estimation.trace import Hardware, Operator
-from photofinish.estimation.values import value_of
+from photofinish.estimation.values import tensors_of, value_of
+from photofinish.results import MB
 
-MB = 2**20
 ARITHMETIC = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 NO_KERNEL = {"_unsafe_view", "_local_scalar_dense", "lift_fresh", "is_same_size", "resize_"}
 # They read only the elements that they give.
@@ -51,11 +51,11 @@ def describe(
     if func.is_view or torch.Tag.inplace_view in func.tags or name in NO_KERNEL or "empty" in name:
         return None
     changed = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
-    written = _tensors([given.get(each) for each in changed] if changed else result)
+    written = tensors_of([given.get(each) for each in changed] if changed else result)
     if not any(each.device.type == hardware.kind and each.numel() for each in written):
         return None
     unread = changed if name in OVERWRITES else ["out"]
-    read = _tensors([value for key, value in given.items() if key not in unread])
+    read = tensors_of([value for key, value in given.items() if key not in unread])
     read_bytes, written_bytes = (sum(map(_distinct_bytes, each)) for each in (read, written))
     if name in LOOKUPS:
         read_bytes = min(read_bytes, written_bytes * (name != "nll_loss_backward"))
@@ -130,10 +130,6 @@ def _arithmetic(func: Any, first: Tensor, hardware: Hardware) -> str:
         torch.backends.cudnn.allow_tf32 if convolves else torch.backends.cuda.matmul.allow_tf32
     )
     return "tf32" if allowed and hardware.capability >= (8, 0) else "fp32"
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(tree) if isinstance(each, Tensor)]
 
 
 def _distinct_bytes(tensor: Tensor) -> int:

@@ -17,14 +17,13 @@ from transformers.utils import import_utils
 from photofinish.estimation import absent_gpu, attention
 from photofinish.estimation.trace import Case, Trace
 from photofinish.estimation.tracer import Tracer
-from photofinish.generation.loading import DTYPES
 from photofinish.generation.loops import cached_tensors
 from photofinish.generation.prepared import Lengths
 from photofinish.interfaces import Inputs
 from photofinish.training.batches import DISTINCT_EXAMPLES
 from photofinish.training.blocks import repeated_blocks
 from photofinish.training.lesson import Lesson
-from photofinish.training.step import Trainer, placed
+from photofinish.training.step import Trainer, autocast, placed
 
 
 def training(module: nn.Module, lesson: Lesson, case: Case) -> Trace:
@@ -167,9 +166,8 @@ class _Twin(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def inferring(self) -> Iterator[None]:
-        narrow, kind = self._case.recipe.autocast, self._case.hardware.kind
         torch.backends.cuda.matmul.allow_tf32 = self._case.recipe.precision == "tf32"
-        with torch.no_grad(), torch.autocast(kind, DTYPES[narrow or "bf16"], enabled=bool(narrow)):
+        with torch.no_grad(), autocast(self._case.recipe, self.tracer.device):
             yield
 
     def trace(self, repeats: dict[str, int] | None = None) -> Trace:

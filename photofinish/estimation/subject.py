@@ -21,14 +21,14 @@ from photofinish.generation.prepare import sweep_of
 from photofinish.hub import fetching
 from photofinish.inference.building import built, language_model
 from photofinish.inference.examples import choose
-from photofinish.inference.opaque import OnnxFile
+from photofinish.inference.opaque import check_has_layers
 from photofinish.interfaces import LanguageModel
 from photofinish.request import Request
 from photofinish.results import LENGTHS, lengths_in_words
 from photofinish.training import lesson as lessons
 from photofinish.training import objective
 from photofinish.training.batches import DISTINCT_EXAMPLES
-from photofinish.training.prepare import NOT_FOR_LANGUAGE, language_lesson, with_shape
+from photofinish.training.prepare import check_language_flags, language_lesson, with_shape
 
 
 class Subject:
@@ -68,8 +68,7 @@ class Subject:
         return steps.training(self._module, self._lessons[place], case)
 
     def _generating(self, language: LanguageModel, request: Request) -> None:
-        if flags := request.flags_among(NOT_FOR_LANGUAGE):
-            raise InputError(f"{self._name} is a language model, so leave out {', '.join(flags)}")
+        check_language_flags(self._name, request)
         if request.seq_len and request.prompt_tokens:
             raise InputError("--seq-len and --prompt-tokens both set the prompt; give one of them")
         source = source_of(language, request)
@@ -83,10 +82,7 @@ class Subject:
     def _plain(self, request: Request, folder: Path, hollow: bool) -> None:
         model, source = built(self._name, request, hollow)
         self._module, self._fixed = model.module, model.batch_size
-        if isinstance(model.module, OnnxFile):
-            raise InputError(
-                f"{self._name} is an ONNX file, with no module; give the PyTorch model"
-            )
+        check_has_layers(self._name, model.module)
         if request.train:
             self._lesson = lessons.for_model(self._name, model, source, request, folder)
             self._training(request)

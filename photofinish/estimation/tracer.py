@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from photofinish.estimation import absent_gpu, operators, values
 from photofinish.estimation.trace import Block, Hardware, Operator
+from photofinish.training.batches import repeated
 
 CATEGORIES = {"data": "other", "transfer": "other", "optimizer": "temporaries"}
 DEVICE_OF = torch.ops.prim.device.default
@@ -76,8 +77,7 @@ class Tracer(MemTracker):
         fake = torch.empty(shape, dtype=real.dtype, device=self.device)
         if values.is_small(fake):
             with unset_fake_temporarily(), torch.utils._python_dispatch._disable_current_modes():
-                rows = ... if size is None else torch.arange(size) % len(real)
-                values.remember(fake, real[rows].clone())
+                values.remember(fake, real.clone() if size is None else repeated(real, size))
         return fake
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -91,7 +91,7 @@ class Tracer(MemTracker):
             return func(*args, **kwargs)
         self._time += 1
         arguments = (args, kwargs)
-        inputs = [each for each in tree_leaves(arguments) if isinstance(each, Tensor)]
+        inputs = values.tensors_of(arguments)
         try:
             result = super().__torch_dispatch__(func, types, args, kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):

@@ -13,6 +13,7 @@ from photofinish.generation.loading import load_model
 from photofinish.generation.prepared import Cell as Generating
 from photofinish.inference.prepared import Cell as Inferring
 from photofinish.inference.workload import read_batch
+from photofinish.results import MB
 from photofinish.training.batches import DISTINCT_EXAMPLES
 from photofinish.training.prepare import stored
 from photofinish.training.prepared import Cell as Training
@@ -23,7 +24,7 @@ def hardware_of(device: str) -> Hardware:
     if device == "cpu":
         return Hardware(kind="cpu", capacity_bytes=psutil.virtual_memory().total)
     found = torch.cuda.get_device_properties(device)
-    return gpus.on_gpu((found.major, found.minor), found.total_memory / gpus.MB)
+    return gpus.on_gpu((found.major, found.minor), found.total_memory / MB)
 
 
 def inference(cell: Inferring, hardware: Hardware) -> Trace:

@@ -17,6 +17,10 @@ MOST_INTEGERS, MOST_FLOATS = 2**22, 2**16
 CPU = torch.device("cpu")
 
 
+def tensors_of(tree: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(tree) if isinstance(each, Tensor)]
+
+
 def is_small(tensor: Tensor) -> bool:
     return tensor.numel() <= (MOST_FLOATS if tensor.is_floating_point() else MOST_INTEGERS)
 
@@ -35,8 +39,7 @@ def follow(func: Any, arguments: Any, inputs: list[Tensor], outputs: list[Tensor
     """Where all that goes into an operator is known, so is what comes out."""
     known = all(value_of(each) is not None for each in inputs) and "empty" not in func.__name__
     if outputs and known and all(map(is_small, outputs)):
-        found = (each for each in tree_leaves(_run(func, arguments)) if isinstance(each, Tensor))
-        for fake, value in zip(outputs, found, strict=True):
+        for fake, value in zip(outputs, tensors_of(_run(func, arguments)), strict=True):
             remember(fake, value)
     else:
         for fake in outputs:

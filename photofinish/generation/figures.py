@@ -5,9 +5,7 @@ from dataclasses import replace
 from photofinish.generation.prepared import Lengths
 from photofinish.measure import stats
 from photofinish.measure.jobs import Timed
-from photofinish.results import Row
-
-MB = 2**20
+from photofinish.results import MB, Row
 
 
 def figures(row: Row, timed: Timed, baseline: Timed | None, *, lengths: Lengths) -> Row:

@@ -13,7 +13,7 @@ from torch import nn
 
 from photofinish.datasets.source import Source
 from photofinish.datasets.tables import holds_images
-from photofinish.errors import InputError, one_line
+from photofinish.errors import InputError
 from photofinish.inference import bare, live_data, portable
 from photofinish.inference.signatures import arguments_of, as_arrays, named
 from photofinish.interfaces import Examples, Model, ModelRequest, Task
@@ -48,13 +48,8 @@ def hand_over(live: Live, data: Any, labels: Any, most: int | None, folder: Path
         live = dataclasses.replace(live, source=source, names=names)
     elif data is not None:
         live = dataclasses.replace(live, source=live_data.from_items(data, labels, folder))
-    try:
-        portable.save(live, folder / MODEL_FILE)
-    except Exception as error:
-        raise InputError(
-            f"the model cannot be copied to a worker ({one_line(error)}); remove what cannot be "
-            "pickled, such as open files, locks and hooks that hold them"
-        ) from error
+    cure = "remove what cannot be pickled, such as open files, locks and hooks that hold them"
+    portable.save_given(live, folder / MODEL_FILE, "the model", cure)
     (folder / PATH_FILE).write_bytes(b"\0".join(os.fsencode(Path(p).absolute()) for p in sys.path))
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from photofinish.cache import digest_files
+from photofinish.errors import InputError
 
 
 class OnnxFile(nn.Module):
@@ -89,3 +90,8 @@ def _reduce_script(module: torch.jit.ScriptModule) -> tuple[Any, ...]:
 
 for kind in (torch.jit.RecursiveScriptModule, torch.jit.TopLevelTracedModule):
     copyreg.pickle(kind, _reduce_script)
+
+
+def check_has_layers(name: str, module: nn.Module) -> None:
+    if isinstance(module, OnnxFile):
+        raise InputError(f"{name} is an ONNX file, which has no module; give the PyTorch model")

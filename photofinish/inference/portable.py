@@ -12,6 +12,8 @@ import cloudpickle
 import torch
 from torch.nn.utils import parametrize
 
+from photofinish.errors import InputError, one_line
+
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
@@ -48,6 +50,15 @@ def _without_parametrizations(module: Any) -> tuple[tuple[type], dict[str, Any]]
 def save(module: Any, path: Path) -> None:
     """What cannot be imported, such as a notebook's class, is stored with its code."""
     torch.save(module, path, pickle_module=types.SimpleNamespace(Pickler=_Pickler, __name__=""))
+
+
+def save_given(value: Any, path: Path, what: str, cure: str) -> None:
+    """For a caller's own objects, which can hold anything."""
+    try:
+        save(value, path)
+    except Exception as error:
+        message = f"{what} cannot be copied to a worker ({one_line(error)}); {cure}"
+        raise InputError(message) from error
 
 
 @contextlib.contextmanager

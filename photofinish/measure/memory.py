@@ -10,9 +10,8 @@ import pynvml
 import torch
 
 from photofinish.processes.heap import forget_host_peak
-from photofinish.results import Memory
+from photofinish.results import MB, Memory
 
-MB = 2**20
 LIBRARY = re.compile(rb"\.so(\.[\d.]+)?$")
 
 

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from photofinish.report.sections import Section
 from photofinish.report.text import Table, figure, filled, listed
 from photofinish.request import MOST_BATCH_SIZE
-from photofinish.results import CATEGORIES, LENGTHS, Estimate, Row
+from photofinish.results import CATEGORIES, LENGTHS, MB, Estimate, Row
 
-MB = 2**20
 ALIKE = ("input_shapes", "optimizer", "loss", "world_size", *LENGTHS)
 HEADINGS = {name: name for name in CATEGORIES} | {"kv_cache": "KV cache"}
 KERNELS = {

@@ -5,7 +5,7 @@ from typing import Any
 
 from photofinish.report.sections import Section
 from photofinish.report.text import figure, listed
-from photofinish.results import Machine
+from photofinish.results import MB, Machine
 
 MOST_NAMED = 10
 
@@ -76,7 +76,7 @@ def _of_estimates(section: Section) -> dict[str, object]:
     count, room = section.rows[0].parameters, estimates and estimates[0].capacity_bytes
     found = {
         "Parameters": count and f"{count:,}",
-        "Room for tensors": room and f"{figure(room / 2**20)} MB",
+        "Room for tensors": room and f"{figure(room / MB)} MB",
         "Operators timed on": next((each.timed_on for each in estimates if each.timed_on), None),
     }
     return {name: value for name, value in found.items() if value}

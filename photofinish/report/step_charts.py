@@ -14,7 +14,7 @@ from photofinish.report.plotting import (
     plain,
 )
 from photofinish.report.sections import Section
-from photofinish.results import PHASES, Row
+from photofinish.results import MB, PHASES, Row
 
 # A reading's field, the chart's title, its unit, and the factor to that.
 TELEMETRY = (
@@ -46,7 +46,7 @@ def for_estimates(section: Section) -> list[Chart]:
     names = (", ".join(word for word in each if word not in shared) for each in words)
     chart = _memory(dict(zip(map(plain, names), rows, strict=True)))
     if rows[0].estimate and (room := rows[0].estimate.capacity_bytes):
-        at = room / estimates.MB
+        at = room / MB
         edge = {"x0": at, "x1": at, "y0": 0, "y1": 1, "yref": "paper", "line": {"dash": "dot"}}
         chart["layout"]["shapes"] = [{"type": "line"} | edge]
         chart["title"] += ", and what the device holds"
@@ -55,7 +55,7 @@ def for_estimates(section: Section) -> list[Chart]:
 
 def _memory(rows: Mapping[str, Row]) -> Chart:
     bars = {
-        name: {key: size / estimates.MB for key, size in row.estimate_bytes.items()}
+        name: {key: size / MB for key, size in row.estimate_bytes.items()}
         for name, row in rows.items()
         if row.estimate_bytes
     }

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from photofinish.report.sections import Heat, Section
 from photofinish.report.text import escape, figure, listed, ratio, table
-from photofinish.results import Row
+from photofinish.results import MB, Row
 
 UNSOUND = "†"
 MEMORY_TIE = 1.01
@@ -103,16 +103,12 @@ def quality(section: Section) -> str:
 
 def running_costs(section: Section) -> list[str]:
     """The tables for which there are figures."""
+    unit = "samples" if section.trains else "inferences"
     figures: dict[str, Callable[[Row], float | None]] = {
-        "Cost of a million inferences, in the price's currency": section.cost_per_million,
+        "Cost of an epoch, in the price's currency": section.cost_per_epoch,
+        f"Cost of a million {unit}, in the price's currency": section.cost_per_million,
         "Energy of the whole GPU, mJ per sample": lambda r: r.energy_j and r.energy_j * 1e3,
     }
-    if section.trains:
-        figures = {
-            "Cost of an epoch, in the price's currency": section.cost_per_epoch,
-            "Cost of a million samples, in the price's currency": section.cost_per_million,
-            "Energy of the whole GPU, mJ per sample": lambda r: r.energy_j and r.energy_j * 1e3,
-        }
     if section.generates:
         figures = {
             "Cost of a million new tokens, in the price's currency": section.cost_per_million,
@@ -142,7 +138,7 @@ def _why_no_f1(section: Section) -> str:
 
 def peak_mb(row: Row) -> float | None:
     if row.estimates:
-        return row.estimate_bytes["total"] / 2**20 if row.estimate_bytes else None
+        return row.estimate_bytes["total"] / MB if row.estimate_bytes else None
     return row.memory_mb.process_peak if row.memory_mb else None
 
 

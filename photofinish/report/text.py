@@ -16,25 +16,24 @@ ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 @dataclass(frozen=True)
 class Table:
-    """Plain text, for any report. Its first `named` columns hold words, and the rest figures."""
+    """Plain text, for any report. Its first column holds words, and the rest figures."""
 
     title: str
     headers: Sequence[str]
     lines: Sequence[Sequence[str]]
-    named: int = 1
 
     def __str__(self) -> str:
         """As markdown."""
-        align = ["left"] * self.named + ["right"] * (len(self.headers) - self.named)
+        align = ["left"] + ["right"] * (len(self.headers) - 1)
         lines = [[escape(cell) for cell in line] for line in self.lines]
         return f"**{escape(self.title)}**\n\n{table(self.headers, lines, align)}"
 
 
-def filled(title: str, lines: Sequence[Mapping[str, str]], named: int = 1) -> list[Table]:
+def filled(title: str, lines: Sequence[Mapping[str, str]]) -> list[Table]:
     """A table of the columns that hold anything; none, if there is no line."""
     headers = [key for key in (lines[0] if lines else ()) if any(line[key] for line in lines)]
     cells = [[line[key] for key in headers] for line in lines]
-    return [Table(title, headers, cells, named)] if lines else []
+    return [Table(title, headers, cells)] if lines else []
 
 
 def one_line(text: object) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from photofinish.cache import digest
 from photofinish.errors import InputError, RowFailure
-from photofinish.estimation.allocator import MB, peak_of
+from photofinish.estimation.allocator import Peak, peak_of
 from photofinish.estimation.figures import with_memory
 from photofinish.estimation.roofline import work_of
 from photofinish.estimation.trace import Hardware, Trace
@@ -18,6 +18,7 @@ from photofinish.processes.worker import Call, ForkServer
 from photofinish.progress import Progress
 from photofinish.report.text import figure
 from photofinish.result_file import ResultFile
+from photofinish.results import MB
 
 # Past the error of any estimate that is not marked as guessed.
 CLEARLY = 1.1
@@ -48,11 +49,11 @@ def foreseen(
 
 
 class _Seer:
-    """Each trace and each ceiling is made once."""
+    """Each trace, its peak and each ceiling are made once."""
 
     def __init__(self, server: ForkServer, effort: Effort) -> None:
         self._server, self._effort = server, effort
-        self._traces: dict[str, Trace] = {}
+        self._traces: dict[str, tuple[Trace, Peak]] = {}
         self._hardware: Callable[[str], Hardware] = functools.cache(
             lambda device: self._call("photofinish.estimation.twins:hardware_of", device)
         )
@@ -63,9 +64,9 @@ class _Seer:
     def told(self, job: Job, twin: Call) -> Job:
         row, hardware = job.row, self._hardware(job.row.device)
         if (key := digest(twin)) not in self._traces:
-            self._traces[key] = self._call(twin.name, *twin.args, hardware)
-        trace = self._traces[key]
-        peak = peak_of(trace.blocks, hardware)
+            trace = self._call(twin.name, *twin.args, hardware)
+            self._traces[key] = trace, peak_of(trace.blocks, hardware)
+        trace, peak = self._traces[key]
         if job.least_share == 1:
             row = with_memory(row, trace, peak, hardware)
         needed, room = peak.total * job.least_share, hardware.capacity_bytes

@@ -16,7 +16,7 @@ from photofinish.progress import Progress
 from photofinish.report.text import figure
 from photofinish.request import MOST_BATCH_SIZE, Request
 from photofinish.result_file import ResultFile
-from photofinish.results import Probe, Search
+from photofinish.results import MB, Probe, Search
 from photofinish.runs.planning import Prepared, plan
 
 KNEE_SHARE = 0.9
@@ -27,7 +27,6 @@ LEAST_GROWTH = 3
 REFINEMENTS = 3
 # The host must hold a variant beside the baseline, and is never driven into running out.
 HOST_SHARE = 0.4
-MB = 2**20
 
 
 def searched_sizes(

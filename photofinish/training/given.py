@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 
 from photofinish.datasets.preprocessing import Input, Tensors
-from photofinish.errors import InputError, one_line
+from photofinish.errors import InputError
 from photofinish.inference import portable
 from photofinish.inference.live_data import split_batch
 from photofinish.inference.signatures import as_arrays
@@ -46,13 +46,8 @@ def hand_over(given: Given, data: Any, labels: Any, folder: Path) -> None:
         given = dataclasses.replace(given, dataset=data)
     elif _are_values(labels) and not isinstance(data, list):
         given = dataclasses.replace(given, dataset=_examples(data, labels))
-    try:
-        portable.save(given, folder / FILE)
-    except Exception as error:
-        raise InputError(
-            f"the data, loss or optimizer cannot be copied to a worker ({one_line(error)}); open "
-            "files in `__getitem__`, and remove whatever else cannot be pickled"
-        ) from error
+    cure = "open files in `__getitem__`, and remove whatever else cannot be pickled"
+    portable.save_given(given, folder / FILE, "the data, loss or optimizer", cure)
 
 
 def take_over(folder: Path) -> Given:

@@ -24,7 +24,7 @@ from photofinish.generation.loading import context_of
 from photofinish.generation.prepared import Source
 from photofinish.inference import sources
 from photofinish.inference.examples import choose
-from photofinish.inference.opaque import OnnxFile
+from photofinish.inference.opaque import check_has_layers
 from photofinish.interfaces import Model
 from photofinish.request import Request
 from photofinish.training import given, objective
@@ -48,8 +48,7 @@ def for_model(
     name: str, model: Model, source: DataSource | None, request: Request, folder: Path
 ) -> Lesson:
     """Real examples go through a loader that decodes and preprocesses them, as in training."""
-    if isinstance(model.module, OnnxFile):
-        raise InputError(f"{name} is an ONNX file, which has no module; give the PyTorch model")
+    check_has_layers(name, model.module)
     own = given.take_over(Path(request.live)) if request.live else given.Given()
     if own.dataset is not None:
         data, count = given.as_data(own, model)
@@ -100,13 +99,12 @@ def for_language(name: str, source: Source, config: Any, request: Request) -> Le
         facts["epoch_samples"] = max(len(tokens) // length, 1) if request.data else None
     count = min(max(len(tokens) // length, 1), request.most_examples() or len(tokens))
     windows = torch.from_numpy(np.resize(tokens, (count, length)))
-    own = given.take_over(Path(request.live)) if request.live else given.Given()
-    labelled = not (own.loss or request.loss) or config.is_encoder_decoder
+    labelled = not request.loss or config.is_encoder_decoder
     ready = not request.workers and (source.random_weights or not request.data)
     data = Data(windows, functools.partial(_windows, labelled=labelled), ready)
     unused = source.random_weights and request.data
     notes = ["Random weights have no tokenizer, so --data is not read."] * bool(unused)
-    return _lesson(data, None, own, request, facts, notes)
+    return _lesson(data, None, given.Given(), request, facts, notes)
 
 
 def check_learns(name: str, module: nn.Module) -> None:

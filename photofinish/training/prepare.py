@@ -94,10 +94,14 @@ def with_shape(request: Request) -> Request:
     return replace(request, input_shape=request.input_shape or request.seq_len or images)
 
 
-def language_lesson(name: str, source: Source, request: Request) -> tuple[nn.Module, Lesson]:
-    """With random weights the module is on the meta device."""
+def check_language_flags(name: str, request: Request) -> None:
     if flags := request.flags_among(NOT_FOR_LANGUAGE):
         raise InputError(f"{name} is a language model, so leave out {', '.join(flags)}")
+
+
+def language_lesson(name: str, source: Source, request: Request) -> tuple[nn.Module, Lesson]:
+    """With random weights the module is on the meta device."""
+    check_language_flags(name, request)
     with fetching(source.model.checkpoint):
         lesson = lessons.for_language(name, source, load_config(source, offline=False), request)
         place = torch.device("meta" if source.random_weights else "cpu")

@@ -32,6 +32,11 @@ def placed(tensor: Tensor, recipe: Recipe) -> Tensor:
     return tensor.to(memory_format=torch.channels_last) if images else tensor
 
 
+def autocast(recipe: Recipe, device: torch.device) -> torch.autocast:
+    narrow = recipe.autocast
+    return torch.autocast(device.type, DTYPES[narrow or "bf16"], enabled=bool(narrow))
+
+
 class Trainer:
     """The module is on its device and `placed` already. This changes PyTorch's global settings."""
 
@@ -103,8 +108,7 @@ class Trainer:
         ), targets
 
     def loss(self, batch: Batch) -> Tensor:
-        narrow = self._recipe.autocast
-        with torch.autocast(self._device.type, DTYPES[narrow or "bf16"], enabled=bool(narrow)):
+        with autocast(self._recipe, self._device):
             return self._forward(*batch)
 
 
