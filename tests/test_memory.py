@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from photofinish.measure import memory
+from photofinish.measure import memory, telemetry
 
 
 def test_a_temporary_that_lives_for_one_call_is_seen(measure):
@@ -46,6 +46,19 @@ def test_nvml_is_asked_about_the_gpu_with_our_uuid(monkeypatch):
 
 def test_memory_that_nvml_cannot_give_is_unknown():
     assert memory.process_bytes("GPU-that-is-not-there") == {}
+
+
+def test_a_driver_without_the_process_query_leaves_memory_unknown(monkeypatch):
+    """The bindings raise this one error outside their own `NVMLError`."""
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", lambda uuid: None)
+    monkeypatch.setattr(pynvml, "nvmlLib", SimpleNamespace())
+    assert memory.process_bytes("GPU-first") == {}
+
+
+def test_every_reason_that_nvml_gives_for_a_slow_clock_has_a_name():
+    known = pynvml.nvmlClocksThrottleReasonAll & ~pynvml.nvmlClocksThrottleReasonGpuIdle
+    assert sum(telemetry.THROTTLES) & known == known
 
 
 @pytest.mark.parametrize(

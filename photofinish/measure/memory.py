@@ -85,7 +85,7 @@ def gpu_uuid(device: torch.device) -> str:
 
 def process_bytes(uuid: str) -> dict[int | None, int | None]:
     """Device memory by process. By UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES."""
-    with contextlib.suppress(pynvml.NVMLError):
+    with contextlib.suppress(pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):
         pynvml.nvmlInit()
         handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
         running = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)

@@ -22,6 +22,9 @@ THROTTLES = {
     0x20: "thermal",
     0x40: "hardware thermal",
     0x80: "power brake",
+    0x100: "display clock",
+    0x200: "board limit",
+    0x400: "reliability",
 }
 
 
