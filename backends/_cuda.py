@@ -9,6 +9,12 @@ from photofinish.errors import Unavailable, is_out_of_memory, one_line
 from photofinish.interfaces import Inputs, Step
 
 Forward = Callable[..., Sequence[torch.Tensor]]
+# Runtimes allow TF32 on any GPU, but those before Ampere have none.
+TF32_CAPABILITY = (8, 0)
+
+
+def has_tf32(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= TF32_CAPABILITY
 
 
 def own_stream() -> torch.cuda.Stream:

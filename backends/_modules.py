@@ -16,6 +16,7 @@ from photofinish.processes.heap import forget_host_peak
 
 from . import _masks  # noqa: F401
 from ._artifacts import read_facts, write_facts
+from ._cuda import has_tf32
 from ._tuning import Tuned, tune
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -88,8 +89,9 @@ def by_name(forward: Callable[..., Sequence[torch.Tensor]], target: Target) -> F
 def tf32_facts(target: Target) -> dict[str, Any]:
     if target.device.type != "cuda" or target.variant.precision != "fp32":
         return {"tf32": False} if target.variant.precision == "fp32" else {}
+    able = has_tf32(target.device)
     allowed = {
-        "tf32_convolutions": bool(torch.backends.cudnn.allow_tf32),
-        "tf32_matmuls": bool(torch.backends.cuda.matmul.allow_tf32),
+        "tf32_convolutions": able and bool(torch.backends.cudnn.allow_tf32),
+        "tf32_matmuls": able and bool(torch.backends.cuda.matmul.allow_tf32),
     }
     return {"tf32": any(allowed.values()), **allowed}

@@ -15,7 +15,7 @@ from photofinish.errors import is_out_of_memory, one_line
 from photofinish.interfaces import Function, Inputs
 
 from ._artifacts import read_facts, write_facts
-from ._cuda import Graph, buffers_like, own_stream
+from ._cuda import Graph, buffers_like, has_tf32, own_stream
 from ._loaders import copy_files
 from ._modules import is_convolutional
 from ._onnx_export import export, size_for
@@ -230,7 +230,7 @@ def _kernels(graph: Path, target: Target, example: Inputs, folder: Path) -> dict
         kinds = {node["op_name"] for node in nodes}
         facts["cuda_graph"] = kinds.isdisjoint({*ASK_THE_HOST, "MemcpyFromHost", "MemcpyToHost"})
         allowed = session.get_provider_options()[provider].get("use_tf32") == "1"
-        facts["tf32"] = allowed and products["fp32"] > 0
+        facts["tf32"] = allowed and has_tf32(target.device) and products["fp32"] > 0
     return facts
 
 

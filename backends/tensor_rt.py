@@ -31,7 +31,7 @@ from photofinish.packages import install_extra, versions
 
 from . import _onnx_graphs as graphs
 from ._artifacts import read_facts, write_facts
-from ._cuda import buffers_like, capture, own_stream
+from ._cuda import TF32_CAPABILITY, buffers_like, capture, own_stream
 from ._loaders import CALL_MODULE, CAPTURE, copy_files, torch_loader
 from ._modules import by_name
 from ._onnx_export import export
@@ -121,9 +121,10 @@ def build_engine(
     if engine is None:
         raise RuntimeError(f"{RUNTIMES[runtime]} cannot build an engine: {'; '.join(log.errors)}")
     (folder / ENGINE_FILE).write_bytes(engine)
+    tf32 = capability >= TF32_CAPABILITY and config.get_flag(trt.BuilderFlag.TF32)
     facts = {
         "runtime": RUNTIMES[runtime],
-        "tf32": "fp32" in multiplied_in and config.get_flag(trt.BuilderFlag.TF32),
+        "tf32": tf32 and "fp32" in multiplied_in,
         "operators": operators,
         "quantized_ops": sum(operators.get("int8", {}).values()),
         "engine_mb": round(engine.nbytes / 2**20, 3),

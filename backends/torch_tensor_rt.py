@@ -27,7 +27,7 @@ from photofinish.inference.modules import replace_conv1d
 from photofinish.packages import install_extra, unmet_requirement
 
 from ._artifacts import read_facts, write_facts
-from ._cuda import buffers_like, capture
+from ._cuda import buffers_like, capture, has_tf32
 from ._layer_calibration import calibrate
 from ._loaders import CAPTURE, copy_files, torch_loader
 from ._modules import multiplied_weights
@@ -67,7 +67,8 @@ def build(build: Build, target: Target) -> Path:
         facts |= partition_facts(compiled, operators)
         torch.jit.save(compiled, folder / MODEL_FILE)
         # `disable_tf32` is left off, so TensorRT may use TF32 for whatever is FP32.
-        write_facts(folder, facts | {"tf32": target.variant.precision == "fp32"})
+        tf32 = target.variant.precision == "fp32" and has_tf32(target.device)
+        write_facts(folder, facts | {"tf32": tf32})
 
     calibration = build.calibration_id if target.variant.calibrates else None
     key = {"on": target.device, "at": target.batch_size, "calibration": calibration}

@@ -1,14 +1,17 @@
 import dataclasses
 import re
+from types import SimpleNamespace
 
 import onnxruntime
 import pytest
 import torch
 from photofinish.backends import (
     _masks,  # noqa: F401
+    eager,
     onnx_runtime,
     torch_compile,
 )
+from photofinish.backends._modules import tf32_facts
 from transformers import ViTConfig, ViTModel
 
 from photofinish import Target, Unavailable
@@ -83,6 +86,13 @@ def test_onnx_runtime_may_not_answer_a_request_for_cuda_with_a_cpu_session(tmp_p
     )
     with pytest.raises(Unavailable, match="would run on the CPU"):
         onnx_runtime.open_session(tmp_path / "m.onnx", target, onnxruntime.SessionOptions())
+
+
+@pytest.mark.parametrize(("capability", "tf32"), [((7, 5), False), ((8, 0), True)])
+def test_only_a_gpu_from_ampere_on_is_said_to_use_tf32(monkeypatch, capability, tf32):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    facts = tf32_facts(SimpleNamespace(variant=eager.VARIANTS[0], device=torch.device("cuda:0")))
+    assert (facts["tf32"], facts["tf32_convolutions"]) == (tf32, tf32)
 
 
 def test_onnx_fp16_is_never_fp32_kernels_under_that_name(measure):

@@ -16,7 +16,7 @@ from photofinish import Unavailable, packages
 from photofinish.inference.quality import output_error
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-RTX_4090 = (8, 9)
+RTX_4090, T4 = (8, 9), (7, 5)
 ERRORS = {"fp32": (0, 1e-5), "fp16": (1e-5, 0.01), "int8": (0.002, 0.2)}
 # Those that multiply by weights: three convolutions and a head, or six a layer and two on top.
 PRODUCTS = {"digits": {"Conv": 3, "Gemm": 1}, ":tiny_bert": {"MatMul": 6, "Gemm": 2}}
@@ -39,7 +39,7 @@ def test_engines_build_from_graphs_that_give_the_right_numbers(
     size_mb = (tmp_path / tensor_rt.ENGINE_FILE).stat().st_size / 2**20
     assert facts["engine_mb"] == pytest.approx(size_mb, abs=0.001)
     assert (facts["runtime"], facts["cuda_graph"]) == ("TensorRT-RTX", True)
-    assert precision == "fp32" or not facts["tf32"]
+    assert facts["tf32"] == (precision == "fp32")
     assert facts["operators"][precision].keys() >= PRODUCTS[model].keys()
     for other in facts["operators"].keys() - {precision, "fp16"}:
         assert facts["operators"][other].keys().isdisjoint({"Conv", "MatMul", "Gemm"})
@@ -73,6 +73,12 @@ def test_every_product_with_weights_in_the_int8_graph_is_quantized(materials, mo
             quantized += 1
     layers = (torch.nn.Linear, torch.nn.Conv2d)
     assert quantized == sum(isinstance(each, layers) for each in build.module().modules())
+
+
+def test_an_engine_for_a_gpu_before_ampere_claims_no_tf32(materials, rtx, tmp_path):
+    build, target = materials(":convolutions_only", "tensorrt-fp32")
+    tensor_rt.build_engine(rtx, tensor_rt.graph_for(build, target), target, T4, tmp_path)
+    assert read_facts(tmp_path)["tf32"] is False
 
 
 def test_a_recurrent_model_is_not_captured_and_an_h100_is_no_rtx_target(materials, rtx, tmp_path):
