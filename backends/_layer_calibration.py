@@ -64,7 +64,7 @@ def calibrate(
 
 
 def to_8_bits(scaled: torch.Tensor, precision: str) -> torch.Tensor:
-    # A cast to FP8 rounds, but turns what is too large into NaN.
+    # A cast to FP8 rounds, but not every version of PyTorch clips: some give NaN.
     clipped = scaled.clamp(-LARGEST[precision], LARGEST[precision])
     return (clipped.round() if precision == "int8" else clipped).to(DTYPES[precision])
 

@@ -41,16 +41,11 @@ def fp16_graph(build: Build, source: Path) -> Path:
     def make(folder: Path) -> None:
         model = ir.from_proto(
             convert_float_to_float16(
-                _with_types(source),
-                keep_io_types=True,
-                disable_shape_infer=True,
-                # The defaults clip constants to 1e-7..1e4, which is narrower than FP16 itself.
-                min_positive_val=5.96e-8,
-                max_finite_val=65504.0,
+                _with_types(source), keep_io_types=True, disable_shape_infer=True
             )
         )
         if any(node.op_type == "QuantizeLinear" for node in model.graph):
-            model.opset_imports[""] = FP16_QDQ_OPSET
+            model.opset_imports[""] = max(model.opset_imports[""], FP16_QDQ_OPSET)
         save(model, folder)
         write_facts(folder, read_facts(source))
 
@@ -119,13 +114,20 @@ def sums_saturate() -> bool:
 
 
 def quantized_share(graph: ir.Graph) -> float:
-    """Of the weights that are multiplied; embedding tables are only looked up."""
+    """Of the weights that are multiplied; embedding tables are only looked up.
+
+    A mask is no weight, and nor are an LSTM's biases and scales, which follow its third input.
+    """
     weights = [
         each.const_value
         for each in graph.initializers.values()
         if each.const_value is not None
         and len(each.const_value.shape) > 1
-        and any(user.op_type not in ("Gather", "Add", "Expand") for user in each.consumers())
+        and each.const_value.dtype != ir.DataType.BOOL
+        and any(
+            place < 3 and user.op_type not in ("Gather", "Add", "Expand")
+            for user, place in each.uses()
+        )
     ]
     quantized = sum(each.size for each in weights if each.dtype.itemsize == 1)
     return round(quantized / max(sum(each.size for each in weights), 1), 4)

@@ -15,7 +15,7 @@ from ._artifacts import read_facts
 from ._layer_calibration import LARGEST, calibrate, to_8_bits, weight_scale
 from ._modules import build_tuned, load_module, multiplied_weights, save_module
 
-# Both products take only widths that are multiples of this, and INT8's needs more rows than it.
+# FP8's product takes only widths that are multiples of this, and INT8's needs more rows than it.
 ALIGNMENT = 16
 
 

@@ -64,6 +64,7 @@ def build(build: Build, target: Target) -> Path:
     def make(folder: Path) -> None:
         module = build.module()
         replace_conv1d(module)
+        _unfuse_encoders(module)
         weights = multiplied_weights(module)
         quantization.quantize_dynamic(module, SETTINGS, inplace=True)
         converted = [each for each in module.modules() if each._get_name().startswith("DynamicQ")]
@@ -82,6 +83,18 @@ def build(build: Build, target: Target) -> Path:
         save_module(folder, module, facts)
 
     return build.cached("dynamic-int8", make)
+
+
+def _unfuse_encoders(module: nn.Module) -> None:
+    """PyTorch's fused encoder reads its linear layers' weights, which INT8 layers do not show.
+
+    These flags are stored with the module, and leave attention its own fused kernel.
+    """
+    for each in module.modules():
+        if isinstance(each, nn.TransformerEncoder):
+            each.use_nested_tensor = False
+        elif isinstance(each, nn.TransformerEncoderLayer):
+            each.activation_relu_or_gelu = 0
 
 
 def load(artifact: Path, target: Target) -> Loaded:

@@ -1,9 +1,16 @@
+from types import SimpleNamespace
+
 import numpy as np
+import onnx
 import pytest
 import torch
+from onnxruntime.quantization import quantize_dynamic
 from photofinish.backends import _calibration as calibration
-from photofinish.backends import _scaled
+from photofinish.backends import _scaled, dynamic_int8
+from photofinish.backends._artifacts import read_facts, write_facts
 from photofinish.backends._modules import load_module
+from photofinish.backends._onnx_graphs import load
+from photofinish.backends._onnx_precision import fp16_graph, quantized_share
 from photofinish.backends._onnx_qdq import _round_windows
 from scipy import stats
 
@@ -133,3 +140,58 @@ def test_depthwise_convolutions_keep_their_fast_signed_weights(measure):
 def test_every_convolution_around_a_residual_sum_runs_in_int8(measure):
     row = measure(":residual", "onnx-int8").rows[1]
     assert (row.status, row.ran["products"]) == ("ok", {"int8": 4})
+
+
+def built_in(folder, module=None):
+    """As much of a build as one step needs."""
+    return SimpleNamespace(
+        module=lambda: module, cached=lambda _, make, **key: make(folder) or folder
+    )
+
+
+@torch.no_grad()
+def test_dynamic_int8_runs_pytorch_s_own_encoder(tmp_path):
+    """Given a padding mask, the stack has a fused path apart from that of its layers."""
+    layer = torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    encoder = torch.nn.TransformerEncoder(layer, 1).eval()
+    inputs = {"src": torch.randn(4, 5, 32), "src_key_padding_mask": torch.zeros(4, 5).bool()}
+    expected = encoder(**inputs).numpy()
+    artifact = dynamic_int8.build(built_in(tmp_path, encoder), None)
+    quantized = torch.load(artifact / "module.pt", weights_only=False)
+    assert read_facts(artifact)["quantized_ops"] == 2
+    assert 1e-4 < output_error(quantized(**inputs).numpy(), expected)[0] < 0.05
+
+
+class MaskedLstm(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = torch.nn.LSTM(4, 4), torch.nn.Linear(4, 4, bias=False)
+        self.register_buffer("mask", torch.ones(64, 4).tril().bool())
+
+    def forward(self, x):
+        hidden = self.lstm(x)[0][-1]
+        return torch.where(self.mask[: hidden.size(0)], self.head(hidden), 0.0)
+
+
+@pytest.mark.parametrize(("kinds", "share"), [(["LSTM", "MatMul"], 1), (["LSTM"], 128 / 144)])
+def test_the_quantized_share_counts_no_bias_scale_or_mask(tmp_path, kinds, share):
+    file, axes = tmp_path / "model.onnx", {"input_names": ["x"], "dynamic_axes": {"x": {1: "n"}}}
+    torch.onnx.export(MaskedLstm(), (torch.ones(3, 2, 4),), file, dynamo=False, **axes)
+    quantize_dynamic(onnx.load(file), file, kinds, per_channel=True)
+    assert quantized_share(load(tmp_path).graph) == pytest.approx(share, abs=1e-4)
+
+
+@pytest.mark.parametrize(("opset", "activation"), [(18, "Relu"), (20, "Gelu")])
+def test_a_quantized_graph_stays_valid_in_fp16_at_any_opset(tmp_path, opset, activation):
+    """`Gelu` came with opset 20, and FP16 scales with 19."""
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["": {opset}]>
+        rounded (float[2] x) => (float[2] y) <float scale = {{0.5}}, int8 zero = {{0}}> {{
+            [quantize] q = QuantizeLinear(x, scale, zero)
+            [dequantize] d = DequantizeLinear(q, scale, zero)
+            [activate] y = {activation}(d)
+        }}
+    """)
+    onnx.save(model, tmp_path / "model.onnx")
+    write_facts(tmp_path, {})
+    onnx.checker.check_model(fp16_graph(built_in(tmp_path), tmp_path) / "model.onnx", True)
