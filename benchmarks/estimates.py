@@ -139,7 +139,7 @@ def cost(server: ForkServer) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=["predict", "measure", "cost"])
-    parser.add_argument("--gpu", default="h200")
+    parser.add_argument("--gpu", default="h100")
     parser.add_argument("--out", type=Path, default="results", help="a folder for measurements")
     args = parser.parse_args()
     committed = Path(f"results/estimates-{args.gpu}.json")

@@ -17,8 +17,9 @@ REQUEST = Request(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, help="keep the rows in this file")
+    out = parser.parse_args().out
     with ForkServer() as server:
-        (section,) = sections(measured(server, REQUEST, parser.parse_args().out, finals=False))
+        (section,) = sections(measured(server, REQUEST, out, finals=False, advice=False))
     best = section.heats[0].leaders[0]
     finish(
         ["best variant", "speed-up"], [[best.name, ratio(best.speedup), best.speedup.value >= 2]]

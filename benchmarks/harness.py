@@ -5,7 +5,7 @@ import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tabulate import tabulate
 
@@ -38,12 +38,13 @@ def measured(
     out: Path | None = None,
     finals: bool = True,
     rounds: int = Effort.least_rounds,
+    **more: Any,
 ) -> Results:
     with (
         cache.scratch() as folder,
         open_result_file(out or folder / "rows.json", overwrite=True) as file,
     ):
-        effort = Effort(least_rounds=rounds, final_pairs=Effort.final_pairs if finals else 0)
+        effort = Effort(least_rounds=rounds, final_pairs=Effort.final_pairs * finals, **more)
         list(run(request, effort, server, file))
         return file.results
 

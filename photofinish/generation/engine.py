@@ -30,7 +30,8 @@ class Engine:
         self._facts["activations"] = decoding.loads
         if decoding.loads == "fp32":
             on_gpu = self._device.type == "cuda"
-            self._facts["tf32"] = on_gpu and bool(torch.backends.cuda.matmul.allow_tf32)
+            able = on_gpu and torch.cuda.is_tf32_supported()
+            self._facts["tf32"] = able and bool(torch.backends.cuda.matmul.allow_tf32)
         if self._stepper or decoding.convert:
             converted = rewrite(model, self.survey, decoding.convert, merge=bool(self._stepper))
             self.weight_sizes |= dict.fromkeys(converted, 1)

@@ -76,8 +76,9 @@ class Trainer:
             "checkpointed_blocks": self._blocks,
         }
         if self._device.type == "cuda" and not recipe.autocast and recipe.weights == "fp32":
-            facts["tf32_matmuls"] = bool(torch.backends.cuda.matmul.allow_tf32)
-            facts["tf32_convolutions"] = bool(torch.backends.cudnn.allow_tf32)
+            able = torch.cuda.is_tf32_supported()
+            facts["tf32_matmuls"] = able and bool(torch.backends.cuda.matmul.allow_tf32)
+            facts["tf32_convolutions"] = able and bool(torch.backends.cudnn.allow_tf32)
         return facts | (_compiled(recipe) if recipe.compile else {})
 
     def step(self, batches: Iterator[Batch], phase: Phase) -> Tensor:
