@@ -3,5 +3,5 @@
 set -euo pipefail
 
 cd "$(dirname "${BASH_SOURCE[0]}")"
-bash scripts/setup.sh openvino tensorrt-rtx
+bash scripts/setup.sh openvino ray tensorrt-rtx
 exec .venv/bin/python -m pytest --numprocesses 2 "$@"

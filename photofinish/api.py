@@ -24,6 +24,7 @@ from photofinish.report.sections import Section, one_model, sections
 from photofinish.request import Destination, Origin, Request
 from photofinish.result_file import open_result_file
 from photofinish.results import Row
+from photofinish.training import torchrun
 
 if TYPE_CHECKING:
     import pandas
@@ -43,7 +44,7 @@ class Benchmark:
 
     def pick(self, **options: Any) -> Pick:
         """Takes the options of `photofinish pick`, such as `max_latency_ms` and `export`."""
-        args = arguments.from_keywords("pick", "results", options)
+        args = arguments.from_keywords("pick", ["results"], options)
         results = dataclasses.replace(
             self._results, limits=arguments.applied(self._results.limits, args)
         )
@@ -82,7 +83,7 @@ class Benchmark:
         return fragment(self._sections({}))
 
     def _sections(self, options: dict[str, Any]) -> list[Section]:
-        args = arguments.from_keywords("report", "results", options)
+        args = arguments.from_keywords("report", ["results"], options)
         limits = arguments.applied(self._results.limits, args)
         results = dataclasses.replace(self._results, limits=limits)
         return sections(results, self.path.name, args.price_per_hour)
@@ -169,7 +170,10 @@ class _Subject:
 
 def _measured(command: str, subject: _Subject, options: dict[str, Any]) -> Benchmark:
     subject, objects = _sorted_out(subject, options)
-    args = arguments.from_keywords(command, subject.title, options)
+    args = arguments.from_keywords(command, [subject.title], options)
+    request = arguments.request_of(args)
+    if torchrun.world_size() and command == "train":
+        raise InputError("under torchrun, use the command: torchrun ... -m photofinish train")
     (cache_folder() / "live").mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(dir=cache_folder() / "live"))
     with contextlib.ExitStack() as on_failure:
@@ -184,14 +188,11 @@ def _measured(command: str, subject: _Subject, options: dict[str, Any]) -> Bench
         ):
             from photofinish.runs import estimating, run
 
+            request = _handed_over(subject, objects, request, folder)
             if measures:
-                request, effort = arguments.settings(args, file)
-                request = _handed_over(subject, objects, request, folder)
-                list(run.run(request, effort, server, file))
+                file.limits = arguments.applied(file.limits, args)
+                list(run.run(request, arguments.effort_of(args), server, file))
             else:
-                request = _handed_over(
-                    subject, objects, arguments.applied(Request(models=()), args), folder
-                )
                 destination = arguments.applied(Destination(), args)
                 list(estimating.estimate(request, destination, server, file))
         on_failure.pop_all()

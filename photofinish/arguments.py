@@ -4,23 +4,32 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from photofinish import __version__
 from photofinish import option_values as values
+from photofinish.copyout.layouts import DTYPES
 from photofinish.errors import InputError
 from photofinish.estimation.gpus import GPUS
 from photofinish.interfaces import CALIBRATION_METHODS
-from photofinish.request import MOST_BATCH_SIZE, MOST_WORKERS, STRATEGIES, Request
+from photofinish.request import (
+    MADE_UP,
+    MOST_BATCH_SIZE,
+    MOST_PROCESSES,
+    MOST_WORKERS,
+    STRATEGIES,
+    Request,
+)
+from photofinish.training import torchrun
 from photofinish.training.recipes import ESTIMATED, PRECISIONS, PURE
 
 if TYPE_CHECKING:
     from photofinish.measure.heat import Effort
-    from photofinish.result_file import ResultFile
 
 Settings = TypeVar("Settings")
 BASELINES = ["eager-fp32", "eager-fp16", "eager-bf16"]
@@ -32,21 +41,30 @@ class _Raising(argparse.ArgumentParser):
         raise InputError(re.sub(r"--([a-z0-9-]+)", lambda flag: flag[1].replace("-", "_"), message))
 
 
-def from_keywords(command: str, subject: str, options: Mapping[str, Any]) -> argparse.Namespace:
+def from_keywords(
+    command: str, subjects: Sequence[str], options: Mapping[str, Any]
+) -> argparse.Namespace:
     """Python's keywords go through the command line's grammar, so both take and refuse the same."""
     words = []
     for key, value in options.items():
         flag = "--input" if key == "inputs" else f"--{key.replace('_', '-')}"
         if value is None or isinstance(value, bool):
             words += [flag] if value else []
-        elif key == "inputs" and not isinstance(value, str):
+        elif flag == "--input" and not isinstance(value, str):
             words += [f"{flag}={each}" for each in value]
         elif isinstance(value, Mapping):
             words.append(f"{flag}={json.dumps({str(k): v for k, v in value.items()}, default=str)}")
         else:
             several = isinstance(value, Iterable) and not isinstance(value, str)
             words.append(f"{flag}={','.join(map(str, value)) if several else value}")
-    return parser(_Raising).parse_args([command, *words, "--", subject])
+    return parser(_Raising).parse_args([command, *words, *(["--", *subjects] if subjects else [])])
+
+
+@functools.cache
+def keywords(command: str) -> frozenset[str]:
+    """Those that `from_keywords` takes."""
+    flags = parser(_Raising).parse_args([command, "MODEL"]).flags
+    return frozenset(flag[2:].replace("-", "_") for flag in flags if flag.startswith("--"))
 
 
 def applied(defaults: Settings, args: argparse.Namespace) -> Settings:
@@ -57,21 +75,30 @@ def applied(defaults: Settings, args: argparse.Namespace) -> Settings:
     return dataclasses.replace(fields, **given)
 
 
-def settings(args: argparse.Namespace, file: ResultFile) -> tuple[Request, Effort]:
-    """A run's. The limits go into its file."""
+def request_of(args: argparse.Namespace) -> Request:
+    given, command = vars(args), args.command
+    if not args.models and command != "copyout":
+        raise InputError("name a model to measure; `photofinish list` shows some")
+    if given.get("prune_method") and args.prune is None:
+        raise InputError("--prune-method needs the share of weights to take out: --prune 0.2")
+    if given.get("weights") and (args.random_weights or len(set(args.models)) > 1):
+        raise InputError("--weights are for one model, and not for --random-weights; leave one out")
+    if given.get("profile") and args.profile.is_file():
+        raise InputError(f"{args.profile} is a file; give --profile a folder")
+    if command == "train" and args.strategies and not (args.processes or torchrun.world_size()):
+        raise InputError("--strategy needs the numbers of processes; add --processes 1,2")
+    kinds = {each: command == each for each in ("generate", "train", "copyout")}
+    request = applied(dataclasses.replace(Request(models=()), **kinds), args)
+    return dataclasses.replace(request, models=request.models or (MADE_UP,))
+
+
+def effort_of(args: argparse.Namespace) -> Effort:
     from photofinish.measure.heat import Effort
 
-    if vars(args).get("prune_method") and args.prune is None:
-        raise InputError("--prune-method needs the share of weights to take out: --prune 0.2")
-    if args.weights and (args.random_weights or len(set(args.models)) > 1):
-        raise InputError("--weights are for one model, and not for --random-weights; leave one out")
-    if args.profile and args.profile.is_file():
-        raise InputError(f"{args.profile} is a file; give --profile a folder")
-    file.limits, effort = applied(file.limits, args), applied(Effort(), args)
-    asked = Request(models=(), generate=args.command == "generate", train=args.command == "train")
-    return applied(asked, args), effort
+    return applied(Effort(), args)
 
 
+@functools.cache
 def parser(
     kind: type[argparse.ArgumentParser] = argparse.ArgumentParser,
 ) -> argparse.ArgumentParser:
@@ -84,11 +111,16 @@ def parser(
     commands = top.add_subparsers(dest="command", required=True)
 
     def command(name: str, about: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        made = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        made.set_defaults(flags=made._option_string_actions)
+        if kind is not _Raising and name in ("run", "generate", "train", "copyout"):
+            _sweep_options(made, files=name == "run")
+        return made
 
     _run_options(command("run", "measure models on several backends and batch sizes"))
     _run_options(command("generate", "measure language models' prefill and decode"))
     _train_options(command("train", "measure a training step, and say what holds it back"))
+    _copyout_options(command("copyout", "measure FSDP's copy-out after an all-gather"))
     _estimate_options(command("estimate", "predict memory and time, with no GPU"))
     _report_options(command("report", "turn result files into markdown, HTML or CSV"))
     _pick_options(command("pick", "choose the best row within limits, and export it"))
@@ -98,9 +130,18 @@ def parser(
     return top
 
 
-def _model_options(command: argparse.ArgumentParser) -> None:
+def _sweep_options(command: argparse.ArgumentParser, files: bool) -> None:
+    add = command.add_argument_group("sweeps").add_argument
+    if files:
+        add("--config", type=Path, metavar="FILE", help="a sweep file, in place of MODEL")
+        add("--only", metavar="PATTERN", help="its entries with such a model or `out`")
+    add("--dry-run", action="store_true", help="list the rows, and measure nothing")
+    add("--ray", metavar="ADDRESS|local", help="spread the rows over a Ray cluster")
+
+
+def _place_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("models", nargs="+", metavar="MODEL", help="see `photofinish list`")
+    add("models", nargs="*", metavar="MODEL", help="see `photofinish list`")
     add(
         "--device",
         dest="devices",
@@ -108,6 +149,19 @@ def _model_options(command: argparse.ArgumentParser) -> None:
         metavar="DEVICE",
         help="auto, cpu, cuda[:N] or cuda,cpu",
     )
+    _trust_options(command)
+    add(
+        "--threads",
+        type=values.whole(1, 4096),
+        metavar="N",
+        help="default: the usable physical cores",
+    )
+    add("--verbose", action="store_true", help="show the workers' output and tracebacks")
+
+
+def _model_options(command: argparse.ArgumentParser) -> None:
+    _place_options(command)
+    add = command.add_argument
     add("--data", metavar="PATH|NAME", help="a folder, table, .npz or text; imagenette or imdb")
     add("--text-column", "--image-column", metavar="NAME", help="a table's texts or images")
     add("--label-column", metavar="NAME", help="a table's column of labels")
@@ -128,14 +182,6 @@ def _model_options(command: argparse.ArgumentParser) -> None:
     add("--outputs", choices=["classes", "values"], help="judge by predictions or by cosine")
     add("--tokenizer", metavar="ID|FOLDER", help="for a model that brings none")
     add("--random-weights", action="store_true", help="download nothing; F1 is not measured")
-    _trust_options(command)
-    add(
-        "--threads",
-        type=values.whole(1, 4096),
-        metavar="N",
-        help="default: the usable physical cores",
-    )
-    add("--verbose", action="store_true", help="show the workers' output and tracebacks")
 
 
 def _length_options(command: argparse.ArgumentParser) -> None:
@@ -168,7 +214,6 @@ def _run_options(run: argparse.ArgumentParser) -> None:
 def _measuring_options(run: argparse.ArgumentParser) -> None:
     _model_options(run)
     add = run.add_argument
-    add("--backends", type=values.words, metavar="A,B", help="variants, wildcards or `all`")
     add(
         "--batch-sizes",
         type=values.sizes,
@@ -191,6 +236,13 @@ def _measuring_options(run: argparse.ArgumentParser) -> None:
     add("--std", type=values.reals(1e-6), metavar="R,G,B", help="of pixels from 0 to 1")
     add("--crop-share", type=values.real(0.1, 1), metavar="X", help="of a resized image's side")
     add("--weights", metavar="FILE", help="safetensors or a state dict")
+    add("--force", action="store_true", help="also run rows that are estimated not to fit")
+    _timing_options(run)
+
+
+def _timing_options(run: argparse.ArgumentParser) -> None:
+    add = run.add_argument
+    add("--backends", type=values.words, metavar="A,B", help="variants, wildcards or `all`")
     add(
         "--rounds",
         dest="least_rounds",
@@ -216,7 +268,6 @@ def _measuring_options(run: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="for each step of a row; default: 600",
     )
-    add("--force", action="store_true", help="also run rows that are estimated not to fit")
     add("--out", type=Path, metavar="FILE", help="default: a new file under results/")
     existing = run.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="finish --out or the newest run")
@@ -233,6 +284,30 @@ def _train_options(train: argparse.ArgumentParser) -> None:
     _switch(train, "--compile", "torch.compile")
     add("--epoch-samples", type=values.whole(1, 10**12), metavar="N", help="default: the data's")
     add("--no-advice", dest="advice", action="store_false", help="diagnose, but try no remedy")
+    counts = values.wholes(1, MOST_PROCESSES)
+    add("--processes", type=counts, metavar="N,N", help="that train together, each on a batch")
+    _strategy_option(train, "ddp")
+
+
+def _strategy_option(command: argparse.ArgumentParser, usual: str) -> None:
+    command.add_argument(
+        "--strategy",
+        dest="strategies",
+        type=values.among(STRATEGIES),
+        metavar="A,B",
+        help=f"of {', '.join(STRATEGIES)}; default: {usual}",
+    )
+
+
+def _copyout_options(copyout: argparse.ArgumentParser) -> None:
+    _place_options(copyout)
+    add = copyout.add_argument
+    counts, ranks = values.wholes(1, 4096), values.wholes(1, 65536)
+    add("--params", dest="parameters", type=counts, metavar="N,N", help="default: 3,9,50,54,150")
+    add("--world-sizes", type=ranks, metavar="N,N", help="simulated; default: 8,128,1024")
+    add("--dtypes", type=values.among(DTYPES), metavar="A,B", help="default: bf16,mixed")
+    add("--totals-gb", type=values.reals(1e-6, 64), metavar="X,X", help="default: 0.035 to 2.25")
+    _timing_options(copyout)
 
 
 def _estimate_options(estimate: argparse.ArgumentParser) -> None:
@@ -257,13 +332,7 @@ def _estimate_options(estimate: argparse.ArgumentParser) -> None:
         metavar="N,N",
         help="GPUs that train together",
     )
-    add(
-        "--strategy",
-        dest="strategies",
-        type=values.among(STRATEGIES),
-        metavar="A,B",
-        help="default: ddp,fsdp",
-    )
+    _strategy_option(estimate, "both")
     add("--time-operators", action="store_true", help="also time each operator on this machine")
     add("--out", type=Path, metavar="FILE", help="also write a result file")
     add("--overwrite", action="store_true", help="replace --out")
@@ -327,6 +396,7 @@ def _pick_options(pick: argparse.ArgumentParser) -> None:
         help="default: latency, or in training throughput",
     )
     add("--model", metavar="NAME", help="where the file has several")
+    add("--machine", metavar="ID", help="likewise, such as m2")
     add(
         "--scenario",
         type=str.lower,

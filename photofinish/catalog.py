@@ -1,5 +1,6 @@
 """What exists and what can run here. The parent asks through a worker."""
 
+import json
 from collections.abc import Sequence
 
 from tabulate import tabulate
@@ -41,6 +42,20 @@ def listing() -> str:
             _table(variants, ["variant", "runs on", "by default on", "generates on"]),
         ]
     )
+
+
+def names() -> str:
+    """As JSON, what a dry run needs to know of the plug-ins and of this machine."""
+    models = {
+        alias.lower(): (each.name, bool(each.language))
+        for each in registry.models()
+        if not each.matches
+        for alias in (each.name, *each.aliases)
+    }
+    fields = ("name", "precision", "devices", "default_on", "generates_on")
+    variants = [{key: getattr(v, key) for key in fields} for _, v in registry.variants().values()]
+    auto = "cpu" if machine.missing_device("cuda") else "cuda"
+    return json.dumps({"models": models, "variants": variants, "auto": auto})
 
 
 def diagnosis() -> str:

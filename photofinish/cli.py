@@ -5,23 +5,21 @@ import dataclasses
 import io
 import json
 import os
-import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from photofinish import cache
-from photofinish.arguments import applied, parser, settings
+from photofinish import measuring
+from photofinish.arguments import applied, parser
 from photofinish.errors import InputError, RowFailure
 from photofinish.folders import shortest
 from photofinish.processes.worker import Call, ForkServer
-from photofinish.report.conclusions import verdict
 from photofinish.report.markdown import START, report, update_between_markers
 from photofinish.report.pick import Wishes, pick
 from photofinish.report.records import to_csv
 from photofinish.report.sections import Section, matching, one_model, sections
-from photofinish.request import Destination, Origin, Request
-from photofinish.result_file import ResultFile, newest_run, open_result_file
+from photofinish.request import Origin
+from photofinish.result_file import newest_run
 from photofinish.results import Results, read_results
 
 
@@ -30,10 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     args = parser().parse_args(argv)
     commands = {
-        "run": _run,
-        "generate": _run,
-        "train": _run,
-        "estimate": _estimate,
+        **dict.fromkeys(("run", "generate", "train", "copyout"), measuring.measure),
+        "estimate": measuring.estimate,
         "report": _report,
         "pick": _pick,
         "compare": _compare,
@@ -53,83 +49,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except (OSError, RowFailure) as error:
         return _fail(str(error), 1)
-
-
-def _run(args: argparse.Namespace) -> int:
-    with (
-        open_result_file(args.out, resume=args.resume, overwrite=args.overwrite) as file,
-        ForkServer(args.verbose) as server,
-    ):
-        # Imported while the server imports its own, and never for a report.
-        from photofinish.runs.run import run
-
-        request, effort = settings(args, file)
-        if args.resume:
-            print(f"Resuming {shortest(file.path)}", file=sys.stderr)
-        done: list[Section] = []
-        try:
-            for model in run(request, effort, server, file):
-                finished = [each for each in sections(file.results) if each.model == model]
-                finished = [e for e in finished if not e.estimates and e.trains == request.train]
-                print(report(finished), flush=True)
-                done += finished
-        except BaseException:
-            if file.rows:
-                kept = shlex.quote(str(shortest(file.path)))
-                print(
-                    f"Finished rows are kept; to go on, add --resume --out {kept}", file=sys.stderr
-                )
-            raise
-        finally:
-            if done:
-                print(_closing(done, file), flush=True)
-    measured = (any(row.is_baseline and row.status == "ok" for row in each.rows) for each in done)
-    return 0 if all(measured) else 1
-
-
-def _estimate(args: argparse.Namespace) -> int:
-    with (
-        cache.scratch() as folder,
-        open_result_file(
-            args.out or folder / "estimates.json", overwrite=args.overwrite, resumable=False
-        ) as file,
-        ForkServer(args.verbose) as server,
-    ):
-        from photofinish.runs.estimating import estimate
-
-        request, destination = applied(Request(models=()), args), applied(Destination(), args)
-        for model in estimate(request, destination, server, file):
-            print(report([s for s in sections(file.results) if s.model == model]), flush=True)
-    found = sections(file.results)
-    return 0 if all(any(row.status == "ok" for row in each.rows) for each in found) else 1
-
-
-def _closing(done: Sequence[Section], file: ResultFile) -> str:
-    lines = ["## Fastest sound variant", "", "```"]
-    for section in done:
-        flag = " (random weights)" if section.random_weights else ""
-        lines += [f"{section.name}{flag} on {verdict(heat)}" for heat in section.heats]
-    path = shortest(file.path)
-    program = [str(shortest(Path(sys.executable))), "-m", "photofinish"]
-    exports = (
-        ""
-        if all(each.generates or each.trains for each in done)
-        else "; --export DIR writes it out"
-    )
-    next_steps = {
-        "these tables again": ["report", str(path)],
-        "charts and sortable tables": [
-            "report",
-            str(path),
-            "--out",
-            str(path.with_suffix(".html")),
-        ],
-        f"the best row and why{exports}": ["pick", str(path)],
-        "other models and variants": ["list"],
-    }
-    lines += ["", f"Results: {path}", "", "Next:"]
-    lines += [f"  {shlex.join(program + words)}  # {what}" for what, words in next_steps.items()]
-    return "\n".join([*lines, "```"])
 
 
 def _report(args: argparse.Namespace) -> int:
@@ -226,16 +145,18 @@ def _origin(results: Results, path: Path, args: argparse.Namespace) -> Origin:
 
 
 def _list(args: argparse.Namespace) -> int:
-    return _print_from_worker("photofinish.catalog:listing")
+    from photofinish.runs.listing import names
+
+    with ForkServer() as server:
+        print(server.call(Call("photofinish.catalog:listing")))
+        # Set-up runs this command, so that even the first dry run is quick.
+        names(server)
+    return 0
 
 
 def _doctor(args: argparse.Namespace) -> int:
-    return _print_from_worker("photofinish.catalog:diagnosis")
-
-
-def _print_from_worker(function: str) -> int:
     with ForkServer() as server:
-        print(server.call(Call(function)))
+        print(server.call(Call("photofinish.catalog:diagnosis")))
     return 0
 
 

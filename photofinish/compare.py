@@ -51,7 +51,7 @@ def matched(old: Results, new: Results) -> list[Pair]:
     alone = all(len({row.model for row in each.rows}) == 1 for each in (old, new))
 
     def key(row: Row) -> tuple[object, ...]:
-        return row.scenario, alone or row.model, row.name, row.device, row.batch_size, row.setting
+        return row.scenario, alone or row.model, row.name, row.device, row.place, row.setting
 
     earlier = {key(row): row for row in old.rows}
     pairs = [(earlier[key(row)], row) for row in new.rows if key(row) in earlier]

@@ -7,6 +7,7 @@ from photofinish.results import Bound, Diagnosis, Row
 
 # Shares of a step.
 INPUT_SHARE, OPTIMIZER_SHARE, LEAST_BUSY, LEAST_WORK = 0.2, 1 / 3, 0.6, 0.25
+COMMUNICATION_SHARE = 0.25
 # An operator with less work than this costs more to launch than to run.
 TINY_OPERATOR_MS = 0.005
 # Any large product brings a GPU to its power cap, so that counts only with a clock this low.
@@ -35,6 +36,13 @@ def _causes(row: Row, step_ms: float) -> Iterator[tuple[Bound, list[str]]]:
     waiting_ms = phases.get("data", 0) + phases.get("transfer", 0)
     if waiting_ms >= INPUT_SHARE * step_ms:
         yield "input", [f"waiting for the batch and copying it take {part(waiting_ms)}", *use]
+    if (
+        row.scaling
+        and (share := row.scaling.exposed_share).low
+        and share.value >= COMMUNICATION_SHARE
+    ):
+        exposed = part(row.scaling.exposed_ms)
+        yield "communication", [f"communication that no work hides takes {exposed}"]
     least_ms = work.compute_ms + work.memory_ms if work else 0
     tiny = work and least_ms < min(LEAST_WORK * step_ms, TINY_OPERATOR_MS * work.operators)
     if (optimizer_ms := phases.get("optimizer", 0)) >= OPTIMIZER_SHARE * step_ms and not tiny:

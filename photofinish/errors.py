@@ -35,6 +35,10 @@ class RowFailure(Exception):
         return self.reason
 
 
+class WorkerDied(RowFailure):
+    """Its process ended without an answer."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Runtimes say so in the text of errors of many types."""
     text = str(error).lower()

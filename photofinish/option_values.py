@@ -43,9 +43,9 @@ def sizes(text: str) -> tuple[int, ...] | str:
     return "auto" if text.strip().lower() == "auto" else wholes(1, MOST_BATCH_SIZE)(text)
 
 
-def reals(least: float) -> Callable[[str], tuple[float, ...]]:
+def reals(least: float, most: float = 1e6) -> Callable[[str], tuple[float, ...]]:
     def numbers(text: str) -> tuple[float, ...]:
-        return tuple(map(real(least, 1e6), words(text)))
+        return tuple(map(real(least, most), words(text)))
 
     return numbers
 

@@ -48,7 +48,8 @@ def _has_scores(quality: Quality) -> bool:
 
 def leaders(heat: Sequence[Row], finals: Sequence[Final], limits: Limits) -> list[Row]:
     """The fastest sound row among rows with one baseline, then those too close to call."""
-    sound = [row for row in heat if row.latency_ms and not why_unsound(row, limits)]
+    racing = (row for row in heat if row.latency_ms and not row.ran.get("ceiling"))
+    sound = [row for row in racing if not why_unsound(row, limits)]
     ids = {row.id for row in sound}
     held = [final for final in finals if {final.first, final.second} <= ids]
     beaten = {each for f in held if f.winner for each in (f.first, f.second) if each != f.winner}
@@ -90,5 +91,5 @@ def _speeds(rows: Sequence[Row]) -> dict[str, Interval]:
 
 
 def _rates(rows: Sequence[Row]) -> dict[str, Interval]:
-    rates = {row.id: 1 / row.latency_ms.median for row in rows if row.latency_ms}
+    rates = {row.id: row.samples / row.latency_ms.median for row in rows if row.latency_ms}
     return {row_id: Interval(value=rate, low=rate, high=rate) for row_id, rate in rates.items()}

@@ -6,7 +6,7 @@ import functools
 import importlib
 import pkgutil
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 
@@ -94,9 +94,9 @@ def models() -> list[ModelEntry]:
     return list(_models.values())
 
 
-def select_variants(patterns: Sequence[str]) -> list[str]:
+def select_variants(patterns: Sequence[str], among: Iterable[str] = ()) -> list[str]:
     """The variant names that match, in the order asked; `all` matches every one."""
-    names = list(variants())
+    names = list(among or variants())
     chosen: list[str] = []
     for pattern in patterns:
         matched = fnmatch.filter(names, re.sub("^all$", "*", pattern.lower()))
@@ -104,6 +104,16 @@ def select_variants(patterns: Sequence[str]) -> list[str]:
             raise _unknown("backend", pattern, names)
         chosen += matched
     return list(dict.fromkeys(chosen))
+
+
+def enters(
+    variant: Variant, device: str, devices: Iterable[str], asked: bool, generating: bool
+) -> bool:
+    """Whether it gets a row there. One that is `asked` for does even if it fits no device."""
+    kind, *kinds = (each.partition(":")[0] for each in (device, *devices))
+    if asked:
+        return kind in variant.devices or not set(kinds) & set(variant.devices)
+    return kind in (variant.generates_on if generating else variant.default_on)
 
 
 def find_model(name: str) -> tuple[str, ModelEntry]:

@@ -1,9 +1,10 @@
 """What a run asks for, in any scenario. These values cross between processes."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from photofinish.interfaces import CALIBRATION_METHODS, Precision
 from photofinish.results import Results
@@ -15,7 +16,14 @@ MOST_BATCH_SIZE = 65536
 MOST_WORKERS = 64
 STRATEGIES = ("ddp", "fsdp")
 EXAMPLES = 512
-FLAGS = {"inputs": "input", "calibration_methods": "calibration_method", "optimizers": "optimizer"}
+TOKENS = 128
+MOST_PROCESSES = 4096
+# What a copy-out's rows are of where no model gives the shapes.
+MADE_UP = "synthetic"
+FLAGS = {
+    **{"inputs": "input", "calibration_methods": "calibration_method", "optimizers": "optimizer"},
+    **{"strategies": "strategy", "parameters": "params"},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +78,13 @@ class Request:
     seq_len: tuple[int, ...] | None = None
     image_size: tuple[int, ...] | None = None
     epoch_samples: int | None = None
+    processes: tuple[int, ...] | None = None
+    strategies: tuple[str, ...] | None = None
+    copyout: bool = False
+    parameters: tuple[int, ...] | None = None
+    world_sizes: tuple[int, ...] | None = None
+    dtypes: tuple[str, ...] | None = None
+    totals_gb: tuple[float, ...] | None = None
     include_transfers: bool = False
     threads: int | None = None
     folder: str | None = None
@@ -80,7 +95,18 @@ class Request:
 
     @property
     def usual_batch_sizes(self) -> tuple[int, ...]:
-        return TRAINING_BATCH_SIZES if self.train else BATCH_SIZES
+        return (1,) if self.copyout else TRAINING_BATCH_SIZES if self.train else BATCH_SIZES
+
+    @property
+    def lengths(self) -> list[dict[str, Any]]:
+        """Of a sweep in generation, from the shortest up."""
+        phase, beams = self.phase or "both", self.beams or 1
+        prompts = sorted(set(self.prompt_tokens or [TOKENS]))
+        news = sorted(set(self.new_tokens or [1 if phase == "prefill" else TOKENS]))
+        return [
+            {"prompt_tokens": prompt, "new_tokens": new, "beams": beams, "phase": phase}
+            for prompt, new in itertools.product(prompts, news)
+        ]
 
     def flags_among(self, fields: Iterable[str]) -> list[str]:
         """Those of these options that were given, as the command line spells them."""

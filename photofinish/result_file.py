@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -12,8 +13,9 @@ from filelock import Timeout
 
 from photofinish import cache
 from photofinish.errors import InputError
-from photofinish.folders import draft_of, results_folder, write_whole
-from photofinish.results import Final, Limits, Machine, Results, Row, read_results
+from photofinish.folders import draft_of, results_folder
+from photofinish.growing_file import GrowingFile
+from photofinish.results import FORMAT, Final, Limits, Machine, Results, Row, read_results
 
 MACHINE_ID = "m1"
 
@@ -24,11 +26,13 @@ class ResultFile:
         self.rows = {row.id: row for row in start.rows}
         self.finals = list(start.finals)
         self.limits = start.limits
+        self.machines = start.machines
         self.searches = start.searches
         self.requests = start.requests
-        self._start = start
-        # Each row is encoded once, so that saving stays cheap in a long run.
-        self._lines = {row.id: _encode(row) for row in start.rows}
+        self._start, self._file, self._machine_is_set = start, GrowingFile(path), False
+        # Each row and final is encoded once, so that saving stays cheap in a long run.
+        self._rows = {row.id: _line(row) for row in start.rows}
+        self._finals = list(map(_line, start.finals))
 
     @property
     def results(self) -> Results:
@@ -37,29 +41,62 @@ class ResultFile:
         )
 
     def set_machine(self, machine: Machine) -> None:
-        """A run adds rows only to a file of its own machine."""
-        known = self._start.machines.setdefault(MACHINE_ID, machine)
-        if known != machine:
+        """A run adds rows only to a file of its own machine, whose GPU it may leave unused."""
+        if self._machine_is_set and not machine.gpu:
+            return
+        self.machines.setdefault(MACHINE_ID, machine)
+        for known in (each for each in self.machines.values() if each != machine):
             old, new = (vars(each) | each.versions for each in (known, machine))
             key = next(k for k in old | new if k != "versions" and old.get(k) != new.get(k))
             raise InputError(
                 f"{self.path} was measured with {key} {old.get(key)}, and this run has "
                 f"{new.get(key)}; leave out --resume and write to another file"
             )
+        self._machine_is_set = True
+
+    def id_of(self, machine: Machine) -> str:
+        """For a cluster's node. Machines that are alike share an id."""
+        ids = (f"m{number}" for number in itertools.count(1))
+        return next(each for each in ids if self.machines.setdefault(each, machine) == machine)
 
     def add_row(self, row: Row) -> None:
-        self._lines[row.id] = _encode(row)
-        self.rows[row.id] = row
-        self._save()
+        self.add([row])
 
     def add_final(self, final: Final) -> None:
-        self.finals.append(final)
+        self.add(finals=[final])
+
+    def add(
+        self, rows: Sequence[Row] = (), finals: Sequence[Final] = (), instead_of: Sequence[Row] = ()
+    ) -> None:
+        """All in one save. The rows that they replace go with their finals."""
+        if gone := {row.id for row in instead_of}:
+            for row_id in gone - {row.id for row in rows}:
+                del self.rows[row_id], self._rows[row_id]
+            kept = [place for place, final in enumerate(self.finals) if final.first not in gone]
+            self.finals = [self.finals[place] for place in kept]
+            self._finals = [self._finals[place] for place in kept]
+        self._rows |= {row.id: _line(row) for row in rows}
+        self.rows |= {row.id: row for row in rows}
+        self.finals += finals
+        self._finals += map(_line, finals)
         self._save()
 
+    def tidy(self) -> None:
+        self._file.tidy()
+
     def _save(self) -> None:
-        head = _encode(dataclasses.replace(self.results, rows=[])).removesuffix("]}")
-        rows = ",\n".join(self._lines.values())
-        write_whole(self.path, f"{head}\n{rows}\n]}}\n".encode())
+        """What changes often comes last."""
+        head = {"format": FORMAT, "created": self._start.created, "limits": self.limits}
+        tail = {"searches": self.searches, "requests": self.requests}
+        self._file.save(
+            [
+                _encode(head | {"machines": self.machines})[:-1] + b',"rows":[',
+                *_listed(list(self._rows.values())),
+                b'\n],"finals":[',
+                *_listed(self._finals),
+                b"\n]," + _encode(tail)[1:] + b"\n",
+            ]
+        )
 
 
 @contextlib.contextmanager
@@ -91,10 +128,15 @@ def open_result_file(
                 f"cannot write to {path.parent} ({error.strerror}); give --out another place"
             ) from error
         if resume and path.exists():
-            yield ResultFile(path, read_results(path))
+            start = read_results(path)
         else:
             created = datetime.now(UTC).isoformat(timespec="seconds")
-            yield ResultFile(path, Results(created=created, limits=Limits(), rows=[]))
+            start = Results(created=created, limits=Limits(), rows=[])
+        (file := ResultFile(path, start)).tidy()
+        try:
+            yield file
+        finally:
+            file.tidy()
     finally:
         claim.release()
 
@@ -108,5 +150,13 @@ def newest_run() -> Path:
     return max(runs, key=lambda path: path.stat().st_mtime)
 
 
-def _encode(value: Row | Results) -> str:
-    return json.dumps(dataclasses.asdict(value), separators=(",", ":"), allow_nan=False)
+def _encode(value: object) -> bytes:
+    return json.dumps(value, default=vars, separators=(",", ":"), allow_nan=False).encode()
+
+
+def _line(value: Row | Final) -> bytes:
+    return b",\n" + _encode(value)
+
+
+def _listed(lines: list[bytes]) -> list[bytes]:
+    return [line[1:] for line in lines[:1]] + lines[1:]

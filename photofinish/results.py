@@ -21,12 +21,15 @@ FORMAT = 1
 MB = 2**20
 LENGTHS = ("prompt_tokens", "new_tokens", "beams", "phase")
 RECIPE = ("precision", "compile", "graphs", "fused", "channels_last", "checkpointing", "workers")
+SPREAD = ("strategy", "world_size")
 PHASES = ("data", "transfer", "forward", "backward", "optimizer")
 CATEGORIES = (
     *("parameters", "buffers", "gradients", "activations"),
     *("temporaries", "optimizer", "kv_cache", "other"),
 )
-Bound = Literal["input", "launch", "compute", "bandwidth", "optimizer", "capacity", "throttled"]
+Bound = Literal[
+    "input", "launch", "compute", "bandwidth", "optimizer", "capacity", "throttled", "communication"
+]
 Status = Literal["ok", "wrong", "unavailable", "failed", "oom", "timeout"]
 
 
@@ -174,10 +177,31 @@ class Diagnosis:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Rank:
+    """One of a row's processes. `alone_ms` is its step with nothing sent or received."""
+
+    host: str
+    alone_ms: float
+    memory_mb: Memory
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scaling:
+    """`efficiency` is a rank's throughput over that of the same variant in one plain process."""
+
+    efficiency: Interval | None = None
+    exposed_ms: float
+    exposed_share: Interval
+    slowest_rank: int
+    ranks: list[Rank]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Row:
     id: str
     baseline_id: str
     machine: str
+    node: str | None = None
     params: dict[str, Any] = field(default_factory=dict)
     scenario: str
     model: str
@@ -207,6 +231,12 @@ class Row:
     phases_ms: dict[str, float] | None = None
     tokens_per_s: float | None = None
     epoch_s: float | None = None
+    scaling: Scaling | None = None
+    bytes: int | None = None
+    gb_per_s: float | None = None
+    share_of_copy: float | None = None
+    gpu_ms: float | None = None
+    cpu_ms: float | None = None
     parameters: int | None = None
     estimate_bytes: dict[str, int] | None = None
     estimate: Estimate | None = None
@@ -232,6 +262,26 @@ class Row:
         return f"{self.backend} pruned {pruning}" if pruning else self.backend
 
     @property
+    def place(self) -> str:
+        """What tells its heat from the others of that model, setting and device."""
+        return str(self.params.get("layout") or f"batch {self.batch_size}")
+
+    @property
+    def processes(self) -> int:
+        count = self.trains and self.params.get("world_size")
+        return count if type(count) is int and 0 < count < 2**32 else 1
+
+    @property
+    def samples(self) -> int:
+        """Those of a call, over all its processes."""
+        return self.batch_size * self.processes
+
+    def shared_out(self, rounds_ms: list[list[float]]) -> list[list[float]]:
+        """Its calls' times for each batch, of which every process takes one."""
+        count = self.processes
+        return [[sample / count for sample in each] for each in rounds_ms]
+
+    @property
     def generates(self) -> bool:
         return self.scenario == "generation"
 
@@ -249,7 +299,7 @@ class Row:
         if self.estimates:
             return f"{self.params.get('of')}, estimated"
         if not self.generates:
-            return "training" * self.trains
+            return {"training": "training", "copyout": "copy-out"}.get(self.scenario, "")
         return lengths_in_words(self.params)
 
     @property
@@ -351,18 +401,22 @@ def _check_row(row: Row, results: Results) -> None:
 
 
 _hints = functools.cache(typing.get_type_hints)
+_parts = functools.cache(lambda kind: (typing.get_origin(kind), typing.get_args(kind)))
 
 
 def _parse(kind: Any, value: Any, where: str) -> Any:
     """Builds `kind` from JSON. Fields that this version does not know are passed over."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any:
+    if kind is Any or (type(value) is kind and kind is not float):
         return value
+    origin, arguments = _parts(kind)
     if origin is types.UnionType:
         return None if value is None else _parse(arguments[0], value, where)
     if origin is Literal and value in arguments:
         return value
     if origin is list and isinstance(value, list):
+        # Nearly all of a file is samples, which are checked here without a call for each.
+        if arguments[0] is float and set(map(type, value)) == {float} and math.isfinite(sum(value)):
+            return value
         return [_parse(arguments[0], item, where) for item in value]
     if origin is dict and isinstance(value, dict):
         return {key: _parse(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
@@ -374,7 +428,5 @@ def _parse(kind: Any, value: Any, where: str) -> Any:
         except TypeError as error:
             raise ValueError(f"{where[1:] or 'it'} lacks {str(error).split(': ')[-1]}") from error
     if kind is float and type(value) in (int, float) and math.isfinite(value):
-        return value
-    if kind is not float and type(value) is kind:
         return value
     raise ValueError(f"{where[1:]} cannot be {str(value)[:40]!r}")

@@ -5,11 +5,12 @@ ROOT = Path(__file__).parents[1]
 # A part imports only those before it. The plug-ins come last, so the core cannot import them.
 LAYERS = [
     *("errors", "folders", "interfaces", "registry", "cache", "older_logs", "results"),
-    *("result_file", "hub", "request", "ranking"),
+    *("growing_file", "result_file", "hub", "request", "ranking"),
     *("report", "diagnosis", "progress", "packages", "machine", "user_files", "compiling"),
     *("processes", "measure", "compare", "datasets", "catalog"),
-    *("inference", "generation", "training", "estimation", "runs"),
-    *("option_values", "arguments", "api", "cli", "__main__", "backends", "models"),
+    *("inference", "generation", "training", "copyout", "estimation", "runs", "cluster"),
+    *("option_values", "arguments", "sweep_file", "api", "measuring", "cli", "__main__"),
+    *("backends", "models"),
 ]
 
 

@@ -13,6 +13,7 @@ import pyarrow.parquet
 from photofinish.errors import InputError
 
 DELIMITED, JSON_LINES = (".csv", ".tsv", ".txt"), (".jsonl", ".ndjson")
+TABLES = (*DELIMITED, *JSON_LINES, ".parquet")
 SEPARATORS = "\t,;|"
 QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
 HEADER_WITHIN_LINES = 20

@@ -3,7 +3,6 @@
 import functools
 import pickle
 import statistics
-import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,11 +14,9 @@ from torch.utils._pytree import tree_map
 from photofinish.errors import one_line
 from photofinish.estimation.operators import Shape, by_name, is_attention
 from photofinish.estimation.roofline import Cost
-from photofinish.measure.splits import Splits
+from photofinish.measure.splits import burst
 
 BURSTS, MOST_CALLS, BURST_MS = 3, 20, 4.0
-# Of a GPU's clock, for each millisecond that it is kept waiting.
-CYCLES_PER_MS = 2_500_000
 
 
 def costs_of(calls: Iterable[bytes], device: str, threads: int) -> dict[bytes, Cost | str]:
@@ -80,25 +77,8 @@ def _real(item: Any, device: torch.device) -> Any:
 
 def _cost(run: Callable[[], object], device: torch.device) -> Cost:
     run()
-    trial = _burst(run, 1, 1.0, device)
-    calls = min(max(int(BURST_MS / max(trial.host_ms, trial.device_ms)), 1), MOST_CALLS)
-    bursts = [_burst(run, calls, 2 * calls * trial.host_ms, device) for _ in range(BURSTS)]
-    return Cost(*map(statistics.median, zip(*bursts, strict=True)))
-
-
-def _burst(run: Callable[[], object], calls: int, lead_ms: float, device: torch.device) -> Cost:
-    """A GPU is held up while the calls are launched, so that its time is the kernels' alone."""
-    splits = Splits(device)
-    splits.begin()
-    if on_gpu := device.type == "cuda":
-        torch.cuda._sleep(int(lead_ms * CYCLES_PER_MS))
-    splits.mark()
-    start = time.perf_counter()
-    for _ in range(calls):
-        run()
-    host_ms = (time.perf_counter() - start) * 1e3
-    splits.mark()
-    if on_gpu:
-        torch.cuda.synchronize()
-    ((device_ms,),) = splits.take()
-    return Cost(host_ms / calls if on_gpu else 0.0, device_ms / calls)
+    trial = Cost(*burst(run, 1, 1.0, device))
+    calls = min(max(int(BURST_MS / max(trial)), 1), MOST_CALLS)
+    bursts = [burst(run, calls, 2 * calls * trial.host_ms, device) for _ in range(BURSTS)]
+    host_ms, device_ms = map(statistics.median, zip(*bursts, strict=True))
+    return Cost(host_ms if device.type == "cuda" else 0.0, device_ms)

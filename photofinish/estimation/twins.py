@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from photofinish.estimation import absent_gpu, gpus, steps
+from photofinish.estimation.sharding import on_one_rank
 from photofinish.estimation.trace import Case, Hardware, Trace
 from photofinish.generation.loading import load_model
 from photofinish.generation.prepared import Cell as Generating
@@ -48,5 +49,6 @@ def generation(cell: Generating, hardware: Hardware) -> Trace:
 
 def training(cell: Training, hardware: Hardware) -> Trace:
     absent_gpu.hide_gpus()
-    case = Case(recipe=cell.recipe, batch_size=cell.batch_size, hardware=hardware)
-    return steps.training(*stored(cell.prepared, cell.recipe, absent_gpu.META), case)
+    case = Case(recipe=cell.recipe.alone, batch_size=cell.batch_size, hardware=hardware)
+    trace = steps.training(*stored(cell.prepared, cell.recipe, absent_gpu.META), case)
+    return replace(trace, blocks=on_one_rank(trace, cell.recipe.strategy, cell.recipe.processes))

@@ -35,14 +35,13 @@ def baseline_on(device: str, parameters: int, asked: str | None) -> str:
 
 def entrants_for(patterns: Sequence[str] | None, baselines: Mapping[str, str]) -> list[Entrant]:
     """Each device's baseline comes first. A variant that was asked for always gets a row."""
-    known, kinds = registry.variants(), set(map(catalog.device_type, baselines))
+    known = registry.variants()
     entrants = []
     for device, baseline in baselines.items():
-        kind = catalog.device_type(device)
         for name in registry.select_variants([baseline, *(patterns or ["all"])]):
             backend, variant = known[name]
-            asked = kind in variant.devices or not kinds & set(variant.devices)
-            if name == baseline or (asked if patterns else kind in variant.generates_on):
+            wanted = registry.enters(variant, device, baselines, bool(patterns), generating=True)
+            if name == baseline or wanted:
                 entrant = Entrant(
                     variant=name,
                     precision=variant.precision,

@@ -1,7 +1,6 @@
 """Work done once for a language model, in a worker: its limits, its text and its ceilings."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,6 @@ from photofinish.hub import fetching
 from photofinish.interfaces import LanguageModel
 from photofinish.request import BASELINE, Request
 
-TOKENS = 128
 WINDOW, WINDOWS = 256, 8
 CALIBRATION_TOKENS = 32
 RANDOM_TOKENS = 2**16
@@ -93,25 +91,21 @@ def prepare(
 
 def sweep_of(name: str, request: Request, config: Any) -> list[Lengths]:
     """From the shortest up. An encoder and its decoder each have the whole context."""
-    phase, beams, context = request.phase or "both", request.beams or 1, context_of(config)
-    if phase == "prefill" and request.new_tokens not in (None, (1,)):
+    sweep, context = [Lengths(**each) for each in request.lengths], context_of(config)
+    first, last = sweep[0], sweep[-1]
+    if first.phase == "prefill" and request.new_tokens not in (None, (1,)):
         raise InputError("prefill alone gives one token; leave out --new-tokens")
-    prompts = sorted(set(request.prompt_tokens or [TOKENS]))
-    news = sorted(set(request.new_tokens or [1 if phase == "prefill" else TOKENS]))
-    if phase == "decode" and min(prompts + news) < 2:
+    if first.phase == "decode" and min(first.prompt_tokens, first.new_tokens) < 2:
         raise InputError("decode alone needs --prompt-tokens and --new-tokens of 2 or more")
-    if beams > config.get_text_config().vocab_size // 2:
+    if (beams := first.beams) > config.get_text_config().vocab_size // 2:
         raise InputError(f"{name} has too few tokens for {beams} beams; lower --beams")
-    longest = (max if config.is_encoder_decoder else sum)([prompts[-1], news[-1]])
+    longest = (max if config.is_encoder_decoder else sum)([last.prompt_tokens, last.new_tokens])
     if context and longest > context:
         raise InputError(
-            f"{prompts[-1]} prompt and {news[-1]} new tokens are past the context of {name}, "
-            f"which is {context}; lower --prompt-tokens or --new-tokens"
+            f"{last.prompt_tokens} prompt and {last.new_tokens} new tokens are past the context of "
+            f"{name}, which is {context}; lower --prompt-tokens or --new-tokens"
         )
-    return [
-        Lengths(prompt_tokens=prompt, new_tokens=new, beams=beams, phase=phase)
-        for prompt, new in itertools.product(prompts, news)
-    ]
+    return sweep
 
 
 def _tokens(source: Source, request: Request, config: Any) -> tuple[list[int], list[int]]:

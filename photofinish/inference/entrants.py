@@ -20,19 +20,14 @@ def entrants_for(
     known, baseline = registry.variants(), baseline_of(model)
     asked = registry.select_variants([baseline, *(patterns or ["all"])])
     asked.sort(key=lambda name: known[name][0] is not known[baseline][0])
-    kinds = {catalog.device_type(device) for device in devices}
     entrants = []
     for device in devices:
-        kind = catalog.device_type(device)
         for name in asked:
             backend, variant = known[name]
             takes_it = backend.takes_onnx or baseline == BASELINE
-            if patterns:
-                wanted = kind in variant.devices or not kinds & set(variant.devices)
-            else:
-                suits = variant.suits is None or variant.suits(model.module)
-                wanted = name == baseline or (kind in variant.default_on and suits and takes_it)
-            if wanted:
+            suits = patterns or (takes_it and (not variant.suits or variant.suits(model.module)))
+            wanted = registry.enters(variant, device, devices, bool(patterns), generating=False)
+            if name == baseline or (wanted and suits):
                 refusal = None if takes_it else "it needs a PyTorch model, and this is an ONNX file"
                 entrant = Entrant(
                     variant=name,

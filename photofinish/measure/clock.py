@@ -56,6 +56,20 @@ class Streamed(Protocol):
         """Waits for every step."""
 
 
+@runtime_checkable
+class Surveyed(Protocol):
+    def survey(self) -> Any:
+        """Figures that would disturb the timed rounds, and so are taken after them."""
+
+
+@runtime_checkable
+class Leading(Protocol):
+    """A workload whose steps other processes take too."""
+
+    def announce(self, calls: int) -> None:
+        """Tells them of so many at once, so that no timed call has to."""
+
+
 def time_calls(workload: Workload, calls: int) -> list[float]:
     """The latency of each call, in milliseconds."""
     step, wait, now = workload.step, workload.wait, time.perf_counter_ns

@@ -130,11 +130,11 @@ class Heat:
         with runner.worker:
             runners = [self._partner, runner] if self._partner else [runner]
             (*partner, timed), planned = self._take_turns(job, runners)
-        speedup = None
+        speedup, own_ms = None, job.row.shared_out(timed.calls_ms)
         if partner:
-            speedup = stats.paired_speedup(partner[0].calls_ms, timed.calls_ms)
+            speedup = stats.paired_speedup(partner[0].calls_ms, own_ms)
         elif baseline.status == "ok" and baseline.latency_ms:
-            speedup = stats.unpaired_speedup(baseline.latency_ms.rounds, timed.calls_ms)
+            speedup = stats.unpaired_speedup(baseline.latency_ms.rounds, own_ms)
         reference = scored.outputs if self._reference is None else self._reference
         expected = self._expected[job.checked_against] if job.checked_against else reference
         verdict = job.judge(scored.outputs, reference, expected)
@@ -162,6 +162,7 @@ class Heat:
             runners, effort.least_rounds, effort.row_budget_ms, self._yardstick, effort.iterations
         )
         timed = [Timed(own, _ask(r, "gaps")) for r, own in zip(runners, samples, strict=False)]
+        timed[-1] = replace(timed[-1], survey=_ask(runners[-1], "survey"))
         row = replace(job.row, warmup_calls=effort.warmup)
         if self._yardstick:
             medians = [stats.digits(each, 4) for each in stats.medians(samples[-1])]
@@ -202,7 +203,7 @@ def _row(
         status="wrong" if fault else "ok",
         reason=fault,
         latency_ms=latency,
-        throughput=stats.digits(planned.batch_size * 1e3 / latency.median),
+        throughput=stats.digits(planned.samples * 1e3 / latency.median),
         speedup=speedup,
         memory_mb=scored.memory,
         quality=quality,

@@ -21,16 +21,23 @@ FINISHED = ("ok", "wrong")
 
 
 def measure(
-    jobs: Sequence[Job], server: ForkServer, file: ResultFile, effort: Effort, progress: Progress
+    jobs: Sequence[Job],
+    server: ForkServer,
+    file: ResultFile,
+    effort: Effort,
+    progress: Progress,
+    stand_ins: Sequence[Job] = (),
 ) -> None:
-    """Adds each job's row to the file, unless it is finished. Each heat's baseline comes first."""
+    """Adds each job's row to the file, unless it is finished. Each heat's baseline comes first.
+
+    `stand_ins` are baselines of smaller batches that are measured elsewhere.
+    """
     todo = unfinished(jobs, file)
     progress.plan([job.row for job in jobs if job.row.id in todo])
-    last_good: dict[str, Job] = {}
+    last_good = {_alike(each): each for each in stand_ins}
     for _, grouped in itertools.groupby(jobs, key=lambda job: job.row.baseline_id):
         baseline, *_ = members = list(grouped)
-        alike = cache.digest(baseline.row.device, baseline.row.params)
-        stand_in = last_good.get(alike)
+        stand_in = last_good.get(alike := _alike(baseline))
         with (
             cache.scratch() as folder,
             contextlib.closing(Heat(members, stand_in, server, file, effort, folder)) as heat,
@@ -52,10 +59,14 @@ def unfinished(jobs: Sequence[Job], file: ResultFile) -> set[str]:
     return {job.row.id for job in jobs} - {r.id for r in file.rows.values() if r.status in FINISHED}
 
 
+def _alike(baseline: Job) -> str:
+    return cache.digest(baseline.row.device, baseline.row.params)
+
+
 def _profile(job: Job, server: ForkServer, effort: Effort, progress: Progress) -> None:
     """In a worker of its own, since a profiler slows the process even after it has stopped."""
     row = job.row
-    words = f"{row.model[-60:]} {row.name} {row.device} batch {row.batch_size} {row.setting}"
+    words = f"{row.model[-60:]} {row.name} {row.device} {row.place} {row.setting}"
     name = "-".join([*re.findall("[A-Za-z0-9]+", words), row.id[:6]])
     stem = Path(effort.profile or ".").resolve() / name
     try:

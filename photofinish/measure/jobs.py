@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from photofinish.measure.outputs import OnDisk
-from photofinish.processes.worker import Call
+from photofinish.processes.worker import Call, ForkServer, Worker
 from photofinish.results import Memory, Quality, Row
 
 Outputs = list[OnDisk]
@@ -16,10 +16,11 @@ LEAST_SHARE = 0.1
 
 @dataclass(frozen=True)
 class Timed:
-    """Round by round, each call's time and the gaps between the marks that it set."""
+    """Round by round, each call's time and the gaps between its marks; then any survey."""
 
     calls_ms: list[list[float]]
     gaps_ms: list[list[list[float]]]
+    survey: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,7 @@ class Job:
     `twin`, with the hardware as a last argument, traces an eager step on fake tensors. The row
     takes at least `least_share` of that step's memory; at 1 it is that step. A row that is
     `diagnosed` does that step's work. `watch_s` is how long a GPU's state is read.
+    `team` starts a row of several processes, and gives its worker and the workload to open there.
     """
 
     row: Row
@@ -50,6 +52,7 @@ class Job:
     least_share: float = 1
     diagnosed: bool = False
     watch_s: float = 1.0
+    team: Callable[[ForkServer, float], tuple[Worker, Call]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,8 +38,9 @@ class Runner:
 
 
 def load(server: ForkServer, job: Job, built: Built, timeout_s: float) -> Worker:
-    worker = server.spawn(timeout_s)
-    arguments = (job.workload, built.artifact, job.row.device, job.threads)
+    team = job.team and job.team(server, timeout_s)
+    worker, workload = team or (server.spawn(timeout_s), job.workload)
+    arguments = (workload, built.artifact, job.row.device, job.threads)
     worker.keep(Call("photofinish.measure.station:Station", arguments))
     return worker
 
@@ -96,5 +97,6 @@ def run_final(server: ForkServer, first: Job, second: Job, pairs: int, timeout_s
                 for job, built in entrants[::direction]
             ]
             of_first, of_second = take_turns(runners, 2, PAIR_BUDGET_MS)[::direction]
+        of_first, of_second = first.row.shared_out(of_first), second.row.shared_out(of_second)
         pair_ratios.append(stats.paired_speedup(of_second, of_first).value)
     return stats.decide_final(first.row.id, second.row.id, pair_ratios)

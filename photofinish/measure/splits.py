@@ -2,9 +2,13 @@
 
 import itertools
 import time
+from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 import torch
+
+# Of a GPU's clock, for each millisecond that it is kept waiting.
+CYCLES_PER_MS = 2_500_000
 
 
 class Splits:
@@ -45,3 +49,26 @@ class Divided(Protocol):
 
     def shorten(self) -> None:
         """From now on, takes so few of them that a trace stays small."""
+
+
+def burst(
+    run: Callable[[], object], calls: int, lead_ms: float, device: torch.device
+) -> tuple[float, float]:
+    """The host's and the device's milliseconds for a call.
+
+    A GPU is held up for `lead_ms` while the calls are launched, so that its time is the kernels'.
+    """
+    splits = Splits(device)
+    splits.begin()
+    if on_gpu := device.type == "cuda":
+        torch.cuda._sleep(int(lead_ms * CYCLES_PER_MS))
+    splits.mark()
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    host_ms = (time.perf_counter() - start) * 1e3
+    splits.mark()
+    if on_gpu:
+        torch.cuda.synchronize()
+    ((device_ms,),) = splits.take()
+    return host_ms / calls, device_ms / calls

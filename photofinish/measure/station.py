@@ -7,6 +7,7 @@ import pkgutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -69,7 +70,7 @@ class Station:
     def timing(self, dropped: int, calls: int) -> list[float]:
         """The time of a step in each call."""
         samples_ms = []
-        with self._flowing() as steps:
+        with self._flowing(dropped + calls) as steps:
             clock.time_calls(self._workload, dropped)
             for _ in range(calls):
                 with profiling.marked("step"):
@@ -82,6 +83,9 @@ class Station:
         """Those of the rounds since it was last asked."""
         found, self._gaps_ms = self._gaps_ms, []
         return found
+
+    def survey(self) -> Any:
+        return self._workload.survey() if isinstance(self._workload, clock.Surveyed) else None
 
     def profile(self, stem: Path) -> None:
         if self._divided:
@@ -100,11 +104,13 @@ class Station:
         return joules and joules / steps, readings
 
     @contextlib.contextmanager
-    def _flowing(self) -> Iterator[int]:
+    def _flowing(self, known_calls: int = 0) -> Iterator[int]:
         """Gives the steps in a call. Nothing is left running for another worker's turn."""
         if self._stream is None:
             yield 1
             return
+        if known_calls and isinstance(self._stream, clock.Leading):
+            self._stream.announce(self._stream.lead_in + known_calls)
         clock.time_calls(self._workload, self._stream.lead_in)
         yield self._stream.steps_per_call
         self._stream.drain()

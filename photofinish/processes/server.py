@@ -28,7 +28,8 @@ PRELOAD = (
     "photofinish.measure.yardstick",
     "photofinish.inference.workload",
     "photofinish.generation.workload",
-    "photofinish.training.workload",
+    "photofinish.training.ranks",
+    "photofinish.copyout.workload",
     "photofinish.estimation.twins",
     "photofinish.runs.preparing",
 )

@@ -1,19 +1,21 @@
 """The parent's handles on the fork server and on its workers. Every wait blocks."""
 
 import contextlib
+import math
 import os
 import re
 import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from photofinish.errors import RowFailure
+from photofinish.errors import RowFailure, WorkerDied
 from photofinish.folders import cache_folder
 
 ENVIRONMENT = {
@@ -35,6 +37,16 @@ BOOT = (
     "import runpy, sys; sys.path.append(sys.argv.pop()); "
     "runpy.run_module('photofinish.processes.server', run_name='__main__')"
 )
+# How often a wait looks at processes that may fail meanwhile.
+GLANCE_S = 0.25
+
+
+class Crew(Protocol):
+    """Processes that work with a worker, and fail and end with it."""
+
+    def failures(self) -> list[RowFailure]: ...
+
+    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -127,6 +139,8 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         self._server = server
         self._channel = channel
         self._timeout_s = timeout_s
+        self._oom_kills = 0
+        self.crew: Crew | None = None
 
     @property
     def alive(self) -> bool:
@@ -142,6 +156,18 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
     def ask(self, method: str, *args: Any) -> Any:
         return self._request(f".{method}", args, keep=False)
 
+    def start(self, call: Call) -> None:
+        """For a function that does not return."""
+        self._send(call.name, call.args, keep=False)
+
+    def failure(self) -> RowFailure | None:
+        """That of the started function, once, and without waiting."""
+        if not (self.alive and self._channel.poll()):
+            return None
+        answer = self._answer()
+        self.close()
+        return answer if isinstance(answer, RowFailure) else RowFailure("failed", str(answer))
+
     def suspend(self) -> None:
         """Stops the process, so that its spinning threads take nothing from another's turn."""
         self._signal(signal.SIGSTOP)
@@ -156,6 +182,8 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         if not self.alive:
             return None
         self._channel.close()
+        if self.crew:
+            self.crew.close()
         return self._server.end(self.pid)
 
     def __exit__(self, *exception: object) -> None:
@@ -167,31 +195,56 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
                 os.killpg(self.pid, number)
 
     def _request(self, name: str, args: tuple[Any, ...], keep: bool) -> Any:
-        oom_kills = _oom_kills()
-        try:
-            self._channel.send((name, args, keep))
-            if self._channel.poll(self._timeout_s):
-                answer = self._channel.recv()
-            else:
-                step = "loading" if keep else re.split("[.:]", name)[-1].replace("_", "-")
-                reason = f"the {step} step took over {self._timeout_s:g} s; raise --timeout"
-                answer = RowFailure("timeout", reason)
-        except (EOFError, ConnectionError):
-            answer = _death(self.close() or 0, _oom_kills() > oom_kills)
+        self._send(name, args, keep=keep)
+        if self._answers_in_time():
+            answer = self._answer()
+        else:
+            step = "loading" if keep else re.split("[.:]", name)[-1].replace("_", "-")
+            reason = f"the {step} step took over {self._timeout_s:g} s; raise --timeout"
+            answer = RowFailure("timeout", reason)
         if isinstance(answer, Exception):
+            answer = self._cause(answer)
             self.close()
             raise answer
         return answer
 
+    def _send(self, *request: Any, keep: bool) -> None:
+        """A worker that is dead already shows as such in its answer."""
+        self._oom_kills = _oom_kills()
+        with contextlib.suppress(ConnectionError):
+            self._channel.send((*request, keep))
+
+    def _answers_in_time(self) -> bool:
+        if not self.crew:
+            return self._channel.poll(self._timeout_s)
+        deadline = time.monotonic() + (self._timeout_s or math.inf)
+        while not self._channel.poll(GLANCE_S):
+            if self.crew.failures() or time.monotonic() > deadline:
+                return False
+        return True
+
+    def _answer(self) -> Any:
+        try:
+            return self._channel.recv()
+        except (EOFError, ConnectionError):
+            return _death(self.close() or 0, _oom_kills() > self._oom_kills)
+
+    def _cause(self, own: Exception) -> Exception:
+        """When one rank fails, the others lose their connections, which explains nothing."""
+        if not (self.crew and self.alive):
+            return own
+        time.sleep(3 * GLANCE_S)
+        return min([*self.crew.failures(), own], key=lambda each: not isinstance(each, WorkerDied))
+
 
 def _death(exit_code: int, memory_ran_out: bool) -> RowFailure:
     if exit_code == -signal.SIGKILL and memory_ran_out:
-        return RowFailure("oom", "the system ran out of memory and killed the worker")
+        return WorkerDied("oom", "the system ran out of memory and killed the worker")
     if exit_code < 0:
         how = f"was ended by {signal.Signals(-exit_code).name}"
     else:
         how = f"exited with code {exit_code}"
-    return RowFailure("failed", f"the worker {how}; --verbose shows its output")
+    return WorkerDied("failed", f"the worker {how}; --verbose shows its output")
 
 
 def _oom_kills() -> int:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from photofinish.report import step_charts
 from photofinish.report.plotting import (
@@ -49,16 +50,18 @@ def machines_chart(sections: Sequence[Section]) -> Chart:
     traces = []
     for section, device in ((each, device) for each in sections for device in each.devices):
         best = [h.leaders[0] for h in section.heats if h.leaders and h.rows[0].device == device]
+        where = f", {section.rows[0].machine}" * section.one_of_several_machines
         trace = {
             "x": [row.batch_size for row in best],
             "y": [row.throughput for row in best],
             "text": [plain(row.name) for row in best],
-            "name": plain(f"{section.hardware(device)} ({section.source})"),
+            "name": plain(f"{section.hardware(device)} ({section.source}{where})"),
             "mode": "lines+markers",
         }
         traces.append(trace)
     sizes = sizes_axis([row for section in sections for row in section.rows])
-    title = f"{sections[0].name}: the fastest sound variant on each machine"
+    name = replace(sections[0], one_of_several_machines=False).name
+    title = f"{name}: the fastest sound variant on each machine"
     return chart_of(title, traces, sizes, axis_of("samples per second", type="log"), legend=True)
 
 

@@ -1,12 +1,12 @@
 """What the rows say, in words."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from photofinish.report.sections import Heat, Section
 from photofinish.report.steps import LEAST_GAIN, diagnoses
 from photofinish.report.tables import UNSOUND, peak_mb, smallest
-from photofinish.report.text import escape, figure, listed, ratio
+from photofinish.report.text import escape, figure, listed, ratio, span
 from photofinish.results import Row
 
 
@@ -101,7 +101,7 @@ def _quantization(section: Section) -> Iterator[str]:
         yield "No quantized variant was measured."
     for name, rows in by_variant.items():
         speedups = [row.speedup.value for row in rows if row.speedup]
-        text = f"{name} runs at {_span(speedups, lambda v: f'{figure(v)}×')} the baseline's speed"
+        text = f"{name} runs at {span(speedups, lambda v: f'{figure(v)}×')} the baseline's speed"
         text += _quality_cost(rows, section.random_weights)
         unsound = [row.batch_size for row in rows if section.why_unsound(row)]
         text += f"; it is not sound at batch {listed(unsound)}." if unsound else "; it is sound."
@@ -146,7 +146,7 @@ def _quality_cost(rows: Sequence[Row], random_weights: bool) -> str:
         )
     cosines = [quality.cosine for quality in qualities if quality.cosine is not None]
     if cosines and not random_weights:
-        return f" with a cosine similarity of {_span(cosines, '{:.4f}'.format)}"
+        return f" with a cosine similarity of {span(cosines, '{:.4f}'.format)}"
     if changes := [quality.f1_change for quality in qualities if quality.f1_change]:
         worst = min(changes, key=lambda change: change.value)
         if rows[0].params.get("older_log"):
@@ -158,10 +158,6 @@ def _quality_cost(rows: Sequence[Row], random_weights: bool) -> str:
     agreements = [quality.agreement for quality in qualities if quality.agreement is not None]
     if agreements and not random_weights:
         return (
-            f" and agrees with the baseline on {_span(agreements, '{:.1%}'.format)} of predictions"
+            f" and agrees with the baseline on {span(agreements, '{:.1%}'.format)} of predictions"
         )
     return ""
-
-
-def _span(values: Sequence[float], show: Callable[[float], str]) -> str:
-    return " to ".join(dict.fromkeys([show(min(values)), show(max(values))]))

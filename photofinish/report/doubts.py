@@ -30,6 +30,8 @@ def doubts(winner: Row, rows: Sequence[Row], section: Section, p99_limited: bool
             yield "The baseline did not run at this batch, so the loss is only known to be finite."
         elif not winner.is_baseline:
             yield "The loss was checked over a few steps, which cannot show how a run converges."
+        if winner.processes > 1 and winner.device == "cpu":
+            yield "One process had only one rank's threads, and may be faster with all of them."
         if not params.get("loader"):
             yield "The batches were ready in memory, so no loader held it back; give --data."
     elif section.random_weights:

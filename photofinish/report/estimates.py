@@ -23,6 +23,17 @@ def in_order(section: Section) -> list[Row]:
     return sorted(section.rows, key=lambda row: names.index(row.name))
 
 
+def facts(section: Section) -> dict[str, object]:
+    estimates = [row.estimate for row in section.rows if row.estimate]
+    count, room = section.rows[0].parameters, estimates and estimates[0].capacity_bytes
+    found = {
+        "Parameters": count and f"{count:,}",
+        "Room for tensors": room and f"{figure(room / MB)} MB",
+        "Operators timed on": next((each.timed_on for each in estimates if each.timed_on), None),
+    }
+    return {name: value for name, value in found.items() if value}
+
+
 def tables(section: Section) -> list[Table]:
     rows = [row for row in in_order(section) if row.estimate_bytes]
     largest = {row.name: row.estimate.largest_batch for row in rows if row.estimate}

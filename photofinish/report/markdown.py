@@ -11,6 +11,7 @@ from photofinish.ranking import is_replayed
 from photofinish.report import estimates, generation, setting, steps, tables, training
 from photofinish.report.conclusions import conclusions, reasons
 from photofinish.report.sections import Section
+from photofinish.report.sheets import sheet_of
 from photofinish.report.text import escape
 
 START, END = "<!-- results:start -->", "<!-- results:end -->"
@@ -43,9 +44,12 @@ def update_between_markers(path: Path, sections: Sequence[Section]) -> None:
 
 def _body(section: Section) -> str:
     facts = " ".join(f"{name}: {escape(value)}." for name, value in setting.facts(section).items())
-    if section.estimates:
-        remarks = "\n".join(f"- {escape(text)}" for text in estimates.remarks(section))
-        return "\n\n".join(filter(None, [facts, *map(str, estimates.tables(section)), remarks]))
+    environment = f"**Environment.** {escape(setting.environment(section.machine))}"
+    if section.is_sheet:
+        sheet = sheet_of(section)
+        remarks = "\n".join(f"- {escape(text)}" for text in sheet.remarks(section))
+        parts = [facts, *map(str, sheet.tables(section)), remarks]
+        return "\n\n".join(filter(None, [*parts, environment * (not section.estimates)]))
     own = generation if section.generates else training if section.trains else None
     parts = [
         facts,
@@ -59,6 +63,6 @@ def _body(section: Section) -> str:
         *tables.running_costs(section),
         LEGEND + GRAPHS * any(map(is_replayed, section.rows)),
         f"**Conclusions**\n\n{conclusions(section)}",
-        f"**Environment.** {escape(setting.environment(section.machine))}",
+        environment,
     ]
     return "\n\n".join(filter(None, parts))

@@ -9,10 +9,11 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from photofinish.report import charts, conclusions, estimates, setting, step_charts, steps
+from photofinish.report import charts, conclusions, estimates, setting, steps
 from photofinish.report.pick import Pick, Wishes, describe, pick
 from photofinish.report.records import records
 from photofinish.report.sections import Section
+from photofinish.report.sheets import sheet_of
 from photofinish.report.text import duration, figure
 from photofinish.results import PHASES
 
@@ -54,8 +55,9 @@ COLUMNS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
 
 def page(sections: Sequence[Section]) -> str:
     by_model = defaultdict(list)
-    for section in (each for each in sections if not each.estimates):
-        by_model[section.name, str(section.rows[0].params.get("input_shapes"))].append(section)
+    for section in (each for each in sections if not each.is_sheet):
+        first = section.rows[0]
+        by_model[first.model, first.setting, str(first.params.get("input_shapes"))].append(section)
     return _render(
         "page.html.j2",
         sections,
@@ -84,7 +86,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals |= {"charts": charts, "conclusions": conclusions, "setting": setting}
     environment.globals |= {"picks": _picks, "table": _table, "describe": describe}
-    environment.globals |= {"estimates": estimates, "steps": steps, "step_charts": step_charts}
+    environment.globals |= {"estimates": estimates, "steps": steps, "sheet_of": sheet_of}
     environment.filters["figure"] = figure
     return environment
 

@@ -132,7 +132,7 @@ def pick(section: Section, wishes: Wishes) -> Pick:
     ]
 
     def cost(row: Row) -> float:
-        size = row.batch_size if objective == "throughput" else 1
+        size = row.samples if objective == "throughput" else 1
         return row.latency_ms.median / size if row.latency_ms else math.inf
 
     fronts = sorted(filter(None, fronts), key=lambda front: cost(front[0]))
@@ -145,7 +145,7 @@ def pick(section: Section, wishes: Wishes) -> Pick:
         lost = [row for row in ahead if row not in tied]
     return Pick(
         model=section.model,
-        setting=rows[0].setting,
+        setting=section.setting,
         objective=objective,
         row=winner,
         tied=tied,
@@ -155,7 +155,7 @@ def pick(section: Section, wishes: Wishes) -> Pick:
 
 
 def place(row: Row) -> str:
-    return one_line(f"{row.name} on {row.device} at batch {row.batch_size}")
+    return one_line(f"{row.name} on {row.device} at {row.place}")
 
 
 def describe(row: Row) -> str:
@@ -166,7 +166,7 @@ def _speed(row: Row) -> str:
     median = row.latency_ms.median if row.latency_ms else math.inf
     if row.decode_tokens_per_s:
         return f"{figure(median)} ms, decoding {figure(row.decode_tokens_per_s)} tokens/s"
-    return f"{figure(median)} ms, {figure(row.batch_size * 1e3 / median)} samples/s"
+    return f"{figure(median)} ms, {figure(row.samples * 1e3 / median)} samples/s"
 
 
 def _wanted_heats(section: Section, wishes: Wishes) -> list[Heat]:

@@ -2,7 +2,7 @@
 
 import html
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from photofinish.report.sections import Section
@@ -46,11 +46,7 @@ def sizes_axis(rows: Sequence[Row]) -> Chart:
 
 
 def colours_of(section: Section) -> dict[str, str]:
-    labels = dict.fromkeys(
-        section.label(row) for row in sorted(section.rows, key=lambda r: not r.latency_ms)
-    )
-    shades: Iterator[str] = itertools.cycle(COLOURS)
-    return dict(zip(labels, shades, strict=False))
+    return dict(zip(section.labels, itertools.cycle(COLOURS)))
 
 
 def label_of(section: Section, row: Row) -> str:

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from photofinish.report.sections import Section
-from photofinish.results import CATEGORIES, LENGTHS, PHASES, Row
+from photofinish.results import CATEGORIES, LENGTHS, PHASES, SPREAD, Row
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 RATES = ("ttft_ms", "prefill_tokens_per_s", "decode_tokens_per_s", "joules_per_token")
+COPIED = ("bytes", "gb_per_s", "share_of_copy", "gpu_ms", "cpu_ms")
 ESTIMATED = ("fits", "largest_batch", "roofline_ms", "operators_ms")
 
 
@@ -104,4 +105,10 @@ def _record(row: Row, section: Section) -> dict[str, Any]:
             for name in ("total", *CATEGORIES)
         },
         **{name: of(row.estimate, name) for name in ESTIMATED},
+        "machine": row.machine,
+        "node": row.node,
+        **{name: row.params.get(name) for name in (*SPREAD, "layout")},
+        "scaling_efficiency": of(of(row.scaling, "efficiency"), "value"),
+        **{name: of(row.scaling, name) for name in ("exposed_ms", "slowest_rank")},
+        **{name: getattr(row, name) for name in COPIED},
     }

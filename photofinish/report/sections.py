@@ -1,5 +1,6 @@
 """The rows of one model and one set of lengths, arranged as its tables need them."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -45,12 +46,13 @@ class Section:
     searches: list[Search]
     source: str
     prices: Mapping[str, float]
+    one_of_several_machines: bool = False
 
-    @property
+    @functools.cached_property
     def rows(self) -> list[Row]:
         return [row for heat in self.heats for row in heat.rows]
 
-    @property
+    @functools.cached_property
     def devices(self) -> list[str]:
         return list(dict.fromkeys(heat.rows[0].device for heat in self.heats))
 
@@ -67,9 +69,25 @@ class Section:
         return self.heats[0].rows[0].estimates
 
     @property
+    def is_sheet(self) -> bool:
+        """Whether its rows are only figures, with nothing to pick."""
+        return self.rows[0].scenario in ("estimate", "copyout")
+
+    @functools.cached_property
+    def labels(self) -> list[str]:
+        """First those of rows that ran."""
+        return list(
+            dict.fromkeys(map(self.label, sorted(self.rows, key=lambda r: not r.latency_ms)))
+        )
+
+    @property
+    def setting(self) -> str:
+        machine = f"machine {self.rows[0].machine}" * self.one_of_several_machines
+        return ", ".join(filter(None, [self.rows[0].setting, machine]))
+
+    @property
     def name(self) -> str:
-        setting = self.heats[0].rows[0].setting
-        return f"{self.model} ({setting})" if setting else self.model
+        return f"{self.model} ({self.setting})" if self.setting else self.model
 
     @property
     def random_weights(self) -> bool:
@@ -86,7 +104,7 @@ class Section:
                 return count, named
         return None
 
-    @property
+    @functools.cached_property
     def score_kind(self) -> str:
         """What the rows are judged by."""
         qualities = [row.quality for row in self.rows if row.quality]
@@ -106,6 +124,8 @@ class Section:
 
     def price_keys(self, device: str) -> list[str]:
         """Those that apply to the device, the most particular first."""
+        if not self.prices:
+            return []
         kinds, name = ("", device.partition(":")[0], device), self.hardware(device).casefold()
         words = (key for key in self.prices if key not in ("", "cpu", "cuda"))
         named = [key for key in words if re.search(rf"(?<!\w){re.escape(key)}(?!\w)", name)]
@@ -115,11 +135,16 @@ class Section:
         """Of inferences, or of new tokens."""
         keys, count = self.price_keys(row.device), row.params.get("new_tokens")
         rate = (row.throughput or 0) * (count if isinstance(count, int) else 1)
-        return self.prices[keys[0]] / 3600 / rate * 1e6 if keys and rate else None
+        return self._price(row, keys[0]) / rate * 1e6 if keys and rate else None
 
     def cost_per_epoch(self, row: Row) -> float | None:
         keys = self.price_keys(row.device)
-        return self.prices[keys[0]] / 3600 * row.epoch_s if keys and row.epoch_s else None
+        return self._price(row, keys[0]) * row.epoch_s if keys and row.epoch_s else None
+
+    def _price(self, row: Row, key: str) -> float:
+        """Of a second, on each of the row's GPUs or on each host whose CPU it uses."""
+        hosts = len({rank.host for rank in row.scaling.ranks}) if row.scaling else 1
+        return self.prices[key] / 3600 * (hosts if row.device == "cpu" else row.processes)
 
     def label(self, row: Row) -> str:
         return f"{row.name} ({row.device})" if len(self.devices) > 1 else row.name
@@ -131,34 +156,42 @@ class Section:
 def sections(
     results: Results, source: str = "", prices: Mapping[str, float] | None = None
 ) -> list[Section]:
-    grouped: dict[tuple[str, str, str], dict[tuple[str, int], list[Row]]] = defaultdict(dict)
+    grouped: dict[tuple[str, str, str], dict[tuple[str, int, str], list[Row]]] = defaultdict(dict)
     for row in results.rows:
         heats = grouped[row.model, row.machine, row.setting]
-        heats.setdefault((row.device, row.batch_size), []).append(row)
+        heats.setdefault((row.device, row.batch_size, row.place), []).append(row)
+    finals = defaultdict(list)
+    for number, final in enumerate(results.finals):
+        finals[final.first].append(number)
+    several = len({machine for _, machine, _ in grouped}) > 1
     return [
         Section(
             model,
             results.machines[machine],
             results.limits,
-            [_heat(heats[place], results) for place in sorted(heats, key=_gpu_first)],
+            [_heat(heats[place], finals, results) for place in sorted(heats, key=_gpu_first)],
             [s for s in results.searches if (s.model, s.setting) == (model, setting) and s.probes],
             source,
             prices or {},
+            several,
         )
         for (model, machine, setting), heats in grouped.items()
     ]
 
 
 def matching(found: Sequence[Section], asked: Mapping[str, Any]) -> list[Section]:
-    """`asked` may name a `model`, a `scenario`, and a language model's lengths."""
-    if all(each.estimates for each in found):
-        raise InputError("estimates have no winner; measure with `photofinish run` or `train`")
-    found = [each for each in found if not each.estimates]
+    """`asked` may name a `model`, a `scenario`, a `machine`, and a language model's lengths."""
+    if not (found := [each for each in found if not each.is_sheet]):
+        raise InputError(
+            "estimates and copy-outs have no winner to pick; see `photofinish report`, "
+            "or measure with `photofinish run` or `train`"
+        )
     wanted = [
         section
         for section in found
         if asked.get("scenario") in (None, section.rows[0].scenario)
         and asked.get("model") in (None, section.model)
+        and asked.get("machine") in (None, section.rows[0].machine)
         and all(asked.get(key) in (None, section.rows[0].params.get(key)) for key in LENGTHS)
     ]
     if not wanted:
@@ -181,15 +214,16 @@ def _which(found: Sequence[Section]) -> InputError:
         for key in LENGTHS
         if len({str(each.rows[0].params.get(key)) for each in found if each.generates}) > 1
     ]
+    flags += ["--machine"] * (len({each.rows[0].machine for each in found}) > 1)
     names = ", ".join(each.name for each in found)
     return InputError(f"the results are of {names}; name one with {listed(flags or ['--model'])}")
 
 
-def _gpu_first(place: tuple[str, int]) -> tuple[bool, str, int]:
-    return place[0] == "cpu", *place
+def _gpu_first(place: tuple[str, int, str]) -> tuple[bool, str, int]:
+    return place[0] == "cpu", *place[:2]
 
 
-def _heat(rows: list[Row], results: Results) -> Heat:
-    ids = {row.id for row in rows}
-    finals = [final for final in results.finals if final.first in ids]
+def _heat(rows: list[Row], numbers: Mapping[str, list[int]], results: Results) -> Heat:
+    """`numbers` are the places of the finals in which each row is the first."""
+    finals = [results.finals[each] for each in sorted(n for r in rows for n in numbers[r.id])]
     return Heat(rows, ranking.leaders(rows, finals, results.limits), finals)

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from photofinish.report.sections import Section
+from photofinish.report.sheets import sheet_of
 from photofinish.report.text import figure, listed
-from photofinish.results import MB, Machine
+from photofinish.results import Machine
 
 MOST_NAMED = 10
 
@@ -23,11 +24,11 @@ def facts(section: Section) -> dict[str, object]:
             "Source": "an older log of mean times, which photofinish did not measure or check. "
             "Its memory is the GPU's, even for rows on the CPU"
         }
-    if section.estimates:
-        return _of_estimates(section)
+    if section.is_sheet:
+        return dict(sheet_of(section).facts(section))
     params = section.rows[0].params
     examples = next((row.quality.examples for row in section.rows if row.quality), None)
-    shapes = params.get("input_shapes")
+    shapes, spread = params.get("input_shapes"), any(row.scaling for row in section.rows)
     unit = ("token" if section.generates else "example") + "s" * (examples != 1)
     found = {
         "Weights": "random" if section.random_weights else params.get("checkpoint"),
@@ -48,7 +49,8 @@ def facts(section: Section) -> dict[str, object]:
             for key in section.price_keys(device)[:1]
         ),
         "Measured ceilings": _ceilings(section),
-        "Threads": params.get("threads"),
+        "Threads in a process" if spread else "Threads": params.get("threads"),
+        "Nodes": ", ".join(dict.fromkeys(row.node for row in section.rows if row.node)),
         "Copies to and from the GPU": params.get("include_transfers") and "timed",
     }
     return {name: value for name, value in found.items() if value}
@@ -69,17 +71,6 @@ def _of_training(params: Mapping[str, Any]) -> dict[str, object]:
         "Loss": params.get("loss"),
         "Optimizer": params.get("optimizer"),
     }
-
-
-def _of_estimates(section: Section) -> dict[str, object]:
-    estimates = [row.estimate for row in section.rows if row.estimate]
-    count, room = section.rows[0].parameters, estimates and estimates[0].capacity_bytes
-    found = {
-        "Parameters": count and f"{count:,}",
-        "Room for tensors": room and f"{figure(room / MB)} MB",
-        "Operators timed on": next((each.timed_on for each in estimates if each.timed_on), None),
-    }
-    return {name: value for name, value in found.items() if value}
 
 
 def _ceilings(section: Section) -> str:

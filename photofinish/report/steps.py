@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from photofinish.report import estimates
 from photofinish.report.sections import Section
-from photofinish.report.text import Table, figure, filled, listed, ratio
-from photofinish.results import Advice, Row
+from photofinish.report.text import Table, figure, filled, listed, percent, ratio, span
+from photofinish.results import Advice, Row, Scaling
 
 # Two processes with the same code can differ by this much, whatever their intervals say.
 LEAST_GAIN = 1.05
+OUTSIDE_THE_MODEL = ("input", "throttled", "communication")
 
 
 def tables(section: Section) -> list[Table]:
@@ -16,7 +17,9 @@ def tables(section: Section) -> list[Table]:
     diagnosed = [row for row in section.rows if row.diagnosis]
     watched = [row for row in diagnosed if row.telemetry]
     own = [(row, row) for row in section.rows if row.estimate_bytes]
+    spread = [_scaling(section, row, row.scaling) for row in section.rows if row.scaling]
     return [
+        *filled("Scaling, with that batch on each rank", spread),
         *filled("What holds each step back", [_position(section, row) for row in diagnosed]),
         *filled("The GPU under a stream of steps", [_state(section, row) for row in watched]),
         *estimates.errors(own, section.label),
@@ -27,7 +30,7 @@ def diagnoses(section: Section) -> Iterator[str]:
     """Of the baselines, and of any other row that something outside the model holds back."""
     for row in section.rows:
         found = row.diagnosis
-        if not found or not (row.is_baseline or found.bound in ("input", "throttled")):
+        if not found or not (row.is_baseline or found.bound in OUTSIDE_THE_MODEL):
             continue
         bound = found.bound if found.bound == "throttled" else f"{found.bound}-bound"
         text = f"{section.label(row)} at batch {row.batch_size} is {bound}"
@@ -71,6 +74,23 @@ def _position(section: Section, row: Row) -> dict[str, str]:
         "TFLOP/s": figure(reached) if reached else "",
         "ceiling": figure(ceiling) if ceiling else "",
         "MFU": f"{row.mfu:.1%}" if row.mfu else "",
+    }
+
+
+def _scaling(section: Section, row: Row, scaling: Scaling) -> dict[str, str]:
+    share, alone_ms = scaling.efficiency, [rank.alone_ms for rank in scaling.ranks] or [0]
+    peaks = [peak for rank in scaling.ranks if (peak := rank.memory_mb.process_peak)]
+    return {
+        "variant": section.label(row),
+        "batch": str(row.batch_size),
+        "ranks": f"{row.processes}{' on shared cores' * bool(row.ran.get('shares_cores'))}",
+        "samples/s": figure(row.throughput or 0),
+        "efficiency": percent(share) if share else "",
+        "exposed communication, ms": figure(scaling.exposed_ms),
+        "of the step": percent(scaling.exposed_share),
+        "slowest rank": str(scaling.slowest_rank),
+        "a rank by itself, ms": span(alone_ms),
+        "MB a rank": span(peaks) if peaks else "",
     }
 
 

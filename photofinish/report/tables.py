@@ -20,9 +20,7 @@ def summary(section: Section) -> str:
     def cell(row: Row) -> str | None:
         if row.latency_ms is None:
             return None
-        per_sample = (
-            f"{figure(row.latency_ms.median / (1 if row.generates else row.batch_size))} ms"
-        )
+        per_sample = f"{figure(row.latency_ms.median / (1 if row.generates else row.samples))} ms"
         if row.speedup is None:
             return per_sample
         return f"{ratio(row.speedup)}{'' if row.speedup.paired else ' unpaired'}, {per_sample}"

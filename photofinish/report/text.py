@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tabulate import tabulate
@@ -59,6 +59,15 @@ def duration(seconds: float) -> str:
 def ratio(interval: Interval) -> str:
     bounds = f" ({figure(interval.low)}–{figure(interval.high)})"
     return f"{figure(interval.value)}×" + (bounds if interval.low != interval.high else "")
+
+
+def percent(share: Interval, digits: int = 0) -> str:
+    value, low, high = (f"{each * 100:.{digits}f}" for each in (share.value, share.low, share.high))
+    return f"{value}% ({low}–{high})"
+
+
+def span(values: Sequence[float], show: Callable[[float], str] = figure) -> str:
+    return " to ".join(dict.fromkeys([show(min(values)), show(max(values))]))
 
 
 def listed(words: Iterable[object]) -> str:

@@ -16,6 +16,7 @@ from photofinish.result_file import ResultFile
 from photofinish.results import Advice, Bound, Interval, Limits, Row
 from photofinish.runs.planning import Prepared
 from photofinish.training import plan as training
+from photofinish.training.figures import with_efficiency
 from photofinish.training.prepared import Prepared as ForTraining
 from photofinish.training.remedies import remedies
 
@@ -29,6 +30,13 @@ FOR_INFERENCE: dict[str, list[tuple[str, Callable[[Row], bool]]]] = {
     "bandwidth": [FUSED, FEWER_BITS],
     "capacity": [FEWER_BITS],
 }
+
+
+def add_efficiencies(jobs: Sequence[Job], file: ResultFile) -> None:
+    rows = {(job.row.baseline_id, job.row.backend): file.rows[job.row.id] for job in jobs}
+    for (baseline_id, name), row in rows.items():
+        if row.scaling and not row.scaling.efficiency:
+            file.add_row(with_efficiency(row, rows[baseline_id, name.rpartition("+")[0]]))
 
 
 def add_diagnoses(
@@ -60,6 +68,8 @@ def add_diagnoses(
         trials: dict[str, Row] = {}
         if not isinstance(prepared, ForTraining):
             trials = dict(_among_measured(found.bound, row, file))
+        elif found.bound == "communication" and (larger := _larger(row, file)):
+            trials = {LARGER: larger}
         elif row.is_baseline and effort.advice:
             planned = _for_training(found.bound, job, prepared, file)
             trials = {action: tried(job, each) for action, each in planned}
@@ -109,7 +119,7 @@ def _larger(row: Row, file: ResultFile) -> Row | None:
 
 def _advice(action: str, trial: Row, baseline: Row, limits: Limits) -> Advice:
     failure, gain = ranking.why_unsound(trial, limits), trial.speedup
-    if trial.is_baseline and trial.latency_ms and baseline.latency_ms:
+    if trial.batch_size != baseline.batch_size and trial.latency_ms and baseline.latency_ms:
         growth = trial.batch_size / baseline.batch_size
         rounds = [[sample / growth for sample in each] for each in trial.latency_ms.rounds]
         gain = stats.unpaired_speedup(baseline.latency_ms.rounds, rounds)

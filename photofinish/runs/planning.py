@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from photofinish.copyout import plan as copyout
 from photofinish.errors import InputError
 from photofinish.generation import plan as generation
 from photofinish.generation.prepared import Prepared as ForGeneration
@@ -9,11 +10,11 @@ from photofinish.inference import plan as inference
 from photofinish.inference.prepared import Prepared as ForInference
 from photofinish.measure.jobs import Job
 from photofinish.request import Request
-from photofinish.results import LENGTHS, RECIPE, Row
+from photofinish.results import LENGTHS, RECIPE, SPREAD, Row
 from photofinish.training import plan as training
 from photofinish.training.prepared import Prepared as ForTraining
 
-Prepared = ForInference | ForGeneration | ForTraining
+Prepared = ForInference | ForGeneration | ForTraining | copyout.Prepared
 
 
 def plan(
@@ -27,6 +28,8 @@ def plan(
         return generation.plan(prepared, threads, sizes, request_id)
     if isinstance(prepared, ForTraining):
         return training.plan(prepared, threads, sizes, request_id)
+    if isinstance(prepared, copyout.Prepared):
+        return copyout.plan(prepared, threads, request_id)
     return inference.plan(prepared, request, threads, sizes, request_id)
 
 
@@ -39,7 +42,7 @@ def asked_sizes(prepared: Prepared, request: Request) -> dict[str, list[int]]:
 
 
 def differences(planned: Row, row: Row) -> list[str]:
-    swept = ("pruning", *LENGTHS, *RECIPE)
+    swept = ("pruning", "layout", "parameters", "dtypes", *LENGTHS, *RECIPE, *SPREAD)
     keys = [key for key in row.params | planned.params if key not in swept]
     return [key for key in keys if row.params.get(key) != planned.params.get(key)]
 
@@ -51,6 +54,5 @@ def refuse_mixing(planned: Row, earlier: Iterable[Row]) -> None:
         if same_model and (changed := differences(planned, row)):
             raise InputError(
                 f"the file's rows for {row.model} differ from this run's in "
-                f"{', '.join(changed)}; repeat the first run's options, or leave out --resume "
-                "and write to another file"
+                f"{', '.join(changed)}; repeat their options and files, or write to another file"
             )

@@ -8,13 +8,15 @@ from pathlib import Path
 import torch
 
 from photofinish import registry
+from photofinish.copyout import prepare as copyout
+from photofinish.copyout.layouts import methods_for
 from photofinish.errors import InputError
 from photofinish.generation import prepare as generation
 from photofinish.inference import prepare as inference
 from photofinish.inference import sources
 from photofinish.inference.building import language_model
 from photofinish.machine import describe, missing_device
-from photofinish.request import Request
+from photofinish.request import MADE_UP, Request
 from photofinish.results import LENGTHS, Machine
 from photofinish.runs.planning import Prepared
 from photofinish.training import prepare as training
@@ -24,8 +26,11 @@ from photofinish.training import recipes
 def check(request: Request) -> tuple[list[str], list[str], Machine]:
     """Refuses unknown names before anything is measured; gives the models, devices and machine."""
     os.chdir(request.folder or ".")
-    names = [name if request.live else registry.find_model(name)[0] for name in request.models]
-    if request.train:
+    unlisted = request.live or (request.copyout and request.models == (MADE_UP,))
+    names = [name if unlisted else registry.find_model(name)[0] for name in request.models]
+    if request.copyout:
+        methods_for(request)
+    elif request.train:
         recipes.named(request.backends or ())
     else:
         registry.select_variants(request.backends or ())
@@ -45,6 +50,8 @@ def prepare(
     for_export: bool,
 ) -> Prepared:
     os.chdir(request.folder or ".")
+    if request.copyout:
+        return copyout.prepare(name, request, devices)
     model = language_model(name, request)
     if request.train:
         return training.prepare(name, model, request, devices, folder)

@@ -16,10 +16,12 @@ from photofinish.progress import Progress
 from photofinish.request import Request
 from photofinish.result_file import ResultFile
 from photofinish.results import Machine
-from photofinish.runs.advice import add_diagnoses
+from photofinish.runs.advice import add_diagnoses, add_efficiencies
 from photofinish.runs.foresight import foreseen
 from photofinish.runs.planning import Prepared, asked_sizes, plan, refuse_mixing
 from photofinish.runs.search import searched_sizes
+from photofinish.training.recipes import most_processes
+from photofinish.training.torchrun import world_size
 
 
 def run(request: Request, effort: Effort, server: ForkServer, file: ResultFile) -> Iterator[str]:
@@ -31,14 +33,13 @@ def run(request: Request, effort: Effort, server: ForkServer, file: ResultFile) 
     if effort.profile:
         effort.profile.mkdir(parents=True, exist_ok=True)
     file.set_machine(machine)
-    threads = request.threads or machine.cores or 1
-    request_id = _record(request, file)
+    threads, request_id = threads_for(request, machine), record(request, file)
     refused: list[InputError | RowFailure] = []
     for name in names:
         with cache.scratch() as folder, contextlib.closing(Progress()) as progress:
             progress.note(f"Preparing {name}")
             try:
-                prepared = _prepare(name, request, devices, machine, server, folder)
+                prepared = prepare(name, request, devices, machine, server, folder)
             except (InputError, RowFailure) as error:
                 refused.append(error)
                 if len(names) > 1:
@@ -51,13 +52,34 @@ def run(request: Request, effort: Effort, server: ForkServer, file: ResultFile) 
             if request.batch_sizes == "auto" and not prepared.fixed_batch_size:
                 sizes = searched_sizes(prepared, request, threads, server, file, effort, progress)
             jobs = plan(prepared, request, threads, sizes, request_id)
-            if effort.foresight:
-                jobs = foreseen(jobs, server, file, effort, progress)
-            measure(jobs, server, file, effort, progress)
-            add_diagnoses(jobs, prepared, server, file, effort, progress)
+            complete(jobs, prepared, server, file, effort, progress)
         yield name
     if refused:
         raise refused[0]
+
+
+def complete(
+    jobs: Sequence[Job],
+    prepared: Prepared,
+    server: ForkServer,
+    file: ResultFile,
+    effort: Effort,
+    progress: Progress,
+    stand_ins: Sequence[Job] = (),
+) -> None:
+    """Estimates, measures and diagnoses whole heats."""
+    if effort.foresight:
+        jobs = foreseen(jobs, server, file, effort, progress)
+    measure(jobs, server, file, effort, progress, stand_ins)
+    add_efficiencies(jobs, file)
+    add_diagnoses(jobs, prepared, server, file, effort, progress)
+
+
+def threads_for(request: Request, machine: Machine) -> int:
+    """Every process gets what a rank of the largest row does, so that more ranks are more cores."""
+    launched = world_size() and request.processes
+    sharing = int(os.environ["LOCAL_WORLD_SIZE"]) if launched else most_processes(request)
+    return request.threads or max((machine.cores or 1) // sharing, 1)
 
 
 def check(request: Request, server: ForkServer) -> tuple[list[str], list[str], Machine]:
@@ -74,12 +96,11 @@ def jobs_for(
     for_export: bool = False,
 ) -> list[Job]:
     """The model's jobs, which need `folder` while they run."""
-    prepared = _prepare(name, request, devices, machine, server, folder, for_export)
-    threads = request.threads or machine.cores or 1
-    return plan(prepared, request, threads, asked_sizes(prepared, request))
+    prepared = prepare(name, request, devices, machine, server, folder, for_export)
+    return plan(prepared, request, threads_for(request, machine), asked_sizes(prepared, request))
 
 
-def _prepare(
+def prepare(
     name: str,
     request: Request,
     devices: Sequence[str],
@@ -93,7 +114,7 @@ def _prepare(
     return server.call(Call("photofinish.runs.preparing:prepare", arguments), quiet=False)
 
 
-def _record(request: Request, file: ResultFile) -> str:
+def record(request: Request, file: ResultFile) -> str:
     """Keeps the options that were given, from which a row can be built again.
 
     The folder is kept as seen from the result file, so that a project can move as a whole.

@@ -33,22 +33,22 @@ class Data:
             return repeated(next(self._loaded(min(size, DISTINCT_EXAMPLES))), size)
         return next(self._loaded(size))
 
-    def stream(self, size: int, workers: int, pinned: bool) -> Iterator[Batch]:
+    def stream(self, size: int, workers: int, pinned: bool, seed: int = 0) -> Iterator[Batch]:
         if not self.ready:
-            return self._loaded(size, num_workers=workers, pin_memory=pinned)
-        few = itertools.islice(self._loaded(min(size, DISTINCT_EXAMPLES)), ROTATED_BATCHES)
+            return self._loaded(size, seed, num_workers=workers, pin_memory=pinned)
+        few = itertools.islice(self._loaded(min(size, DISTINCT_EXAMPLES), seed), ROTATED_BATCHES)
         batches = [repeated(batch, size) for batch in few]
         return itertools.cycle(
             tree_map_only(Tensor, Tensor.pin_memory, batches) if pinned else batches
         )
 
-    def _loaded(self, size: int, **options: Any) -> Iterator[Batch]:
+    def _loaded(self, size: int, seed: int = 0, **options: Any) -> Iterator[Batch]:
         """One pass with no end, so that no epoch's start falls into a round."""
         dataset = self.dataset
         if isinstance(dataset, IterableDataset):
             dataset = _Again(dataset)
         else:
-            order = torch.Generator().manual_seed(0)
+            order = torch.Generator().manual_seed(seed)
             options["sampler"] = RandomSampler(dataset, num_samples=ENDLESS, generator=order)
         if options.get("num_workers"):
             options["multiprocessing_context"] = "fork"

@@ -2,17 +2,27 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from photofinish.measure import stats
 from photofinish.measure.jobs import Outputs, Timed
-from photofinish.results import PHASES, Quality, Row
+from photofinish.results import PHASES, Interval, Memory, Quality, Rank, Row, Scaling
 
 CHECKED_STEPS = 6
 # A variant's losses may lie this far from the baseline's, on average: a share of the first loss,
 # a share of how far the baseline's has moved, and a multiple of what dropout does to it.
 OF_FIRST, OF_MOVE, OF_NOISE = 0.02, 0.25, 3
+
+
+class Surveyed(NamedTuple):
+    """A rank's step with and without communication, in turns that lie side by side."""
+
+    host: str
+    together_ms: list[float]
+    alone_ms: list[float]
+    memory: Memory
 
 
 def judge(outputs: Outputs, baseline: Outputs, _: Outputs) -> tuple[Quality, str | None]:
@@ -39,11 +49,44 @@ def judge(outputs: Outputs, baseline: Outputs, _: Outputs) -> tuple[Quality, str
 def figures(row: Row, timed: Timed, _: Timed | None) -> Row:
     rate, tokens, epoch = row.throughput or 0, *map(row.params.get, ("tokens", "epoch_samples"))
     return replace(
-        row,
+        _with_ranks(row, timed.survey) if timed.survey else row,
         phases_ms=_phases_ms(timed),
         tokens_per_s=tokens and stats.digits(rate * tokens),
         epoch_s=epoch and stats.digits(epoch / rate),
     )
+
+
+def with_efficiency(row: Row, alone: Row) -> Row:
+    """Both were timed in turns with one baseline, so their speed-ups can be divided."""
+    if not (row.scaling and row.speedup and alone.speedup and alone.status == "ok"):
+        return row
+    value = row.speedup.value / alone.speedup.value / row.processes
+    margins = (math.log(each.high / each.value) for each in (row.speedup, alone.speedup))
+    margin = math.exp(math.hypot(*margins))
+    value, low, high = (stats.digits(value * each, 4) for each in (1, 1 / margin, margin))
+    efficiency = Interval(value=value, low=low, high=high)
+    return replace(row, scaling=replace(row.scaling, efficiency=efficiency))
+
+
+def _with_ranks(row: Row, surveyed: list[Surveyed]) -> Row:
+    """The row has rank 0's memory so far, and gets that of the rank that takes most."""
+    memories = [row.memory_mb or Memory(), *(each.memory for each in surveyed[1:])]
+    ranks = [
+        Rank(host=each.host, alone_ms=stats.digits(np.median(each.alone_ms), 4), memory_mb=memory)
+        for each, memory in zip(surveyed, memories, strict=True)
+    ]
+    slowest = max(range(len(ranks)), key=lambda rank: ranks[rank].alone_ms)
+    _, together_ms, alone_ms, _ = surveyed[slowest]
+    left = stats.ratio_interval(np.divide(alone_ms, together_ms).tolist())
+    share, low, high = (round(max(1 - each, 0), 4) for each in (left.value, left.high, left.low))
+    scaling = Scaling(
+        exposed_ms=stats.digits(share * row.latency_ms.median if row.latency_ms else 0, 4),
+        exposed_share=Interval(value=share, low=low, high=high),
+        slowest_rank=slowest,
+        ranks=ranks,
+    )
+    most = max(memories, key=lambda each: each.process_peak or each.max_allocated or 0)
+    return replace(row, scaling=scaling, memory_mb=most)
 
 
 def _phases_ms(timed: Timed) -> dict[str, float]:

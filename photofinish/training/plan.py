@@ -1,5 +1,6 @@
 """From a model that is prepared for training to its jobs."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from photofinish.measure.jobs import Job
 from photofinish.processes.worker import Call
 from photofinish.result_file import MACHINE_ID
 from photofinish.results import RECIPE, Row
+from photofinish.training import teams
 from photofinish.training.figures import figures, judge
 from photofinish.training.prepared import Cell, Prepared
 from photofinish.training.recipes import Recipe
@@ -46,11 +48,14 @@ def job(
     reason = why_unavailable(prepared, recipe, device)
     if prepared.fixed_batch_size not in (None, batch_size):
         reason = f"the model takes batches of {prepared.fixed_batch_size} only"
+    spread = {"strategy": recipe.strategy, "world_size": recipe.processes}
     row = Row(
         id=digest(place, recipe.name),
         baseline_id=digest(place, baseline.name),
         machine=MACHINE_ID,
-        params=shared | {key: getattr(recipe, key) for key in RECIPE},
+        params=shared
+        | {key: getattr(recipe, key) for key in RECIPE}
+        | (spread if recipe.strategy else {}),
         scenario=SCENARIO,
         model=prepared.name,
         backend=recipe.name,
@@ -74,6 +79,7 @@ def job(
         least_share=LEAST_COMPILED_SHARE if recipe.compile else 1,
         diagnosed=True,
         watch_s=WATCH_S,
+        team=functools.partial(teams.start, cell, threads) if recipe.strategy else None,
     )
 
 
@@ -83,4 +89,8 @@ def why_unavailable(prepared: Prepared, recipe: Recipe, device: str) -> str | No
     if recipe.workers and not prepared.params["loader"]:
         return "synthetic batches have no loader; give --data or --workers"
     needs = ["", recipe.precision, *["compile"] * recipe.compile, *["graphs"] * recipe.graphs]
-    return next(filter(None, map(prepared.places[device].lacks.get, needs)), None)
+    place, too_many = prepared.places[device], None
+    if recipe.processes > place.most_processes:
+        what = "processes" if device == "cpu" else "GPUs"
+        too_many = f"it needs {recipe.processes} {what}, and this run has {place.most_processes}"
+    return next(filter(None, map(place.lacks.get, needs)), too_many)

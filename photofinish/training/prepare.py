@@ -21,11 +21,13 @@ from photofinish.interfaces import LanguageModel
 from photofinish.machine import cpu_flags, missing_device
 from photofinish.request import Request
 from photofinish.training import lesson as lessons
+from photofinish.training import torchrun
 from photofinish.training.lesson import Lesson
 from photofinish.training.prepared import Place, Prepared
 from photofinish.training.recipes import Recipe, recipes_for
 from photofinish.training.step import placed
 
+MOST_CPU_PROCESSES = 64
 NOT_FOR_LANGUAGE = (
     *("text_column", "label_column", "label_map", "input_shape", "inputs", "outputs"),
     *("mean", "std", "crop_share", "weights", "image_size"),
@@ -141,8 +143,10 @@ def _place(device: str, request: Request, convolutional: bool) -> Place:
     else:
         too_old = "it needs a GPU of compute capability 8.0 or more"
         lacks, narrow = lacks | dict.fromkeys(("tf32", "bf16", "pure-bf16"), too_old), "fp16"
+    gpus = on_gpu and torch.cuda.device_count() - (torch.device(device).index or 0)
     return Place(
         recipes=recipes_for(request, on_gpu, convolutional),
         lacks={what: why for what, why in lacks.items() if why},
         narrow=narrow,
+        most_processes=torchrun.world_size() or (gpus if on_gpu else MOST_CPU_PROCESSES),
     )

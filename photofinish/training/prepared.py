@@ -18,6 +18,7 @@ class Place:
     recipes: list[Recipe]
     lacks: dict[str, str]
     narrow: str | None
+    most_processes: int
 
 
 @dataclass(frozen=True, kw_only=True)

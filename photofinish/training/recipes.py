@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from photofinish.errors import InputError
-from photofinish.request import MOST_WORKERS, Request
+from photofinish.request import MOST_WORKERS, STRATEGIES, Request
 
 MIXED = ("fp16", "bf16")
 PRECISIONS = ("fp32", "tf32", *MIXED)
@@ -41,12 +41,19 @@ class Recipe:
     channels_last: bool = False
     checkpointing: bool = False
     workers: int = 0
+    strategy: str | None = None
+    processes: int = 1
 
     @property
     def name(self) -> str:
         words = [f"{'compile' if self.compile else 'eager'}-{self.precision}"]
         words += [word for word, field in OPTIONS.items() if getattr(self, field)]
-        return "+".join(words + [f"workers{self.workers}"] * bool(self.workers))
+        words += [f"workers{self.workers}"] * bool(self.workers)
+        return "+".join(words + [f"{self.strategy}{self.processes}"] * bool(self.strategy))
+
+    @property
+    def alone(self) -> Recipe:
+        return replace(self, strategy=None, processes=1)
 
     @property
     def weights(self) -> str:
@@ -82,11 +89,29 @@ def recipes_for(request: Request, on_gpu: bool, convolutional: bool) -> list[Rec
     asked = named(request.backends or ())
     asked += [Recipe(precision=each.replace("mixed", "bf16")) for each in request.precisions or ()]
     if not asked:
-        asked = [Recipe(precision=each) for each in (PRECISIONS if on_gpu else ["fp32"])]
-        if on_gpu and request.flags_among(SWEPT) in ([], ["--workers"]):
+        several = on_gpu and not request.processes
+        asked = [Recipe(precision=each) for each in (PRECISIONS if several else ["fp32"])]
+        if several and request.flags_among(SWEPT) in ([], ["--workers"]):
             best = Recipe(precision="bf16", compile=True, fused=True, channels_last=convolutional)
             asked.append(best)
-    return list(dict.fromkeys([baseline(request), *swept(asked, request)]))
+    spread = (each for recipe in swept(asked, request) for each in _spread(recipe, request))
+    return list(dict.fromkeys([baseline(request), *spread]))
+
+
+def most_processes(request: Request) -> int:
+    recipes = recipes_for(request, False, False) if request.train else [Recipe()]
+    return max(each.processes for each in recipes)
+
+
+def _spread(recipe: Recipe, request: Request) -> Iterator[Recipe]:
+    """First in one plain process, against which its scaling is measured."""
+    yield recipe.alone
+    if recipe.strategy:
+        yield recipe
+    elif request.processes:
+        for strategy in request.strategies or STRATEGIES[:1]:
+            for count in sorted(request.processes):
+                yield replace(recipe, strategy=strategy, processes=count)
 
 
 def _matching(pattern: str) -> Iterator[Recipe]:
@@ -96,12 +121,14 @@ def _matching(pattern: str) -> Iterator[Recipe]:
     for word in words:
         if (count := re.fullmatch("workers([0-9]{1,4})", word)) and int(count[1]) <= MOST_WORKERS:
             options["workers"] = int(count[1])
+        elif spread := re.fullmatch(f"({'|'.join(STRATEGIES)})([1-9][0-9]{{0,3}})", word):
+            options |= {"strategy": spread[1], "processes": int(spread[2])}
         elif word in OPTIONS:
             options[OPTIONS[word]] = True
         else:
             raise InputError(
-                f"there is no training option +{word}; choose from +{', +'.join(OPTIONS)} "
-                f"and +workers1 to +workers{MOST_WORKERS}"
+                f"there is no training option +{word}; choose from +{', +'.join(OPTIONS)}, "
+                f"+ddpN, +fsdpN and +workers1 to +workers{MOST_WORKERS}"
             )
     bases = itertools.product((False, True), PURE if "pure" in base else PRECISIONS)
     known = [Recipe(precision=precision, compile=compiled) for compiled, precision in bases]

@@ -19,6 +19,7 @@ from photofinish.training.batches import Batch
 from photofinish.training.blocks import checkpoint_blocks
 from photofinish.training.lesson import Lesson
 from photofinish.training.recipes import Recipe
+from photofinish.training.strategies import STRATEGIES
 
 Phase = Callable[[str], AbstractContextManager[object]]
 
@@ -38,10 +39,18 @@ def autocast(recipe: Recipe, device: torch.device) -> torch.autocast:
 
 
 class Trainer:
-    """The module is on its device and `placed` already. This changes PyTorch's global settings."""
+    """The module is on its device and `placed` already. This changes PyTorch's global settings.
+
+    A distributed recipe needs a process group, and may first try a batch of `probed` examples.
+    """
 
     def __init__(
-        self, module: nn.Module, lesson: Lesson, recipe: Recipe, device: torch.device
+        self,
+        module: nn.Module,
+        lesson: Lesson,
+        recipe: Recipe,
+        device: torch.device,
+        probed: int = 2,
     ) -> None:
         self._recipe, self._device = recipe, device
         if recipe.channels_last and not any(each.dim() == 4 for each in module.parameters()):
@@ -49,14 +58,20 @@ class Trainer:
         torch.backends.cuda.matmul.allow_tf32 = recipe.precision == "tf32"
         torch.backends.cudnn.benchmark = recipe.channels_last
         self._blocks = checkpoint_blocks(module) if recipe.checkpointing else 0
-        self.optimizer = objective.made(lesson.optimizer, module.train().parameters(), recipe.fused)
         self.scaler = torch.amp.GradScaler(device.type, enabled=recipe.autocast == "fp16")
         loss = lesson.loss.to(device) if isinstance(lesson.loss, nn.Module) else lesson.loss
 
         def forward(inputs: dict[str, Tensor], targets: Any) -> Tensor:
             return loss(module(**inputs), targets)
 
-        self._forward = forward
+        self._forward, self._spread_facts = forward, {}
+        module.train()
+        if recipe.strategy:
+            spread = STRATEGIES[recipe.strategy](
+                module, device, lambda: self.loss(self.moved(lesson.data.first(probed)))
+            )
+            module, self.silenced, self._spread_facts = spread.module, spread.silenced, spread.ran
+        self.optimizer = objective.made(lesson.optimizer, module.parameters(), recipe.fused)
         if recipe.compile:
             # A pool of compiler processes would still be starting up while the row is timed.
             config.compile_threads = 1
@@ -79,7 +94,7 @@ class Trainer:
             able = torch.cuda.is_tf32_supported()
             facts["tf32_matmuls"] = able and bool(torch.backends.cuda.matmul.allow_tf32)
             facts["tf32_convolutions"] = able and bool(torch.backends.cudnn.allow_tf32)
-        return facts | (_compiled(recipe) if recipe.compile else {})
+        return facts | self._spread_facts | (_compiled(recipe) if recipe.compile else {})
 
     def step(self, batches: Iterator[Batch], phase: Phase) -> Tensor:
         """Gives the loss, which stays on the device."""

@@ -36,12 +36,12 @@ class Training:
 
     scored_batches = CHECKED_STEPS
 
-    def __init__(self, cell: Cell) -> None:
-        self._cell, self._device = cell, torch.device(cell.device)
+    def __init__(self, cell: Cell, rank: int = 0) -> None:
+        self._cell, self._device, self._rank = cell, torch.device(cell.device), rank
         self._on_gpu = self._device.type == "cuda"
         module, lesson = stored(cell.prepared, cell.recipe, self._device)
-        self._data = lesson.data
-        self._trainer = Trainer(module, lesson, cell.recipe, self._device)
+        self._data, probed = lesson.data, cell.prepared.fixed_batch_size or 2
+        self._trainer = Trainer(module, lesson, cell.recipe, self._device, probed)
         self._batches: Iterator[Batch] = iter(())
         self._ends: list[torch.cuda.Event] = []
         self._checked, self._streaming = 0, False
@@ -62,7 +62,7 @@ class Training:
     def stream(self) -> None:
         """Workers hand in their batches in bursts, so a call takes one from each."""
         workers = self._cell.recipe.workers
-        self._batches = self._data.stream(self._cell.batch_size, workers, self._on_gpu)
+        self._batches = self._data.stream(self._cell.batch_size, workers, self._on_gpu, self._rank)
         self._streaming, self.steps_per_call = True, max(workers, 1)
         for _ in range(PREFETCHED + 1 if workers else 0):
             self.step()
@@ -100,7 +100,8 @@ class Training:
                 break
             self.step()
         loss = self._loss.item()
-        wanted = self._checked == CHECKED_STEPS and not self._cell.recipe.compile
+        recipe = self._cell.recipe
+        wanted = self._checked == CHECKED_STEPS and not (recipe.compile or recipe.strategy)
         return [np.array([loss]), np.array([self._noise() if wanted else 0.0])]
 
     @torch.no_grad()

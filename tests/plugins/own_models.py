@@ -1,6 +1,9 @@
 """Small real models, each with a trait that trips benchmarks up."""
 
 import dataclasses
+import os
+import signal
+import time
 
 import torch
 from torch import nn
@@ -337,3 +340,20 @@ def branches_on_values():
 
 def drifts_under_autocast():
     return vectors(Wrapped(lambda y: y if y.dtype == torch.float32 else 9 * y))
+
+
+class OnRankOne(nn.Linear):
+    """At batch 3 its process is killed, at batch 5 it raises, and at batch 6 it dawdles."""
+
+    def forward(self, x):
+        if torch.distributed.is_initialized() and torch.distributed.get_rank() == 1:
+            self.calls = vars(self).get("calls", 0) + 1
+            if len(x) == 3 and self.calls > 10:
+                os.kill(os.getpid(), signal.SIGKILL)
+            assert len(x) != 5, "five is too many"
+            time.sleep(0.05 * (len(x) == 6))
+        return super().forward(x)
+
+
+def troubled_rank():
+    return vectors(OnRankOne(8, 4))

@@ -1,12 +1,21 @@
 """Plain PyTorch on real tensors, for a worker to run: what the estimates are held against."""
 
+import contextlib
+import functools
 import itertools
+import os
 
 import torch
-from torch import distributed, profiler
+from torch import distributed, nn, profiler
 from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig, AutoModelForCausalLM
+
+from photofinish.training.batches import Data
+from photofinish.training.lesson import Lesson
+from photofinish.training.ranks import join
+from photofinish.training.recipes import Recipe
+from photofinish.training.step import Trainer
 
 
 def peak_bytes(folder, batch_size, tokens, checkpointing, world_size=1):
@@ -37,3 +46,28 @@ def peak_bytes(folder, batch_size, tokens, checkpointing, world_size=1):
 def allocated_on_gpu(sizes):
     held = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sizes]
     return torch.cuda.memory_allocated(held[0].device), torch.cuda.memory_reserved()
+
+
+def weights_after_steps(strategy, rank, world_size, store):
+    """Three steps, of whose batches each rank takes an equal part. One layer is never used."""
+    cpu, draws = torch.device("cpu"), torch.Generator().manual_seed(0)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    module = nn.Sequential(*(nn.Sequential(nn.Linear(5, 5), nn.Tanh()) for _ in range(2)))
+    module[0][1].unused = nn.Linear(2, 2)
+    whole = torch.randn(3, 2, 8, 5, generator=draws)
+    batches = iter([({"input": x}, y) for x, y in whole.chunk(world_size, 2)[rank]])
+    lesson = Lesson(
+        data=Data(whole[0, 0], lambda rows: ({"input": torch.stack(rows)}, torch.stack(rows))),
+        loss=nn.MSELoss(),
+        optimizer=functools.partial(torch.optim.SGD, lr=0.5, momentum=0.9),
+        facts={},
+    )
+    if strategy:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        join(cpu, torch.distributed.FileStore(store), rank, world_size)
+    trainer = Trainer(module, lesson, Recipe(strategy=strategy, processes=world_size), cpu)
+    for _ in range(3):
+        trainer.step(batches, contextlib.nullcontext)
+    gathered = (each.full_tensor() if strategy == "fsdp" else each for each in module.parameters())
+    return [each.detach().numpy() for each in gathered]

@@ -1,0 +1,52 @@
+"""Our copy-out kernel on a GPU, against a plain copy and against PyTorch's fused kernel."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.harness import finish
+from photofinish.measure.heat import Effort
+from photofinish.processes.worker import ForkServer
+from photofinish.report.sections import Heat, sections
+from photofinish.report.text import figure, percent
+from photofinish.request import MADE_UP, Request
+from photofinish.result_file import open_result_file
+from photofinish.runs.run import run
+
+USUAL = Request(models=(MADE_UP,), copyout=True, devices=("cuda",), backends=("fused", "triton"))
+# The usual sweep, many parameters in few bytes, and every method on two layouts.
+REQUESTS = [
+    USUAL,
+    replace(USUAL, parameters=(150,), totals_gb=(0.2,), world_sizes=(8,), dtypes=("mixed",)),
+    replace(USUAL, backends=None, parameters=(9, 150), world_sizes=(8,), dtypes=("mixed",)),
+]
+EFFORT = Effort(least_rounds=6, row_budget_ms=0, final_pairs=0, conditions=False)
+LEAST_SHARE, FROM_BYTES = 0.9, 0.199e9
+
+
+def line(heat: Heat) -> list[object]:
+    rows = {row.backend: row for row in heat.rows}
+    ours, fused = rows["triton"], rows["fused"]
+    assert ours.status == fused.status == "ok", ours.reason or fused.reason
+    fast = ours.bytes < FROM_BYTES or ours.share_of_copy >= LEAST_SHARE
+    return [
+        ours.place,
+        figure(rows["plain-copy"].gb_per_s),
+        percent(fused.speedup, 1),
+        percent(ours.speedup, 1),
+        fast and ours.speedup.high >= fused.speedup.low,
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path, help="the result file")
+    with ForkServer() as server, open_result_file(parser.parse_args().out, overwrite=True) as file:
+        for request in REQUESTS:
+            list(run(request, EFFORT, server, file))
+    (section,) = sections(file.results)
+    finish(["layout", "plain copy, GB/s", "fused", "ours"], list(map(line, section.heats)))
+
+
+if __name__ == "__main__":
+    main()

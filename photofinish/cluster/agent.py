@@ -1,0 +1,169 @@
+"""What Ray runs on a GPU or a node: the parent of a run there, for one heat at a time."""
+
+import contextlib
+import os
+import socket
+import tarfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from photofinish import __version__, cache
+from photofinish.cluster.parcel import Parcel
+from photofinish.errors import InputError, RowFailure
+from photofinish.measure.heat import Effort
+from photofinish.measure.jobs import Job
+from photofinish.processes.worker import ForkServer
+from photofinish.progress import Progress
+from photofinish.request import Request
+from photofinish.result_file import MACHINE_ID, ResultFile
+from photofinish.results import Machine, Results, Row
+from photofinish.runs.planning import Prepared, asked_sizes, plan
+from photofinish.runs.run import check, complete, prepare, threads_for
+from photofinish.runs.search import searched_sizes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """One model of a request on one device. `chunks` are its parcel's, in Ray's object store."""
+
+    parcel: Parcel
+    chunks: tuple[Any, ...]
+    model: str
+    device: str
+    effort: Effort
+    request_id: str
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.request_id, self.model, self.device
+
+
+@dataclass(frozen=True)
+class _Ready:
+    request: Request
+    prepared: Prepared
+    machine: Machine
+
+
+def heat_of(row: Row) -> tuple[str, ...]:
+    """The same on every machine, which an id is not."""
+    return row.scenario, row.model, row.device, row.setting, row.place
+
+
+class Agent:
+    """Results come back under the machine id `m1`, and a refusal as a value."""
+
+    def __init__(
+        self, cpus: int, on_gpu: bool, environment: Mapping[str, str], verbose: bool
+    ) -> None:
+        os.environ.update({**environment, **({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})})
+        self._cpus, self._verbose = cpus, verbose
+        self._devices = os.environ["CUDA_VISIBLE_DEVICES"].split(",") if on_gpu else ["cpu"]
+        self._lasting, self._for_model = contextlib.ExitStack(), contextlib.ExitStack()
+        self._server: ForkServer | None = None
+        self._roots: dict[tuple[Any, ...], Path] = {}
+        self._ready: dict[tuple[str, ...], _Ready] = {}
+
+    def version(self) -> str:
+        return __version__
+
+    def outline(self, order: Order, earlier: Results) -> Results | Exception:
+        """The planned rows, and any search for their batch sizes."""
+        try:
+            with self._turn(order, earlier) as (ready, server, file, progress):
+                request, prepared = ready.request, ready.prepared
+                sizes = asked_sizes(prepared, request)[order.device]
+                if request.batch_sizes == "auto" and not prepared.fixed_batch_size:
+                    threads = threads_for(request, ready.machine)
+                    sizes = searched_sizes(
+                        prepared, request, threads, server, file, order.effort, progress
+                    )[order.device]
+                return replace(file.results, rows=[job.row for job in _jobs(order, ready, sizes)])
+        except (InputError, RowFailure) as error:
+            return error
+
+    def heat(
+        self, order: Order, planned: Row, least_size: int, earlier: Results
+    ) -> Results | Exception:
+        """That of the planned row. Earlier rows of it are kept if they are of a like machine."""
+        try:
+            with self._turn(order, earlier) as (ready, server, file, progress):
+                jobs = _jobs(order, ready, sorted({least_size, planned.batch_size}))
+                own = [job for job in jobs if heat_of(job.row) == heat_of(planned)]
+                smaller = [
+                    job
+                    for job in jobs
+                    if job.row.is_baseline and job.row.batch_size < planned.batch_size
+                ]
+                complete(own, ready.prepared, server, file, order.effort, progress, smaller)
+                return file.results
+        except (InputError, RowFailure) as error:
+            return error
+
+    def close(self) -> None:
+        self._for_model.close()
+        self._lasting.close()
+
+    @contextlib.contextmanager
+    def _turn(
+        self, order: Order, earlier: Results
+    ) -> Iterator[tuple[_Ready, ForkServer, ResultFile, Progress]]:
+        """Ray takes two nodes on one host for separate hardware, so these take turns."""
+        with contextlib.ExitStack() as stack:
+            for device in sorted(self._devices):
+                stack.enter_context(
+                    cache.lock(f"device-{cache.digest(socket.gethostname(), device)}")
+                )
+            self._server = self._server or self._lasting.enter_context(ForkServer(self._verbose))
+            if order.key not in self._ready:
+                self._ready = {}
+                self._ready[order.key] = self._prepare(order, self._server)
+            ready = self._ready[order.key]
+            if list(earlier.machines.values()) != [ready.machine]:
+                earlier = replace(earlier, rows=[], finals=[])
+            start = replace(earlier, machines={MACHINE_ID: ready.machine})
+            file = ResultFile(stack.enter_context(cache.scratch()) / "heat.json", start)
+            yield ready, self._server, file, stack.enter_context(contextlib.closing(Progress()))
+
+    def _prepare(self, order: Order, server: ForkServer) -> _Ready:
+        self._for_model.close()
+        request = order.parcel.unpacked(self._root(order.chunks))
+        _, devices, machine = check(request, server)
+        if order.device != "cpu" and not machine.gpu:
+            raise RowFailure("failed", f"PyTorch cannot use the GPU of {socket.gethostname()}")
+        machine = replace(machine, cores=min(machine.cores or 1, self._cpus))
+        folder = self._for_model.enter_context(cache.scratch())
+        (name,), _, _ = check(replace(request, models=(order.model,)), server)
+        prepared = prepare(name, request, devices, machine, server, folder)
+        return _Ready(request, _as_spelled(prepared, order.parcel.spelled), machine)
+
+    def _root(self, chunks: tuple[Any, ...]) -> Path:
+        if chunks not in self._roots:
+            folder = self._lasting.enter_context(cache.scratch())
+            with (archive := folder / "parcel.tar").open("wb") as file:
+                file.writelines(map(ray.get, chunks))
+            with tarfile.open(archive) as tar:
+                tar.extractall(folder / "root", filter="data")
+            archive.unlink()
+            self._roots[chunks] = folder / "root"
+        return self._roots[chunks]
+
+
+def _jobs(order: Order, ready: _Ready, sizes: Sequence[int]) -> list[Job]:
+    threads = threads_for(ready.request, ready.machine)
+    jobs = plan(ready.prepared, ready.request, threads, {order.device: sizes}, order.request_id)
+    return [job for job in jobs if job.row.device == order.device]
+
+
+def _as_spelled(prepared: Any, spelled: Mapping[str, str]) -> Any:
+    """So that rows have the names and ids of a run on the user's own machine."""
+    changed = {"name": spelled.get(prepared.name, prepared.name)}
+    if params := vars(prepared).get("params"):
+        changed["params"] = {k: spelled.get(str(v), v) for k, v in params.items()}
+    if pruned := vars(prepared).get("pruned"):
+        changed["pruned"] = _as_spelled(pruned, spelled)
+    return replace(prepared, **changed)

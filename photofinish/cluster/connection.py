@@ -1,0 +1,63 @@
+"""Joins a Ray cluster, or starts one on this machine."""
+
+import contextlib
+import importlib.util
+import logging
+import os
+import site
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+from photofinish import cache
+from photofinish.errors import InputError, one_line
+from photofinish.packages import install_extra
+
+# Variables that choose what is measured, and so must be the same on every node.
+FORWARDED = ("PRETRAINED_MODEL_NAME",)
+
+
+@contextlib.contextmanager
+def connected(address: str, verbose: bool) -> Iterator[dict[str, str]]:
+    """Gives the environment that agents are to have."""
+    if not importlib.util.find_spec("ray"):
+        raise InputError(f"--ray needs Ray; {install_extra('ray')}")
+    environment = {name: os.environ[name] for name in FORWARDED if name in os.environ}
+    options = {
+        "log_to_driver": verbose,
+        "logging_level": logging.INFO if verbose else logging.ERROR,
+    }
+    with contextlib.ExitStack() as stack:
+        if address == "local":
+            environment["HOME"], options["include_dashboard"] = str(Path.home()), False
+            home = stack.enter_context(cache.scratch())
+        with kept_to_this_machine(home) if address == "local" else contextlib.nullcontext():
+            import ray
+
+            try:
+                ray.init(address, **options)
+            except Exception as error:
+                raise InputError(
+                    f"cannot use Ray at {address} ({one_line(error)}); start it with "
+                    "`ray start --head` and give its address, or use --ray local"
+                ) from error
+        stack.callback(ray.shutdown)
+        yield environment
+
+
+@contextlib.contextmanager
+def kept_to_this_machine(home: Path) -> Iterator[None]:
+    """A Ray that is imported and started meanwhile listens on the loopback, and calls nobody.
+
+    Even with usage statistics off, it asks the clouds' metadata servers where it runs, unless
+    the home folder holds a cluster's description.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    settings = {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    with mock.patch.dict(os.environ, settings):
+        yield

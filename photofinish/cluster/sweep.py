@@ -1,0 +1,174 @@
+"""Spreads requests over a cluster, heat by heat, and gathers their rows into result files."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from photofinish import cache
+from photofinish.cluster.agent import Order, heat_of
+from photofinish.cluster.parcel import pack, parcel_of
+from photofinish.cluster.pool import Pool, Task, slots
+from photofinish.errors import InputError, RowFailure
+from photofinish.measure.heat import Effort
+from photofinish.measure.heats import FINISHED
+from photofinish.progress import Progress
+from photofinish.request import Request
+from photofinish.result_file import MACHINE_ID, ResultFile
+from photofinish.results import Results, Row
+from photofinish.runs.planning import refuse_mixing
+from photofinish.runs.run import record
+from photofinish.training.recipes import most_processes
+
+CHUNK_BYTES = 2**26
+
+
+def spread(
+    runs: Sequence[tuple[Request, Effort, ResultFile]],
+    environment: Mapping[str, str],
+    verbose: bool,
+) -> Iterator[tuple[ResultFile, str, str]]:
+    """Yields the file, scenario and name of each model that has rows, once all are done.
+
+    A model that cannot be prepared does not stop the others; its error is raised at the end.
+    """
+    orders: dict[int, list[tuple[Order, ResultFile]]] = collections.defaultdict(list)
+    sent = functools.cache(_sent)
+    for request, effort, file in runs:
+        parcel, paths = parcel_of(replace(request, devices=_devices(request, effort)))
+        order = functools.partial(
+            Order,
+            parcel=parcel,
+            chunks=sent(paths),
+            effort=effort,
+            request_id=record(request, file),
+        )
+        for device in parcel.request.devices:
+            gpus = 0 if device == "cpu" else most_processes(request)
+            if not any(slots(gpus)):
+                wanted = f"{gpus} GPU(s) and a CPU" if gpus else "a CPU"
+                raise InputError(f"no node of the cluster has {wanted}; see `ray status`")
+            models = dict.fromkeys(parcel.request.models)
+            orders[gpus] += [(order(model=model, device=device), file) for model in models]
+    with contextlib.closing(Progress()) as progress:
+        gatherer = _Gatherer(progress)
+        for gpus in sorted(orders, reverse=True):
+            with contextlib.closing(Pool(gpus, environment, verbose, progress)) as pool:
+                pool.tasks += [gatherer.outline(pool, *each) for each in orders[gpus]]
+                pool.work()
+    yield from gatherer.models
+    if gatherer.refused:
+        raise gatherer.refused[0]
+
+
+def _devices(request: Request, effort: Effort) -> tuple[str, ...]:
+    if effort.profile:
+        raise InputError("profiles would stay on the nodes; leave out --profile or --ray")
+    if any(":" in each for each in request.devices):
+        raise InputError("on a cluster, Ray chooses the GPU; give --device cuda")
+    usual = "cuda" if any(slots(1)) else "cpu"
+    return tuple(dict.fromkeys(usual if each == "auto" else each for each in request.devices))
+
+
+def _sent(paths: tuple[Path, ...]) -> tuple[Any, ...]:
+    with cache.scratch() as folder:
+        pack(paths, archive := folder / "parcel.tar")
+        with archive.open("rb") as file:
+            return tuple(map(ray.put, iter(functools.partial(file.read, CHUNK_BYTES), b"")))
+
+
+class _Gatherer:
+    """A heat's rows enter a file all at once, so a lost node leaves none to be doubled."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.models: dict[tuple[ResultFile, str, str], None] = {}
+        self.refused: list[Exception] = []
+        self._progress, self._done, self._count = progress, 0, 0
+
+    def outline(self, pool: Pool, order: Order, file: ResultFile) -> Task:
+        def finish(found: Results | Exception, _: str) -> None:
+            try:
+                if isinstance(found, Exception):
+                    raise found
+                pool.tasks += self._heats(order, found, file)
+            except (InputError, RowFailure) as error:
+                self._progress.note(f"Leaving out {order.model}: {error}")
+                self.refused.append(error)
+
+        known = Results(searches=file.searches, rows=[])
+        return Task(order=order, start=lambda at: at.outline.remote(order, known), finish=finish)
+
+    def _heats(self, order: Order, outline: Results, file: ResultFile) -> list[Task]:
+        _refuse_mixing(outline, file)
+        file.searches += [
+            each
+            for each in outline.searches
+            if each not in file.searches and each.device == order.device
+        ]
+        planned, stored = _by_heat(outline.rows), _by_heat(file.results.rows)
+        least_size, first = min(row.batch_size for row in outline.rows), outline.rows[0]
+        self.models[file, first.scenario, first.model] = None
+        tasks = [
+            self._heat(order, replace(outline, rows=rows), least_size, file)
+            for heat, rows in planned.items()
+            if not _is_finished(rows, stored.get(heat, []))
+        ]
+        self._count += len(tasks)
+        return tasks
+
+    def _heat(self, order: Order, planned: Results, least_size: int, file: ResultFile) -> Task:
+        first = planned.rows[0]
+
+        def stored() -> list[Row]:
+            rows = file.rows.values()
+            return [r for r in rows if r.model == first.model and heat_of(r) == heat_of(first)]
+
+        def start(agent: Any) -> Any:
+            ids = {row.id for row in stored()}
+            earlier = Results(
+                limits=file.limits,
+                machines={row.machine: file.machines[row.machine] for row in stored()},
+                finals=[final for final in file.finals if final.first in ids],
+                rows=stored(),
+            )
+            return agent.heat.remote(order, first, least_size, earlier)
+
+        def finish(found: Results | Exception, node: str) -> None:
+            if isinstance(found, Exception):
+                if stored():
+                    self.refused.append(found)
+                    return
+                rows = [replace(row, status="failed", reason=str(found)) for row in planned.rows]
+                found = replace(planned, rows=rows)
+            _refuse_mixing(found, file)
+            machine = file.id_of(found.machines[MACHINE_ID])
+            rows = [replace(row, machine=machine, node=row.node or node) for row in found.rows]
+            file.add(rows, found.finals, instead_of=stored())
+            self._done += 1
+            count = f"{self._done}/{self._count}"
+            self._progress.note(f"{count:>5} {first.model}, {first.place}, on {node}")
+
+        return Task(order=order, start=start, finish=finish)
+
+
+def _by_heat(rows: Sequence[Row]) -> dict[tuple[str, ...], list[Row]]:
+    heats = collections.defaultdict(list)
+    for row in rows:
+        heats[heat_of(row)].append(row)
+    return heats
+
+
+def _is_finished(planned: Sequence[Row], stored: Sequence[Row]) -> bool:
+    statuses = {row.name: row.status for row in stored}
+    return all(statuses.get(row.name) in (*FINISHED, row.status) for row in planned)
+
+
+def _refuse_mixing(found: Results, file: ResultFile) -> None:
+    """Unlike machines may compute other random weights, and their rows stand apart anyway."""
+    alike = [name for name, each in file.machines.items() if each == found.machines[MACHINE_ID]]
+    refuse_mixing(found.rows[0], (row for row in file.rows.values() if row.machine in alike))

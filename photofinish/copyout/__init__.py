@@ -1,0 +1,1 @@
+"""The copy-out after an all-gather: from one flat buffer to a tensor for each parameter."""

@@ -1,0 +1,87 @@
+import tarfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from photofinish import InputError
+from photofinish.cluster import parcel
+from photofinish.cluster.connection import kept_to_this_machine
+from photofinish.request import Request
+from photofinish.results import read_results
+
+MODEL = """
+import torch
+import neighbour
+
+def build():
+    with open({log!r}, "a") as log:
+        print(__file__, file=log)
+    return torch.nn.Linear(neighbour.WIDTH, 3)
+"""
+
+
+def test_two_nodes_give_a_local_runs_rows_though_one_is_killed(tmp_path, measure, start_cli):
+    (project := tmp_path / "project").mkdir()
+    (project / "net.py").write_text(MODEL.format(log=str(log := tmp_path / "built.log")))
+    (project / "neighbour.py").write_text("WIDTH = 8")
+    draws, data, out = np.random.default_rng(0), tmp_path / "data.npz", tmp_path / "ray.json"
+    np.savez(data, x=draws.normal(size=(40, 8)).astype("float32"), y=draws.integers(3, size=40))
+    model, sizes = f"{project / 'net.py'}:build", (1, 2, 3, 4)
+    options = {"data": str(data), "batch_sizes": sizes, "input_shape": (8,), "threads": 1}
+    local = measure(model, "torchscript-fp32", examples=40, **options)
+    log.unlink()
+    with kept_to_this_machine(tmp_path):
+        cluster_utils = pytest.importorskip("ray.cluster_utils")
+        cluster = cluster_utils.Cluster(
+            True, head_node_args={"num_cpus": 1, "include_dashboard": False}
+        )
+        try:
+            doomed = cluster.add_node(num_cpus=1)
+            command = f"""run {model} --data {data} --input-shape 8 --backends torchscript-fp32
+                --batch-sizes 1,2,3,4 --iterations 4 --final-pairs 0 --out {out}
+                --ray {cluster.address}"""
+            run = start_cli(*command.split())
+            while run.poll() is None and not (
+                out.exists() and len(log.read_text().splitlines()) > 1
+            ):
+                time.sleep(0.05)
+            cluster.remove_node(doomed, allow_graceful=False)
+            _, errors = run.communicate(timeout=240)
+        finally:
+            cluster.shutdown()
+    assert (run.returncode, "it will be run again" in errors) == (0, True), errors
+    found = read_results(out)
+    assert sorted((r.id, r.model, r.status, r.quality.f1) for r in found.rows) == sorted(
+        (r.id, r.model, "ok", r.quality.f1) for r in local.rows
+    )
+    assert 0 < found.rows[0].quality.f1 < 1
+    nodes = {row.id: row.node for row in found.rows}
+    assert all(row.node == nodes[row.baseline_id] is not None for row in found.rows)
+    copies = set(log.read_text().split())
+    assert (len(copies), str(project / "net.py") in copies) == (2, False)
+
+
+def test_a_parcel_holds_what_a_request_needs_and_its_paths_lead_there(tmp_path, monkeypatch):
+    wanted = [
+        *("code/package/__init__.py", "code/package/net.py", "code/settings.json"),
+        *("graphs/net.onnx", "graphs/net.onnx.data", "data/table.csv", "data/photos/a.png"),
+    ]
+    for name in [*wanted, "code/.git/x", "code/env/pyvenv.cfg", "graphs/other.onnx", "here/x"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("image,label\nphotos/a.png,1")
+    (tmp_path / "code/loop").symlink_to(tmp_path)
+    models = ("../code/package/net.py:build", str(tmp_path / "graphs/net.onnx"), "resnet18")
+    request = Request(models=models, data="../data/table.csv", folder=str(tmp_path / "here"))
+    packed, paths = parcel.parcel_of(request)
+    parcel.pack(paths, tmp_path / "parcel.tar")
+    with tarfile.open(tmp_path / "parcel.tar") as tar:
+        tar.extractall(root := tmp_path / "node", filter="data")
+    there, copy = packed.unpacked(root), root / tmp_path.relative_to("/")
+    assert {str(f.relative_to(copy)) for f in root.rglob("*") if f.is_file()} == set(wanted)
+    assert Path(there.folder, there.models[1]).samefile(copy / "graphs/net.onnx")
+    assert (there.models[::2], packed.spelled) == (models[::2], {there.models[1]: models[1]})
+    monkeypatch.setattr(parcel, "MOST_BESIDE_FILES", 2)
+    with pytest.raises(InputError, match="a folder of their own"):
+        parcel.parcel_of(request)
