@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import fnmatch
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,7 +16,7 @@ from photofinish.report.text import listed
 from photofinish.results import Limits
 
 COMMANDS = ("run", "generate", "train", "copyout", "estimate")
-MOST_BYTES = 2**20
+MOST_CHARACTERS = 2**20
 OF_THE_WHOLE_RUN = ("help", "resume", "overwrite", "verbose")
 NAMED_PATHS = ("data", "calibration_data", "weights", "tokenizer")
 
@@ -32,13 +33,13 @@ def read_sweep(path: Path, given: Mapping[str, Any], only: str | None) -> list[a
         _check_keys(table, _keys(command), where)
         options = {key: value for key, value in shared.items() if key in _keys(command)} | table
         entry = _entry(command, options, folder, where)
-        if only is None or any(fnmatch.fnmatch(name, only) for name in _names(entry)):
+        if only is None or _narrowed(entry, only):
             vars(entry).update({key: value for key, value in given.items() if key in entry})
             entries.append(entry)
     if not entries:
         raise InputError(
             f"no entry of {path} has a model or an `out` like {only!r}; correct --only"
-            if only
+            if only is not None
             else f'{path} has nothing to measure; add the lines [[run]] and models = ["resnet18"]'
         )
     _check_limits(entries, path)
@@ -46,16 +47,28 @@ def read_sweep(path: Path, given: Mapping[str, Any], only: str | None) -> list[a
 
 
 def _document(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        content = file.read(MOST_BYTES + 1)
-    if len(content) > MOST_BYTES:
-        raise InputError(f"{path} is over {MOST_BYTES >> 20} MB, too large for a sweep; split it")
     try:
-        return _spelled_alike(tomllib.loads(content.decode("utf-8-sig")), str(path))
-    except (ValueError, RecursionError) as error:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MOST_CHARACTERS + 1)
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not text in UTF-8; save it in that encoding") from error
+    if len(text) > MOST_CHARACTERS:
         raise InputError(
-            f"{path} is not TOML in UTF-8 ({error}); correct it, and save it"
-        ) from error
+            f"{path} is over {MOST_CHARACTERS >> 20} MB, too large for a sweep; split it"
+        )
+    try:
+        return _spelled_alike(tomllib.loads(text), str(path))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not TOML ({error}); {_cure(text, str(error))}") from error
+
+
+def _cure(text: str, error: str) -> str:
+    """Quotes the line with escapes, since a no-break space or a curly quote looks right."""
+    if not (found := re.search(r"at line (\d+)", error)):
+        return "correct it"
+    line = text.split("\n")[int(found[1]) - 1].strip(" \t")
+    hint = ", and write a path with / between its folders" * ("\\" in line)
+    return f"correct {line[:100]!a}{hint}"
 
 
 def _spelled_alike(table: Mapping[str, Any], where: str) -> dict[str, Any]:
@@ -94,11 +107,16 @@ def _check_keys(table: Mapping[str, Any], known: set[str], where: str) -> None:
 def _entry(command: str, options: dict[str, Any], folder: Path, where: str) -> argparse.Namespace:
     models = options.pop("models", [])
     models = models if isinstance(models, list) else [models]
+    paths = [*models, *map(options.get, ("out", *NAMED_PATHS))]
     try:
         if not all(isinstance(each, str) for each in models):
             raise InputError('models must be text, as in models = ["resnet18"]')
         if "\\x00" in repr([models, options]):
             raise InputError("a value holds a NUL character; remove it")
+        if any(isinstance(each, str) and re.search("[\b\t\n\f\r]", each) for each in paths):
+            raise InputError(
+                "a backslash starts an escape; write a path with / between its folders"
+            )
         with contextlib.chdir(folder):
             arguments.request_of(entry := arguments.from_keywords(command, models, options))
     except InputError as error:
@@ -116,8 +134,17 @@ def _from_here(given: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         yield key, str(Path(value).absolute()) if is_path else value
 
 
-def _names(entry: argparse.Namespace) -> list[str]:
-    return [*entry.models, *([entry.out.name, entry.out.stem] if entry.out else [])]
+def _narrowed(entry: argparse.Namespace, only: str) -> bool:
+    """Keeps the models that match, or all if `out` does. False if that leaves nothing."""
+
+    def matches(name: str) -> bool:
+        patterns = (each.strip() for each in only.lower().split(","))
+        return any(fnmatch.fnmatchcase(name.lower(), each) for each in patterns)
+
+    if entry.out and (matches(entry.out.name) or matches(entry.out.stem)):
+        return True
+    entry.models = list(filter(matches, arguments.request_of(entry).models))
+    return bool(entry.models)
 
 
 def _check_limits(entries: list[argparse.Namespace], path: Path) -> None:

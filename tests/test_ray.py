@@ -1,3 +1,4 @@
+import socket
 import tarfile
 import time
 from pathlib import Path
@@ -7,7 +8,7 @@ import pytest
 
 from photofinish import InputError
 from photofinish.cluster import parcel
-from photofinish.cluster.connection import kept_to_this_machine
+from photofinish.cluster.connection import connected, kept_to_this_machine
 from photofinish.request import Request
 from photofinish.results import read_results
 
@@ -52,6 +53,7 @@ def test_two_nodes_give_a_local_runs_rows_though_one_is_killed(tmp_path, measure
         finally:
             cluster.shutdown()
     assert (run.returncode, "it will be run again" in errors) == (0, True), errors
+    assert f"Preparing {model} for cpu" in errors
     found = read_results(out)
     assert sorted((r.id, r.model, r.status, r.quality.f1) for r in found.rows) == sorted(
         (r.id, r.model, "ok", r.quality.f1) for r in local.rows
@@ -61,6 +63,15 @@ def test_two_nodes_give_a_local_runs_rows_though_one_is_killed(tmp_path, measure
     assert all(row.node == nodes[row.baseline_id] is not None for row in found.rows)
     copies = set(log.read_text().split())
     assert (len(copies), str(project / "net.py") in copies) == (2, False)
+
+
+def test_an_address_where_nothing_listens_is_refused_at_once(tmp_path):
+    with kept_to_this_machine(tmp_path), socket.socket() as deaf:
+        pytest.importorskip("ray")
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        with pytest.raises(InputError, match="ConnectionRefused"), connected(address, False):
+            pass
 
 
 def test_a_parcel_holds_what_a_request_needs_and_its_paths_lead_there(tmp_path, monkeypatch):

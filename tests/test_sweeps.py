@@ -86,6 +86,17 @@ def test_the_command_line_replaces_the_files_options(sweep, capsys):
     assert {line[-1] for line in lines} == {"batch 7", "batch 9"}
 
 
+def test_only_keeps_the_models_that_match_or_all_of_a_matching_file(tmp_path):
+    text = "[[run]]\rmodels = ['cnn', 'fcn']\rout = 'a.json'\r[[copyout]]\r"
+    (tmp_path / "sweep.toml").write_bytes(text.encode("utf-8-sig"))
+
+    def kept(only):
+        return [each.models for each in read_sweep(tmp_path / "sweep.toml", {}, only)]
+
+    assert (kept("CNN"), kept("a")) == ([["cnn"]], [["cnn", "fcn"]])
+    assert kept("f*, synthetic") == [["fcn"], ["synthetic"]]
+
+
 def test_a_dry_run_knows_defaults_lengths_ranks_and_misspelt_names(sweep, capsys):
     lines = listed(
         capsys, *["run", "GPT2", "--device", "cpu", "--batch-sizes", "1", "--new-tokens", "4,8"]
@@ -99,6 +110,7 @@ def test_a_dry_run_knows_defaults_lengths_ranks_and_misspelt_names(sweep, capsys
     assert [line[2] for line in lines] == ["eager-fp32", "eager-fp32+fsdp2"]
     assert main(["run", "cnn", "--backends", "onx-fp32", "--dry-run"]) == 2
     assert "Did you mean onnx-fp32" in capsys.readouterr().err
+    assert main(["copyout", "cnn", "--params", "3", "--dry-run"]) == 2
 
 
 def test_the_committed_sweep_covers_every_published_file(sweep):
@@ -123,6 +135,9 @@ def test_the_committed_sweep_covers_every_published_file(sweep):
         ("[[runs]]\nmodels = 'cnn'", "runs is no option"),
         ("[[run]]\nmodels = 'a'\n[[run]]\nmodels = 'b'\nrounds = 0", r"2: argument rounds"),
         ("[[run]]\nmodels = 'a'\nbatch-sizes = 1\nbatch_sizes = 2", "two spellings"),
+        ("[[run]]\nmodels =\xa0'a'", r"line 2.*correct .models =\\xa0"),
+        ('[[run]]\nmodels = "a"\ndata = "C:\\Users"', "a path with /"),
+        ('[[run]]\nmodels = "a"\nout = "runs\\new.json"', "a path with /"),
         ("[[run]]\nrounds = 2", "1: name a model"),
         ("models = 'a'\n[[run]]\nmax-f1-drop = 0\n[[run]]\nmax-f1-drop = 1", "differ in max_f1"),
     ],

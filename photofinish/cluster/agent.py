@@ -7,7 +7,7 @@ import tarfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
@@ -49,6 +49,13 @@ class _Ready:
     machine: Machine
 
 
+class Outline(NamedTuple):
+    """The planned rows with any search for their batch sizes, and what the user should know."""
+
+    planned: Results
+    notes: Sequence[str]
+
+
 def heat_of(row: Row) -> tuple[str, ...]:
     """The same on every machine, which an id is not."""
     return row.scenario, row.model, row.device, row.setting, row.place
@@ -71,8 +78,7 @@ class Agent:
     def version(self) -> str:
         return __version__
 
-    def outline(self, order: Order, earlier: Results) -> Results | Exception:
-        """The planned rows, and any search for their batch sizes."""
+    def outline(self, order: Order, earlier: Results) -> Outline | Exception:
         try:
             with self._turn(order, earlier) as (ready, server, file, progress):
                 request, prepared = ready.request, ready.prepared
@@ -82,7 +88,8 @@ class Agent:
                     sizes = searched_sizes(
                         prepared, request, threads, server, file, order.effort, progress
                     )[order.device]
-                return replace(file.results, rows=[job.row for job in _jobs(order, ready, sizes)])
+                rows = [job.row for job in _jobs(order, ready, sizes)]
+                return Outline(replace(file.results, rows=rows), prepared.notes)
         except (InputError, RowFailure) as error:
             return error
 

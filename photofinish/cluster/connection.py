@@ -4,7 +4,10 @@ import contextlib
 import importlib.util
 import logging
 import os
+import re
+import secrets
 import site
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
@@ -15,6 +18,7 @@ from photofinish.packages import install_extra
 
 # Variables that choose what is measured, and so must be the same on every node.
 FORWARDED = ("PRETRAINED_MODEL_NAME",)
+ANSWER_S = 10.0
 
 
 @contextlib.contextmanager
@@ -22,6 +26,7 @@ def connected(address: str, verbose: bool) -> Iterator[dict[str, str]]:
     """Gives the environment that agents are to have."""
     if not importlib.util.find_spec("ray"):
         raise InputError(f"--ray needs Ray; {install_extra('ray')}")
+    address = "local" if address.lower() == "local" else address
     environment = {name: os.environ[name] for name in FORWARDED if name in os.environ}
     options = {
         "log_to_driver": verbose,
@@ -35,6 +40,7 @@ def connected(address: str, verbose: bool) -> Iterator[dict[str, str]]:
             import ray
 
             try:
+                _knock(address)
                 ray.init(address, **options)
             except Exception as error:
                 raise InputError(
@@ -45,6 +51,12 @@ def connected(address: str, verbose: bool) -> Iterator[dict[str, str]]:
         yield environment
 
 
+def _knock(address: str) -> None:
+    """Where nothing listens, Ray would go on trying for minutes."""
+    if found := re.fullmatch(r"([^:/]+):(\d+)", address):
+        socket.create_connection((found[1], int(found[2])), ANSWER_S).close()
+
+
 @contextlib.contextmanager
 def kept_to_this_machine(home: Path) -> Iterator[None]:
     """A Ray that is imported and started meanwhile listens on the loopback, and calls nobody.
@@ -53,6 +65,10 @@ def kept_to_this_machine(home: Path) -> Iterator[None]:
     the home folder holds a cluster's description.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}")
+    # Ray would make this throwaway cluster's token itself, and say so on the terminal.
+    (token := home / ".ray/auth_token").parent.mkdir(mode=0o700, exist_ok=True)
+    token.touch(mode=0o600)
+    token.write_text(secrets.token_hex(32))
     settings = {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),

@@ -11,10 +11,11 @@ from typing import Any
 import ray
 
 from photofinish import cache
-from photofinish.cluster.agent import Order, heat_of
+from photofinish.cluster.agent import Order, Outline, heat_of
 from photofinish.cluster.parcel import pack, parcel_of
 from photofinish.cluster.pool import Pool, Task, slots
 from photofinish.errors import InputError, RowFailure
+from photofinish.folders import data_folder, shortest
 from photofinish.measure.heat import Effort
 from photofinish.measure.heats import FINISHED
 from photofinish.progress import Progress
@@ -57,6 +58,7 @@ def spread(
             orders[gpus] += [(order(model=model, device=device), file) for model in models]
     with contextlib.closing(Progress()) as progress:
         gatherer = _Gatherer(progress)
+        _note_unsent_data([request for request, _, _ in runs], progress)
         for gpus in sorted(orders, reverse=True):
             with contextlib.closing(Pool(gpus, environment, verbose, progress)) as pool:
                 pool.tasks += [gatherer.outline(pool, *each) for each in orders[gpus]]
@@ -75,6 +77,13 @@ def _devices(request: Request, effort: Effort) -> tuple[str, ...]:
     return tuple(dict.fromkeys(usual if each == "auto" else each for each in request.devices))
 
 
+def _note_unsent_data(requests: Sequence[Request], progress: Progress) -> None:
+    """A local run would score on it without being told to."""
+    found = next((val for depth in ("", "*/") for val in data_folder().glob(f"{depth}val/")), None)
+    if found and not all(each.data or each.random_weights or each.copyout for each in requests):
+        progress.note(f"{shortest(found.parent)} goes to the nodes only if --data names it.")
+
+
 def _sent(paths: tuple[Path, ...]) -> tuple[Any, ...]:
     with cache.scratch() as folder:
         pack(paths, archive := folder / "parcel.tar")
@@ -91,15 +100,19 @@ class _Gatherer:
         self._progress, self._done, self._count = progress, 0, 0
 
     def outline(self, pool: Pool, order: Order, file: ResultFile) -> Task:
-        def finish(found: Results | Exception, _: str) -> None:
+        def finish(found: Outline | Exception, _: str) -> None:
             try:
                 if isinstance(found, Exception):
                     raise found
-                pool.tasks += self._heats(order, found, file)
+                for note in found.notes:
+                    self._progress.note(f"{model}: {note}")
+                pool.tasks += self._heats(order, found.planned, file)
             except (InputError, RowFailure) as error:
-                self._progress.note(f"Leaving out {order.model}: {error}")
+                self._progress.note(f"Leaving out {model}: {error}")
                 self.refused.append(error)
 
+        model = order.parcel.spelled.get(order.model, order.model)
+        self._progress.note(f"Preparing {model} for {order.device}")
         known = Results(searches=file.searches, rows=[])
         return Task(order=order, start=lambda at: at.outline.remote(order, known), finish=finish)
 

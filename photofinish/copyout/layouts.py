@@ -44,7 +44,8 @@ class Layout:
 
     @property
     def params(self) -> dict[str, Any]:
-        count, size = len(self.shards), f"{self.bytes / 1e9:.3g} GB"
+        count, small = len(self.shards), self.bytes < 1e5
+        size = f"{self.bytes / 1e3:.3g} kB" if small else f"{self.bytes / 1e9:.3g} GB"
         words = [self.block, f"{count} parameters", f"{self.world_size} ranks", self.dtypes, size]
         return {
             "layout": ", ".join(filter(None, words)),
@@ -76,6 +77,11 @@ def made_up(request: Request, device: str) -> list[Layout]:
         for world_size, dtypes in _sweep(request)
     )
     return _distinct(list(found))
+
+
+def check_leaves_shapes_to(model: str, request: Request) -> None:
+    if flags := request.flags_among(["parameters", "totals_gb"]):
+        raise InputError(f"{model} gives the shapes, so leave out {', '.join(flags)}")
 
 
 def of_blocks(blocks: Mapping[str, Sequence[Sequence[int]]], request: Request) -> list[Layout]:

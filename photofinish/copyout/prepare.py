@@ -31,8 +31,7 @@ def prepare(name: str, request: Request, devices: Sequence[str]) -> Prepared:
 
 def _blocks(name: str, request: Request) -> dict[str, list[tuple[int, ...]]]:
     """The first repeated block with each list of shapes, or else the whole model."""
-    if flags := request.flags_among(["parameters", "totals_gb"]):
-        raise InputError(f"{name} gives the shapes, so leave out {', '.join(flags)}")
+    layouts.check_leaves_shapes_to(name, request)
     request = replace(request, random_weights=True)
     if language := language_model(name, request):
         with fetching(language.checkpoint):

@@ -85,8 +85,11 @@ def _asked(
 ) -> tuple[str, list[str], list[str]]:
     """The scenario, its variants and its cases."""
     if request.copyout:
-        made_up = [each.params["layout"] for each in layouts.made_up(request, device)]
-        cases = made_up if name == MADE_UP else ["each of its blocks"]
+        if name == MADE_UP:
+            cases = [each.params["layout"] for each in layouts.made_up(request, device)]
+        else:
+            layouts.check_leaves_shapes_to(name, request)
+            cases = ["each of its blocks"]
         return "copyout", layouts.methods_for(request), cases
     sizes = request.batch_sizes or request.usual_batch_sizes
     cases = [f"batch {each}" for each in (["auto"] if sizes == "auto" else sorted(set(sizes)))]
