@@ -5,16 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import shutil
-import tempfile
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from photofinish import arguments
+from photofinish import arguments, cache
 from photofinish.errors import InputError
-from photofinish.folders import cache_folder, write_whole
+from photofinish.folders import write_whole
 from photofinish.interfaces import Model
 from photofinish.processes.worker import ForkServer
 from photofinish.report.markdown import report
@@ -24,6 +22,7 @@ from photofinish.report.sections import Section, one_model, sections
 from photofinish.request import Destination, Origin, Request
 from photofinish.result_file import open_result_file
 from photofinish.results import Row
+from photofinish.runs.bounds import refuse_too_many
 from photofinish.training import torchrun
 
 if TYPE_CHECKING:
@@ -33,10 +32,10 @@ if TYPE_CHECKING:
 class Benchmark:
     """The results of a run. `path` is their file, which lasts only if `out` named it."""
 
-    def __init__(self, origin: Origin, folder: Path) -> None:
+    def __init__(self, origin: Origin, scratch: contextlib.ExitStack) -> None:
         self.path = origin.path
         self._origin, self._results = origin, origin.results
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        weakref.finalize(self, scratch.close)
 
     @property
     def rows(self) -> list[Row]:
@@ -174,12 +173,11 @@ def _measured(command: str, subject: _Subject, options: dict[str, Any]) -> Bench
     request = arguments.request_of(args)
     if torchrun.world_size() and command == "train":
         raise InputError("under torchrun, use the command: torchrun ... -m photofinish train")
-    (cache_folder() / "live").mkdir(parents=True, exist_ok=True)
-    folder = Path(tempfile.mkdtemp(dir=cache_folder() / "live"))
-    with contextlib.ExitStack() as on_failure:
-        on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
-        out, measures = args.out or folder / "results.json", command != "estimate"
-        resume = measures and args.resume
+    if measures := command != "estimate":
+        refuse_too_many([dataclasses.replace(request, live="yes" if subject.live else None)])
+    with contextlib.ExitStack() as scratch:
+        folder = scratch.enter_context(cache.scratch())
+        out, resume = args.out or folder / "results.json", measures and args.resume
         with (
             open_result_file(
                 out, resume=resume, overwrite=args.overwrite, resumable=measures
@@ -195,9 +193,8 @@ def _measured(command: str, subject: _Subject, options: dict[str, Any]) -> Bench
             else:
                 destination = arguments.applied(Destination(), args)
                 list(estimating.estimate(request, destination, server, file))
-        on_failure.pop_all()
-    origin = Origin(results=file.results, path=file.path, live=request.live)
-    return Benchmark(arguments.applied(origin, args), folder)
+        origin = Origin(results=file.results, path=file.path, live=request.live)
+        return Benchmark(arguments.applied(origin, args), scratch.pop_all())
 
 
 def _sorted_out(subject: _Subject, options: dict[str, Any]) -> tuple[_Subject, dict[str, Any]]:

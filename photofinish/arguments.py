@@ -24,6 +24,7 @@ from photofinish.request import (
     MOST_WORKERS,
     STRATEGIES,
     Request,
+    check_example,
 )
 from photofinish.training import torchrun
 from photofinish.training.recipes import ESTIMATED, PRECISIONS, PURE
@@ -87,6 +88,8 @@ def request_of(args: argparse.Namespace) -> Request:
         raise InputError(f"{args.profile} is a file; give --profile a folder")
     if command == "train" and args.strategies and not (args.processes or torchrun.world_size()):
         raise InputError("--strategy needs the numbers of processes; add --processes 1,2")
+    check_example("--input-shape", given.get("input_shape") or ())
+    check_example("--image-size", (3, *[max(given.get("image_size") or [1])] * 2))
     kinds = {each: command == each for each in ("generate", "train", "copyout")}
     request = applied(dataclasses.replace(Request(models=()), **kinds), args)
     return dataclasses.replace(request, models=request.models or (MADE_UP,))

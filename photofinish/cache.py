@@ -73,6 +73,7 @@ def scratch() -> Iterator[Path]:
         for leftover in parent.iterdir():
             with contextlib.suppress(Timeout), FileLock(leftover / "in-use", timeout=0):
                 shutil.rmtree(leftover, ignore_errors=True)
+        _remove_half_built()
         folder = Path(tempfile.mkdtemp(dir=parent))
         in_use = FileLock(folder / "in-use")
         in_use.acquire()
@@ -81,6 +82,14 @@ def scratch() -> Iterator[Path]:
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         in_use.release()
+
+
+def _remove_half_built() -> None:
+    for folder in (cache_folder() / "artifacts").glob("*"):
+        if not (folder / MANIFEST).exists():
+            with contextlib.suppress(Timeout), lock(folder.name).acquire(timeout=0):
+                if not (folder / MANIFEST).exists():
+                    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _sizes(folder: Path) -> dict[str, int]:

@@ -1,12 +1,14 @@
 """The commands, and the edge where exceptions become messages and exit statuses."""
 
 import argparse
+import contextlib
 import dataclasses
+import gc
 import io
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from photofinish import measuring
@@ -51,6 +53,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(error), 1)
 
 
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Each pass of the collector would walk every sample of a large file, and free nothing."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_uncollected()
 def _report(args: argparse.Namespace) -> int:
     found: list[Section] = []
     for path in args.files or [_newest()]:

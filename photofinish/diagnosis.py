@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from photofinish.report.text import figure, listed
+from photofinish.report.disturbances import throttling
+from photofinish.report.text import figure
 from photofinish.results import Bound, Diagnosis, Row
 
 # Shares of a step.
@@ -10,9 +11,6 @@ INPUT_SHARE, OPTIMIZER_SHARE, LEAST_BUSY, LEAST_WORK = 0.2, 1 / 3, 0.6, 0.25
 COMMUNICATION_SHARE = 0.25
 # An operator with less work than this costs more to launch than to run.
 TINY_OPERATOR_MS = 0.005
-# Any large product brings a GPU to its power cap, so that counts only with a clock this low.
-LOW_CLOCK_SHARE = 0.6
-SEVERE = {"thermal", "hardware thermal", "hardware slowdown", "power brake"}
 
 
 def diagnose(row: Row) -> Diagnosis | None:
@@ -31,8 +29,8 @@ def _causes(row: Row, step_ms: float) -> Iterator[tuple[Bound, list[str]]]:
 
     phases, work, busy = row.phases_ms or {}, row.work, row.typical("utilization")
     use = [] if busy is None else [f"the GPU is busy {busy:.0%} of the time"]
-    if throttling := _throttling(row):
-        yield "throttled", [throttling, *use]
+    if held_down := throttling(row):
+        yield "throttled", [held_down, *use]
     waiting_ms = phases.get("data", 0) + phases.get("transfer", 0)
     if waiting_ms >= INPUT_SHARE * step_ms:
         yield "input", [f"waiting for the batch and copying it take {part(waiting_ms)}", *use]
@@ -63,14 +61,3 @@ def _causes(row: Row, step_ms: float) -> Iterator[tuple[Bound, list[str]]]:
     # A cache or a compiler saves traffic, but never arithmetic.
     computes = work.compute_ms >= min(work.memory_ms, step_ms / 2)
     yield "compute" if computes else "bandwidth", [*shares, *use]
-
-
-def _throttling(row: Row) -> str | None:
-    held = [each for each in row.settled if each.throttle]
-    clock, top = row.typical("clock_mhz"), row.typical("top_clock_mhz")
-    reasons = {reason for each in held for reason in each.throttle}
-    low = clock and top and clock < LOW_CLOCK_SHARE * top
-    if 2 * len(held) <= len(row.settled) or not (reasons & SEVERE or low):
-        return None
-    at = f" to {clock:,.0f} of {top:,.0f} MHz" if clock and top else ""
-    return f"the GPU's clock is held down{at} ({listed(sorted(reasons))})"

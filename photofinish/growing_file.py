@@ -39,8 +39,7 @@ class GrowingFile:
         self._in_file = parts
 
     def tidy(self) -> None:
-        """Also removes what a killed run has left."""
-        self._in_draft = ()
+        """Removes the drafts, also those that a killed run has left."""
         self._draft.unlink(missing_ok=True)
         self._kept.unlink(missing_ok=True)
 

@@ -18,6 +18,7 @@ from photofinish.report.sections import Section, sections
 from photofinish.request import Destination, Request
 from photofinish.result_file import ResultFile, open_result_file
 from photofinish.results import Row
+from photofinish.runs.bounds import refuse_too_many
 from photofinish.sweep_file import read_sweep
 from photofinish.training import torchrun
 
@@ -39,6 +40,9 @@ class _Entry:
 def measure(args: argparse.Namespace) -> int:
     entries = _entries(args)
     requests = list(map(arguments.request_of, entries))
+    refuse_too_many(
+        [each for each, e in zip(requests, entries, strict=True) if e.command != "estimate"]
+    )
     if args.dry_run:
         return _list(entries, requests)
     if ranks := torchrun.world_size():

@@ -70,7 +70,7 @@ def label_map(text: str) -> dict[str, str]:
         found = _assignments(Path(text).expanduser().read_text("utf-8-sig") if in_file else text)
         if not found or "" in found:
             raise ValueError("an entry has no label")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         raise argparse.ArgumentTypeError(
             f'{error}; give cat=0,dog=1 or a JSON file such as {{"cat": 0, "dog": 1}}'
         ) from error

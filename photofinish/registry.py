@@ -121,9 +121,12 @@ def find_model(name: str) -> tuple[str, ModelEntry]:
     for entry in models():
         if not entry.matches and name.lower() in (entry.name.lower(), *entry.aliases):
             return entry.name, entry
-    for entry in models():
-        if entry.matches and entry.matches(name):
-            return name, entry
+    try:
+        for entry in models():
+            if entry.matches and entry.matches(name):
+                return name, entry
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"cannot look for the model {name} ({error}); check its path") from error
     raise _unknown("model", name, [entry.name for entry in models()])
 
 

@@ -1,11 +1,13 @@
 """What a run asks for, in any scenario. These values cross between processes."""
 
 import itertools
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from photofinish.errors import InputError
 from photofinish.interfaces import CALIBRATION_METHODS, Precision
 from photofinish.results import Results
 
@@ -13,6 +15,8 @@ BASELINE = "eager-fp32"
 BATCH_SIZES = (1, 16, 32, 64)
 TRAINING_BATCH_SIZES = (8, 32)
 MOST_BATCH_SIZE = 65536
+MOST_EXAMPLE_VALUES = 2**26
+MOST_ROWS = 20_000
 MOST_WORKERS = 64
 STRATEGIES = ("ddp", "fsdp")
 EXAMPLES = 512
@@ -24,6 +28,14 @@ FLAGS = {
     **{"inputs": "input", "calibration_methods": "calibration_method", "optimizers": "optimizer"},
     **{"strategies": "strategy", "parameters": "params"},
 }
+
+
+def check_example(name: str, shape: Sequence[int]) -> None:
+    if not 0 < (count := math.prod(shape)) <= MOST_EXAMPLE_VALUES:
+        raise InputError(
+            f"{name} has {count:,} values in one example, and may have from 1 to "
+            f"{MOST_EXAMPLE_VALUES:,}; give its shape without the batch, or a smaller one"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,15 +9,25 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from filelock import Timeout
+from filelock import FileLock, Timeout
 
-from photofinish import cache
 from photofinish.errors import InputError
 from photofinish.folders import draft_of, results_folder
 from photofinish.growing_file import GrowingFile
-from photofinish.results import FORMAT, Final, Limits, Machine, Results, Row, read_results
+from photofinish.results import (
+    FORMAT,
+    MB,
+    MOST_FILE_MB,
+    Final,
+    Limits,
+    Machine,
+    Results,
+    Row,
+    read_results,
+)
 
 MACHINE_ID = "m1"
+CLAIM = ".photofinish-lock"
 
 
 class ResultFile:
@@ -81,22 +91,26 @@ class ResultFile:
         self._finals += map(_line, finals)
         self._save()
 
-    def tidy(self) -> None:
-        self._file.tidy()
-
     def _save(self) -> None:
         """What changes often comes last."""
         head = {"format": FORMAT, "created": self._start.created, "limits": self.limits}
         tail = {"searches": self.searches, "requests": self.requests}
-        self._file.save(
-            [
-                _encode(head | {"machines": self.machines})[:-1] + b',"rows":[',
-                *_listed(list(self._rows.values())),
-                b'\n],"finals":[',
-                *_listed(self._finals),
-                b"\n]," + _encode(tail)[1:] + b"\n",
-            ]
-        )
+        parts = [
+            _encode(head | {"machines": self.machines})[:-1] + b',"rows":[',
+            *_listed(list(self._rows.values())),
+            b'\n],"finals":[',
+            *_listed(self._finals),
+            b"\n]," + _encode(tail)[1:] + b"\n",
+        ]
+        if sum(map(len, parts)) > MOST_FILE_MB * MB:
+            raise OSError(
+                f"{self.path} would pass {MOST_FILE_MB} MB, the most for a result file; "
+                "measure the rest into another --out"
+            )
+        try:
+            self._file.save(parts)
+        except OSError as error:
+            raise OSError(f"cannot save {self.path} ({error.strerror}); make room") from error
 
 
 @contextlib.contextmanager
@@ -110,35 +124,53 @@ def open_result_file(
     if path.is_dir():
         raise InputError(f"{path} is a folder; give --out a file, such as {path / 'run.json'}")
     path = path.resolve()
-    claim = cache.lock(f"results-{cache.digest(path)}")
-    try:
-        claim.acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"another run is writing {path}; wait, or give another --out") from None
-    try:
+    with _claimed(path):
         if path.exists() and not (resume or overwrite):
             going_on = "--resume to go on with it or " * resumable
             raise InputError(f"{path} exists; add {going_on}--overwrite to replace it")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft_of(path).touch()
-            draft_of(path).unlink()
-        except OSError as error:
-            raise InputError(
-                f"cannot write to {path.parent} ({error.strerror}); give --out another place"
-            ) from error
         if resume and path.exists():
             start = read_results(path)
         else:
             created = datetime.now(UTC).isoformat(timespec="seconds")
             start = Results(created=created, limits=Limits(), rows=[])
-        (file := ResultFile(path, start)).tidy()
+        yield ResultFile(path, start)
+
+
+@contextlib.contextmanager
+def _claimed(path: Path) -> Iterator[None]:
+    """The lock lies beside the file, so that runs with different caches see it too."""
+    claim = FileLock(path.with_name(f".{path.name}{CLAIM}"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for left in path.parent.glob(f".*{CLAIM}"):
+            with contextlib.suppress(OSError), FileLock(left, timeout=0):
+                _clear_up(left)
+        # Another run may be trying it for a moment, as above.
+        claim.acquire(timeout=0.5)
+    except Timeout:
+        raise InputError(f"another run is writing {path}; wait, or give another --out") from None
+    except OSError as error:
+        raise _unwritable(path, error) from error
+    try:
         try:
-            yield file
-        finally:
-            file.tidy()
+            draft_of(path).write_bytes(b"\n")
+            draft_of(path).unlink()
+        except OSError as error:
+            raise _unwritable(path, error) from error
+        yield
     finally:
+        _clear_up(Path(claim.lock_file))
         claim.release()
+
+
+def _clear_up(claim: Path) -> None:
+    """Removes a claim that this process holds, with the drafts of its run."""
+    GrowingFile(claim.with_name(claim.name[1:].removesuffix(CLAIM))).tidy()
+    claim.unlink(missing_ok=True)
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(f"cannot write to {path.parent} ({error.strerror}); give --out another place")
 
 
 def newest_run() -> Path:

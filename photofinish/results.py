@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import json
 import math
 import statistics
-import types
-import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+import msgspec
 
 from photofinish.errors import InputError
 from photofinish.older_logs import from_older_log, is_older_log
 
 FORMAT = 1
 MB = 2**20
+MOST_FILE_MB = 512
 LENGTHS = ("prompt_tokens", "new_tokens", "beams", "phase")
 RECIPE = ("precision", "compile", "graphs", "fused", "channels_last", "checkpointing", "workers")
 SPREAD = ("strategy", "world_size")
@@ -31,15 +30,21 @@ Bound = Literal[
     "input", "launch", "compute", "bandwidth", "optimizer", "capacity", "throttled", "communication"
 ]
 Status = Literal["ok", "wrong", "unavailable", "failed", "oom", "timeout"]
+# Checked on reading, so that a report can divide by any of them and take their logarithms.
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Size = Annotated[int, msgspec.Meta(ge=1, le=2**32)]
+Amount = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
+Positive = Annotated[float, msgspec.Meta(ge=1e-30, le=1e30)]
+Samples = Annotated[list[Positive], msgspec.Meta(min_length=1)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
     cpu: str
     cpu_features: list[str] = field(default_factory=list)
-    cores: int | None = None
+    cores: Count | None = None
     gpu: str | None = None
-    gpu_memory_mb: int | None = None
+    gpu_memory_mb: Count | None = None
     system: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
 
@@ -48,11 +53,11 @@ class Machine:
 class Limits:
     """What a row may lose and still be sound."""
 
-    max_f1_drop: float = 0.01
-    min_agreement: float = 0.99
-    min_cosine: float = 0.99
-    max_output_error: float = 0.1
-    max_perplexity_rise: float = 0.02
+    max_f1_drop: Amount = 0.01
+    min_agreement: Amount = 0.99
+    min_cosine: Amount = 0.99
+    max_output_error: Amount = 0.1
+    max_perplexity_rise: Amount = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,40 +71,43 @@ class Interval:
 
 @dataclass(frozen=True, kw_only=True)
 class Latency:
-    median: float
-    p95: float | None = None
-    p99: float | None = None
-    rounds: list[list[float]] = field(default_factory=list)
+    median: Positive
+    p95: Amount | None = None
+    p99: Amount | None = None
+    rounds: list[Samples] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Speedup(Interval):
-    round_ratios: list[float] = field(default_factory=list)
+    value: Positive
+    low: Positive
+    high: Positive
+    round_ratios: list[Amount] = field(default_factory=list)
     paired: bool = True
-    baseline_ms: float | None = None
+    baseline_ms: Amount | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
-    max_allocated: float | None = None
-    process_peak: float | None = None
-    idle: float | None = None
-    kv_cache: float | None = None
+    max_allocated: Amount | None = None
+    process_peak: Amount | None = None
+    idle: Amount | None = None
+    kv_cache: Amount | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Quality:
-    examples: int
-    accuracy: float | None = None
-    f1: float | None = None
-    agreement: float | None = None
+    examples: Count
+    accuracy: Amount | None = None
+    f1: Amount | None = None
+    agreement: Amount | None = None
     f1_change: Interval | None = None
     output_error: float | None = None
-    cosine: float | None = None
+    cosine: Amount | None = None
     beats_chance: bool | None = None
     perplexity: float | None = None
     perplexity_ratio: Interval | None = None
-    same_tokens: float | None = None
+    same_tokens: Amount | None = None
     losses: list[float | None] = field(default_factory=list)
 
 
@@ -107,26 +115,26 @@ class Quality:
 class Ceilings:
     """The device's measured limits, and the shares of them that decode and prefill reach."""
 
-    bandwidth_gb_s: float
-    tflops: float | None = None
-    decode_share: float | None = None
-    prefill_share: float | None = None
+    bandwidth_gb_s: Amount
+    tflops: Amount | None = None
+    decode_share: Amount | None = None
+    prefill_share: Amount | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
     """What goes with a row's `estimate_bytes`. `guessed` says why it is no more than a guess."""
 
-    reserved_bytes: int | None = None
-    modules: dict[str, dict[str, int]] = field(default_factory=dict)
+    reserved_bytes: Count | None = None
+    modules: dict[str, dict[str, Count]] = field(default_factory=dict)
     attention: list[str] = field(default_factory=list)
     guessed: str | None = None
     gpu: str | None = None
-    capacity_bytes: int | None = None
+    capacity_bytes: Count | None = None
     fits: bool | None = None
-    largest_batch: int | None = None
-    roofline_ms: float | None = None
-    operators_ms: float | None = None
+    largest_batch: Count | None = None
+    roofline_ms: Amount | None = None
+    operators_ms: Amount | None = None
     timed_on: str | None = None
 
 
@@ -134,26 +142,26 @@ class Estimate:
 class Work:
     """An eager step's, with the device's measured ceilings and the least times that they allow."""
 
-    flops: int
-    bytes: int
-    operators: int
-    tflops: float | None = None
-    bandwidth_gb_s: float
-    compute_ms: float
-    memory_ms: float
+    flops: Count
+    bytes: Count
+    operators: Count
+    tflops: Amount | None = None
+    bandwidth_gb_s: Amount
+    compute_ms: Amount
+    memory_ms: Amount
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
     """A GPU's state at one moment. `throttle` names what holds its clock down."""
 
-    time_s: float
-    utilization: float | None = None
-    power_w: float | None = None
-    temperature_c: float | None = None
-    clock_mhz: float | None = None
-    top_clock_mhz: float | None = None
-    memory_clock_mhz: float | None = None
+    time_s: Amount
+    utilization: Amount | None = None
+    power_w: Amount | None = None
+    temperature_c: Amount | None = None
+    clock_mhz: Amount | None = None
+    top_clock_mhz: Amount | None = None
+    memory_clock_mhz: Amount | None = None
     throttle: list[str] = field(default_factory=list)
 
 
@@ -163,8 +171,8 @@ class Advice:
 
     action: str
     backend: str
-    batch_size: int
-    throughput: float | None = None
+    batch_size: Size
+    throughput: Amount | None = None
     gain: Interval | None = None
     failure: str | None = None
 
@@ -181,7 +189,7 @@ class Rank:
     """One of a row's processes. `alone_ms` is its step with nothing sent or received."""
 
     host: str
-    alone_ms: float
+    alone_ms: Amount
     memory_mb: Memory
 
 
@@ -190,9 +198,9 @@ class Scaling:
     """`efficiency` is a rank's throughput over that of the same variant in one plain process."""
 
     efficiency: Interval | None = None
-    exposed_ms: float
+    exposed_ms: Amount
     exposed_share: Interval
-    slowest_rank: int
+    slowest_rank: Count
     ranks: list[Rank]
 
 
@@ -207,45 +215,46 @@ class Row:
     model: str
     backend: str
     device: str
-    batch_size: int
+    batch_size: Size
     status: Status
     reason: str | None = None
     latency_ms: Latency | None = None
-    throughput: float | None = None
+    throughput: Amount | None = None
     speedup: Speedup | None = None
     memory_mb: Memory | None = None
     quality: Quality | None = None
-    build_s: float | None = None
+    build_s: Amount | None = None
     build_cached: bool | None = None
-    load_s: float | None = None
-    first_call_ms: float | None = None
-    energy_j: float | None = None
-    ttft_ms: float | None = None
+    load_s: Amount | None = None
+    first_call_ms: Amount | None = None
+    energy_j: Amount | None = None
+    ttft_ms: Amount | None = None
     prefill_ms: Latency | None = None
-    prefill_tokens_per_s: float | None = None
+    prefill_tokens_per_s: Amount | None = None
     token_ms: Latency | None = None
-    decode_tokens_per_s: float | None = None
+    decode_tokens_per_s: Amount | None = None
     decode_speedup: Speedup | None = None
-    joules_per_token: float | None = None
+    joules_per_token: Amount | None = None
     ceilings: Ceilings | None = None
-    phases_ms: dict[str, float] | None = None
-    tokens_per_s: float | None = None
-    epoch_s: float | None = None
+    phases_ms: dict[str, Amount] | None = None
+    tokens_per_s: Amount | None = None
+    epoch_s: Amount | None = None
     scaling: Scaling | None = None
-    bytes: int | None = None
-    gb_per_s: float | None = None
-    share_of_copy: float | None = None
-    gpu_ms: float | None = None
-    cpu_ms: float | None = None
-    parameters: int | None = None
-    estimate_bytes: dict[str, int] | None = None
+    bytes: Count | None = None
+    gb_per_s: Amount | None = None
+    share_of_copy: Amount | None = None
+    gpu_ms: Amount | None = None
+    cpu_ms: Amount | None = None
+    parameters: Count | None = None
+    estimate_bytes: dict[str, Count] | None = None
     estimate: Estimate | None = None
     work: Work | None = None
-    mfu: float | None = None
+    mfu: Amount | None = None
     telemetry: list[Reading] = field(default_factory=list)
     diagnosis: Diagnosis | None = None
-    warmup_calls: int | None = None
-    yardstick_ms: list[float] = field(default_factory=list)
+    warmup_calls: Count | None = None
+    waited_share: Amount | None = None
+    yardstick_ms: list[Positive] = field(default_factory=list)
     request: str | None = None
     ran: dict[str, Any] = field(default_factory=dict)
 
@@ -325,15 +334,15 @@ class Final(Interval):
 
     first: str
     second: str
-    pair_ratios: list[float]
+    pair_ratios: list[Amount]
     winner: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Probe:
-    batch_size: int
-    throughput: float
-    process_peak: float | None = None
+    batch_size: Size
+    throughput: Amount
+    process_peak: Amount | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -343,8 +352,8 @@ class Search:
     model: str
     device: str
     probes: list[Probe]
-    knee: int
-    largest: int
+    knee: Count
+    largest: Count
     limit: str
     setting: str = ""
 
@@ -362,8 +371,14 @@ class Results:
 
 
 def read_results(path: Path) -> Results:
+    """Fields that this version does not know are passed over."""
+    if (size_mb := path.stat().st_size / MB) > MOST_FILE_MB:
+        raise InputError(
+            f"{path} has {size_mb:,.0f} MB, and a result file may have {MOST_FILE_MB}; "
+            "give each model of a sweep its own `out`"
+        )
     try:
-        document = json.loads(path.read_bytes())
+        document = _document(path.read_bytes())
         found = document.get("format") if isinstance(document, dict) else None
         if isinstance(found, int) and found > FORMAT:
             raise InputError(
@@ -374,10 +389,10 @@ def read_results(path: Path) -> Results:
             document = from_older_log(document)
         elif found != FORMAT:
             raise ValueError('it has no "format" number')
-        results = _parse(Results, document, "")
+        results = msgspec.convert(document, Results)
         for row in results.rows:
             _check_row(row, results)
-    except (ValueError, RecursionError) as error:
+    except (ValueError, OverflowError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(
             f"{path} is not a photofinish result file ({error}); "
             "give a JSON file that `photofinish run` wrote"
@@ -385,48 +400,23 @@ def read_results(path: Path) -> Results:
     return results
 
 
+def _document(content: bytes) -> Any:
+    try:
+        return msgspec.json.decode(content)
+    except msgspec.DecodeError:
+        # Five times slower, but it takes an older log's NaN and a file name that is not Unicode.
+        return json.loads(content, parse_float=_finite, parse_constant=_finite)
+
+
+def _finite(text: str) -> float | str:
+    return value if math.isfinite(value := float(text)) else text
+
+
 def _check_row(row: Row, results: Results) -> None:
     if row.machine not in results.machines:
         raise ValueError(f"row {row.id} names the unknown machine {row.machine}")
-    positive: list[float] = [row.batch_size]
-    for times in filter(None, (row.latency_ms, row.prefill_ms, row.token_ms)):
-        positive += [times.median, *(min(each, default=0) for each in times.rounds)]
-    positive += row.yardstick_ms
     rise = row.quality.perplexity_ratio if row.quality else None
-    for ratio in filter(None, (row.speedup, row.decode_speedup, rise)):
-        positive += [ratio.value, ratio.low, ratio.high]
-    positive += [row.estimate_bytes.get("total", 0)] if row.estimate_bytes is not None else []
-    if min(positive) <= 0:
-        raise ValueError(f"row {row.id} has a size, latency or ratio of zero or less")
-
-
-_hints = functools.cache(typing.get_type_hints)
-_parts = functools.cache(lambda kind: (typing.get_origin(kind), typing.get_args(kind)))
-
-
-def _parse(kind: Any, value: Any, where: str) -> Any:
-    """Builds `kind` from JSON. Fields that this version does not know are passed over."""
-    if kind is Any or (type(value) is kind and kind is not float):
-        return value
-    origin, arguments = _parts(kind)
-    if origin is types.UnionType:
-        return None if value is None else _parse(arguments[0], value, where)
-    if origin is Literal and value in arguments:
-        return value
-    if origin is list and isinstance(value, list):
-        # Nearly all of a file is samples, which are checked here without a call for each.
-        if arguments[0] is float and set(map(type, value)) == {float} and math.isfinite(sum(value)):
-            return value
-        return [_parse(arguments[0], item, where) for item in value]
-    if origin is dict and isinstance(value, dict):
-        return {key: _parse(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        known = {key: hint for key, hint in _hints(kind).items() if key in value}
-        fields = {key: _parse(hint, value[key], f"{where}.{key}") for key, hint in known.items()}
-        try:
-            return kind(**fields)
-        except TypeError as error:
-            raise ValueError(f"{where[1:] or 'it'} lacks {str(error).split(': ')[-1]}") from error
-    if kind is float and type(value) in (int, float) and math.isfinite(value):
-        return value
-    raise ValueError(f"{where[1:]} cannot be {str(value)[:40]!r}")
+    if rise and min(rise.value, rise.low, rise.high) <= 0:
+        raise ValueError(f"row {row.id} has a perplexity ratio of zero or less")
+    if row.estimate_bytes is not None and not row.estimate_bytes.get("total"):
+        raise ValueError(f"row {row.id} has an estimate with no total")

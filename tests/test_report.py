@@ -157,9 +157,9 @@ def test_update_rewrites_only_what_is_between_the_markers(saved, tmp_path):
     [
         ('"format": 1', '"format": 2', "upgrade photofinish"),
         ('"format": 1', '"formal": 1', "format"),
-        ('"median": 12.0', '"median": "fast"', "rows.latency_ms.median"),
-        ('"median": 12.0', '"median": NaN', "rows.latency_ms.median"),
-        ('"batch_size": 4', '"batch_size": 0', "zero or less"),
+        ('"median": 12.0', '"median": "fast"', "latency_ms.median"),
+        ('"median": 12.0', '"median": NaN', "latency_ms.median"),
+        ('"batch_size": 4', '"batch_size": 0', "batch_size"),
         ('"status": "ok", ', "", "status"),
         ("}]}", "", "not a photofinish result file"),
     ],

@@ -14,6 +14,7 @@ from photofinish.datasets.preprocessing import Input
 from photofinish.datasets.source import Lazy, Source
 from photofinish.datasets.tables import LABEL_COLUMNS
 from photofinish.errors import InputError
+from photofinish.request import check_example
 
 
 def is_arrays(data: str | None) -> bool:
@@ -106,6 +107,7 @@ def _matched(path: Path, keys: Sequence[str], inputs: Sequence[Input]) -> dict[s
 
 def _check(path: Path, key: str, array: np.ndarray, wanted: Input) -> None:
     """Integers are not cast to floats: they would be pixels that nobody has scaled."""
+    check_example(f"{key} in {path}", array.shape[1:])
     floats = array.dtype.kind == "f"
     if array.dtype.kind not in "fiub" or (wanted.dtype and floats != ("float" in wanted.dtype)):
         raise InputError(

@@ -14,6 +14,9 @@ SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", "
 SUFFIXES |= {".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".jp2", ".tga"}
 # Pillow cannot decode these. They count as examples all the same, so that they get named.
 SUFFIXES |= {".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".arw", ".dcm", ".svg"}
+MOST_PIXELS = 100_000_000
+# Resizing a sliver by its short side would make it vast.
+MOST_ASPECT = 1000
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,22 @@ def decoded(item: Any) -> Any:
 
 
 def read_image(file: Path | Encoded) -> Image.Image:
+    name = file if isinstance(file, Path) else file.name
     try:
         with Image.open(file if isinstance(file, Path) else io.BytesIO(file.content)) as opened:
+            # Known from the header, before any pixel is decoded.
+            short, long = sorted(opened.size)
+            if short * long > MOST_PIXELS or long > MOST_ASPECT * short:
+                raise Image.DecompressionBombError
             return as_rgb(opened)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError:
+        raise InputError(
+            f"{name}: an image may have {MOST_PIXELS:,} pixels, with one side up to "
+            f"{MOST_ASPECT:,} times the other; scale it down or crop it"
+        ) from None
+    except (OSError, ValueError, SyntaxError) as error:
         unknown = isinstance(error, Image.UnidentifiedImageError)
         cause = "not an image that Pillow reads" if unknown else getattr(error, "strerror", None)
-        name = file if isinstance(file, Path) else file.name
         raise InputError(f"{name}: {cause or error}") from error
 
 

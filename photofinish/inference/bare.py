@@ -22,6 +22,7 @@ from photofinish.datasets.source import Lazy
 from photofinish.errors import InputError, one_line
 from photofinish.inference.signatures import AsDictionary, as_arrays, named, parse_input
 from photofinish.interfaces import Examples, Model, ModelRequest, Task
+from photofinish.request import check_example
 
 IMAGE_SHAPE = (3, 224, 224)
 TOKENS = 128
@@ -228,6 +229,7 @@ def _sized(given: Input, request: ModelRequest, usual: Sequence[int] | None = No
         shape = ",".join(str(size or "ANY") for size in given.shape or ())
         raise InputError(f"{given.name} of {request.name} has the shape {shape}; ask for that")
     if fixed:
+        check_example(f"{given.name} of {request.name}", [int(s or 0) for s in given.shape or ()])
         return given
     if given.name in TOKEN_INPUTS:
         usual = (TOKENS,)

@@ -12,6 +12,7 @@ from torch import nn
 
 from photofinish.datasets.preprocessing import Input
 from photofinish.errors import InputError
+from photofinish.request import check_example
 
 INPUT_OPTION = re.compile(r"(.+)=([\d,x]*)(?::(float32|u?int8|int16|int32|int64|bool)(?::(\d+))?)?")
 
@@ -72,6 +73,7 @@ def parse_input(text: str) -> Input:
             "or ids=128:int64:30000, with a type of float32, int64, int32, uint8 or bool"
         )
     shape = tuple(map(int, re.findall(r"\d+", found[2])))
+    check_example(f"--input {found[1]}", shape)
     return Input(found[1], shape, found[3] or "float32", bound=max(int(found[4] or 2), 1))
 
 

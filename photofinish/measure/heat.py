@@ -158,12 +158,14 @@ class Heat:
         if self._partner and self._partner.worker.alive:
             # It may still hold those of a variant that failed in mid-race.
             _ask(self._partner, "gaps")
+        before_ns = runners[-1].worker.scheduled_ns()
         samples = rounds.take_turns(
             runners, effort.least_rounds, effort.row_budget_ms, self._yardstick, effort.iterations
         )
+        waited_share = _waited_share(before_ns, runners[-1].worker.scheduled_ns())
         timed = [Timed(own, _ask(r, "gaps")) for r, own in zip(runners, samples, strict=False)]
         timed[-1] = replace(timed[-1], survey=_ask(runners[-1], "survey"))
-        row = replace(job.row, warmup_calls=effort.warmup)
+        row = replace(job.row, warmup_calls=effort.warmup, waited_share=waited_share)
         if self._yardstick:
             medians = [stats.digits(each, 4) for each in stats.medians(samples[-1])]
             return timed, replace(row, yardstick_ms=medians)
@@ -181,6 +183,12 @@ class Heat:
         kept = job.row.is_baseline or job.checked_against == job.row.id
         scored = worker.ask("score", timeout_s, self._folder / (job.row.id if kept else "latest"))
         return rounds.warm(worker, self._effort.warmup), built, scored
+
+
+def _waited_share(before_ns: tuple[int, int], after_ns: tuple[int, int]) -> float | None:
+    """Unknown where a thread has ended meanwhile, and taken its counts along."""
+    ran, waited = (after - before for before, after in zip(before_ns, after_ns, strict=True))
+    return round(waited / (ran + waited), 3) if ran > 0 and waited >= 0 else None
 
 
 def _ask(runner: rounds.Runner, method: str, *args: Any) -> Any:

@@ -168,6 +168,15 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         self.close()
         return answer if isinstance(answer, RowFailure) else RowFailure("failed", str(answer))
 
+    def scheduled_ns(self) -> tuple[int, int]:
+        """How long its threads have run, and have waited for a core. Only Linux tells."""
+        ran = waited = 0
+        for thread in Path(f"/proc/{self.pid}/task").glob("*/schedstat"):
+            with contextlib.suppress(OSError):
+                own_ran, own_waited, _ = map(int, thread.read_text().split())
+                ran, waited = ran + own_ran, waited + own_waited
+        return ran, waited
+
     def suspend(self) -> None:
         """Stops the process, so that its spinning threads take nothing from another's turn."""
         self._signal(signal.SIGSTOP)

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from photofinish.report import step_charts
 from photofinish.report.plotting import (
     COLOURS,
@@ -20,7 +22,7 @@ from photofinish.report.sections import LOWER_IS_BETTER, Heat, Section
 from photofinish.report.tables import peak_mb
 from photofinish.results import Row
 
-MOST_POINTS = 400
+MOST_OUTLIERS = 12
 
 
 def heat_charts(section: Section, heat: Heat) -> list[Chart]:
@@ -154,7 +156,8 @@ def _distributions(section: Section, rows: Sequence[Row]) -> Chart:
     traces = [
         {
             "type": "box",
-            "x": _thinned([sample for each in row.latency_ms.rounds for sample in each]),
+            **_box(np.concatenate(row.latency_ms.rounds)),
+            "y": [label_of(section, row)],
             "name": label_of(section, row),
             "marker": {"color": colours[section.label(row)], "size": 3},
             "line": {"width": 1.5},
@@ -166,10 +169,17 @@ def _distributions(section: Section, rows: Sequence[Row]) -> Chart:
     return chart_of("Latency of the timed calls", traces, axis, named_axis())
 
 
-def _thinned(samples: list[float]) -> list[float]:
-    """Evenly spaced by rank, so that the quartiles and both extremes stay."""
-    ranked, count = sorted(samples), min(len(samples), MOST_POINTS)
-    return [ranked[round(i * (len(ranked) - 1) / max(count - 1, 1))] for i in range(count)]
+def _box(samples: np.ndarray) -> Chart:
+    """Tukey's box of all samples. Its outliers are thinned by rank, so both extremes stay."""
+    samples.sort()
+    ranks = np.arange(count := len(samples))
+    q1, median, q3 = np.interp(np.array([0.25, 0.5, 0.75]) * (count - 1), ranks, samples).tolist()
+    inside = (samples >= q1 - 1.5 * (q3 - q1)) & (samples <= q3 + 1.5 * (q3 - q1))
+    within, outliers = samples[inside], samples[~inside]
+    kept = np.linspace(0, len(outliers) - 1, min(len(outliers), MOST_OUTLIERS)).round().astype(int)
+    figures = {"q1": q1, "median": median, "q3": q3, "x": outliers[kept].tolist()}
+    figures |= {"lowerfence": float(within[0]), "upperfence": float(within[-1])}
+    return {"orientation": "h", **{key: [value] for key, value in figures.items()}}
 
 
 def _by_size(

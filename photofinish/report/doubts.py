@@ -1,13 +1,12 @@
 """What a measurement cannot vouch for about its winner."""
 
-import dataclasses
 import math
 import statistics
 from collections.abc import Iterator, Sequence
 
 from photofinish import ranking
+from photofinish.report.disturbances import warnings
 from photofinish.report.sections import Section
-from photofinish.report.tables import drift
 from photofinish.report.text import listed
 from photofinish.results import Row
 
@@ -44,9 +43,7 @@ def doubts(winner: Row, rows: Sequence[Row], section: Section, p99_limited: bool
     if p99_limited and winner.latency_ms and winner.latency_ms.p99 is None:
         count = sum(map(len, winner.latency_ms.rounds))
         yield f"{count} calls are too few for a p99, so the slowest stands in; raise --rounds."
-    yield from drift(
-        dataclasses.replace(section, heats=[h for h in section.heats if winner in h.rows])
-    )
+    yield from warnings([h for h in section.heats if any(row is winner for row in h.rows)])
     if section.unreadable:
         yield f"{section.unreadable[0]} unreadable example(s) were left out."
     if broken := [row for row in rows if row.status in ("failed", "oom", "timeout")]:

@@ -10,6 +10,7 @@ from photofinish.folders import write_whole
 from photofinish.ranking import is_replayed
 from photofinish.report import estimates, generation, setting, steps, tables, training
 from photofinish.report.conclusions import conclusions, reasons
+from photofinish.report.disturbances import warnings
 from photofinish.report.sections import Section
 from photofinish.report.sheets import sheet_of
 from photofinish.report.text import escape
@@ -45,10 +46,11 @@ def update_between_markers(path: Path, sections: Sequence[Section]) -> None:
 def _body(section: Section) -> str:
     facts = " ".join(f"{name}: {escape(value)}." for name, value in setting.facts(section).items())
     environment = f"**Environment.** {escape(setting.environment(section.machine))}"
+    warned = list(map(escape, warnings(section.heats)))
     if section.is_sheet:
         sheet = sheet_of(section)
         remarks = "\n".join(f"- {escape(text)}" for text in sheet.remarks(section))
-        parts = [facts, *map(str, sheet.tables(section)), remarks]
+        parts = [facts, *map(str, sheet.tables(section)), remarks, *warned]
         return "\n\n".join(filter(None, [*parts, environment * (not section.estimates)]))
     own = generation if section.generates else training if section.trains else None
     parts = [
@@ -56,7 +58,7 @@ def _body(section: Section) -> str:
         tables.summary(section),
         *(own.phases(section) if own else [tables.latency(section)]),
         "\n".join(f"- {escape(text)}" for text in reasons(section)),
-        *tables.drift(section),
+        *warned,
         tables.memory(section),
         (own or tables).quality(section),
         *map(str, steps.tables(section)),

@@ -10,6 +10,7 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from photofinish.report import charts, conclusions, estimates, setting, steps
+from photofinish.report.disturbances import warnings
 from photofinish.report.pick import Pick, Wishes, describe, pick
 from photofinish.report.records import records
 from photofinish.report.sections import Section
@@ -87,6 +88,7 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {"charts": charts, "conclusions": conclusions, "setting": setting}
     environment.globals |= {"picks": _picks, "table": _table, "describe": describe}
     environment.globals |= {"estimates": estimates, "steps": steps, "sheet_of": sheet_of}
+    environment.globals["warnings"] = warnings
     environment.filters["figure"] = figure
     return environment
 

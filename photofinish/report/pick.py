@@ -200,13 +200,12 @@ def _refusal(row: Row, section: Section, wishes: Wishes) -> str | None:
         return "is not among the backends asked for"
     if (latency := row.latency_ms) is None:
         return "has no time"
-    slowest = max((sample for each in latency.rounds for sample in each), default=None)
     tail = "p99 latency" if latency.p99 else "slowest call, which stands in for an unknown p99,"
     on_gpu = section.from_older_log and row.device != "cpu"
     logged = row.memory_mb.max_allocated if on_gpu and row.memory_mb else None
     checks = (
         ("median latency", latency.median, wishes.max_latency_ms, "ms"),
-        (tail, latency.p99 or slowest, wishes.max_p99_ms, "ms"),
+        (tail, latency.p99 or max(map(max, latency.rounds), default=None), wishes.max_p99_ms, "ms"),
         ("time to the first token", row.ttft_ms, wishes.max_ttft_ms, "ms"),
         (
             "time per token",

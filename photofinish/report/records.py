@@ -37,10 +37,8 @@ def _as_text(value: Any) -> Any:
 def _mean_ms(row: Row, section: Section) -> float | None:
     if row.latency_ms and section.from_older_log:
         return row.latency_ms.median
-    samples = (
-        [sample for each in row.latency_ms.rounds for sample in each] if row.latency_ms else []
-    )
-    return float(f"{sum(samples) / len(samples):.5g}") if samples else None
+    rounds = row.latency_ms.rounds if row.latency_ms else []
+    return float(f"{sum(map(sum, rounds)) / sum(map(len, rounds)):.5g}") if rounds else None
 
 
 def _record(row: Row, section: Section) -> dict[str, Any]:

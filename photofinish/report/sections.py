@@ -134,7 +134,7 @@ class Section:
     def cost_per_million(self, row: Row) -> float | None:
         """Of inferences, or of new tokens."""
         keys, count = self.price_keys(row.device), row.params.get("new_tokens")
-        rate = (row.throughput or 0) * (count if isinstance(count, int) else 1)
+        rate = (row.throughput or 0) * (count if isinstance(count, int) and count < 2**32 else 1)
         return self._price(row, keys[0]) / rate * 1e6 if keys and rate else None
 
     def cost_per_epoch(self, row: Row) -> float | None:

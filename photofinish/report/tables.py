@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from photofinish.report.sections import Heat, Section
-from photofinish.report.text import escape, figure, listed, ratio, table
+from photofinish.report.text import escape, figure, ratio, table
 from photofinish.results import MB, Row
 
 UNSOUND = "†"
 MEMORY_TIE = 1.01
-DRIFT = 1.10
 LABEL_SOURCES = {
     "image": "add `--data FOLDER`, with a folder of images per class, or `--data imagenette`",
     "text": "add `--data FILE.csv`, with text and label columns, or `--data imdb`",
@@ -73,7 +72,7 @@ def quality(section: Section) -> str:
             "agreement": "agrees {:.1%}",
             "output error": "output error {:.2g}",
         }
-        return forms[kind].format(value)
+        return forms.get(kind, "{:.4g}").format(value)
 
     def best(heat: Heat) -> list[Row]:
         scores = {
@@ -179,22 +178,3 @@ def grid(
     if section.random_weights:
         title += ", with random weights"
     return f"**{title}**\n\n{body}"
-
-
-def drift(section: Section) -> list[str]:
-    """Says so where times in one column were taken under conditions too unlike to compare."""
-    spans = []
-    for heat in section.heats:
-        times_ms = [
-            row.speedup.baseline_ms for row in heat.rows if row.speedup and row.speedup.baseline_ms
-        ]
-        if heat.baseline and heat.baseline.latency_ms:
-            times_ms.append(heat.baseline.latency_ms.median)
-        if times_ms and max(times_ms) > DRIFT * min(times_ms):
-            span = f"{figure(min(times_ms))} to {figure(max(times_ms))} ms"
-            spans.append(f"{span} at batch {heat.rows[0].batch_size}")
-    note = (
-        "The machine drifted: from row to row the baseline took {}. The speed-ups allow for that "
-        "and these times do not; a quieter machine gives steadier ones."
-    )
-    return [note.format(listed(spans))] if spans else []

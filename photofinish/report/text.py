@@ -37,7 +37,9 @@ def filled(title: str, lines: Sequence[Mapping[str, str]]) -> list[Table]:
 
 
 def one_line(text: object) -> str:
-    return " ".join("".join(c if c.isprintable() else " " for c in str(text)).split())
+    if not (text := str(text)).isprintable():
+        text = "".join(each if each.isprintable() else " " for each in text)
+    return " ".join(text.split())
 
 
 def escape(text: object) -> str:

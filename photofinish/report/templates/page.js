@@ -1,14 +1,21 @@
-// A chart is drawn when it is first shown, since a hidden one has no width to fit.
-function drawShown() {
-  for (const chart of document.querySelectorAll(".chart")) {
-    if (!chart.offsetParent) continue;
-    if (chart.data) {
-      Plotly.Plots.resize(chart);
-      continue;
-    }
-    const { data, layout } = JSON.parse(chart.nextElementSibling.textContent);
-    Plotly.newPlot(chart, data, layout, { responsive: true, displayModeBar: false });
-  }
+const DRAWN_AT_ONCE = 60;
+
+function draw(chart) {
+  if (chart.data) return Plotly.Plots.resize(chart);
+  const { data, layout } = JSON.parse(chart.nextElementSibling.textContent);
+  Plotly.newPlot(chart, data, layout, { responsive: true, displayModeBar: false });
+}
+
+const nearView = new IntersectionObserver(
+  (entries) => entries.forEach((entry) => entry.isIntersecting && draw(entry.target)),
+  { rootMargin: "100%" },
+);
+
+// A hidden chart has no width to fit. In a long report, most wait until they are scrolled to.
+function drawShown(part) {
+  const shown = [...part.querySelectorAll(".chart")].filter((chart) => chart.offsetParent);
+  shown.slice(0, DRAWN_AT_ONCE).forEach(draw);
+  shown.slice(DRAWN_AT_ONCE).forEach((chart) => nearView.observe(chart));
 }
 
 // Empty cells come last in either direction.
@@ -36,7 +43,7 @@ for (const select of document.querySelectorAll("select")) {
   select.addEventListener("change", () => {
     const heats = select.closest("section").querySelectorAll(".heat");
     heats.forEach((heat, index) => (heat.hidden = index !== select.selectedIndex));
-    drawShown();
+    drawShown(select.closest("section"));
   });
 }
-drawShown();
+drawShown(document);

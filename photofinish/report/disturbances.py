@@ -1,0 +1,70 @@
+"""Warnings about the machine's state while rows were timed, each with what to do."""
+
+from collections.abc import Iterator, Sequence
+
+from photofinish.report.sections import Heat
+from photofinish.report.text import figure, listed, span
+from photofinish.results import Row
+
+DRIFT = 1.10
+MOST_WAITED = 0.10
+# From one end of a speed-up's interval to the other.
+WIDEST = 1.3
+# Any large product brings a GPU to its power cap, so that counts only with a clock this low.
+LOW_CLOCK_SHARE = 0.6
+SEVERE = {"thermal", "hardware thermal", "hardware slowdown", "power brake"}
+MOST_NAMED = 4
+
+
+def warnings(heats: Sequence[Heat]) -> Iterator[str]:
+    rows = [row for heat in heats for row in heat.rows if row.status == "ok"]
+    if throttled := [row for row in rows if throttling(row)]:
+        yield (
+            f"The GPU was throttled for {_named(throttled)}: {throttling(throttled[0])}. "
+            "Let it cool, see what nvidia-smi -q -d PERFORMANCE says, and measure again."
+        )
+    if crowded := [row for row in rows if (row.waited_share or 0) > MOST_WAITED]:
+        shares = span([row.waited_share or 0 for row in crowded], "{:.0%}".format)
+        yield (
+            f"The machine was busy: threads waited for a core {shares} of the time for "
+            f"{_named(crowded)}, so those times are too long. Stop other programs, or use fewer "
+            "--threads, and measure again."
+        )
+    if noisy := [r for r in rows if r.speedup and r.speedup.high > WIDEST * r.speedup.low]:
+        yield (
+            f"The times were noisy, so the speed-up is rough for {_named(noisy)}. "
+            "Raise --rounds, or use a quieter machine."
+        )
+    if spans := list(filter(None, map(_drift, heats))):
+        yield (
+            f"The machine drifted: from row to row the baseline took {listed(spans)}. The "
+            "speed-ups allow for that and these times do not; a quieter machine gives steadier "
+            "ones."
+        )
+
+
+def throttling(row: Row) -> str | None:
+    held = [each for each in row.settled if each.throttle]
+    if 2 * len(held) <= len(row.settled):
+        return None
+    clock, top = row.typical("clock_mhz"), row.typical("top_clock_mhz")
+    reasons = {reason for each in held for reason in each.throttle}
+    if not (reasons & SEVERE or (clock and top and clock < LOW_CLOCK_SHARE * top)):
+        return None
+    at = f" to {clock:,.0f} of {top:,.0f} MHz" if clock and top else ""
+    return f"the GPU's clock is held down{at} ({listed(sorted(reasons))})"
+
+
+def _drift(heat: Heat) -> str | None:
+    """Where times in one column were taken under conditions too unlike to compare."""
+    times_ms = [r.speedup.baseline_ms for r in heat.rows if r.speedup and r.speedup.baseline_ms]
+    if heat.baseline and heat.baseline.latency_ms:
+        times_ms.append(heat.baseline.latency_ms.median)
+    if not times_ms or max(times_ms) <= DRIFT * min(times_ms):
+        return None
+    return f"{figure(min(times_ms))} to {figure(max(times_ms))} ms at {heat.rows[0].place}"
+
+
+def _named(rows: Sequence[Row]) -> str:
+    names = [f"{row.name} ({row.place})" for row in rows[:MOST_NAMED]]
+    return listed(names + [f"{len(rows) - MOST_NAMED} more"] * (len(rows) > MOST_NAMED))
