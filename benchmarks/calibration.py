@@ -1,0 +1,137 @@
+"""How often a final, or a row's interval, tells a variant from itself or misses a slowdown.
+
+quiet: a variant meets itself, and may be called different 8 times in 100.
+bursts: the same, beside a process that takes a core on and off.
+planted: one side spins for 5% of each call, which must be found 90 times in 100.
+rows: as quiet, but counts the rows whose own interval leaves out 1.
+"""
+
+import contextlib
+import multiprocessing
+import pkgutil
+import random
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import device_parser, finish, planned
+from photofinish import cache
+from photofinish.measure.heat import Effort, Heat
+from photofinish.measure.jobs import Job
+from photofinish.measure.rounds import run_final
+from photofinish.processes.worker import Call, ForkServer
+from photofinish.report.text import ratio
+from photofinish.request import BASELINE, Request
+from photofinish.result_file import open_result_file
+
+CHECKS = ("quiet", "bursts", "planted", "rows")
+SLOWDOWN, MOST_FALSE, LEAST_FOUND = 0.05, 0.08, 0.9
+BURST_S = 0.05, 1.0
+
+
+class Slowed:
+    def __init__(self, workload: Any, share: float) -> None:
+        self._workload, self._share = workload, share
+        self.ran, self.scored_batches = workload.ran, workload.scored_batches
+        self.stage, self.wait, self.outputs = workload.stage, workload.wait, workload.outputs
+
+    def step(self) -> None:
+        start = time.perf_counter()
+        self._workload.step()
+        self._workload.wait()
+        spin(self._share * (time.perf_counter() - start))
+
+
+@contextlib.contextmanager
+def open_slowed(workload: Call, share: float, artifact: Path) -> Iterator[Slowed]:
+    with pkgutil.resolve_name(workload.name)(*workload.args, artifact) as opened:
+        yield Slowed(opened, share)
+
+
+def spin(seconds: float) -> None:
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
+
+
+def take_a_core_in_bursts() -> None:
+    rng = random.Random(0)
+    while True:
+        spin(rng.uniform(*BURST_S))
+        time.sleep(rng.uniform(*BURST_S))
+
+
+@contextlib.contextmanager
+def bursts() -> Iterator[None]:
+    (process := multiprocessing.Process(target=take_a_core_in_bursts, daemon=True)).start()
+    try:
+        yield
+    finally:
+        process.kill()
+
+
+def slowed(job: Job, name: str, share: float) -> Job:
+    workload = Call("benchmarks.calibration:open_slowed", (job.workload, share))
+    return replace(job, row=replace(job.row, id=name), workload=workload)
+
+
+def finals(server: ForkServer, job: Job, check: str, times: int) -> list[object]:
+    planted, effort = check == "planted", Effort()
+    sides = slowed(job, "first", 0), slowed(job, "second", SLOWDOWN * planted)
+    held = []
+    with bursts() if check == "bursts" else contextlib.nullcontext():
+        for _ in range(times):
+            held.append(final := run_final(server, *sides, effort.final_pairs, effort.timeout_s))
+            print(check, ratio(final), final.winner, final.pair_ratios, flush=True)
+    count = sum(each.winner == "first" if planted else bool(each.winner) for each in held)
+    met = count >= LEAST_FOUND * times if planted else count <= MOST_FALSE * times
+    middle = statistics.median(each.value for each in held)
+    pairs = statistics.mean(len(each.pair_ratios) for each in held)
+    return [check, f"{count} of {times}", f"{middle:.3f}", f"{pairs:.1f}", met]
+
+
+def rows(server: ForkServer, job: Job, times: int) -> list[object]:
+    twin, found = replace(job, row=replace(job.row, id="twin")), []
+    with cache.scratch() as folder, open_result_file(folder / "rows.json") as file:
+        file.rows[job.row.id] = job.row
+        for _ in range(times):
+            with contextlib.closing(
+                Heat([job, twin], None, server, file, Effort(), folder)
+            ) as heat:
+                row = heat.row(twin)
+            assert row.speedup, row.reason
+            found.append(row.speedup)
+            print("rows", ratio(row.speedup), row.speedup.round_ratios, flush=True)
+    count = sum(not each.low <= 1 <= each.high for each in found)
+    middle = statistics.median(each.value for each in found)
+    return ["rows", f"{count} of {times}", f"{middle:.3f}", "1", count <= MOST_FALSE * times]
+
+
+def main() -> None:
+    parser = device_parser(__doc__)
+    parser.add_argument("--checks", nargs="+", choices=CHECKS, default=CHECKS)
+    parser.add_argument("--times", type=int, default=100)
+    parser.add_argument("--model", default="digits")
+    parser.add_argument("--batch-size", type=int, default=16)
+    args = parser.parse_args()
+    request = Request(
+        models=(args.model,),
+        backends=(BASELINE,),
+        batch_sizes=(args.batch_size,),
+        devices=(args.device,),
+    )
+    with ForkServer() as server, planned(server, request) as (job,):
+        lines = [
+            rows(server, job, args.times)
+            if check == "rows"
+            else finals(server, job, check, args.times)
+            for check in args.checks
+        ]
+    finish(["check", "called different", "median ratio", "pairs"], lines)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Runs that go wrong on purpose: `python -m benchmarks.faults`."""

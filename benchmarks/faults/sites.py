@@ -1,0 +1,99 @@
+"""Real runs in a folder of their own, and what must hold after any fault."""
+
+import contextlib
+import os
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from photofinish.cache import MANIFEST
+from photofinish.results import Row, read_results
+
+MODEL = f"{Path(__file__).with_name('model.py')}:build"
+OPTIONS = (
+    *("--input-shape=8", "--batch-sizes=1,5", "--backends=torchscript-fp32,onnx-fp32"),
+    *("--device=cpu", "--threads=1", "--examples=16", "--iterations=8", "--final-pairs=0"),
+)
+ROWS = 6
+MEMORY_CAP = 4 * 2**30
+LONGEST_S = 300
+
+
+@dataclass(frozen=True)
+class Ended:
+    status: int
+    errors: str
+    seconds: float
+
+
+class Site:
+    """Its processes are known by their cache, which is in their environment."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.cache, self.temporary = folder / "cache", folder / "tmp"
+        self.out = folder / "out/rows.json"
+        for each in (self.cache, self.temporary, self.out.parent):
+            each.mkdir(parents=True)
+
+    def start(self, *words: object, **variables: str) -> subprocess.Popen[str]:
+        own = {"PHOTOFINISH_CACHE": str(self.cache), "TMPDIR": str(self.temporary)}
+        return subprocess.Popen(
+            [sys.executable, "-m", "photofinish", *map(str, words)],
+            env=os.environ | own | variables,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP,) * 2),
+        )
+
+    def start_run(self, *words: object, **variables: str) -> subprocess.Popen[str]:
+        return self.start("run", MODEL, *OPTIONS, "--out", self.out, *words, **variables)
+
+    def end(self, run: subprocess.Popen[str], before: str = "") -> Ended:
+        """Every row that the run told of is in a valid file, and nothing of it goes on."""
+        start = time.monotonic()
+        errors = before + run.communicate(timeout=LONGEST_S)[1]
+        seconds = time.monotonic() - start
+        assert "Traceback" not in errors, f"a traceback: {errors[-600:]}"
+        _, alive = psutil.wait_procs(list(self._processes()), timeout=5)
+        assert not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE], alive
+        assert len(self.finished()) >= errors.count(" ms"), "a finished row is lost"
+        return Ended(run.returncode, errors, seconds)
+
+    def finished(self) -> list[Row]:
+        """Without their diagnoses, which are added later."""
+        rows = read_results(self.out).rows if self.out.exists() else []
+        return [replace(row, diagnosis=None) for row in rows if row.status == "ok"]
+
+    def resume(self) -> int:
+        """Gives the number of rows that it kept."""
+        kept = self.finished()
+        ended = self.end(self.start_run("--resume"))
+        assert ended.status == 0, ended.errors[-600:]
+        assert len(rows := self.finished()) == ROWS, ended.errors[-600:]
+        assert all(row in rows for row in kept), "a finished row has changed"
+        assert ended.errors.count(" ms") == ROWS - len(kept), "a finished row was measured again"
+        assert not (left := self._leftovers()), f"left over: {left}"
+        return len(kept)
+
+    def _leftovers(self) -> list[Path]:
+        entries = self.cache.glob("artifacts/*")
+        return [
+            *(each for each in self.out.parent.iterdir() if each != self.out),
+            *self.cache.glob("scratch/*"),
+            *(each for each in entries if not (each / MANIFEST).exists()),
+            *(each for each in self.temporary.rglob("*") if each.is_file()),
+        ]
+
+    def _processes(self) -> Iterator[psutil.Process]:
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("PHOTOFINISH_CACHE") == str(self.cache):
+                    yield process
