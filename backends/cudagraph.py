@@ -19,7 +19,7 @@ VARIANTS = (
 def load(artifact: Path, target: Target) -> Loaded:
     tuned, facts = load_module(artifact, target)
     graph = capture(tuned.module, tuned.buffers_for(target.example))
-    return Loaded(function=graph, ran=facts | {"cuda_graph": True})
+    return Loaded(function=graph, ran=facts | {"cuda_graph": True, "fuses": False})
 
 
 def export(artifact: Path, target: Target, folder: Path) -> str:

@@ -99,7 +99,7 @@ def _unfuse_encoders(module: nn.Module) -> None:
 
 def load(artifact: Path, target: Target) -> Loaded:
     module, facts = load_module(artifact, target)
-    return Loaded(function=by_name(module.forward, target), ran=facts)
+    return Loaded(function=by_name(module.forward, target), ran=facts | {"fuses": False})
 
 
 def export(artifact: Path, target: Target, folder: Path) -> str:

@@ -27,7 +27,7 @@ def load(artifact: Path, target: Target) -> Loaded:
     module, facts = load_module(artifact, target)
     if target.variant.options.get("tuned") and target.device.type == "cuda":
         autotune(module, list(target.example.values()))
-    return Loaded(function=by_name(module.forward, target), ran=facts)
+    return Loaded(function=by_name(module.forward, target), ran=facts | {"fuses": False})
 
 
 def export(artifact: Path, target: Target, folder: Path) -> str:

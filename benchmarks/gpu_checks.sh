@@ -6,7 +6,7 @@ out=${1:?give a folder for the result files}
 python=${PYTHON:-python3}
 shift
 (($#)) || set -- tests instruments cnns transformers digits artifacts deployed regressions llama \
-    language estimates diagnoses loop training copyout
+    language estimates diagnoses loop training copyout calibration
 
 step() {
     case $1 in
@@ -28,6 +28,7 @@ step() {
     loop) "$python" -m benchmarks.bare_loop --device cuda ;;
     training) "$python" -m benchmarks.gpu_training --out "$out/training-gpu-resnet50.json" ;;
     copyout) "$python" -m benchmarks.gpu_copyout "$out/copyout-gpu.json" ;;
+    calibration) "$python" -m benchmarks.calibration --device cuda --times 20 ;;
     digits)
         "$python" -m photofinish run digits-vit --device cuda --batch-sizes 64 --final-pairs 0 \
             --backends 'eager-*,torchscript-*,cudagraph-*,compile-*' \

@@ -18,7 +18,8 @@ from photofinish.processes.worker import ForkServer
 from photofinish.report.markdown import report
 from photofinish.report.pick import Pick, Wishes, pick
 from photofinish.report.records import records
-from photofinish.report.sections import Section, one_model, sections
+from photofinish.report.sections import Section, sections
+from photofinish.report.views import one_model
 from photofinish.request import Destination, Origin, Request
 from photofinish.result_file import open_result_file
 from photofinish.results import Row

@@ -19,7 +19,8 @@ from photofinish.processes.worker import Call, ForkServer
 from photofinish.report.markdown import START, report, update_between_markers
 from photofinish.report.pick import Wishes, pick
 from photofinish.report.records import to_csv
-from photofinish.report.sections import Section, matching, one_model, sections
+from photofinish.report.sections import Section, sections
+from photofinish.report.views import matching, one_model
 from photofinish.request import Origin
 from photofinish.result_file import newest_run
 from photofinish.results import Results, read_results

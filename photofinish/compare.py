@@ -13,7 +13,8 @@ from photofinish.report.doubts import Z
 from photofinish.report.pick import place
 from photofinish.report.tables import peak_mb
 from photofinish.report.text import escape, figure, table
-from photofinish.results import Interval, Latency, Limits, Quality, Results, Row
+from photofinish.report.views import race_of
+from photofinish.results import Interval, Latency, Limits, Results, Row
 
 # Fresh processes that run the same code differ by about this much.
 MEMORY_NOISE_SHARE, MEMORY_NOISE_MB = 0.05, 16.0
@@ -82,7 +83,7 @@ def changes(
     """`raced` has the time ratios of a rematch, by the new row's id."""
     pairs = matched(old, new)
     # Many rows would raise a false alarm by chance, so the intervals hold for all together.
-    confidence = 1 - (1 - stats.CONFIDENCE) / sum(3 if row.generates else 1 for row, _ in pairs)
+    confidence = 1 - (1 - stats.CONFIDENCE) / sum(race_of(row).compared_times for row, _ in pairs)
     found = []
     for before, after in pairs:
         drift = _drift(before, after) if _same_yardstick(before, after, old, new) else 0.0
@@ -226,10 +227,8 @@ def report(found: Sequence[Change], old: Results, new: Results, rematched: bool)
 
 
 def _score(row: Row) -> tuple[str, float | None]:
-    quality = row.quality or Quality(examples=0)
-    if row.trains:
-        return "last loss", quality.losses[-1] if quality.losses else None
-    return ("perplexity", quality.perplexity) if row.generates else ("F1", quality.f1)
+    race = race_of(row)
+    return race.score, race.value(row.quality) if row.quality else None
 
 
 def _cells(change: Change) -> list[str]:

@@ -1,6 +1,6 @@
 """What holds a row back, and the figures that show it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from photofinish.report.disturbances import throttling
 from photofinish.report.text import figure
@@ -11,6 +11,8 @@ INPUT_SHARE, OPTIMIZER_SHARE, LEAST_BUSY, LEAST_WORK = 0.2, 1 / 3, 0.6, 0.25
 COMMUNICATION_SHARE = 0.25
 # An operator with less work than this costs more to launch than to run.
 TINY_OPERATOR_MS = 0.005
+LARGER = "use a larger batch"
+HELPED_BY_A_LARGER_BATCH = ("launch", "optimizer")
 
 
 def diagnose(row: Row) -> Diagnosis | None:
@@ -21,6 +23,18 @@ def diagnose(row: Row) -> Diagnosis | None:
         return None
     found = (Diagnosis(bound=b, evidence=e) for b, e in _causes(row, row.latency_ms.median))
     return next(found, None)
+
+
+def best_larger(row: Row, rows: Iterable[Row]) -> Row | None:
+    """Of the same variant at larger batches, the row with the most throughput."""
+    alike = (
+        each
+        for each in rows
+        if (each.scenario, each.model, each.device, each.name, each.status)
+        == (row.scenario, row.model, row.device, row.name, "ok")
+        and each.batch_size > row.batch_size
+    )
+    return max(alike, key=lambda each: each.throughput or 0, default=None)
 
 
 def _causes(row: Row, step_ms: float) -> Iterator[tuple[Bound, list[str]]]:

@@ -15,9 +15,9 @@ from photofinish.processes.worker import ForkServer
 from photofinish.report.conclusions import verdict
 from photofinish.report.markdown import report
 from photofinish.report.sections import Section, sections
+from photofinish.report.views import race_of, sheet_of
 from photofinish.request import Destination, Request
 from photofinish.result_file import ResultFile, open_result_file
-from photofinish.results import Row
 from photofinish.runs.bounds import refuse_too_many
 from photofinish.sweep_file import read_sweep
 from photofinish.training import torchrun
@@ -130,21 +130,13 @@ def _here(work: Sequence[_Entry], verbose: bool) -> Generator[Done, None, None]:
             else:
                 models = run.run(each.request, arguments.effort_of(each.args), server, each.file)
             try:
-                for model in models:
-                    rows = reversed(each.file.rows.values())
-                    asked = (row for row in rows if row.model == model and _is_of(row, each))
-                    yield each.file, next(asked).scenario, model
+                yield from ((each.file, *done) for done in models)
             except (InputError, RowFailure) as error:
                 refused.append(error)
                 if len(work) > 1:
                     print(f"Going on after: {error}", file=sys.stderr)
         if refused:
             raise refused[0]
-
-
-def _is_of(row: Row, entry: _Entry) -> bool:
-    own = (entry.estimates, entry.request.train and not entry.estimates, entry.request.copyout)
-    return (row.estimates, row.trains, row.scenario == "copyout") == own
 
 
 def _on_ray(work: Sequence[_Entry], address: str, verbose: bool) -> Generator[Done, None, None]:
@@ -194,14 +186,14 @@ def _succeeded(section: Section) -> bool:
 
 
 def _closing(done: Sequence[Section], files: Sequence[ResultFile]) -> str:
-    raced = [each for each in done if not each.is_sheet]
+    raced = [each for each in done if not sheet_of(each)]
     lines = ["## Fastest sound variant", ""] * bool(raced) + ["```"]
     for section in raced:
         flag = " (random weights)" if section.random_weights else ""
         lines += [f"{section.name}{flag} on {verdict(heat)}" for heat in section.heats]
     paths = [str(shortest(file.path)) for file in files]
     program = [str(shortest(Path(sys.executable))), "-m", "photofinish"]
-    exports = "; --export DIR writes it out" * any(not (s.generates or s.trains) for s in raced)
+    exports = "; --export DIR writes it out" * any(race_of(each).exports for each in raced)
     page = str(Path(paths[0]).with_suffix(".html"))
     next_steps = {
         "these tables again": ["report", *paths],

@@ -18,6 +18,7 @@ from photofinish.older_logs import from_older_log, is_older_log
 FORMAT = 1
 MB = 2**20
 MOST_FILE_MB = 512
+SETTINGS = {"training": "training", "copyout": "copy-out"}
 LENGTHS = ("prompt_tokens", "new_tokens", "beams", "phase")
 RECIPE = ("precision", "compile", "graphs", "fused", "channels_last", "checkpointing", "workers")
 SPREAD = ("strategy", "world_size")
@@ -277,7 +278,7 @@ class Row:
 
     @property
     def processes(self) -> int:
-        count = self.trains and self.params.get("world_size")
+        count = not self.estimates and "strategy" in self.params and self.params.get("world_size")
         return count if type(count) is int and 0 < count < 2**32 else 1
 
     @property
@@ -291,15 +292,8 @@ class Row:
         return [[sample / count for sample in each] for each in rounds_ms]
 
     @property
-    def generates(self) -> bool:
-        return self.scenario == "generation"
-
-    @property
-    def trains(self) -> bool:
-        return self.scenario == "training"
-
-    @property
     def estimates(self) -> bool:
+        """Whether its figures are all predicted, and none is measured."""
         return self.scenario == "estimate"
 
     @property
@@ -307,9 +301,9 @@ class Row:
         """What sets a model's rows in separate tables, in words; for inference, nothing."""
         if self.estimates:
             return f"{self.params.get('of')}, estimated"
-        if not self.generates:
-            return {"training": "training", "copyout": "copy-out"}.get(self.scenario, "")
-        return lengths_in_words(self.params)
+        if "prompt_tokens" in self.params:
+            return lengths_in_words(self.params)
+        return SETTINGS.get(self.scenario, "")
 
     @property
     def settled(self) -> list[Reading]:

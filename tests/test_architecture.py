@@ -1,4 +1,5 @@
 import ast
+import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -31,3 +32,11 @@ def test_imports_point_one_way():
                     upward.append(f"{path.name} imports {part}")
     assert len(files) > 40
     assert upward == []
+
+
+def test_no_shared_code_branches_on_a_scenario_or_a_variants_name():
+    branch = re.compile(r"""\.(scenario|backend|model)( [!=]= | (not )?in \(|\.startswith\()["']""")
+    files = (ROOT / "photofinish").rglob("*.py")
+    assert branch.search('if row.scenario == "training"')
+    # The format itself tells predicted rows from measured ones.
+    assert [path.name for path in files if branch.search(path.read_text())] == ["results.py"]

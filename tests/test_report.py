@@ -187,7 +187,12 @@ def test_a_report_is_utf_8_in_any_locale(saved):
 
 
 @pytest.mark.parametrize(
-    ("page", "files"), [("README.md", "[cg]pu-*.json"), ("docs/generation.md", "generation-*.json")]
+    ("page", "files"),
+    [
+        ("README.md", "cpu-*.json"),
+        ("docs/gpu-results.md", "gpu-*.json"),
+        ("docs/generation.md", "generation-*.json"),
+    ],
 )
 def test_the_docs_show_the_published_results(tmp_path, page, files):
     published = sorted((ROOT / "results").glob(files))

@@ -46,6 +46,11 @@ def test_turns_are_balanced_and_drop_the_calls_after_a_switch():
     assert (np.shape(first), np.shape(second)) == ((6, 10), (6, 1))
 
 
+def test_a_disturbed_turn_does_not_move_a_pairs_ratio():
+    slower = [[3.0], [3.0], [30.0], [3.0]]
+    assert stats.typical_ratio(slower, [[2.0]] * 4) == stats.typical_ratio([[3.0]], [[2.0]]) == 1.5
+
+
 def test_percentiles_wait_for_enough_samples():
     few, some, many = (stats.latency([list(range(1, count + 1))]) for count in (99, 101, 501))
     assert (few.median, few.p95, few.p99) == (50, None, None)
@@ -90,12 +95,26 @@ def test_a_final_has_a_winner_only_beyond_doubt(ratios, winner):
     assert stats.decide_final("a", "b", ratios).winner == winner
 
 
+@pytest.mark.parametrize(
+    ("slowdown", "spread", "least", "most"),
+    [(1, 0.02, 0, 0.05), (1, 0.2, 0, 0.06), (1.05, 0.02, 0.9, 1)],
+)
+def test_two_stages_keep_their_error_rates_though_a_process_is_odd(slowdown, spread, least, most):
+    rng, winners = np.random.default_rng(0), []
+    for _ in range(400):
+        odd = rng.choice([0.87, 1, 1.15], 10, p=[0.04, 0.92, 0.04])
+        ratios = list(slowdown * odd * rng.lognormal(0, spread, 10))
+        again = stats.disagree(ratios[:5])
+        winners.append(stats.decide_final("a", "b", ratios[: 10 if again else 5], again).winner)
+    assert least <= np.mean(list(map(bool, winners))) <= most
+
+
 def test_close_leaders_meet_in_a_final(measure, monkeypatch):
     monkeypatch.setattr("photofinish.ranking.CLOSE", 1e6)
     results = measure(":linear", "faulty-none", final_pairs=3)
     (final,) = results.finals
     assert {final.first, final.second} == {row.id for row in results.rows}
-    assert len(final.pair_ratios) == 3
+    assert len(final.pair_ratios) == (6 if stats.disagree(final.pair_ratios[:3]) else 3)
 
 
 def test_a_finals_ratio_is_the_first_rows_speed_over_the_seconds(measure, monkeypatch):

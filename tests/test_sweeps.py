@@ -13,7 +13,8 @@ from rows import final, results, row
 
 from photofinish import InputError, arguments, growing_file
 from photofinish.cli import main
-from photofinish.report.sections import one_model, sections
+from photofinish.report.sections import sections
+from photofinish.report.views import one_model
 from photofinish.result_file import ResultFile, open_result_file
 from photofinish.results import Machine, read_results
 from photofinish.runs import listing

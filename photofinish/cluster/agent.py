@@ -21,8 +21,9 @@ from photofinish.progress import Progress
 from photofinish.request import Request
 from photofinish.result_file import MACHINE_ID, ResultFile
 from photofinish.results import Machine, Results, Row
-from photofinish.runs.planning import Prepared, asked_sizes, plan
+from photofinish.runs.planning import asked_sizes, plan
 from photofinish.runs.run import check, complete, prepare, threads_for
+from photofinish.runs.scenarios import Prepared
 from photofinish.runs.search import searched_sizes
 
 

@@ -1,14 +1,14 @@
 """The layouts that a copy-out is measured on, and their jobs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from photofinish.cache import digest
 from photofinish.copyout.layouts import CEILING, Layout
 from photofinish.measure import stats
-from photofinish.measure.jobs import Job, Outputs, Timed
+from photofinish.measure.jobs import Job, Outputs, Timed, planned_row
 from photofinish.processes.worker import Call
-from photofinish.result_file import MACHINE_ID
+from photofinish.request import Request
 from photofinish.results import Quality, Row
 
 SCENARIO = "copyout"
@@ -34,7 +34,13 @@ class Prepared:
         return list(self.layouts)
 
 
-def plan(prepared: Prepared, threads: int, request_id: str | None = None) -> list[Job]:
+def plan(
+    prepared: Prepared,
+    request: Request,
+    threads: int,
+    sizes: Mapping[str, Sequence[int]],
+    request_id: str | None = None,
+) -> list[Job]:
     """The baseline is the plain copy, so that each share of it comes from paired rounds."""
 
     def job(device: str, layout: Layout, method: str) -> Job:
@@ -43,18 +49,16 @@ def plan(prepared: Prepared, threads: int, request_id: str | None = None) -> lis
         reason = prepared.lacks[device, method]
         if method in BY_PIECE and (pieces := len(layout.shards) * layout.world_size) > MOST_PIECES:
             reason = f"it would make {pieces:,} views in each call, and {MOST_PIECES:,} is the most"
-        row = Row(
+        row = planned_row(
+            reason,
             id=digest(place, method),
             baseline_id=digest(place, CEILING),
-            machine=MACHINE_ID,
             params=params,
             scenario=SCENARIO,
             model=prepared.name,
             backend=method,
             device=device,
             batch_size=1,
-            status="unavailable" if reason else "ok",
-            reason=reason,
             bytes=layout.bytes,
             request=request_id,
         )

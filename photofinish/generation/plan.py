@@ -8,17 +8,16 @@ from photofinish.cache import digest
 from photofinish.generation.figures import figures
 from photofinish.generation.prepared import Cell, Lengths, Prepared
 from photofinish.generation.quality import ERROR_LIMITS, judge
-from photofinish.measure.jobs import LEAST_SHARE, Job
+from photofinish.measure.jobs import LEAST_SHARE, Job, planned_row
 from photofinish.processes.worker import Call
-from photofinish.request import Entrant
-from photofinish.result_file import MACHINE_ID
-from photofinish.results import Row
+from photofinish.request import Entrant, Request
 
 SCENARIO = "generation"
 
 
 def plan(
     prepared: Prepared,
+    request: Request,
     threads: int,
     sizes: Mapping[str, Sequence[int]],
     request_id: str | None = None,
@@ -29,18 +28,16 @@ def plan(
     def job(lengths: Lengths, entrant: Entrant, batch_size: int) -> Job:
         place = (SCENARIO, prepared.name, entrant.device, batch_size)
         params, baseline = vars(lengths) | settings | prepared.params, prepared.baselines
-        row = Row(
+        row = planned_row(
+            entrant.unavailable,
             id=digest(place, entrant.variant, params),
             baseline_id=digest(place, baseline[entrant.device].variant, params),
-            machine=MACHINE_ID,
             params=params,
             scenario=SCENARIO,
             model=prepared.name,
             backend=entrant.variant,
             device=entrant.device,
             batch_size=batch_size,
-            status="unavailable" if entrant.unavailable else "ok",
-            reason=entrant.unavailable,
             ceilings=prepared.ceilings.get((entrant.device, entrant.variant)),
             request=request_id,
         )

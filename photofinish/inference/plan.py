@@ -7,11 +7,9 @@ from collections.abc import Mapping, Sequence
 from photofinish.cache import digest
 from photofinish.inference.prepared import Cell, Prepared
 from photofinish.inference.quality import judge
-from photofinish.measure.jobs import LEAST_SHARE, Job
+from photofinish.measure.jobs import LEAST_SHARE, Job, planned_row, wrong_size
 from photofinish.processes.worker import Call
 from photofinish.request import BASELINE, Entrant, Request
-from photofinish.result_file import MACHINE_ID
-from photofinish.results import Row
 
 SCENARIO = "inference"
 
@@ -32,21 +30,17 @@ def plan(
     def job(model: Prepared, entrant: Entrant, batch_size: int) -> Job:
         place = (SCENARIO, prepared.name, entrant.device, batch_size)
         params = settings | model.params
-        reason = entrant.unavailable
-        if prepared.fixed_batch_size not in (None, batch_size):
-            reason = f"the model takes batches of {prepared.fixed_batch_size} only"
-        row = Row(
+        reason = wrong_size(prepared.fixed_batch_size, batch_size) or entrant.unavailable
+        row = planned_row(
+            reason,
             id=digest(place, entrant.variant, params),
             baseline_id=digest(place, prepared.baseline, settings | prepared.params),
-            machine=MACHINE_ID,
             params=params,
             scenario=SCENARIO,
             model=prepared.name,
             backend=entrant.variant,
             device=entrant.device,
             batch_size=batch_size,
-            status="unavailable" if reason else "ok",
-            reason=reason,
             request=request_id,
         )
         cell = Cell(

@@ -160,7 +160,12 @@ class Heat:
             _ask(self._partner, "gaps")
         before_ns = runners[-1].worker.scheduled_ns()
         samples = rounds.take_turns(
-            runners, effort.least_rounds, effort.row_budget_ms, self._yardstick, effort.iterations
+            runners,
+            effort.least_rounds,
+            effort.row_budget_ms,
+            self._yardstick,
+            effort.iterations,
+            same_core=True,
         )
         waited_share = _waited_share(before_ns, runners[-1].worker.scheduled_ns())
         timed = [Timed(own, _ask(r, "gaps")) for r, own in zip(runners, samples, strict=False)]

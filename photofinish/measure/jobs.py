@@ -7,7 +7,8 @@ from typing import Any
 
 from photofinish.measure.outputs import OnDisk
 from photofinish.processes.worker import Call, ForkServer, Worker
-from photofinish.results import Memory, Quality, Row
+from photofinish.result_file import MACHINE_ID
+from photofinish.results import Memory, Quality, Row, Status
 
 Outputs = list[OnDisk]
 # No runtime or precision is taken to need less than this share of the baseline's memory.
@@ -71,3 +72,13 @@ class Scored:
     load_s: float
     first_call_ms: float
     ran: dict[str, Any]
+
+
+def planned_row(reason: str | None, **identity: Any) -> Row:
+    """`reason` says why it cannot run, if that is known already."""
+    status: Status = "unavailable" if reason else "ok"
+    return Row(machine=MACHINE_ID, status=status, reason=reason, **identity)
+
+
+def wrong_size(fixed: int | None, batch_size: int) -> str | None:
+    return None if fixed in (None, batch_size) else f"the model takes batches of {fixed} only"

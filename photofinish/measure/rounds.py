@@ -17,7 +17,9 @@ YARDSTICK_TURN_MS = 20.0
 AFTER_SWITCH_MS = 20.0
 MOST_CALLS_PER_TURN = 100
 MOST_ROUNDS = 20
-PAIR_BUDGET_MS = 1500.0
+PAIR_BUDGET_MS = 1000.0
+# A shared CPU changes its speed within tens of milliseconds, which only turns this short cancel.
+FINAL_TURN_MS, FINAL_AFTER_SWITCH_MS, MOST_FINAL_ROUNDS = 5.0, 2.0, 100
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,11 @@ class Runner:
     worker: Worker
     call_ms: float
     turn_ms: float = TURN_MS
+    after_switch_ms: float = AFTER_SWITCH_MS
 
     @property
     def dropped(self) -> int:
-        return math.ceil(AFTER_SWITCH_MS / self.call_ms) if self.call_ms < LONG_CALL_MS else 0
+        return math.ceil(self.after_switch_ms / self.call_ms) if self.call_ms < LONG_CALL_MS else 0
 
     @property
     def calls(self) -> int:
@@ -63,40 +66,60 @@ def take_turns(
     budget_ms: float = 0,
     between: Runner | None = None,
     iterations: int | None = None,
+    most_rounds: int = MOST_ROUNDS,
+    same_core: bool = False,
 ) -> list[list[list[float]]]:
     """Each runner's rounds of samples, in the order AB, BA, AB, ...; then those of `between`.
 
     The count is fixed beforehand: stopping when an interval looks good would make it too narrow.
-    With `iterations`, the last runner's rounds hold exactly so many calls in all.
+    With `iterations`, the last runner's rounds hold exactly so many calls in all. With `same_core`,
+    each turn starts where the last one ended, since two cores can differ steadily in speed.
     """
     round_ms = sum((each.dropped + each.calls) * each.call_ms for each in runners)
-    rounds = max(least_rounds, 2, min(int(budget_ms / round_ms), MOST_ROUNDS))
+    rounds = max(least_rounds, 2, min(int(budget_ms / round_ms), most_rounds))
     rounds += rounds % len(runners)
     rounds = min(iterations, max(rounds, MOST_ROUNDS)) if iterations else rounds
     turns: list[tuple[Runner, list[list[float]]]] = [(each, []) for each in runners]
     extra: list[tuple[Runner, list[list[float]]]] = [(between, [])] if between else []
-    order = list(turns)
+    order, core = list(turns), None
     for index in range(rounds):
         for runner, own in order + extra:
             share = len(range(index, iterations or 0, rounds)) if runner is runners[-1] else 0
+            asked = runner.dropped, share or runner.calls, *[core] * same_core
             with runner.worker.awake():
-                own.append(runner.worker.ask("timing", runner.dropped, share or runner.calls))
+                own.append(runner.worker.ask("timing", *asked))
+            core = runner.worker.core() if same_core else None
         order.reverse()
     return [own for _, own in turns + extra]
 
 
 def run_final(server: ForkServer, first: Job, second: Job, pairs: int, timeout_s: float) -> Final:
-    """Each pair of fresh workers gives one ratio, and the interval is over the pairs."""
+    """Each pair of fresh workers gives one ratio, and the interval is over the pairs.
+
+    Pairs that disagree are followed by as many again. Their spread decides that, and not who
+    leads, so the second look gives luck no second chance (Stein's two stages).
+    """
     entrants = [(job, server.call(job.build, timeout_s)) for job in (first, second)]
-    pair_ratios = []
-    for pair in range(pairs):
+
+    def ratio(pair: int) -> float:
         direction = -1 if pair % 2 else 1
         with contextlib.ExitStack() as stack:
             runners = [
                 warm(stack.enter_context(load(server, job, built, timeout_s)))
                 for job, built in entrants[::direction]
             ]
-            of_first, of_second = take_turns(runners, 2, PAIR_BUDGET_MS)[::direction]
-        of_first, of_second = first.row.shared_out(of_first), second.row.shared_out(of_second)
-        pair_ratios.append(stats.paired_speedup(of_second, of_first).value)
-    return stats.decide_final(first.row.id, second.row.id, pair_ratios)
+            if first.row.device == "cpu":
+                runners = list(map(_in_short_turns, runners))
+            of_first, of_second = take_turns(
+                runners, 2, PAIR_BUDGET_MS, most_rounds=MOST_FINAL_ROUNDS, same_core=True
+            )[::direction]
+        return stats.typical_ratio(second.row.shared_out(of_second), first.row.shared_out(of_first))
+
+    ratios = list(map(ratio, range(pairs)))
+    if again := stats.disagree(ratios):
+        ratios += map(ratio, range(pairs, 2 * pairs))
+    return stats.decide_final(first.row.id, second.row.id, ratios, trimmed=again)
+
+
+def _in_short_turns(runner: Runner) -> Runner:
+    return replace(runner, turn_ms=FINAL_TURN_MS, after_switch_ms=FINAL_AFTER_SWITCH_MS)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 import pkgutil
 import time
 from collections.abc import Iterator
@@ -67,8 +68,11 @@ class Station:
             least = 0 if self._calls_ms else 1
             return min(self._calls_ms + clock.time_calls(self._workload, max(calls, least)))
 
-    def timing(self, dropped: int, calls: int) -> list[float]:
-        """The time of a step in each call."""
+    def timing(self, dropped: int, calls: int, core: int | None = None) -> list[float]:
+        """The time of a step in each call. This thread starts on `core`, and is free to leave."""
+        if core is not None and core in (allowed := os.sched_getaffinity(0)):
+            os.sched_setaffinity(0, {core})
+            os.sched_setaffinity(0, allowed)
         samples_ms = []
         with self._flowing(dropped + calls) as steps:
             clock.time_calls(self._workload, dropped)

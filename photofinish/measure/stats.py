@@ -14,6 +14,10 @@ CONFIDENCE = 0.95
 TAIL_SAMPLES = 5
 # Steady differences between two processes of the same code reach this size.
 LEAST_DIFFERENCE = 0.02
+WIDEST_FINAL = 1.03
+# Now and then a process is steadily a tenth slower, so this share of the pairs goes at each end.
+# With so few left, the interval covers 95% only if it is asked for a little more.
+TRIMMED_SHARE, TRIMMED_ALPHA = 0.2, 0.03
 
 
 def latency(rounds: Rounds) -> Latency:
@@ -33,6 +37,11 @@ def latency(rounds: Rounds) -> Latency:
 
 def round_ratios(baseline: Rounds, variant: Rounds) -> list[float]:
     return [digits(ratio) for ratio in medians(baseline) / medians(variant)]
+
+
+def typical_ratio(baseline: Rounds, variant: Rounds) -> float:
+    """The mean of the middle half of the rounds, so that a disturbed turn does not count."""
+    return digits(np.exp(stats.trim_mean(np.log(round_ratios(baseline, variant)), 0.25)))
 
 
 def ratio_interval(ratios: Sequence[float]) -> Interval:
@@ -59,8 +68,17 @@ def unpaired_speedup(baseline: Rounds, variant: Rounds, confidence: float = CONF
     return Speedup(**vars(interval), paired=False, baseline_ms=latency(baseline).median)
 
 
-def decide_final(first: str, second: str, pair_ratios: list[float]) -> Final:
+def disagree(pair_ratios: Sequence[float]) -> bool:
     interval = ratio_interval(pair_ratios)
+    return interval.high > WIDEST_FINAL * interval.value
+
+
+def decide_final(first: str, second: str, pair_ratios: list[float], trimmed: bool = False) -> Final:
+    interval = ratio_interval(pair_ratios)
+    if trimmed:
+        limits = (TRIMMED_SHARE, TRIMMED_SHARE)
+        bounds = stats.mstats.trimmed_mean_ci(np.log(pair_ratios), limits, alpha=TRIMMED_ALPHA)
+        interval = _from_logs(np.mean(bounds), *bounds)
     winner = None
     if interval.low > 1 and interval.value >= 1 + LEAST_DIFFERENCE:
         winner = first

@@ -177,6 +177,12 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
                 ran, waited = ran + own_ran, waited + own_waited
         return ran, waited
 
+    def core(self) -> int | None:
+        """Where its main thread ran last. Only Linux tells."""
+        with contextlib.suppress(OSError):
+            return int(Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()[36])
+        return None
+
     def suspend(self) -> None:
         """Stops the process, so that its spinning threads take nothing from another's turn."""
         self._signal(signal.SIGSTOP)

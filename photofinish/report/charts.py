@@ -20,6 +20,7 @@ from photofinish.report.plotting import (
 )
 from photofinish.report.sections import LOWER_IS_BETTER, Heat, Section
 from photofinish.report.tables import peak_mb
+from photofinish.report.views import race_of
 from photofinish.results import Row
 
 MOST_OUTLIERS = 12
@@ -28,7 +29,7 @@ MOST_OUTLIERS = 12
 def heat_charts(section: Section, heat: Heat) -> list[Chart]:
     """For one device and batch size."""
     rows = [row for row in heat.rows if row.latency_ms]
-    makers = [_speedups, *[_trade_off] * (not section.trains), _distributions]
+    makers = [_speedups, *[_trade_off] * bool(race_of(section).scored), _distributions]
     found = [*(make(section, rows) for make in makers), *step_charts.for_heat(section, rows)]
     return [chart for chart in found if chart["data"]]
 

@@ -7,6 +7,7 @@ from photofinish.report.sections import Heat, Section
 from photofinish.report.steps import LEAST_GAIN, diagnoses
 from photofinish.report.tables import UNSOUND, peak_mb, smallest
 from photofinish.report.text import escape, figure, listed, ratio, span
+from photofinish.report.views import race_of
 from photofinish.results import Row
 
 
@@ -19,10 +20,8 @@ def verdict(heat: Heat) -> str:
     text = f"{place}: {winner.name}, {figure(latency.median)} ms"
     if winner.speedup and not winner.is_baseline:
         text += f", {ratio(winner.speedup)} the baseline"
-    if winner.trains and winner.throughput:
-        text += f", {figure(winner.throughput)} samples/s"
-    if winner.decode_tokens_per_s:
-        text += f", decoding {figure(winner.decode_tokens_per_s)} tokens/s"
+    if rate := race_of(winner).rate(winner):
+        text += f", {rate}"
     outcomes = {
         other: final.winner
         for final in heat.finals
@@ -97,7 +96,7 @@ def _quantization(section: Section) -> Iterator[str]:
         quantized = row.ran.get("precision") in ("int8", "fp8") and not row.params.get("pruning")
         if quantized and row.speedup and row.quality:
             by_variant[section.label(row)].append(row)
-    if not (by_variant or section.trains):
+    if race_of(section).scored and not by_variant:
         yield "No quantized variant was measured."
     for name, rows in by_variant.items():
         speedups = [row.speedup.value for row in rows if row.speedup]

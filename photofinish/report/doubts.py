@@ -8,6 +8,7 @@ from photofinish import ranking
 from photofinish.report.disturbances import warnings
 from photofinish.report.sections import Section
 from photofinish.report.text import listed
+from photofinish.report.views import race_of
 from photofinish.results import Row
 
 Z = statistics.NormalDist().inv_cdf(0.975)
@@ -21,22 +22,13 @@ STAND_INS = (
 
 
 def doubts(winner: Row, rows: Sequence[Row], section: Section, p99_limited: bool) -> Iterator[str]:
-    params, quality = winner.params, winner.quality
+    params, quality, race = winner.params, winner.quality, race_of(section)
+    yield from race.doubts(winner)
     if section.from_older_log:
         yield "This is an older log: its times have no intervals, and no output was checked."
-    elif section.trains:
-        if not winner.is_baseline and quality and quality.output_error is None:
-            yield "The baseline did not run at this batch, so the loss is only known to be finite."
-        elif not winner.is_baseline:
-            yield "The loss was checked over a few steps, which cannot show how a run converges."
-        if winner.processes > 1 and winner.device == "cpu":
-            yield "One process had only one rank's threads, and may be faster with all of them."
-        if not params.get("loader"):
-            yield "The batches were ready in memory, so no loader held it back; give --data."
-    elif section.random_weights:
-        score = "perplexity" if section.generates else "F1"
-        yield f"The weights are random, so nothing vouches for {score}."
-    elif quality:
+    elif race.scored and section.random_weights:
+        yield f"The weights are random, so nothing vouches for {race.score}."
+    elif race.scored and quality:
         yield from _doubts_of_quality(winner, section)
         if params.get("dataset") in STAND_INS:
             yield f"It was checked on {params['dataset']} only; give --data for a real check."

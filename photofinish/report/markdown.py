@@ -8,12 +8,12 @@ from pathlib import Path
 from photofinish.errors import InputError
 from photofinish.folders import write_whole
 from photofinish.ranking import is_replayed
-from photofinish.report import estimates, generation, setting, steps, tables, training
+from photofinish.report import estimates, setting, steps, tables
 from photofinish.report.conclusions import conclusions, reasons
 from photofinish.report.disturbances import warnings
 from photofinish.report.sections import Section
-from photofinish.report.sheets import sheet_of
 from photofinish.report.text import escape
+from photofinish.report.views import race_of, sheet_of
 
 START, END = "<!-- results:start -->", "<!-- results:end -->"
 LEGEND = (
@@ -47,22 +47,21 @@ def _body(section: Section) -> str:
     facts = " ".join(f"{name}: {escape(value)}." for name, value in setting.facts(section).items())
     environment = f"**Environment.** {escape(setting.environment(section.machine))}"
     warned = list(map(escape, warnings(section.heats)))
-    if section.is_sheet:
-        sheet = sheet_of(section)
+    if sheet := sheet_of(section):
         remarks = "\n".join(f"- {escape(text)}" for text in sheet.remarks(section))
         parts = [facts, *map(str, sheet.tables(section)), remarks, *warned]
-        return "\n\n".join(filter(None, [*parts, environment * (not section.estimates)]))
-    own = generation if section.generates else training if section.trains else None
+        return "\n\n".join(filter(None, [*parts, environment * (not section.rows[0].estimates)]))
+    race = race_of(section)
     parts = [
         facts,
-        tables.summary(section),
-        *(own.phases(section) if own else [tables.latency(section)]),
+        tables.summary(section, race),
+        *race.timings(section),
         "\n".join(f"- {escape(text)}" for text in reasons(section)),
         *warned,
         tables.memory(section),
-        (own or tables).quality(section),
+        race.quality(section),
         *map(str, steps.tables(section)),
-        *tables.running_costs(section),
+        *tables.running_costs(section, race),
         LEGEND + GRAPHS * any(map(is_replayed, section.rows)),
         f"**Conclusions**\n\n{conclusions(section)}",
         environment,

@@ -14,8 +14,8 @@ from photofinish.report.disturbances import warnings
 from photofinish.report.pick import Pick, Wishes, describe, pick
 from photofinish.report.records import records
 from photofinish.report.sections import Section
-from photofinish.report.sheets import sheet_of
 from photofinish.report.text import duration, figure
+from photofinish.report.views import race_of, sheet_of
 from photofinish.results import PHASES
 
 # A record's key, the column's heading, and how its values are shown.
@@ -56,7 +56,7 @@ COLUMNS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
 
 def page(sections: Sequence[Section]) -> str:
     by_model = defaultdict(list)
-    for section in (each for each in sections if not each.is_sheet):
+    for section in (each for each in sections if not sheet_of(each)):
         first = section.rows[0]
         by_model[first.model, first.setting, str(first.params.get("input_shapes"))].append(section)
     return _render(
@@ -88,17 +88,15 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {"charts": charts, "conclusions": conclusions, "setting": setting}
     environment.globals |= {"picks": _picks, "table": _table, "describe": describe}
     environment.globals |= {"estimates": estimates, "steps": steps, "sheet_of": sheet_of}
-    environment.globals["warnings"] = warnings
+    environment.globals |= {"race_of": race_of, "warnings": warnings}
     environment.filters["figure"] = figure
     return environment
 
 
 def _picks(section: Section) -> list[Pick]:
-    """For latency, and for throughput where that gives another row."""
-    first, second = (pick(section, Wishes(objective=each)) for each in ("latency", "throughput"))
-    if section.trains:
-        return [second]
-    return [first] if first.row == second.row else [first, second]
+    """For the usual objective, and for any other that gives another row."""
+    first, *others = (pick(section, Wishes(objective=each)) for each in race_of(section).objectives)
+    return [first, *(each for each in others if each.row != first.row)]
 
 
 def _table(section: Section) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from photofinish.report.doubts import doubts
 from photofinish.report.sections import Heat, Section
 from photofinish.report.tables import peak_mb
 from photofinish.report.text import duration, figure, listed, one_line, ratio
+from photofinish.report.views import race_of
 from photofinish.results import Row
 
 
@@ -122,7 +123,7 @@ class Pick:
 
 def pick(section: Section, wishes: Wishes) -> Pick:
     """Within a batch size, paired speed-ups and finals rank the rows; across sizes, their times."""
-    objective = wishes.objective or ("throughput" if section.trains else "latency")
+    objective = wishes.objective or race_of(section).objectives[0]
     heats = _wanted_heats(section, wishes)
     rows = [row for heat in heats for row in heat.rows]
     refusals = {row.id: why for row in rows if (why := _refusal(row, section, wishes))}

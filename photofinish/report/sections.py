@@ -3,14 +3,11 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from photofinish import ranking
-from photofinish.errors import InputError
-from photofinish.report.text import listed
-from photofinish.results import LENGTHS, Final, Limits, Machine, Results, Row, Search
+from photofinish.results import Final, Limits, Machine, Results, Row, Search
 
 LOWER_IS_BETTER = ("perplexity", "output error")
 SCORES = {
@@ -57,21 +54,8 @@ class Section:
         return list(dict.fromkeys(heat.rows[0].device for heat in self.heats))
 
     @property
-    def generates(self) -> bool:
-        return self.heats[0].rows[0].generates
-
-    @property
-    def trains(self) -> bool:
-        return self.heats[0].rows[0].trains
-
-    @property
-    def estimates(self) -> bool:
-        return self.heats[0].rows[0].estimates
-
-    @property
-    def is_sheet(self) -> bool:
-        """Whether its rows are only figures, with nothing to pick."""
-        return self.rows[0].scenario in ("estimate", "copyout")
+    def scenario(self) -> str:
+        return self.heats[0].rows[0].scenario
 
     @functools.cached_property
     def labels(self) -> list[str]:
@@ -117,7 +101,7 @@ class Section:
         return getattr(row.quality, SCORES[self.score_kind], None)
 
     def hardware(self, device: str) -> str:
-        if self.estimates and device != "cpu":
+        if self.rows[0].estimates and device != "cpu":
             named = (row.estimate.gpu for row in self.rows if row.estimate and row.estimate.gpu)
             return next(named, "gpu").upper()
         return self.machine.cpu if device == "cpu" else self.machine.gpu or device
@@ -177,46 +161,6 @@ def sections(
         )
         for (model, machine, setting), heats in grouped.items()
     ]
-
-
-def matching(found: Sequence[Section], asked: Mapping[str, Any]) -> list[Section]:
-    """`asked` may name a `model`, a `scenario`, a `machine`, and a language model's lengths."""
-    if not (found := [each for each in found if not each.is_sheet]):
-        raise InputError(
-            "estimates and copy-outs have no winner to pick; see `photofinish report`, "
-            "or measure with `photofinish run` or `train`"
-        )
-    wanted = [
-        section
-        for section in found
-        if asked.get("scenario") in (None, section.rows[0].scenario)
-        and asked.get("model") in (None, section.model)
-        and asked.get("machine") in (None, section.rows[0].machine)
-        and all(asked.get(key) in (None, section.rows[0].params.get(key)) for key in LENGTHS)
-    ]
-    if not wanted:
-        raise _which(found)
-    return wanted
-
-
-def one_model(found: Sequence[Section], asked: Mapping[str, Any]) -> Section:
-    if len(wanted := matching(found, asked)) > 1:
-        raise _which(wanted)
-    return wanted[0]
-
-
-def _which(found: Sequence[Section]) -> InputError:
-    flags = ["--model"] if len({each.model for each in found}) > 1 else []
-    kinds = {(each.model, each.rows[0].scenario) for each in found}
-    flags += ["--scenario"] * (len(kinds) > len({each.model for each in found}))
-    flags += [
-        f"--{key.replace('_', '-')}"
-        for key in LENGTHS
-        if len({str(each.rows[0].params.get(key)) for each in found if each.generates}) > 1
-    ]
-    flags += ["--machine"] * (len({each.rows[0].machine for each in found}) > 1)
-    names = ", ".join(each.name for each in found)
-    return InputError(f"the results are of {names}; name one with {listed(flags or ['--model'])}")
 
 
 def _gpu_first(place: tuple[str, int, str]) -> tuple[bool, str, int]:

@@ -1,11 +1,8 @@
 """What a model's rows were measured on and with, as plain text for any report."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from photofinish.report.sections import Section
-from photofinish.report.sheets import sheet_of
 from photofinish.report.text import figure, listed
+from photofinish.report.views import race_of, sheet_of
 from photofinish.results import Machine
 
 MOST_NAMED = 10
@@ -13,7 +10,7 @@ MOST_NAMED = 10
 
 def title(section: Section) -> str:
     hardware = " and ".join(section.hardware(device) for device in section.devices)
-    if section.estimates and section.devices == ["cpu"]:
+    if section.rows[0].estimates and section.devices == ["cpu"]:
         hardware = "a CPU"
     return f"{section.name} on {hardware}{', random weights' if section.random_weights else ''}"
 
@@ -24,19 +21,19 @@ def facts(section: Section) -> dict[str, object]:
             "Source": "an older log of mean times, which photofinish did not measure or check. "
             "Its memory is the GPU's, even for rows on the CPU"
         }
-    if section.is_sheet:
-        return dict(sheet_of(section).facts(section))
-    params = section.rows[0].params
+    if sheet := sheet_of(section):
+        return dict(sheet.facts(section))
+    params, race = section.rows[0].params, race_of(section)
     examples = next((row.quality.examples for row in section.rows if row.quality), None)
     shapes, spread = params.get("input_shapes"), any(row.scaling for row in section.rows)
-    unit = ("token" if section.generates else "example") + "s" * (examples != 1)
+    unit = race.scored and race.scored + "s" * (examples != 1)
     found = {
         "Weights": "random" if section.random_weights else params.get("checkpoint"),
         "Baseline": params.get("baseline"),
         "Scored on": examples
-        and not section.trains
+        and unit
         and f"{params.get('dataset', 'unnamed data')}, {examples} {unit}",
-        **(_of_training(params) if section.trains else {}),
+        **race.facts(section),
         "Unreadable and left out": section.unreadable and _unreadable(*section.unreadable),
         "Classes taken to be": params.get("classes"),
         "Preprocessing": params.get("preprocessing"),
@@ -61,16 +58,6 @@ def environment(machine: Machine) -> str:
     cpu += f" ({', '.join(machine.cpu_features)})" if machine.cpu_features else ""
     versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
     return "; ".join(filter(None, [machine.gpu, cpu, machine.system, versions])) + "."
-
-
-def _of_training(params: Mapping[str, Any]) -> dict[str, object]:
-    how = "through a DataLoader" if params.get("loader") else "ready in memory"
-    return {
-        "Trained on": f"{params.get('dataset')}, {how}",
-        "Samples in an epoch": params.get("epoch_samples"),
-        "Loss": params.get("loss"),
-        "Optimizer": params.get("optimizer"),
-    }
 
 
 def _ceilings(section: Section) -> str:

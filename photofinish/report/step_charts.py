@@ -32,28 +32,13 @@ def for_heat(section: Section, rows: Sequence[Row]) -> list[Chart]:
     memory = {label_of(section, row): row for row in rows}
     return [
         _stacked("The step's phases", phases, {name: name for name in PHASES}, "ms"),
-        _memory(memory),
+        memory_parts(memory),
         _roofline(section, rows),
         *(_over_time(section, rows, *each) for each in TELEMETRY),
     ]
 
 
-def for_estimates(section: Section) -> list[Chart]:
-    rows = estimates.in_order(section)
-    # The table has the whole names, which would leave no room for the bars.
-    words = [[*row.name.split(", "), f"batch {row.batch_size}"] for row in rows]
-    shared = set.intersection(*map(set, words)) if len(rows) > 1 else set()
-    names = (", ".join(word for word in each if word not in shared) for each in words)
-    chart = _memory(dict(zip(map(plain, names), rows, strict=True)))
-    if rows[0].estimate and (room := rows[0].estimate.capacity_bytes):
-        at = room / MB
-        edge = {"x0": at, "x1": at, "y0": 0, "y1": 1, "yref": "paper", "line": {"dash": "dot"}}
-        chart["layout"]["shapes"] = [{"type": "line"} | edge]
-        chart["title"] += ", and what the device holds"
-    return [chart] if chart["data"] else []
-
-
-def _memory(rows: Mapping[str, Row]) -> Chart:
+def memory_parts(rows: Mapping[str, Row]) -> Chart:
     bars = {
         name: {key: size / MB for key, size in row.estimate_bytes.items()}
         for name, row in rows.items()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from photofinish.errors import InputError
-from photofinish.estimation.estimator import Estimator
+from photofinish.estimation.estimator import SCENARIO, Estimator
 from photofinish.estimation.tracing import Tracing
 from photofinish.processes.worker import ForkServer
 from photofinish.progress import Progress
@@ -21,8 +21,8 @@ MOST_TRACES = 256
 
 def estimate(
     request: Request, destination: Destination, server: ForkServer, file: ResultFile
-) -> Iterator[str]:
-    """Yields each model's name as soon as its rows are in the file."""
+) -> Iterator[tuple[str, str]]:
+    """Yields the scenario and each model's name as soon as its rows are in the file."""
     _refuse(request, destination)
     timed = destination.time_operators
     if request.devices == ("auto",) and (destination.gpu or not timed):
@@ -50,7 +50,7 @@ def estimate(
                 with contextlib.closing(Tracing(name, each, server)) as tracing:
                     for row in estimator.rows(name, tracing, progress):
                         file.add_row(row)
-        yield name
+        yield SCENARIO, name
 
 
 def _refuse(request: Request, destination: Destination) -> None:

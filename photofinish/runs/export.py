@@ -13,6 +13,7 @@ from typing import Any
 from photofinish import cache
 from photofinish.errors import InputError, RowFailure
 from photofinish.processes.worker import ENVIRONMENT, Call, ForkServer
+from photofinish.report.views import race_of
 from photofinish.request import Origin
 from photofinish.results import Row
 from photofinish.runs.rebuilding import rebuild
@@ -65,7 +66,7 @@ def export(
     row: Row, origin: Origin, destination: Path, overwrite: bool, server: ForkServer
 ) -> dict[str, Any]:
     """Gives the figures of the check. A folder that fails it is not left behind."""
-    if row.generates or row.trains:
+    if not race_of(row).exports:
         raise InputError(f"a {row.scenario} row cannot be exported; leave out --export")
     check_destination(destination, overwrite)
     destination = destination.resolve()

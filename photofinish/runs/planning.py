@@ -2,19 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from photofinish.copyout import plan as copyout
 from photofinish.errors import InputError
-from photofinish.generation import plan as generation
-from photofinish.generation.prepared import Prepared as ForGeneration
-from photofinish.inference import plan as inference
-from photofinish.inference.prepared import Prepared as ForInference
 from photofinish.measure.jobs import Job
 from photofinish.request import Request
 from photofinish.results import LENGTHS, RECIPE, SPREAD, Row
-from photofinish.training import plan as training
-from photofinish.training.prepared import Prepared as ForTraining
-
-Prepared = ForInference | ForGeneration | ForTraining | copyout.Prepared
+from photofinish.runs.scenarios import Prepared, scenario_of
 
 
 def plan(
@@ -24,13 +16,7 @@ def plan(
     sizes: Mapping[str, Sequence[int]],
     request_id: str | None = None,
 ) -> list[Job]:
-    if isinstance(prepared, ForGeneration):
-        return generation.plan(prepared, threads, sizes, request_id)
-    if isinstance(prepared, ForTraining):
-        return training.plan(prepared, threads, sizes, request_id)
-    if isinstance(prepared, copyout.Prepared):
-        return copyout.plan(prepared, threads, request_id)
-    return inference.plan(prepared, request, threads, sizes, request_id)
+    return scenario_of(prepared).plan(prepared, request, threads, sizes, request_id)
 
 
 def asked_sizes(prepared: Prepared, request: Request) -> dict[str, list[int]]:

@@ -18,7 +18,7 @@ from photofinish.inference.building import language_model
 from photofinish.machine import describe, missing_device
 from photofinish.request import MADE_UP, Request
 from photofinish.results import LENGTHS, Machine
-from photofinish.runs.planning import Prepared
+from photofinish.runs.scenarios import Prepared
 from photofinish.training import prepare as training
 from photofinish.training import recipes
 

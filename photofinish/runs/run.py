@@ -18,14 +18,17 @@ from photofinish.result_file import ResultFile
 from photofinish.results import Machine
 from photofinish.runs.advice import add_diagnoses, add_efficiencies
 from photofinish.runs.foresight import foreseen
-from photofinish.runs.planning import Prepared, asked_sizes, plan, refuse_mixing
+from photofinish.runs.planning import asked_sizes, plan, refuse_mixing
+from photofinish.runs.scenarios import Prepared, scenario_of
 from photofinish.runs.search import searched_sizes
 from photofinish.training.recipes import most_processes
 from photofinish.training.torchrun import world_size
 
 
-def run(request: Request, effort: Effort, server: ForkServer, file: ResultFile) -> Iterator[str]:
-    """Yields each model's name as soon as its rows are in the file.
+def run(
+    request: Request, effort: Effort, server: ForkServer, file: ResultFile
+) -> Iterator[tuple[str, str]]:
+    """Yields each model's scenario and name as soon as its rows are in the file.
 
     A model that cannot be prepared does not stop the others; its error is raised at the end.
     """
@@ -53,7 +56,7 @@ def run(request: Request, effort: Effort, server: ForkServer, file: ResultFile) 
                 sizes = searched_sizes(prepared, request, threads, server, file, effort, progress)
             jobs = plan(prepared, request, threads, sizes, request_id)
             complete(jobs, prepared, server, file, effort, progress)
-        yield name
+        yield scenario_of(prepared).name, name
     if refused:
         raise refused[0]
 

@@ -17,7 +17,8 @@ from photofinish.report.text import figure
 from photofinish.request import MOST_BATCH_SIZE, Request
 from photofinish.result_file import ResultFile
 from photofinish.results import MB, Probe, Search
-from photofinish.runs.planning import Prepared, plan
+from photofinish.runs.planning import plan
+from photofinish.runs.scenarios import Prepared
 
 KNEE_SHARE = 0.9
 LONGEST_CALL_S = 2.0

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from photofinish.cache import digest
-from photofinish.measure.jobs import Job
+from photofinish.measure.jobs import Job, planned_row, wrong_size
 from photofinish.processes.worker import Call
-from photofinish.result_file import MACHINE_ID
-from photofinish.results import RECIPE, Row
+from photofinish.request import Request
+from photofinish.results import RECIPE
 from photofinish.training import teams
 from photofinish.training.figures import figures, judge
 from photofinish.training.prepared import Cell, Prepared
@@ -22,6 +22,7 @@ WATCH_S = 2.5
 
 def plan(
     prepared: Prepared,
+    request: Request,
     threads: int,
     sizes: Mapping[str, Sequence[int]],
     request_id: str | None = None,
@@ -45,14 +46,14 @@ def job(
 ) -> Job:
     baseline, shared = prepared.places[device].recipes[0], {"threads": threads} | prepared.params
     place = (SCENARIO, prepared.name, device, batch_size, baseline.name, shared)
-    reason = why_unavailable(prepared, recipe, device)
-    if prepared.fixed_batch_size not in (None, batch_size):
-        reason = f"the model takes batches of {prepared.fixed_batch_size} only"
+    reason = wrong_size(prepared.fixed_batch_size, batch_size) or why_unavailable(
+        prepared, recipe, device
+    )
     spread = {"strategy": recipe.strategy, "world_size": recipe.processes}
-    row = Row(
+    row = planned_row(
+        reason,
         id=digest(place, recipe.name),
         baseline_id=digest(place, baseline.name),
-        machine=MACHINE_ID,
         params=shared
         | {key: getattr(recipe, key) for key in RECIPE}
         | (spread if recipe.strategy else {}),
@@ -61,8 +62,6 @@ def job(
         backend=recipe.name,
         device=device,
         batch_size=batch_size,
-        status="unavailable" if reason else "ok",
-        reason=reason,
         request=request_id,
     )
     cell = Cell(prepared=prepared, recipe=recipe, device=device, batch_size=batch_size)

@@ -3,17 +3,36 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from photofinish.training.plan import why_unavailable
+from photofinish.diagnosis import HELPED_BY_A_LARGER_BATCH, LARGER, best_larger
+from photofinish.measure.jobs import Job
+from photofinish.request import MOST_BATCH_SIZE
+from photofinish.result_file import ResultFile
+from photofinish.results import Bound, Row
+from photofinish.training import plan
 from photofinish.training.prepared import Prepared
 from photofinish.training.recipes import Recipe
 
 MOST_WORKERS_TRIED = 8
+GROWTH = 8
 
 
-def remedies(bound: str, prepared: Prepared, device: str, cores: int) -> dict[str, Recipe]:
-    """In words, each with the baseline's recipe changed so. Only those that can run here."""
-    found = _remedies(bound, prepared, device, cores)
-    return {action: each for action, each in found if not why_unavailable(prepared, each, device)}
+def trials(
+    bound: Bound, job: Job, prepared: Prepared, file: ResultFile
+) -> Iterator[tuple[str, Row | Job]]:
+    """In words, each with a row that shows it, or with a baseline's job changed so."""
+    row, threads = job.row, job.threads
+    larger = best_larger(row, file.rows.values())
+    if bound == "communication" and larger:
+        yield LARGER, larger
+    if not row.is_baseline:
+        return
+    for action, recipe in _remedies(bound, prepared, row.device, threads):
+        if not plan.why_unavailable(prepared, recipe, row.device):
+            yield action, plan.job(prepared, recipe, row.device, row.batch_size, threads, None)
+    if bound in HELPED_BY_A_LARGER_BATCH and not prepared.fixed_batch_size:
+        size = larger.batch_size if larger else min(GROWTH * row.batch_size, MOST_BATCH_SIZE)
+        recipe = prepared.places[row.device].recipes[0]
+        yield LARGER, plan.job(prepared, recipe, row.device, size, threads, None)
 
 
 def _remedies(

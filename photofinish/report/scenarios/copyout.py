@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from photofinish.report.plotting import Chart, axis_of, chart_of, colours_of, named_axis, plain
+from photofinish.report.scenarios.view import Sheet
 from photofinish.report.sections import Section
 from photofinish.report.text import Table, figure, filled, listed, percent
 from photofinish.results import Row
@@ -68,3 +69,6 @@ def _rate(row: Row) -> str:
 
 def _times(row: Row) -> str:
     return " / ".join(figure(each) for each in (row.gpu_ms, row.cpu_ms) if each)
+
+
+VIEW = Sheet(facts=facts, tables=tables, remarks=remarks, charts=charts)

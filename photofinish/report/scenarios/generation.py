@@ -1,5 +1,6 @@
 """The tables of a language model, with prefill and decode apart."""
 
+from photofinish.report.scenarios.view import Race
 from photofinish.report.sections import Section
 from photofinish.report.tables import grid
 from photofinish.report.text import figure, ratio
@@ -60,3 +61,21 @@ def _token(row: Row) -> str | None:
 
 def _share(share: float | None) -> str:
     return f" ({share:.{0 if share >= 0.1 else 1}%})" if share else ""
+
+
+def _rate(row: Row) -> str | None:
+    rate = row.decode_tokens_per_s
+    return f"decoding {figure(rate)} tokens/s" if rate else None
+
+
+VIEW = Race(
+    timings=phases,
+    quality=quality,
+    score="perplexity",
+    value=lambda quality: quality.perplexity,
+    units="new tokens",
+    scored="token",
+    compared_times=3,
+    whole=True,
+    rate=_rate,
+)

@@ -1,0 +1,1 @@
+"""How each scenario's rows are told, a file each. `report.views` finds a section's."""

@@ -1,0 +1,121 @@
+"""The tables and the chart of estimates."""
+
+from collections.abc import Iterator, Mapping
+
+from photofinish.report.estimates import HEADINGS
+from photofinish.report.plotting import Chart, plain
+from photofinish.report.scenarios.view import Sheet
+from photofinish.report.sections import Section
+from photofinish.report.step_charts import memory_parts
+from photofinish.report.text import Table, figure, filled, listed
+from photofinish.request import MOST_BATCH_SIZE
+from photofinish.results import MB, Estimate, Row
+
+KERNELS = {
+    "cudnn": "cuDNN's fused kernel",
+    "flash": "FlashAttention",
+    "efficient": "the memory-efficient kernel",
+    "math": "no fused kernel",
+}
+
+
+def in_order(section: Section) -> list[Row]:
+    """Case by case, each from its smallest batch up."""
+    names = list(dict.fromkeys(row.name for row in section.rows))
+    return sorted(section.rows, key=lambda row: names.index(row.name))
+
+
+def facts(section: Section) -> dict[str, object]:
+    estimates = [row.estimate for row in section.rows if row.estimate]
+    count, room = section.rows[0].parameters, estimates and estimates[0].capacity_bytes
+    found = {
+        "Parameters": count and f"{count:,}",
+        "Room for tensors": room and f"{figure(room / MB)} MB",
+        "Operators timed on": next((each.timed_on for each in estimates if each.timed_on), None),
+    }
+    return {name: value for name, value in found.items() if value}
+
+
+def tables(section: Section) -> list[Table]:
+    rows = [row for row in in_order(section) if row.estimate_bytes]
+    largest = {row.name: row.estimate.largest_batch for row in rows if row.estimate}
+    fitting = [
+        {"case": name, "largest batch": _largest(size)}
+        for name, size in largest.items()
+        if size is not None
+    ]
+    heaviest = max(rows, key=lambda row: (row.estimate_bytes or {})["total"], default=None)
+    modules = heaviest.estimate.modules if heaviest and heaviest.estimate else {}
+    where = heaviest and f"{heaviest.name} at batch {heaviest.batch_size}"
+    return [
+        *filled("Peak memory in MB, and the time of a step in ms", list(map(_line, rows))),
+        *filled("The largest batch that fits", fitting),
+        *filled(
+            f"By module, in MB, at the peak of {where}",
+            [{"module": name} | _sizes(sizes) for name, sizes in modules.items()],
+        ),
+    ]
+
+
+def remarks(section: Section) -> Iterator[str]:
+    kernels: dict[str, dict[str, None]] = {}
+    for row in in_order(section):
+        if row.status != "ok":
+            yield f"{row.name} at batch {row.batch_size} ({row.status}): {row.reason}"
+        for kernel in row.estimate.attention if row.estimate else ():
+            kernels.setdefault(KERNELS.get(kernel, kernel), {})[row.backend] = None
+    for kernel, backends in kernels.items():
+        yield f"Attention takes {kernel} in {listed(backends)}."
+    for why in filter(None, dict.fromkeys(r.estimate and r.estimate.guessed for r in section.rows)):
+        yield f"These figures are a guess: {why}."
+    if any(row.params.get("world_size") for row in section.rows):
+        yield "Memory and batch sizes are those of one GPU. Several GPUs have no step time."
+
+
+def charts(section: Section) -> list[Chart]:
+    rows = in_order(section)
+    # The table has the whole names, which would leave no room for the bars.
+    words = [[*row.name.split(", "), f"batch {row.batch_size}"] for row in rows]
+    shared = set.intersection(*map(set, words)) if len(rows) > 1 else set()
+    names = (", ".join(word for word in each if word not in shared) for each in words)
+    chart = memory_parts(dict(zip(map(plain, names), rows, strict=True)))
+    if rows[0].estimate and (room := rows[0].estimate.capacity_bytes):
+        at = room / MB
+        edge = {"x0": at, "x1": at, "y0": 0, "y1": 1, "yref": "paper", "line": {"dash": "dot"}}
+        chart["layout"]["shapes"] = [{"type": "line"} | edge]
+        chart["title"] += ", and what the device holds"
+    return [chart] if chart["data"] else []
+
+
+def _largest(size: int) -> str:
+    return f"{size:,}{' or more' * (size == MOST_BATCH_SIZE)}" if size else "none"
+
+
+def _line(row: Row) -> dict[str, str]:
+    estimate = row.estimate or Estimate()
+    times = {"by roofline": estimate.roofline_ms, "by operators": estimate.operators_ms}
+    return {
+        "case": row.name,
+        "batch": str(row.batch_size),
+        **_sizes(row.estimate_bytes or {}),
+        "fits": {None: "", True: "yes", False: "no"}[estimate.fits],
+        **{f"ms {method}": figure(ms) if ms else "" for method, ms in times.items()},
+    }
+
+
+def _sizes(sizes: Mapping[str, int]) -> dict[str, str]:
+    parts = {heading: sizes.get(name, 0) for name, heading in HEADINGS.items()}
+    every = {"total": sum(parts.values())} | parts
+    return {heading: _megabytes(size) if size else "" for heading, size in every.items()}
+
+
+def _megabytes(size: int) -> str:
+    return figure(size / MB) if size >= MB else f"{max(size / MB, 0.01):.2f}"
+
+
+VIEW = Sheet(
+    facts=facts,
+    tables=tables,
+    remarks=remarks,
+    charts=charts,
+)
