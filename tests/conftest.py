@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -159,7 +160,9 @@ def start_cli():
     def start(*arguments):
         command = [sys.executable, "-m", "photofinish", *map(str, arguments)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        started.append(subprocess.Popen(command, text=True, **pipes))
+        # Tests that a shell runs in the background would pass on that Ctrl-C is ignored.
+        heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        started.append(subprocess.Popen(command, text=True, preexec_fn=heed, **pipes))
         return started[-1]
 
     yield start

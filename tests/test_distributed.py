@@ -116,7 +116,11 @@ def test_under_torchrun_two_nodes_write_one_file(tmp_path):
 
 
 def test_efficiency_is_against_the_same_variant_in_one_process():
-    four = {"scenario": "training", "params": {"world_size": 4}, "scaling": scaled()}
+    four = {
+        "scenario": "training",
+        "params": {"strategy": "ddp", "world_size": 4},
+        "scaling": scaled(),
+    }
     spread, alone = row("bf16+ddp4", 6.0, **four), row("bf16", 2.0, scenario="training")
     found = with_efficiency(spread, alone).scaling.efficiency
     assert found.value == 0.75
@@ -125,7 +129,11 @@ def test_efficiency_is_against_the_same_variant_in_one_process():
 
 def test_a_longer_step_wins_on_throughput_if_it_has_more_ranks_and_costs_more_gpus():
     common = {"scenario": "training", "device": "cuda", "epoch_s": 3600}
-    four = {"params": {"world_size": 4}, "latency_ms": Latency(median=16), "scaling": scaled()}
+    four = {
+        "params": {"strategy": "ddp", "world_size": 4},
+        "latency_ms": Latency(median=16),
+        "scaling": scaled(),
+    }
     rows = row("base", **common), row("ddp4", 3.0, **four | common)
     (section,) = sections(results(*rows), prices={"": 2.0})
     chosen = pick(section, Wishes())

@@ -80,7 +80,7 @@ def test_training_and_estimates_get_their_charts(browser, show, measure, tmp_pat
     (step,) = measure(":residual", train=True, foresight=True).rows
     state = [Reading(time_s=at, power_w=300, throttle=["thermal"]) for at in (0, 1)]
     watched = dataclasses.replace(step, telemetry=state)
-    show(save(tmp_path / "a.json", watched), RESULTS / "estimates-h200.json")
+    show(save(tmp_path / "a.json", watched), RESULTS / "estimates-h100.json")
     assert {
         *("The step's phases", "Roofline, under the measured ceilings", "Power"),
         "Estimated memory at the peak, by category",

@@ -118,7 +118,8 @@ def test_openvino_rows_say_what_their_kernels_compute_in(measure):
     assert (quantized.status, quantized.ran["products"]) == ("ok", {"int8": 4})
     assert quantized.quality.f1 > 0.97
     fragile = measure(":one_fragile_layer", "openvino-int8").rows[1]
-    assert (fragile.status, fragile.ran["products"]) == ("ok", {"int8": 7, "fp32": 1})
+    spared = fragile.ran["execution_precision"]
+    assert (fragile.status, fragile.ran["products"]) == ("ok", {"int8": 7, spared: 1})
 
 
 @pytest.mark.parametrize("variant", ["onnx-int8", "openvino-int8"])

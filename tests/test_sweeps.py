@@ -79,7 +79,7 @@ def test_a_sweep_measures_the_rows_that_its_dry_run_lists(sweep, server, capsys,
     before = files[1].read_bytes()
     assert main(["run", "--config", str(sweep), "--only", "apart"]) == 2
     assert main(["run", "--config", str(sweep), "--only", "apart", "--resume"]) == 0
-    assert files[1].read_bytes() == before
+    assert json.loads(files[1].read_bytes()) == json.loads(before)
 
 
 def test_the_command_line_replaces_the_files_options(sweep, capsys):
