@@ -1,7 +1,7 @@
 """Post-training calibration, whatever the runtime: ranges of tensors, and a choice of settings."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,10 +91,12 @@ def choose(
     inputs: Mapping[str, Observed],
     simulate: Callable[[Setting], np.ndarray],
     reference: np.ndarray,
+    layers: Collection[frozenset[str]] = (),
 ) -> tuple[Setting, dict[str, Any]]:
     """The setting whose outputs on the calibration examples are nearest, and its facts.
 
-    `inputs` are those of the layers to quantize. Nothing here sees a scored example.
+    `inputs` are those of the layers to quantize. Where a layer needs several of them in 8 bits,
+    `layers` has each such set. Nothing here sees a scored example.
     """
     errors: dict[Setting, float] = {}
 
@@ -108,11 +110,11 @@ def choose(
     best = min(map(Setting, methods), key=error)
     if error(best) > WORTHWHILE * error(plain):
         best = plain
-    fragile = sorted(inputs, key=lambda name: -inputs[name].fragility)
+    layers = layers or [frozenset([name]) for name in inputs]
     for share in SPARED_SHARES:
         if error(best) <= ERROR_GOAL:
             break
-        trial = Setting(best.method, frozenset(fragile[: int(share * len(fragile) + 0.25)]))
+        trial = Setting(best.method, _most_fragile(inputs, layers, share))
         if error(trial) <= WORTHWHILE * error(best):
             best = trial
     return best, {
@@ -122,6 +124,19 @@ def choose(
         "settings_tried": len(errors),
         "spared_inputs": len(best.spared),
     }
+
+
+def _most_fragile(
+    inputs: Mapping[str, Observed], layers: Collection[frozenset[str]], share: float
+) -> frozenset[str]:
+    """As many as leave that share of the layers in floating point. One can hold several there."""
+    spared: frozenset[str] = frozenset()
+    for name in sorted(inputs, key=lambda name: -inputs[name].fragility):
+        more = spared | {name}
+        if sum(not more.isdisjoint(each) for each in layers) > share * len(layers) + 0.25:
+            break
+        spared = more
+    return spared
 
 
 def _least_divergent_bins(counts: np.ndarray) -> int:

@@ -61,9 +61,10 @@ def static_int8_graph(
 
     def make(folder: Path) -> None:
         known = json.loads((ranges / RANGES_FILE).read_text())
-        names = quantized_tensors(load(source).graph, dialect)
-        if not names:
+        layers = quantized_tensors(load(source).graph, dialect)
+        if not layers:
             raise Unavailable("the model has no convolution or linear layer to quantize")
+        names = sorted(set().union(*layers))
         observed = {name: calibration.Observed(**known[name]) for name in names}
 
         def write(setting: calibration.Setting) -> dict[str, Any]:
@@ -79,7 +80,7 @@ def static_int8_graph(
 
         reference = np.load(ranges / "outputs.npy")
         setting, facts = calibration.choose(
-            build.calibration_methods, observed, simulate, reference
+            build.calibration_methods, observed, simulate, reference, layers
         )
         write_facts(folder, read_facts(source) | facts | write(setting))
 
@@ -158,7 +159,8 @@ def _with_types(source: Path) -> onnx.ModelProto:
 def _calibrate(build: Build, source: Path, folder: Path) -> None:
     """The one pass over the calibration examples that every runtime's INT8 graph starts from."""
     graph = load(source).graph
-    names = sorted({name for dialect in WIDEST for name in quantized_tensors(graph, dialect)})
+    layers = [each for dialect in WIDEST for each in quantized_tensors(graph, dialect)]
+    names = sorted(set().union(*layers))
     outputs: dict[int, np.ndarray] = {}
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         watch = watcher(source, [str(graph.outputs[0].name), *names], Path(scratch))

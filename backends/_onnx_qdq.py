@@ -32,10 +32,9 @@ class Dialect:
     scale_type: type[np.floating[Any]] = np.float32
 
 
-def quantized_tensors(graph: ir.Graph, dialect: Dialect) -> list[str]:
-    """The names of those that need a range."""
-    edges = (edge for each in _products(graph, dialect).values() for edge in each)
-    return list(dict.fromkeys(map(_range_name, edges)))
+def quantized_tensors(graph: ir.Graph, dialect: Dialect) -> set[frozenset[str]]:
+    """For each layer, the names of those that need a range."""
+    return {frozenset(map(_range_name, each)) for each in _products(graph, dialect).values()}
 
 
 def quantize(

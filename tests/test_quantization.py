@@ -37,6 +37,18 @@ def test_each_method_clips_where_its_definition_says():
         observed(np.float32([1, np.inf]))
 
 
+def test_half_the_layers_stay_quantized_though_each_spared_tensor_holds_two():
+    inputs = {str(i): observed(np.float32([1, 1, 1, 10 * (i % 2) + i + 2])) for i in range(17)}
+    layers = [frozenset({str(i), str(i + 1)}) for i in range(16)]
+    reference = np.arange(8.0).reshape(4, 2)
+
+    def simulate(setting):
+        return reference + 100 / 2 ** len(setting.spared)
+
+    setting, _ = calibration.choose(["min-max"], inputs, simulate, reference, layers)
+    assert sum(setting.spared.isdisjoint(each) for each in layers) == 8
+
+
 @pytest.mark.parametrize("shape", [(8, 4, 3, 3), (8, 32, 1, 1)])
 def test_rounding_keeps_the_sum_of_each_window(shape):
     weight = np.random.default_rng(0).normal(scale=30, size=shape)
