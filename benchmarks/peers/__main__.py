@@ -34,9 +34,16 @@ from photofinish.request import Request
 from photofinish.results import Interval, Results, read_results
 
 MODELS = {
-    "resnet": ("microsoft/resnet-50", None),
+    "resnet18": ("microsoft/resnet-18", None),
     "distilbert": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", 64),
+    "resnet50": ("microsoft/resnet-50", None),
 }
+# Its parent spins, which spoils the latency, so only the sweep's time is taken with this launcher.
+ADVISED = replace(
+    OPTIMUM,
+    name="optimum-benchmark, process launcher",
+    commands=functools.partial(optimum_benchmark, launcher="process"),
+)
 LEAST_SOONER = 5
 MOST_SLOWER = 1.05
 ROUNDS = 6
@@ -177,7 +184,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--environments", type=Path, default=cache_folder() / "peers", metavar="FOLDER")
-    add("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    add("--models", nargs="+", choices=MODELS, default=list(MODELS)[:2])
     add("--backends", nargs="+", choices=BACKENDS[1:], default=BACKENDS[1:], help="beside eager")
     add("--batch-sizes", nargs="+", type=int, default=[1, 2, 4, 8], metavar="N")
     add("--warmup", type=int, default=2, metavar="N")
@@ -185,12 +192,6 @@ def parse() -> argparse.Namespace:
     add("--examples", type=int, default=32, metavar="N", help="that photofinish scores a row on")
     add("--images", type=os.path.abspath, metavar="PATH", help="as photofinish's --data")
     add("--texts", type=os.path.abspath, metavar="PATH", help="as photofinish's --data")
-    add(
-        "--launcher",
-        choices=["inline", "process"],
-        default="inline",
-        help="of optimum-benchmark's timed sweep; its docs advise process, which is far slower",
-    )
     return parser.parse_args()
 
 
@@ -206,7 +207,6 @@ def main() -> None:
     files = ["config.json", "preprocessor_config.json", "tokenizer*", "vocab.txt", "*.safetensors"]
     folders = {m: Path(snapshot_download(MODELS[m][0], allow_patterns=files)) for m in args.models}
     os.environ.update(environment(threads))
-    launched = functools.partial(optimum_benchmark, launcher=args.launcher)
     seconds: dict[str, dict[str, float]] = {}
     found: list[Race] = []
     for index, (model, weights) in enumerate(folders.items()):
@@ -236,8 +236,10 @@ def main() -> None:
             os.environ["PHOTOFINISH_CACHE"] = str(folder / "cache")
             tools = {"photofinish": functools.partial(sweep_ours, sweep, request, folder)}
             for peer, python in pythons.items():
-                timed = replace(peer, commands=launched) if peer is OPTIMUM else peer
-                tools[peer.name] = functools.partial(sweep_theirs, timed, python, sweep, folder)
+                tools[peer.name] = functools.partial(sweep_theirs, peer, python, sweep, folder)
+            tools[ADVISED.name] = functools.partial(
+                sweep_theirs, ADVISED, pythons[OPTIMUM], sweep, folder
+            )
             for tool in reversed(tools) if index % 2 else tools:
                 print(f"  {tool}: sweep", file=sys.stderr)
                 seconds.setdefault(tool, {})[model] = tools[tool]()
@@ -248,8 +250,8 @@ def main() -> None:
     show(["cold sweep, s", *folders], times)
     print("ONNX Runtime's script has no ResNet and no OpenVINO, and warms up with one call.")
     show_cells(found)
-    sooner = sum(seconds[OPTIMUM.name].values()) / sum(seconds["photofinish"].values())
-    claim = f"cold sweep, {args.launcher} launcher: theirs ÷ ours at least {LEAST_SOONER}"
+    sooner = sum(seconds[ADVISED.name].values()) / sum(seconds["photofinish"].values())
+    claim = f"cold sweep, process launcher: theirs ÷ ours at least {LEAST_SOONER}"
     lines = [[OPTIMUM.name, claim, f"{figure(sooner)}×", sooner >= LEAST_SOONER]]
     finish(["peer", "claim", "measured"], [*lines, *latency_targets(found)])
 
