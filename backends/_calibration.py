@@ -91,12 +91,12 @@ def choose(
     inputs: Mapping[str, Observed],
     simulate: Callable[[Setting], np.ndarray],
     reference: np.ndarray,
-    layers: Collection[frozenset[str]] = (),
+    layers: Collection[frozenset[str]],
 ) -> tuple[Setting, dict[str, Any]]:
     """The setting whose outputs on the calibration examples are nearest, and its facts.
 
-    `inputs` are those of the layers to quantize. Where a layer needs several of them in 8 bits,
-    `layers` has each such set. Nothing here sees a scored example.
+    `inputs` are those of the layers to quantize, and `layers` has the names that each needs in
+    8 bits. Nothing here sees a scored example.
     """
     errors: dict[Setting, float] = {}
 
@@ -110,7 +110,6 @@ def choose(
     best = min(map(Setting, methods), key=error)
     if error(best) > WORTHWHILE * error(plain):
         best = plain
-    layers = layers or [frozenset([name]) for name in inputs]
     for share in SPARED_SHARES:
         if error(best) <= ERROR_GOAL:
             break

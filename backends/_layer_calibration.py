@@ -59,7 +59,8 @@ def calibrate(
 
     # Floating point is as fine for small values as for large, so clipping could only lose.
     methods = build.calibration_methods if precision == "int8" else ["min-max"]
-    setting, facts = calibration.choose(methods, observed, simulate, outputs())
+    needs = [frozenset([name]) for name in observed]
+    setting, facts = calibration.choose(methods, observed, simulate, outputs(), needs)
     return chosen(setting), facts
 
 

@@ -33,7 +33,7 @@ class Dialect:
 
 
 def quantized_tensors(graph: ir.Graph, dialect: Dialect) -> set[frozenset[str]]:
-    """For each layer, the names of those that need a range."""
+    """For each layer, the names of those that need a range. Layers with the same count as one."""
     return {frozenset(map(_range_name, each)) for each in _products(graph, dialect).values()}
 
 

@@ -184,7 +184,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--environments", type=Path, default=cache_folder() / "peers", metavar="FOLDER")
-    add("--models", nargs="+", choices=MODELS, default=list(MODELS)[:2])
+    add("--models", nargs="+", choices=MODELS, default=["resnet18", "distilbert"])
     add("--backends", nargs="+", choices=BACKENDS[1:], default=BACKENDS[1:], help="beside eager")
     add("--batch-sizes", nargs="+", type=int, default=[1, 2, 4, 8], metavar="N")
     add("--warmup", type=int, default=2, metavar="N")
