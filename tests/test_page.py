@@ -9,7 +9,7 @@ from rows import row, save
 
 from photofinish.cli import main
 from photofinish.report.charts import pareto_front
-from photofinish.results import Reading
+from photofinish.results import Latency, Reading
 
 webdriver = pytest.importorskip("selenium.webdriver")
 RESULTS = Path(__file__).parents[1] / "results"
@@ -87,6 +87,14 @@ def test_training_and_estimates_get_their_charts(browser, show, measure, tmp_pat
         "Estimated memory at the peak, by category, and what the device holds",
     } < set(texts(browser, "figcaption"))
     assert browser.execute_script(UNDRAWN) == 0
+
+
+def test_every_row_has_its_box_with_or_without_outliers(browser, show, tmp_path):
+    calls = {"base": [4, 5, 6, 7], "same": [5, 5], "once": [5], "spiky": [4, 5, 5, 6, 90]}
+    rows = [row(name, latency_ms=Latency(median=5, rounds=[ms])) for name, ms in calls.items()]
+    show(save(tmp_path / "a.json", *rows))
+    assert len(texts(browser, ".boxlayer .box")) == len(calls)
+    assert len(texts(browser, ".boxlayer .point")) == 1
 
 
 def test_tables_sort_by_value_with_empty_cells_last(browser, show, tmp_path):

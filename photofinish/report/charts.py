@@ -157,6 +157,8 @@ def _distributions(section: Section, rows: Sequence[Row]) -> Chart:
     traces = [
         {
             "type": "box",
+            "orientation": "h",
+            "boxpoints": "outliers",
             **_box(np.concatenate(row.latency_ms.rounds)),
             "y": [label_of(section, row)],
             "name": label_of(section, row),
@@ -178,9 +180,10 @@ def _box(samples: np.ndarray) -> Chart:
     inside = (samples >= q1 - 1.5 * (q3 - q1)) & (samples <= q3 + 1.5 * (q3 - q1))
     within, outliers = samples[inside], samples[~inside]
     kept = np.linspace(0, len(outliers) - 1, min(len(outliers), MOST_OUTLIERS)).round().astype(int)
-    figures = {"q1": q1, "median": median, "q3": q3, "x": outliers[kept].tolist()}
+    # Plotly draws no box for an empty sample; the median in it is no outlier, and does not show.
+    figures = {"q1": q1, "median": median, "q3": q3, "x": [median, *outliers[kept].tolist()]}
     figures |= {"lowerfence": float(within[0]), "upperfence": float(within[-1])}
-    return {"orientation": "h", **{key: [value] for key, value in figures.items()}}
+    return {key: [value] for key, value in figures.items()}
 
 
 def _by_size(
