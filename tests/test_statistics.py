@@ -81,6 +81,22 @@ def test_the_interval_covers_the_truth_despite_drift():
     assert 0.92 <= covered / 400 <= 0.98
 
 
+def test_a_rows_interval_covers_the_truth_though_each_process_has_its_own_pace():
+    rng, over_rounds, over_processes = np.random.default_rng(0), 0, 0
+    for _ in range(400):
+        baseline, variant = (
+            ms * rng.lognormal(0, 0.007) * rng.lognormal(0, 0.01, (20, 1)) for ms in (3, 1)
+        )
+        narrow = stats.paired_speedup(baseline, variant)
+        wide = stats.across_processes(narrow)
+        over_rounds += narrow.low <= 3 <= narrow.high
+        over_processes += wide.low <= 3 <= wide.high
+        assert wide.value == narrow.value
+        assert wide.high / wide.low < 1.05
+    assert over_rounds / 400 < 0.6
+    assert over_processes / 400 >= 0.95
+
+
 @pytest.mark.parametrize(
     ("ratios", "winner"),
     [

@@ -48,11 +48,12 @@ def _with_decode(row: Row, timed: Timed, baseline: Timed | None) -> Row:
     if ceilings and read:
         share = read / mean_ms / 1e6 / ceilings.bandwidth_gb_s
         ceilings = replace(ceilings, decode_share=stats.digits(share, 3))
+    speedup = stats.paired_speedup(_means_ms(baseline), means_ms) if baseline else None
     return replace(
         row,
         token_ms=stats.latency([[gap for gaps in each for gap in gaps] for each in timed.gaps_ms]),
         decode_tokens_per_s=stats.digits(row.batch_size * 1e3 / mean_ms),
-        decode_speedup=stats.paired_speedup(_means_ms(baseline), means_ms) if baseline else None,
+        decode_speedup=speedup and stats.across_processes(speedup),
         ceilings=ceilings,
     )
 

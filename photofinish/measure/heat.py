@@ -135,6 +135,7 @@ class Heat:
             speedup = stats.paired_speedup(partner[0].calls_ms, own_ms)
         elif baseline.status == "ok" and baseline.latency_ms:
             speedup = stats.unpaired_speedup(baseline.latency_ms.rounds, own_ms)
+        speedup = speedup and stats.across_processes(speedup)
         reference = scored.outputs if self._reference is None else self._reference
         expected = self._expected[job.checked_against] if job.checked_against else reference
         verdict = job.judge(scored.outputs, reference, expected)

@@ -1,6 +1,7 @@
 """From samples to figures. Ratios are averaged as logarithms, so A over B mirrors B over A."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy import stats
@@ -66,6 +67,14 @@ def unpaired_speedup(baseline: Rounds, variant: Rounds, confidence: float = CONF
         bounds = stats.ttest_ind(theirs, ours, equal_var=False).confidence_interval(confidence)
     interval = _from_logs(change, *bounds)
     return Speedup(**vars(interval), paired=False, baseline_ms=latency(baseline).median)
+
+
+def across_processes(speedup: Speedup) -> Speedup:
+    """Adds to an interval over rounds what no round shows: how fresh processes would differ."""
+    if speedup.low == speedup.high:
+        return speedup
+    margin = np.exp(np.hypot(np.log(speedup.high / speedup.low) / 2, LEAST_DIFFERENCE))
+    return replace(speedup, low=digits(speedup.value / margin), high=digits(speedup.value * margin))
 
 
 def disagree(pair_ratios: Sequence[float]) -> bool:

@@ -68,7 +68,7 @@ def _advice(action: str, trial: Row, baseline: Row, limits: Limits) -> Advice:
     if trial.batch_size != baseline.batch_size and trial.latency_ms and baseline.latency_ms:
         growth = trial.batch_size / baseline.batch_size
         rounds = [[sample / growth for sample in each] for each in trial.latency_ms.rounds]
-        gain = stats.unpaired_speedup(baseline.latency_ms.rounds, rounds)
+        gain = stats.across_processes(stats.unpaired_speedup(baseline.latency_ms.rounds, rounds))
     return Advice(
         action=action,
         backend=trial.backend,
