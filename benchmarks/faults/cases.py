@@ -34,12 +34,12 @@ def whole_run_s(site: Site) -> float:
 
 
 def stopped(site: Site, number: signal.Signals, after_s: float) -> str:
+    """A run that ends before its signal has shown nothing, so another is stopped sooner."""
     run = site.start_run()
     with contextlib.suppress(subprocess.TimeoutExpired):
         run.wait(after_s)
         site.end(run)
-        site.resume()
-        return "came too late"
+        return stopped(Site(site.folder / "sooner"), number, 0.8 * after_s)
     run.send_signal(number)
     assert site.end(run).status in (130, -number, 0)
     return f"{site.resume()} kept"
