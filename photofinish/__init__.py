@@ -1,26 +1,41 @@
 """Find the fastest way to run a model that still gives the right answers."""
 
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-from photofinish.api import Benchmark, benchmark, estimate, train
-from photofinish.errors import InputError, Unavailable
-from photofinish.interfaces import (
-    Backend,
-    Build,
-    Decoding,
-    Examples,
-    LanguageModel,
-    Layer,
-    Loaded,
-    Model,
-    ModelRequest,
-    Target,
-    Variant,
-)
-from photofinish.registry import register_backend, register_language_model, register_model
-from photofinish.report.pick import Pick
+if TYPE_CHECKING:
+    from photofinish.api import Benchmark, benchmark, estimate, train
+    from photofinish.errors import InputError, Unavailable
+    from photofinish.interfaces import (
+        Backend,
+        Build,
+        Decoding,
+        Examples,
+        LanguageModel,
+        Layer,
+        Loaded,
+        Model,
+        ModelRequest,
+        Target,
+        Variant,
+    )
+    from photofinish.registry import register_backend, register_language_model, register_model
+    from photofinish.report.pick import Pick
+else:
+    # Imported on first use, so that the command line handles Ctrl-C from its start.
+    def __getattr__(name: str) -> object:
+        if name in __all__:
+            for home in ("errors", "interfaces", "registry", "report.pick", "api"):
+                if name in (found := vars(import_module(f"{__name__}.{home}"))):
+                    return found[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__all__]
+
 
 __all__ = [
     "Backend",

@@ -1,5 +1,15 @@
 import sys
 
-from photofinish.cli import main
 
-sys.exit(main())
+def main() -> int:
+    """Ctrl-C may come while the command line is still being imported."""
+    try:
+        from photofinish import cli
+
+        return cli.main()
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import psutil
@@ -127,6 +129,13 @@ def test_a_stopped_run_keeps_its_rows_and_leaves_no_process(start_cli, tmp_path,
     _, alive = psutil.wait_procs(family, timeout=5)
     assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
     assert [row["status"] for row in json.loads(out.read_text())["rows"]] == ["ok"]
+
+
+def test_an_interrupt_while_the_command_line_is_imported_gives_no_traceback(tmp_path):
+    (tmp_path / "msgspec.py").write_text("raise KeyboardInterrupt")
+    command = [sys.executable, "-m", "photofinish", "doctor"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "")
 
 
 def test_an_interrupt_inside_a_request_for_a_worker_stays_an_interrupt(monkeypatch, capfd):

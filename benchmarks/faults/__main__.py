@@ -23,6 +23,8 @@ from benchmarks.faults.sites import Site
 from benchmarks.harness import finish
 
 LIMITS = ("batch size", "input size", "image pixels", "rows in a plan", "result file")
+# Until then no code of ours runs, and Ctrl-C gets Python's own traceback.
+PYTHON_STARTS_S = 0.1
 Case = tuple[str, Callable[[Site], str]]
 
 
@@ -45,8 +47,8 @@ def single_cases() -> Iterator[Case]:
 def stops(moments: int, run_s: float) -> Iterator[Case]:
     rng = random.Random(0)
     for name, number in (("Ctrl-C", signal.SIGINT), ("kill -9", signal.SIGKILL)):
-        for _ in range(moments):
-            yield name, partial(cases.stopped, number=number, after_s=rng.uniform(0, run_s))
+        for after_s in (rng.uniform(PYTHON_STARTS_S, run_s) for _ in range(moments)):
+            yield name, partial(cases.stopped, number=number, after_s=after_s)
 
 
 def at_a_site(case: Callable[[Site], Any]) -> Any:
