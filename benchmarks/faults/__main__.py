@@ -23,8 +23,8 @@ from benchmarks.faults.sites import Site
 from benchmarks.harness import finish
 
 LIMITS = ("batch size", "input size", "image pixels", "rows in a plan", "result file")
-# Until then no code of ours runs, and Ctrl-C gets Python's own traceback.
-PYTHON_STARTS_S = 0.1
+# Each with its earliest moment. Ctrl-C gets a traceback until Python has reached our `main`.
+STOPS = ("Ctrl-C", signal.SIGINT, 0.1), ("kill -9", signal.SIGKILL, 0.0)
 Case = tuple[str, Callable[[Site], str]]
 
 
@@ -46,8 +46,9 @@ def single_cases() -> Iterator[Case]:
 
 def stops(moments: int, run_s: float) -> Iterator[Case]:
     rng = random.Random(0)
-    for name, number in (("Ctrl-C", signal.SIGINT), ("kill -9", signal.SIGKILL)):
-        for after_s in (rng.uniform(PYTHON_STARTS_S, run_s) for _ in range(moments)):
+    for name, number, earliest_s in STOPS:
+        for _ in range(moments):
+            after_s = rng.uniform(earliest_s, run_s)
             yield name, partial(cases.stopped, number=number, after_s=after_s)
 
 
