@@ -46,7 +46,7 @@ class Benchmark:
         """Takes the options of `photofinish pick`, such as `max_latency_ms` and `export`."""
         args = arguments.from_keywords("pick", ["results"], options)
         results = dataclasses.replace(
-            self._results, limits=arguments.applied(self._results.limits, args)
+            self._results, limits=self._results.limits.with_options(vars(args))
         )
         chosen = pick(one_model(sections(results), vars(args)), arguments.applied(Wishes(), args))
         if not (args.export and chosen.row):
@@ -84,7 +84,7 @@ class Benchmark:
 
     def _sections(self, options: dict[str, Any]) -> list[Section]:
         args = arguments.from_keywords("report", ["results"], options)
-        limits = arguments.applied(self._results.limits, args)
+        limits = self._results.limits.with_options(vars(args))
         results = dataclasses.replace(self._results, limits=limits)
         return sections(results, self.path.name, args.price_per_hour)
 
@@ -189,7 +189,7 @@ def _measured(command: str, subject: _Subject, options: dict[str, Any]) -> Bench
 
             request = _handed_over(subject, objects, request, folder)
             if measures:
-                file.limits = arguments.applied(file.limits, args)
+                file.limits = file.limits.with_options(vars(args))
                 list(run.run(request, arguments.effort_of(args), server, file))
             else:
                 destination = arguments.applied(Destination(), args)

@@ -151,7 +151,7 @@ def _read(path: Path, args: argparse.Namespace) -> Results:
     results = read_results(path)
     if not results.rows:
         raise InputError(f"{path} holds no rows; run a benchmark first")
-    return dataclasses.replace(results, limits=applied(results.limits, args))
+    return dataclasses.replace(results, limits=results.limits.with_options(vars(args)))
 
 
 def _origin(results: Results, path: Path, args: argparse.Namespace) -> Origin:

@@ -65,7 +65,7 @@ def measure(args: argparse.Namespace) -> int:
         work = []
         for each, request in zip(entries, requests, strict=True):
             file = files[each.out and each.out.resolve()]
-            file.limits = arguments.applied(file.limits, each)
+            file.limits = file.limits.with_options(vars(each))
             work.append(_Entry(each, request, file))
         finished = _on_ray(work, args.ray, args.verbose) if args.ray else _here(work, args.verbose)
         return _told(stack.enter_context(contextlib.closing(finished)), list(files.values()))

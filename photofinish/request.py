@@ -101,6 +101,8 @@ class Request:
     threads: int | None = None
     folder: str | None = None
     live: str | None = None
+    # The first release sampled in plain proportion, and its result files are rebuilt that way.
+    sample_every_class: bool = True
 
     def most_examples(self, usual: int = EXAMPLES) -> int | None:
         return None if self.examples == "all" else self.examples or usual

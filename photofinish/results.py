@@ -6,7 +6,7 @@ import json
 import math
 import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -52,13 +52,20 @@ class Machine:
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What a row may lose and still be sound."""
+    """What a row may lose and still be sound. `typed` names the limits that the user gave."""
 
     max_f1_drop: Amount = 0.01
     min_agreement: Amount = 0.99
     min_cosine: Amount = 0.99
     max_output_error: Amount = 0.1
     max_perplexity_rise: Amount = 0.02
+    typed: tuple[str, ...] = ()
+
+    def with_options(self, options: Mapping[str, Any]) -> Limits:
+        """Replaces each limit that the options give, and records that it was typed."""
+        names = (each.name for each in fields(self))
+        given = {name: options[name] for name in names if options.get(name) is not None}
+        return replace(self, **given, typed=tuple(sorted({*self.typed, *given})))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +105,13 @@ class Memory:
 
 @dataclass(frozen=True, kw_only=True)
 class Quality:
+    """How near a row's answers stay to the reference's.
+
+    `cosine` is set only where it decides, and `least_cosine` wherever it was measured. The
+    `further_` figures cover a classifier's outputs other than its scores. `unchecked` says why
+    nearness to the baseline shows nothing, as for a model that draws random numbers.
+    """
+
     examples: Count
     accuracy: Amount | None = None
     f1: Amount | None = None
@@ -110,6 +124,24 @@ class Quality:
     perplexity_ratio: Interval | None = None
     same_tokens: Amount | None = None
     losses: list[float | None] = field(default_factory=list)
+    least_cosine: Amount | None = None
+    further_error: float | None = None
+    further_cosine: Amount | None = None
+    unchecked: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sketch:
+    """One output on the first `examples`, folded into a few sums that keep its distances.
+
+    Values as large as `cutoff` are masks, and count as zero. `scale` is the distance between
+    two sketches at which the output error is 1.
+    """
+
+    examples: Size
+    scale: Positive
+    cutoff: float | None = None
+    sums: list[float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -258,6 +290,9 @@ class Row:
     yardstick_ms: list[Positive] = field(default_factory=list)
     request: str | None = None
     ran: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    outputs: list[Sketch] = field(default_factory=list)
+    reference: list[Sketch] = field(default_factory=list)
 
     @property
     def is_baseline(self) -> bool:

@@ -14,13 +14,12 @@ import torch
 from torch import nn
 from transformers import AutoTokenizer
 
-from photofinish.datasets import class_folders, downloads
-from photofinish.datasets.arrays import is_arrays
 from photofinish.datasets.labels import named_classes
 from photofinish.datasets.preprocessing import Images, Input, Tensors, Tokens
 from photofinish.datasets.source import Lazy
 from photofinish.errors import InputError, one_line
 from photofinish.inference.signatures import AsDictionary, as_arrays, named, parse_input
+from photofinish.inference.sources import task_of
 from photofinish.interfaces import Examples, Model, ModelRequest, Task
 from photofinish.request import check_example
 
@@ -146,17 +145,6 @@ def _model(module: nn.Module, task: Task, preprocess: Any, request: ModelRequest
     return _with_classes(
         model, getattr(getattr(next(heads, None), "config", None), "id2label", None)
     )
-
-
-def task_of(request: ModelRequest, has_tokenizer: bool) -> Task:
-    if request.data is None:
-        return "text" if has_tokenizer and not request.inputs else "tensor"
-    path = Path(request.data).expanduser()
-    if is_arrays(request.data):
-        return "tensor"
-    if path.is_dir():
-        return "image" if class_folders.holds_images(path) else "text"
-    return "text" if has_tokenizer else downloads.TASKS.get(request.data.lower(), "image")
 
 
 def _images(module: nn.Module, needed: Sequence[Input], request: ModelRequest) -> Images:

@@ -13,7 +13,7 @@ from photofinish.datasets.store import preprocessed
 from photofinish.datasets.tables import read_table
 from photofinish.errors import InputError
 from photofinish.folders import data_folder
-from photofinish.interfaces import Model
+from photofinish.interfaces import Model, ModelRequest, Task
 from photofinish.request import Request
 
 MOST_NAMED = 100
@@ -25,6 +25,17 @@ def check_exists(data: str) -> None:
             f"there is no file or folder {data}; give a folder, a table, an .npz file, "
             f"or one of {', '.join(downloads.TASKS)}"
         )
+
+
+def task_of(request: ModelRequest, has_tokenizer: bool) -> Task:
+    if request.data is None:
+        return "text" if has_tokenizer and not request.inputs else "tensor"
+    path = Path(request.data).expanduser()
+    if is_arrays(request.data):
+        return "tensor"
+    if path.is_dir():
+        return "image" if class_folders.holds_images(path) else "text"
+    return "text" if has_tokenizer else downloads.TASKS.get(request.data.lower(), "image")
 
 
 def has_train_split(data: str) -> bool:
