@@ -13,7 +13,9 @@ from typing import Any
 class Source:
     """Examples as they were found, with their labels as they were written.
 
-    `unreadable` names each one that is left out, with the cause.
+    `unreadable` names each one that is left out, with the cause. Where the items are a
+    sample, `label_counts` has the whole data's number of examples for each label; it is None
+    where the items are all the data.
     """
 
     name: str
@@ -21,6 +23,7 @@ class Source:
     labels: list[str] | None
     unreadable: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    label_counts: dict[str, int] | None = None
 
 
 @dataclass(frozen=True)
