@@ -22,11 +22,12 @@ from photofinish.datasets.labels import class_names
 from photofinish.datasets.store import preprocessed, readable
 from photofinish.errors import InputError, RowFailure
 from photofinish.inference import workload
+from photofinish.inference.distances import output_error
 from photofinish.inference.modules import named_outputs
 from photofinish.inference.plan import arithmetic
 from photofinish.inference.portable import own_code_included
 from photofinish.inference.prepared import MODULE_FILE, Cell
-from photofinish.inference.quality import ERROR_LIMITS, output_error
+from photofinish.inference.quality import ERROR_LIMITS
 from photofinish.interfaces import Model
 from photofinish.measure.stats import digits
 from photofinish.report.text import escape, figure
@@ -130,7 +131,7 @@ def verify(cell: Cell, artifact: Path) -> dict[str, Any]:
         pairs = zip(outputs, _outputs(function, stored, size, device), strict=True)
         # An output of the batch as a whole depends on the batch's size, and is left out.
         each = [(a, b) for a, b in pairs if len(a) == len(b) == count]
-        errors = [output_error(a, b)[0] if a.shape == b.shape else np.inf for a, b in each]
+        errors = [output_error(a, b) for a, b in each]
         return digits(np.max(errors or np.inf), 3)
 
     def from_module(file: Path) -> float:
