@@ -13,12 +13,6 @@ from photofinish.results import Row
 
 Z = statistics.NormalDist().inv_cdf(0.975)
 LEAST_TOKENS = 64
-STAND_INS = (
-    "random tensors",
-    "crops of two sample photographs",
-    "generated reviews",
-    "a built-in sample text",
-)
 
 
 def doubts(winner: Row, rows: Sequence[Row], section: Section, p99_limited: bool) -> Iterator[str]:
@@ -30,7 +24,7 @@ def doubts(winner: Row, rows: Sequence[Row], section: Section, p99_limited: bool
         yield f"The weights are random, so nothing vouches for {race.score}."
     elif race.scored and quality:
         yield from _doubts_of_quality(winner, section)
-        if params.get("dataset") in STAND_INS:
+        if params.get("dataset") in ranking.STAND_INS:
             yield f"It was checked on {params['dataset']} only; give --data for a real check."
     if p99_limited and winner.latency_ms and winner.latency_ms.p99 is None:
         count = sum(map(len, winner.latency_ms.rounds))
