@@ -10,7 +10,7 @@ import torch
 from scipy.stats import entropy
 
 from photofinish import Unavailable
-from photofinish.inference.quality import output_error
+from photofinish.inference.distances import output_error
 from photofinish.measure.stats import digits
 
 BATCH_SIZE = 8
@@ -102,7 +102,7 @@ def choose(
 
     def error(setting: Setting) -> float:
         if setting not in errors:
-            found = output_error(simulate(setting), reference)[0]
+            found = output_error(simulate(setting), reference)
             errors[setting] = found if math.isfinite(found) else 1e9
         return errors[setting]
 

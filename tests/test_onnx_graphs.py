@@ -9,7 +9,7 @@ from photofinish.backends._artifacts import read_facts
 from photofinish.backends._onnx_export import export
 from photofinish.backends._onnx_graphs import runner
 
-from photofinish.inference.quality import output_error
+from photofinish.inference.distances import output_error
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -20,7 +20,7 @@ def error(build, graph):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     inputs = build.batch(32)
     expected = build.module()(*inputs.values())[0].numpy()
-    return output_error(runner(graph, options)(inputs)[0], expected)[0]
+    return output_error(runner(graph, options)(inputs)[0], expected)
 
 
 @pytest.mark.parametrize(("model", "layers"), [(":tiny_bert", 1), ("digits-vit", 2)])

@@ -15,7 +15,7 @@ from photofinish.backends._onnx_qdq import _round_windows
 from scipy import stats
 
 from photofinish import Unavailable
-from photofinish.inference.quality import output_error
+from photofinish.inference.distances import output_error
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -96,7 +96,7 @@ def test_scaled_products_keep_a_transformer_s_outputs(materials, precision, batc
     assert {each.weight.element_size() for each in products} == {1}
     images = build.batch(64)["input"]
     ours = torch.cat([tuned(part)[0] for part in images.split(batch_size)]).float()
-    error = output_error(ours.numpy(), build.module()(images)[0].numpy())[0]
+    error = output_error(ours.numpy(), build.module()(images)[0].numpy())
     assert error == pytest.approx(facts["calibration_error"], rel=0.5)
     assert 0.005 < error < 0.1
 
@@ -172,7 +172,7 @@ def test_dynamic_int8_runs_pytorch_s_own_encoder(tmp_path):
     artifact = dynamic_int8.build(built_in(tmp_path, encoder), None)
     quantized = torch.load(artifact / "module.pt", weights_only=False)
     assert read_facts(artifact)["quantized_ops"] == 2
-    assert 1e-4 < output_error(quantized(**inputs).numpy(), expected)[0] < 0.05
+    assert 1e-4 < output_error(quantized(**inputs).numpy(), expected) < 0.05
 
 
 class MaskedLstm(torch.nn.Module):

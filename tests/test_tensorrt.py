@@ -13,7 +13,7 @@ from photofinish.backends._artifacts import read_facts
 from photofinish.backends._cuda import buffers_like
 
 from photofinish import Unavailable, packages
-from photofinish.inference.quality import output_error
+from photofinish.inference.distances import output_error
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 RTX_4090, T4 = (8, 9), (7, 5)
@@ -51,7 +51,7 @@ def test_engines_build_from_graphs_that_give_the_right_numbers(
     inputs = build.batch(64)
     (ours,) = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
     least, most = ERRORS[precision]
-    assert least <= output_error(ours, build.module()(*inputs.values())[0].numpy())[0] < most
+    assert least <= output_error(ours, build.module()(*inputs.values())[0].numpy()) < most
 
 
 @pytest.mark.parametrize("model", ["digits", "digits-vit", ":residual"])
@@ -102,7 +102,7 @@ def test_modelopt_exports_the_shared_calibration_as_quantize_operators(materials
     assert facts["quantized_ops"] + facts["spared_inputs"] <= layers + 1
     ours, theirs = program.module()(*tensors)[0], build.module()(*target.example.values())[0]
     assert ours.dtype == torch.float16
-    assert 0.002 < output_error(ours.float().numpy(), theirs.numpy())[0] < 0.25
+    assert 0.002 < output_error(ours.float().numpy(), theirs.numpy()) < 0.25
 
 
 def test_a_model_that_torch_tensorrt_hands_back_unconverted_is_unavailable():
