@@ -1,4 +1,9 @@
-"""Folders that are made once, and scratch folders that last for one run."""
+"""Folders that are made once, and scratch folders that last for one run.
+
+The cache folder may hold the user's own files too. So whatever is made here has a name that ends
+in `MARK`, and nothing else is ever removed. A name, unlike a marker file, is there from a folder's
+first moment to its last, whenever the process is killed.
+"""
 
 import contextlib
 import hashlib
@@ -12,9 +17,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from photofinish.errors import InputError
 from photofinish.folders import cache_folder
 
 MANIFEST = "manifest.json"
+MARK = ".photofinish-cache"
 
 
 @dataclass(frozen=True)
@@ -39,14 +46,12 @@ def digest_files(paths: Iterable[Path]) -> str:
 
 def lock(name: str) -> FileLock:
     """A lock between processes, which the system frees when its holder dies."""
-    folder = cache_folder() / "locks"
-    folder.mkdir(parents=True, exist_ok=True)
-    return FileLock(folder / name)
+    return FileLock(_subfolder("locks") / (name.removesuffix(MARK) + MARK))
 
 
 def entry(name: str, key: object, make: Callable[[Path], object]) -> Entry:
     """Calls `make` on an empty folder, unless a whole one exists for this name and key."""
-    folder = cache_folder() / "artifacts" / f"{name}-{digest(key)}"
+    folder = cache_folder() / "artifacts" / f"{name}-{digest(key)}{MARK}"
     with lock(folder.name):
         if (build_s := _recorded_build_s(folder)) is not None:
             return Entry(folder, build_s, reused=True)
@@ -67,14 +72,13 @@ def entry(name: str, key: object, make: Callable[[Path], object]) -> Entry:
 @contextlib.contextmanager
 def scratch() -> Iterator[Path]:
     """A folder that is removed afterwards, or by the next run if this one is killed."""
-    parent = cache_folder() / "scratch"
-    parent.mkdir(parents=True, exist_ok=True)
+    parent = _subfolder("scratch")
     with lock("scratch"):
-        for leftover in parent.iterdir():
+        for leftover in _own_folders(parent):
             with contextlib.suppress(Timeout), FileLock(leftover / "in-use", timeout=0):
                 shutil.rmtree(leftover, ignore_errors=True)
         _remove_half_built()
-        folder = Path(tempfile.mkdtemp(dir=parent))
+        folder = Path(tempfile.mkdtemp(suffix=MARK, dir=parent))
         in_use = FileLock(folder / "in-use")
         in_use.acquire()
     try:
@@ -84,8 +88,24 @@ def scratch() -> Iterator[Path]:
         in_use.release()
 
 
+def _subfolder(name: str) -> Path:
+    folder = cache_folder() / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (PermissionError, FileExistsError, NotADirectoryError) as error:
+        raise InputError(
+            f"cannot make the folder {folder} ({error.strerror}); "
+            "set PHOTOFINISH_CACHE to a folder that you can write to"
+        ) from error
+    return folder
+
+
+def _own_folders(parent: Path) -> list[Path]:
+    return [each for each in parent.glob(f"*{MARK}") if each.is_dir() and not each.is_symlink()]
+
+
 def _remove_half_built() -> None:
-    for folder in (cache_folder() / "artifacts").glob("*"):
+    for folder in _own_folders(cache_folder() / "artifacts"):
         if not (folder / MANIFEST).exists():
             with contextlib.suppress(Timeout), lock(folder.name).acquire(timeout=0):
                 if not (folder / MANIFEST).exists():

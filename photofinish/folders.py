@@ -3,10 +3,31 @@
 import os
 from pathlib import Path
 
+from photofinish.errors import InputError
+
 
 def cache_folder() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("PHOTOFINISH_CACHE") or base / "photofinish").absolute()
+    if given := os.environ.get("PHOTOFINISH_CACHE"):
+        return Path(given).absolute()
+    if base := os.environ.get("XDG_CACHE_HOME"):
+        return Path(base, "photofinish").absolute()
+    try:
+        return Path.home() / ".cache/photofinish"
+    except RuntimeError:
+        raise InputError(
+            "this user has no home folder to keep the cache in; set PHOTOFINISH_CACHE or HOME"
+        ) from None
+
+
+def home_for_libraries() -> Path:
+    """Return the user's home folder, or a folder in the cache for a user who has none.
+
+    Without one, libraries fail on import or download into a folder that is literally named `~`.
+    """
+    try:
+        return Path.home()
+    except RuntimeError:
+        return cache_folder() / "home"
 
 
 def data_folder() -> Path:
@@ -24,7 +45,8 @@ def shortest(path: Path) -> Path:
 
 
 def draft_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.tmp")
+    """Name the file's draft. Drafts are overwritten and removed, so the name carries our own."""
+    return path.with_name(f".{path.name}.photofinish-draft")
 
 
 def write_whole(path: Path, content: bytes) -> None:

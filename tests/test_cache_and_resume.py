@@ -1,9 +1,11 @@
 import json
+import os
+import signal
 from dataclasses import replace
 
 import pytest
 
-from photofinish import InputError, cache
+from photofinish import InputError, cache, cli, folders
 from photofinish.result_file import open_result_file
 
 OWN_MODEL = """
@@ -60,10 +62,45 @@ def test_a_truncated_entry_is_made_again():
 
 def test_scratch_that_a_killed_run_left_is_removed_and_a_live_runs_is_not():
     with cache.scratch() as live:
-        (leftover := live.with_name("leftover")).mkdir()
+        (leftover := live.with_name(f"leftover{cache.MARK}")).mkdir()
         with cache.scratch():
             assert (live.exists(), leftover.exists()) == (True, False)
     assert not live.exists()
+
+
+def test_only_what_photofinish_made_is_removed_from_a_folder_it_shares(tmp_path, monkeypatch):
+    monkeypatch.setenv("PHOTOFINISH_CACHE", str(tmp_path))
+    theirs = [
+        *("scratch/my_experiment/notes.txt", "scratch/tmpab12cd34/in-use", "scratch/loose.txt"),
+        *("artifacts/run42/model.pt", "artifacts/run-0123456789abcdef/model.pt"),
+        *("locks/scratch", ".run.json.tmp", ".run.json.old.tmp"),
+    ]
+    for name in theirs:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("mine")
+    if (pid := os.fork()) == 0:
+        try:
+            with cache.scratch():
+                cache.entry("killed", "key", lambda _: os.kill(os.getpid(), signal.SIGKILL))
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
+    left = list(tmp_path.glob(f"[as]*/*{cache.MARK}"))
+    with cache.scratch(), open_result_file(tmp_path / "run.json"):
+        pass
+    assert [folder.exists() for folder in left] == [False, False]
+    assert [(tmp_path / name).read_text() for name in theirs] == ["mine"] * len(theirs)
+    assert os.listdir(tmp_path / "scratch/my_experiment") == ["notes.txt"]  # noqa: PTH208
+
+
+def test_a_user_without_a_home_needs_only_to_name_a_cache(tmp_path, monkeypatch, capsys):
+    for name in ("HOME", "XDG_CACHE_HOME", "PHOTOFINISH_CACHE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert cli.main(["doctor"]) == 2
+    assert "set PHOTOFINISH_CACHE or HOME" in capsys.readouterr().err
+    monkeypatch.setenv("PHOTOFINISH_CACHE", str(tmp_path))
+    assert (folders.cache_folder(), folders.home_for_libraries().parent) == (tmp_path, tmp_path)
 
 
 def test_resume_measures_only_what_is_missing(measure, tmp_path):
