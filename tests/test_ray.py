@@ -1,5 +1,5 @@
+import contextlib
 import socket
-import tarfile
 import time
 from pathlib import Path
 
@@ -9,6 +9,8 @@ import pytest
 from photofinish import InputError
 from photofinish.cluster import parcel
 from photofinish.cluster.connection import connected, kept_to_this_machine
+from photofinish.errors import RowFailure
+from photofinish.progress import Progress
 from photofinish.request import Request
 from photofinish.results import read_results
 
@@ -65,6 +67,23 @@ def test_two_nodes_give_a_local_runs_rows_though_one_is_killed(tmp_path, measure
     assert (len(copies), str(project / "net.py") in copies) == (2, False)
 
 
+def test_a_node_whose_cores_stay_taken_ends_the_run_with_the_cause(tmp_path, monkeypatch):
+    with kept_to_this_machine(tmp_path):
+        ray = pytest.importorskip("ray")
+        from photofinish.cluster import pool
+
+        monkeypatch.setattr(pool, "MAX_WITHOUT_AGENTS_S", 1.0)
+        ray.init("local", num_cpus=2, include_dashboard=False)
+        try:
+            ray.get(ray.util.placement_group([{"CPU": 1}]).ready())
+            with contextlib.closing(pool.Pool(0, {}, False, Progress())) as waiting:
+                waiting.tasks.append(pool.Task(order=None, start=None, finish=None))
+                with pytest.raises(RowFailure, match=r"needs 2 core\(s\) to itself.*ray status"):
+                    waiting.work()
+        finally:
+            ray.shutdown()
+
+
 def test_an_address_where_nothing_listens_is_refused_at_once(tmp_path):
     with kept_to_this_machine(tmp_path), socket.socket() as deaf:
         pytest.importorskip("ray")
@@ -87,10 +106,12 @@ def test_a_parcel_holds_what_a_request_needs_and_its_paths_lead_there(tmp_path, 
     request = Request(models=models, data="../data/table.csv", folder=str(tmp_path / "here"))
     packed, paths = parcel.parcel_of(request)
     parcel.pack(paths, tmp_path / "parcel.tar")
-    with tarfile.open(tmp_path / "parcel.tar") as tar:
-        tar.extractall(root := tmp_path / "node", filter="data")
+    # Before Python 3.11.4, this method takes no filter.
+    monkeypatch.delattr("tarfile.TarFile.extractall")
+    parcel.unpack(tmp_path / "parcel.tar", root := tmp_path / "node")
     there, copy = packed.unpacked(root), root / tmp_path.relative_to("/")
     assert {str(f.relative_to(copy)) for f in root.rglob("*") if f.is_file()} == set(wanted)
+    assert (copy / "data/table.csv").read_text() == "image,label\nphotos/a.png,1"
     assert Path(there.folder, there.models[1]).samefile(copy / "graphs/net.onnx")
     assert (there.models[::2], packed.spelled) == (models[::2], {there.models[1]: models[1]})
     monkeypatch.setattr(parcel, "MOST_BESIDE_FILES", 2)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import socket
-import tarfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import ray
 
 from photofinish import __version__, cache
-from photofinish.cluster.parcel import Parcel
+from photofinish.cluster.parcel import Parcel, unpack
 from photofinish.errors import InputError, RowFailure
 from photofinish.measure.heat import Effort
 from photofinish.measure.jobs import Job
@@ -154,8 +153,7 @@ class Agent:
             folder = self._lasting.enter_context(cache.scratch())
             with (archive := folder / "parcel.tar").open("wb") as file:
                 file.writelines(map(ray.get, chunks))
-            with tarfile.open(archive) as tar:
-                tar.extractall(folder / "root", filter="data")
+            unpack(archive, folder / "root")
             archive.unlink()
             self._roots[chunks] = folder / "root"
         return self._roots[chunks]

@@ -14,6 +14,7 @@ from unittest import mock
 
 from photofinish import cache
 from photofinish.errors import InputError, one_line
+from photofinish.folders import home_for_libraries
 from photofinish.packages import install_extra
 
 # Variables that choose what is measured, and so must be the same on every node.
@@ -34,7 +35,7 @@ def connected(address: str, verbose: bool) -> Iterator[dict[str, str]]:
     }
     with contextlib.ExitStack() as stack:
         if address == "local":
-            environment["HOME"], options["include_dashboard"] = str(Path.home()), False
+            environment["HOME"], options["include_dashboard"] = str(home_for_libraries()), False
             home = stack.enter_context(cache.scratch())
         with kept_to_this_machine(home) if address == "local" else contextlib.nullcontext():
             import ray

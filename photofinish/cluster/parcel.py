@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import tarfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -39,6 +40,23 @@ def pack(paths: tuple[Path, ...], archive: Path) -> None:
             tar.add(path, recursive=False)
 
 
+def unpack(archive: Path, root: Path) -> None:
+    """Write the archive's files and folders under `root`, with no links and no owners.
+
+    `extractall` does the same only with a filter, which Python lacks before 3.11.4.
+    """
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            path = root / os.path.normpath(f"/{member.name}").lstrip("/")
+            if member.isdir():
+                path.mkdir(parents=True, exist_ok=True)
+            elif content := tar.extractfile(member):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("wb") as file:
+                    shutil.copyfileobj(content, file)
+                path.chmod(member.mode & 0o755 | 0o600)
+
+
 def parcel_of(request: Request) -> tuple[Parcel, tuple[Path, ...]]:
     """Also the files and folders to pack."""
     folder = Path(request.folder or ".").resolve()
@@ -47,7 +65,8 @@ def parcel_of(request: Request) -> tuple[Parcel, tuple[Path, ...]]:
 
     def moved(option: str, spec: str) -> str:
         file, colon, function = spec.rpartition(":") if ".py:" in spec else (spec, "", "")
-        path = Path(os.path.normpath(folder / Path(file).expanduser()))
+        # Unlike `Path.expanduser`, this does not raise for a user who has no home folder.
+        path = Path(os.path.normpath(folder / os.path.expanduser(file)))  # noqa: PTH111
         if not path.exists():
             return spec
         named[path] = option

@@ -17,7 +17,7 @@ from photofinish.errors import InputError, RowFailure, one_line
 from photofinish.progress import Progress
 
 MOST_LOSSES = 3
-LOOK_S, MOST_WITHOUT_NODES_S, CLOSING_S = 2.0, 60.0, 10.0
+LOOK_S, MAX_WITHOUT_AGENTS_S, CLOSING_S = 2.0, 60.0, 10.0
 
 
 @dataclass(kw_only=True, eq=False)
@@ -46,6 +46,11 @@ class _Seat:
     answer: Any
     task: Task | None = None
 
+    @property
+    def started(self) -> bool:
+        """Ray starts an agent only once its cores and GPUs are free, which may be never."""
+        return self.task is not None or self.answer is None
+
 
 def slots(gpus: int) -> Iterator[Slot]:
     """Each has so many GPUs and their share of the node's cores; with none, all the cores."""
@@ -73,9 +78,10 @@ class Pool:
         while self.tasks or any(seat.answer and seat.task for seat in self._seats.values()):
             for slot in set(slots(self._gpus)) - set(self._seats) if self.tasks else ():
                 self._seats[slot] = self._hire(slot)
-            seen = time.monotonic() if self._seats else seen
-            if time.monotonic() - seen > MOST_WITHOUT_NODES_S:
-                raise RowFailure("failed", "the cluster has no node left that can do the rest")
+            if any(seat.started for seat in self._seats.values()):
+                seen = time.monotonic()
+            elif time.monotonic() - seen > MAX_WITHOUT_AGENTS_S:
+                raise RowFailure("failed", self._why_no_agent())
             for seat in self._seats.values():
                 if self.tasks and not seat.answer:
                     seat.task = self._next_task(seat.task)
@@ -92,6 +98,17 @@ class Pool:
             ray.get(idle, timeout=CLOSING_S)
         for seat in self._seats.values():
             ray.kill(seat.agent)
+
+    def _why_no_agent(self) -> str:
+        if not self._seats:
+            return "the cluster has no node left that can do the rest"
+        slot = next(iter(self._seats))
+        gpus = f" and {self._gpus} GPU(s)" if self._gpus else ""
+        return (
+            f"no agent has started in {MAX_WITHOUT_AGENTS_S:g} s: one on {slot.name} needs "
+            f"{slot.cpus} core(s){gpus} to itself. See in `ray status` what holds them, and run "
+            "again with --resume once they are free"
+        )
 
     def _hire(self, slot: Slot) -> _Seat:
         there = NodeAffinitySchedulingStrategy(slot.node_id, soft=False)
