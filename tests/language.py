@@ -1,7 +1,9 @@
 """Small language models of real architectures, and what Transformers itself generates."""
 
+import string
+
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, BertTokenizer
 
 from photofinish import LanguageModel
 from photofinish.generation.loading import load_model
@@ -20,6 +22,7 @@ TINY = {
     | {"num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 5},
     "t5": SIZES | {"d_kv": 16, "d_ff": 96, "num_layers": 2, "decoder_start_token_id": 0},
     "phimoe": LLAMA | {"sliding_window": 5, "num_local_experts": 2},
+    "gemma2": LLAMA | {"head_dim": 16, "sliding_window": 5, "attn_logit_softcapping": 0.5},
     "bloom": CAUSAL,
     "mamba": SIZES,
     "bart": {"vocab_size": 300, "d_model": 64, "encoder_layers": 1, "decoder_layers": 1},
@@ -55,6 +58,16 @@ def folder(name, parent, **settings):
     config = AutoConfig.for_model(name, architectures=[CLASSES[name]], **TINY[name] | settings)
     config.save_pretrained(parent / name)
     return str(parent / name)
+
+
+def checkpoint(name, parent, dtype=torch.float32):
+    """Save one of `TINY` with its weights, and with a tokenizer of single letters."""
+    load(name).to(dtype).save_pretrained(parent / name)
+    letters = [prefix + each for prefix in ("", "##") for each in string.ascii_lowercase]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]
+    tokenizer = BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+    tokenizer.save_pretrained(parent / name)
+    return parent / name
 
 
 def one_by_one(model, prompts, count, beams=1):

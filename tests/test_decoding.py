@@ -1,5 +1,7 @@
 """The loops, the cache and the kernels, here in the test's own process."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from language import CALIBRATION, TEXTS, TRAINED, as_one_batch, load, one_by_one
@@ -94,6 +96,15 @@ def test_a_model_that_the_static_cache_does_not_know_is_quantized_inside_generat
     engine = Engine(load(name), decoding_of("dynamic-int8", torch.device("cpu")), CALIBRATION)
     assert (engine.ran["loop"], engine.ran["quantized_share"]) == ("generate", 1)
     assert [len(each) for each in as_one_batch(engine, PROMPTS, 3)] == [3] * 4
+
+
+def test_attention_with_a_term_that_the_static_cache_lacks_stays_inside_generate():
+    with pytest.raises(Unavailable, match="attention, which takes softcap"):
+        Engine(load("gemma2"), LOOPS["static"], CALIBRATION)
+    either = replace(decoding_of("dynamic-int8", torch.device("cpu")), convert=None)
+    engine = Engine(load("gemma2"), either, CALIBRATION)
+    assert engine.ran["loop"] == "generate"
+    assert as_one_batch(engine, PROMPTS, 8) == one_by_one(load("gemma2"), PROMPTS, 8)
 
 
 def test_a_recurrent_model_generates_but_cannot_decode_alone():

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -17,7 +18,14 @@ from photofinish.generation.loading import windows_of
 PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 # Rotations that depend on the text's length, for which the host must ask the device.
 BY_LENGTH = "longrope|dynamic"
-UNKNOWN_TERMS = ("s_aux", "position_bias", "alibi")
+# The arguments of attention that `_attend` applies, and those that do not change its result.
+APPLIED_TERMS = {"scaling", "sliding_window"}
+IDLE_TERMS = {
+    *("position_ids", "cache_position", "use_cache", "logits_to_keep", "return_dict"),
+    *("output_attentions", "output_hidden_states", "output_router_logits"),
+}
+# The arguments that `_attend` is right for at one value only.
+FIXED_TERMS = {"dropout": 0, "is_causal": True}
 
 
 class Causal:
@@ -81,12 +89,15 @@ class Causal:
 
     def _find_attention(self, neo: list[Any]) -> None:
         calls = []
+        unknown: set[str] = set()
 
         def note(
-            layer: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **terms: Any
+            layer: Any, query: Tensor, key: Tensor, value: Tensor, *masks: Any, **terms: Any
         ) -> Any:
-            known = all(terms.get(name) is None for name in UNKNOWN_TERMS)
-            calls.append(known and key.shape == value.shape)
+            calls.append(key.shape == value.shape)
+            unknown.update(name for name, term in terms.items() if not _is_known(name, term))
+            if any(mask is not None for mask in masks):
+                unknown.add("attention_mask")
             self._shapes[layer] = key.shape[1], key.shape[3], value.dtype
             return query.new_zeros(1, 1, query.shape[1], value.shape[3]), None
 
@@ -98,9 +109,16 @@ class Causal:
         zero = torch.zeros(1, 1, dtype=torch.int64, device=self._model.device)
         self._forward(zero, zero)
         AttentionInterface.register("photofinish", _attend)
-        if not calls or not all(calls) or len(calls) != len(self._shapes):
+        if unknown or not calls or not all(calls) or len(calls) != len(self._shapes):
             config._attn_implementation = before
-            raise _no_cache_for(self._model)
+            raise _no_cache_for(self._model, unknown)
+
+
+def _is_known(name: str, term: Any) -> bool:
+    """Whether the static cache gives the model's own result for this argument of its attention."""
+    if term is None or name in APPLIED_TERMS or name in IDLE_TERMS:
+        return True
+    return name in FIXED_TERMS and term == FIXED_TERMS[name]
 
 
 def _attend(
@@ -129,8 +147,9 @@ class _HookedNeo(GPTNeoSelfAttention):
         return attended.transpose(1, 2), None
 
 
-def _no_cache_for(model: Any) -> Unavailable:
+def _no_cache_for(model: Any, terms: Collection[str] = ()) -> Unavailable:
+    detail = f", which takes {' and '.join(sorted(terms))}" if terms else ""
     return Unavailable(
-        f"the static cache does not know this {model.config.model_type} model's attention; "
+        f"the static cache does not know this {model.config.model_type} model's attention{detail}; "
         "the eager variants and dynamic-int8 run it through generate"
     )
