@@ -1,8 +1,11 @@
 """`torchvision:NAME`: a classifier or segmenter, with its default weights and preprocessing."""
 
 import inspect
+import math
 import re
+from collections.abc import Mapping
 
+from torch import Tensor
 from torchvision import models
 
 from photofinish import InputError, Model, ModelRequest, register_model
@@ -32,7 +35,8 @@ def from_torchvision(request: ModelRequest) -> Model:
     options: dict[str, object] = {"weights_backbone": None} if segments else {}
     if width := head_width(request.weights, request.allow_pickle):
         options["num_classes"] = width
-    keys = " ".join(read_weights(request.weights, request.allow_pickle)) if request.weights else ""
+    given = read_weights(request.weights, request.allow_pickle) if request.weights else {}
+    keys = " ".join(given)
     if segments and keys:
         options["aux_loss"] = "aux_classifier" in keys
     if name in ("googlenet", "inception_v3") and not own:
@@ -42,15 +46,18 @@ def from_torchvision(request: ModelRequest) -> Model:
             "aux_logits": "aux" in keys.lower(),
             "init_weights": False,
         }
+    usual = weights.transforms()
+    side = usual_side = (usual.resize_size if segments else usual.crop_size)[0]
+    if name.startswith("vit_") and not own:
+        # A ViT takes one size only, and without its weights torchvision builds it for 224 pixels.
+        side = options["image_size"] = _vit_side(given) or usual_side
     with fetching(f"torchvision's {name}"):
         module = models.get_model(name, weights=weights if own else None, **options)
-    usual = weights.transforms()
-    side = (usual.resize_size if segments else usual.crop_size)[0]
     images = Images(
         name=next(iter(inspect.signature(module.forward).parameters)),
         shape=image_shape(request, (3, side, side), fixed=hasattr(module, "image_size")),
         # Half a pixel more, so that rounding down gives the side that torchvision resizes to.
-        crop_share=side / (usual.resize_size[0] + 0.5),
+        crop_share=usual_side / (usual.resize_size[0] + 0.5),
         interpolation=usual.interpolation.value,
         mean=tuple(usual.mean),
         std=tuple(usual.std),
@@ -64,3 +71,12 @@ def from_torchvision(request: ModelRequest) -> Model:
         random_weights=request.random_weights,
         classifies=not segments,
     )
+
+
+def _vit_side(weights: Mapping[str, Tensor]) -> int | None:
+    """Return the side, in pixels, of the images that a ViT's weights were trained on."""
+    positions = [each for key, each in weights.items() if key.endswith("encoder.pos_embedding")]
+    patches = [each for key, each in weights.items() if key.endswith("conv_proj.weight")]
+    if not (positions and patches):
+        return None
+    return math.isqrt(positions[0].shape[-2] - 1) * patches[0].shape[-1]
