@@ -80,7 +80,8 @@ def embedder(name: str, encoder: nn.Module, steps: list[dict[str, Any]]) -> Embe
             f"{name} pools by {', '.join(poolings) or 'nothing'}, which photofinish does not "
             "build; give it as file.py:function"
         )
-    return Embedder(encoder, poolings[0], layers)
+    dtype = next(encoder.parameters()).dtype
+    return Embedder(encoder, poolings[0], [layer.to(dtype) for layer in layers])
 
 
 def _config(name: str, step: dict[str, Any]) -> dict[str, Any]:

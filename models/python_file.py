@@ -6,7 +6,8 @@ from torch import nn
 
 from photofinish import InputError, Model, ModelRequest, register_model
 from photofinish.inference.bare import from_module
-from photofinish.user_files import is_function, load_function
+from photofinish.processes import hub_kernels
+from photofinish.user_files import is_function, load_function, refusing_exit
 
 
 @register_model(
@@ -15,7 +16,8 @@ from photofinish.user_files import is_function, load_function
     matches=is_function,
 )
 def from_file(request: ModelRequest) -> Model:
-    made = load_function(request.name, "builds the model")()
+    with refusing_exit(request.name), hub_kernels.allowed(request.trust_remote_code):
+        made = load_function(request.name, "builds the model")()
     if isinstance(made, Model):
         random_weights = made.random_weights or request.random_weights
         return dataclasses.replace(made, random_weights=random_weights)

@@ -21,6 +21,7 @@ from photofinish.errors import one_line
 from photofinish.inference.bare import from_inputs, from_module
 from photofinish.inference.signatures import ByPosition
 from photofinish.inference.weights import existing_file, read_saved, refusing_pickles
+from photofinish.user_files import set_import_path
 
 # They would refuse another precision or device, and compute nothing.
 ASSERTIONS = re.compile(r"aten\.(_assert_|sym_constrain_range)")
@@ -54,7 +55,7 @@ def from_torch_file(request: ModelRequest) -> Model:
 
 
 def _pickled(path: Path, request: ModelRequest) -> nn.Module:
-    sys.path[:0] = [str(path.parent), str(Path.cwd())]
+    set_import_path([str(path.parent), str(Path.cwd()), *sys.path])
     found = read_saved(path, request.allow_pickle)
     if isinstance(found, nn.Module):
         return found

@@ -34,6 +34,7 @@ from photofinish.datasets.preprocessing import Images, Tokens
 from photofinish.hub import fetching
 from photofinish.inference.weights import read_weights
 from photofinish.interfaces import Inputs
+from photofinish.processes import hub_kernels
 
 from . import _sentences
 from ._images import image_shape
@@ -138,7 +139,7 @@ def _from_checkpoint(name: str, request: ModelRequest, as_classifier: bool = Fal
     logging.disable_progress_bar()
     place = _place(name)
     trust = {"trust_remote_code": request.trust_remote_code}
-    with fetching(name):
+    with fetching(name), hub_kernels.allowed(request.trust_remote_code):
         config = AutoConfig.from_pretrained(place, **trust)
         images = hasattr(config, "num_channels") or hasattr(config, "backbone_config")
         declared = (config.architectures or [CLASSIFIERS[0] if config.num_labels > 2 else ""])[0]
@@ -184,8 +185,13 @@ def _from_checkpoint(name: str, request: ModelRequest, as_classifier: bool = Fal
 
 
 def _load(kind: Any, place: str, config: Any, request: ModelRequest) -> tuple[Any, list[str]]:
-    """Also the missing weights. Transformers loads the user's too, since it renames some."""
-    options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
+    """Load the model in the type that its weights are stored in, and name the missing ones.
+
+    Transformers loads a `--weights` file too, since it renames some weights.
+    """
+    # "auto" then means the type of the weights themselves, which the settings may misstate.
+    config.dtype = None
+    options = {"config": config, "dtype": "auto", "use_kernels": False, "output_loading_info": True}
     if not request.weights:
         trust = request.trust_remote_code
         module, loading = kind.from_pretrained(place, trust_remote_code=trust, **options)

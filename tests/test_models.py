@@ -1,4 +1,9 @@
+import json
+
+import language
 import pytest
+import torch
+from torchvision.models import vit_b_32
 
 from photofinish import InputError, ModelRequest, registry
 from photofinish.ranking import why_unsound
@@ -6,6 +11,12 @@ from photofinish.results import Limits
 
 BUILT_IN = [each.name for each in registry.models() if not (each.matches or each.language)]
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+GENERATE = {"prompt_tokens": (4,), "new_tokens": (2,), "examples": 1}
+TRAIN = {"train": True, "seq_len": (4,)}
+
+
+def build(name, **options):
+    return registry.find_model(name)[1].build(ModelRequest(name=name, **options))
 
 
 @pytest.mark.parametrize("model", BUILT_IN)
@@ -40,6 +51,45 @@ def test_an_unknown_name_gets_the_nearest_one(measure):
 def test_a_model_that_cannot_be_built_gets_a_message(measure, model, options, message):
     with pytest.raises(InputError, match=message):
         measure(model, **options)
+
+
+def test_a_torchvision_vit_is_built_for_the_images_that_it_is_fed(tmp_path):
+    """The default weights of ViT-H/14 are for 518 pixels, and its constructor's default is 224."""
+    with torch.device("meta"):
+        tuned = vit_b_32(image_size=96).state_dict()
+        model = build("torchvision:vit_h_14", random_weights=True)
+    assert (model.module.image_size, model.preprocess.shape) == (518, (3, 518, 518))
+    sized = ("encoder.pos_embedding", "conv_proj.weight")
+    torch.save({key: torch.zeros(tuned[key].shape) for key in sized}, tmp_path / "tuned.pt")
+    with torch.device("meta"):
+        model = build("torchvision:vit_b_32", weights=str(tmp_path / "tuned.pt"))
+    assert (model.module.image_size, model.preprocess.shape) == (96, (3, 96, 96))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_a_checkpoint_is_built_in_the_type_of_its_weights(tmp_path, dtype):
+    folder = language.checkpoint("llama", tmp_path, dtype)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"dtype": "float16"}))
+    assert {each.dtype for each in build(str(folder)).module.parameters()} == {dtype}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "note"),
+    [
+        (torch.bfloat16, GENERATE, "is stored in BF16, and its baseline runs in FP32"),
+        (torch.float64, TRAIN, "is stored in FP64, and its baseline trains in FP32"),
+        (torch.float32, TRAIN, None),
+    ],
+)
+def test_a_language_model_that_is_cast_to_fp32_says_so_once(
+    measure, tmp_path, capfd, dtype, options, note
+):
+    folder = language.checkpoint("llama", tmp_path, dtype)
+    (row,) = measure(str(folder), "eager-fp32", **options).rows
+    told = [line for line in capfd.readouterr().err.splitlines() if "is stored in" in line]
+    assert row.status == "ok", row.reason
+    assert [note in line for line in told] == ([True] if note else [])
 
 
 @pytest.mark.hub

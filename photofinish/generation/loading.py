@@ -13,6 +13,7 @@ from photofinish.errors import InputError
 from photofinish.generation.prepared import Source
 from photofinish.inference.modules import weights_hash
 from photofinish.interfaces import LanguageModel
+from photofinish.processes import hub_kernels
 from photofinish.request import Request
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -53,20 +54,34 @@ def load_model(
     options = {"dtype": dtype, "trust_remote_code": source.trust_remote_code}
     if source.random_weights:
         torch.manual_seed(0)
-        with device, _DrawnInFp32(device):
+        with device, _DrawnInFp32(device), hub_kernels.allowed(source.trust_remote_code):
             return kind.from_config(config, **options).eval().requires_grad_(False)
     name = source.model.checkpoint
     if getattr(config, "quantization_config", None):
         raise InputError(f"{name} is quantized already, and a baseline is not; give the original")
-    model, loading = kind.from_pretrained(
-        name, local_files_only=offline, output_loading_info=True, **options
-    )
+    # "auto" then means the type of the weights themselves, which the settings may misstate.
+    config.dtype = None
+    options |= {"config": config, "local_files_only": offline, "use_kernels": False}
+    with hub_kernels.allowed(source.trust_remote_code):
+        model, loading = kind.from_pretrained(name, output_loading_info=True, **options)
     if missing := loading["missing_keys"]:
         raise InputError(
             f"{name} lacks {len(missing)} of the weights that generating needs, such as "
             f"{min(missing)}; give a whole checkpoint, or add --random-weights"
         )
     return model.to(device).eval().requires_grad_(False)
+
+
+def load_as_stored(source: Source) -> Any:
+    """Download the model and load it in its checkpoint's type. Random weights stay on `meta`."""
+    if source.random_weights:
+        return load_model(source, torch.float32, torch.device("meta"), offline=False)
+    return load_model(source, "auto", torch.device("cpu"), offline=False)
+
+
+def type_name(dtype: torch.dtype) -> str:
+    """Spell a floating-point type as the reports do, such as BF16."""
+    return str(dtype).replace("torch.bfloat", "BF").replace("torch.float", "FP")
 
 
 def context_of(config: Any) -> int | None:

@@ -15,9 +15,10 @@ from photofinish.generation import texts
 from photofinish.generation.entrants import baseline_on, ceilings_for, entrants_for
 from photofinish.generation.loading import (
     context_of,
+    load_as_stored,
     load_config,
-    load_model,
     source_of,
+    type_name,
     weights_id,
 )
 from photofinish.generation.prepared import Lengths, Prepared, Source
@@ -46,10 +47,7 @@ def prepare(
         config = load_config(source, offline=False)
         sweep = sweep_of(name, request, config)
         tokens, calibration = _tokens(source, request, config)
-        place = torch.device("meta" if source.random_weights else "cpu")
-        module = load_model(
-            source, torch.float32 if source.random_weights else "auto", place, False
-        )
+        module = load_as_stored(source)
     window = min(WINDOW, context_of(config) or WINDOW, len(tokens))
     windows = min(len(tokens) // window, request.most_examples(WINDOWS) or len(tokens))
     np.save(tokens_file := folder / "tokens.npy", tokens)
@@ -70,8 +68,13 @@ def prepare(
     narrow = [f"{name} on {on}" for on, name in baselines.items() if name != BASELINE]
     params |= {"baseline": f"{' and '.join(narrow)}, {why}"} if narrow else {}
     notes = [f"The baseline is {params['baseline']}."] if narrow else []
-    unused = source.random_weights and request.data
-    notes += ["Random weights have no perplexity, so --data is not read."] * bool(unused)
+    if module.dtype != torch.float32 and BASELINE in baselines.values():
+        notes.append(
+            f"{name} is stored in {type_name(module.dtype)}, and its baseline runs in FP32; "
+            "--baseline chooses another precision."
+        )
+    if source.random_weights and request.data:
+        notes.append("Random weights have no perplexity, so --data is not read.")
     return Prepared(
         name=name,
         source=source,

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from photofinish.errors import InputError, RowFailure, Unavailable, is_out_of_memory, one_line
+from photofinish.processes import hub_kernels
 from photofinish.processes.heap import forget_host_peak
 
 # What every worker would otherwise import for itself. Plug-ins add theirs by importing it.
@@ -79,9 +80,10 @@ def _preload() -> None:
 
     from photofinish.registry import load_plugins
 
-    for name in PRELOAD:
-        importlib.import_module(name)
-    load_plugins()
+    with hub_kernels.guarded():
+        for name in PRELOAD:
+            importlib.import_module(name)
+        load_plugins()
     if torch.cuda.is_initialized():
         raise InputError(
             "a library or plug-in started CUDA while it was imported, which forked workers cannot "
@@ -147,5 +149,6 @@ def _as_failure(error: BaseException) -> Exception:
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    # No argument is left behind, since a user's file may call `parse_args()` as it is imported.
+    serve(Connection(int(sys.argv.pop())))
     os._exit(0)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from photofinish.errors import RowFailure, WorkerDied
-from photofinish.folders import cache_folder
+from photofinish.folders import cache_folder, home_for_libraries
 
 ENVIRONMENT = {
     # A benchmark makes no network call that the user did not ask for.
@@ -24,6 +24,8 @@ ENVIRONMENT = {
     "OPENVINO_TELEMETRY_OPTOUT": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DISABLE_SAFETENSORS_CONVERSION": "1",
+    # Transformers would otherwise replace a model's layers with kernels from the Hub.
+    "DISABLE_KERNEL_MAPPING": "1",
     # A fork keeps no thread and no CUDA context, so imports must start neither.
     "OPENBLAS_NUM_THREADS": "1",
     "JE_ARROW_MALLOC_CONF": "background_thread:false",
@@ -63,14 +65,15 @@ class ForkServer(contextlib.AbstractContextManager["ForkServer"]):
     def __init__(self, verbose: bool = False) -> None:
         self._verbose = verbose
         self._ready = False
-        self._socket, theirs = socket.socketpair()
-        self._control = Connection(os.dup(self._socket.fileno()))
         defaults = {
+            "HOME": str(home_for_libraries()),
             "TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "inductor"),
             "PHOTOFINISH_VERBOSE": "1" if verbose else "",
             "PYTHONWARNINGS": "default" if verbose else "ignore",
         }
         root = Path(__file__).parents[2]
+        self._socket, theirs = socket.socketpair()
+        self._control = Connection(os.dup(self._socket.fileno()))
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", BOOT, str(theirs.fileno()), str(root)],

@@ -12,7 +12,15 @@ from torch import nn
 
 from photofinish import cache, compiling
 from photofinish.errors import InputError
-from photofinish.generation.loading import DTYPES, load_config, load_model, source_of, weights_id
+from photofinish.generation.loading import (
+    DTYPES,
+    load_as_stored,
+    load_config,
+    load_model,
+    source_of,
+    type_name,
+    weights_id,
+)
 from photofinish.generation.prepared import Source
 from photofinish.hub import fetching
 from photofinish.inference import modules, portable
@@ -26,6 +34,7 @@ from photofinish.training.lesson import Lesson
 from photofinish.training.prepared import Place, Prepared
 from photofinish.training.recipes import Recipe, recipes_for
 from photofinish.training.step import placed
+from photofinish.user_files import set_import_path
 
 MOST_CPU_PROCESSES = 64
 NOT_FOR_LANGUAGE = (
@@ -106,14 +115,17 @@ def language_lesson(name: str, source: Source, request: Request) -> tuple[nn.Mod
     check_language_flags(name, request)
     with fetching(source.model.checkpoint):
         lesson = lessons.for_language(name, source, load_config(source, offline=False), request)
-        place = torch.device("meta" if source.random_weights else "cpu")
-        return _learning(load_model(source, torch.float32, place, offline=False)), lesson
+        module = load_as_stored(source)
+    if module.dtype != torch.float32:
+        note = f"{name} is stored in {type_name(module.dtype)}, and its baseline trains in FP32."
+        lesson = replace(lesson, notes=[*lesson.notes, note])
+    return _learning(module.float()), lesson
 
 
 def stored(prepared: Prepared, recipe: Recipe, device: torch.device) -> tuple[nn.Module, Lesson]:
     """The module and its lesson, in a later worker. For the meta device no weight is read."""
     os.chdir(prepared.folder)
-    sys.path[:] = prepared.import_path
+    set_import_path(prepared.import_path)
     lesson = torch.load(prepared.lesson_file, weights_only=False)
     if source := prepared.source:
         source = replace(source, random_weights=source.random_weights or device.type == "meta")
