@@ -2,23 +2,23 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
 from photofinish import Build
+from photofinish.inference.opaque import OnnxFile
 
 from ._artifacts import read_facts, write_facts
 from ._onnx_graphs import BATCH, MODEL_FILE, OPSET, load, save, save_if_same
 
 
 def given_graph(build: Build) -> Path:
-    """The file's nodes as they are. Only its batch dimension gets the usual name."""
+    """Stores the file's own nodes, with the batch dimension first and under its usual name."""
 
     def make(folder: Path) -> None:
-        file: Any = build.module().model
+        file = next(each for each in build.module().modules() if isinstance(each, OnnxFile))
         with tempfile.TemporaryDirectory(dir=folder) as raw:
             file.copy_to(Path(raw, MODEL_FILE))
             model = load(Path(raw))

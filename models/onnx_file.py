@@ -3,16 +3,18 @@
 import dataclasses
 import re
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
 from photofinish import InputError, Model, ModelRequest, register_model
-from photofinish.datasets.preprocessing import Input
+from photofinish.datasets.labels import named_classes
 from photofinish.errors import one_line
 from photofinish.inference.bare import from_inputs
+from photofinish.inference.onnx_interface import load_graph
 from photofinish.inference.opaque import OnnxFile
 from photofinish.inference.weights import existing_file
+
+from ._onnx_signature import read_signature
 
 QUANTIZED = re.compile("Quantize|^QLinear|Integer|NBits")
 HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -28,9 +30,8 @@ def from_onnx(request: ModelRequest) -> Model:
     if request.weights:
         raise InputError("an ONNX file holds its own weights; leave out --weights")
     try:
-        model = ir.load(path)
-        values = [each for each in model.graph.inputs if not each.is_initializer()]
-        if not values or not model.graph.outputs:
+        model = load_graph(path)
+        if all(each.is_initializer() for each in model.graph.inputs) or not model.graph.outputs:
             raise ValueError("its graph has no inputs or no outputs")
     except Exception as error:
         raise InputError(
@@ -45,24 +46,16 @@ def from_onnx(request: ModelRequest) -> Model:
         raise InputError(
             f"{request.name} is in 16 or 8 bits already, and a baseline is FP32; give the original"
         )
-    inputs = [_input(value, request.name) for value in values]
-    module = OnnxFile(path, _data_files(path, tensors), operators)
-    vars(module)["output_names"] = [each.name for each in model.graph.outputs]
-    first_sizes: list[Any] = [value.shape[0] for value in values if value.shape]
-    fixed = next((size for size in first_sizes if isinstance(size, int) and size > 0), None)
-    made = from_inputs(module, inputs, request, path.parent)
-    return dataclasses.replace(made, checkpoint=path.name, batch_size=fixed)
-
-
-def _input(value: ir.Value, file: str) -> Input:
-    numbers = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.STRING
-    if not numbers or value.dtype in (None, ir.DataType.DOUBLE) or not value.shape:
-        raise InputError(
-            f"the input {value.name} of {file} is {value.type} of shape {value.shape}; export the "
-            "model with FP32 or integer inputs that begin with the batch dimension"
-        )
-    shape = tuple(size if isinstance(size, int) and size > 0 else None for size in value.shape[1:])
-    return Input(str(value.name), shape, value.dtype.numpy().name if value.dtype else None)
+    signature = read_signature(model.graph, request.name, request.inputs)
+    interface = signature.interface
+    module = OnnxFile(path, _data_files(path, tensors), operators, interface, signature.classes)
+    shapes = [each for each in request.inputs if each.rpartition("=")[0] not in interface.constants]
+    request = dataclasses.replace(request, inputs=tuple(shapes))
+    made = from_inputs(module, signature.inputs, request, path.parent)
+    classes = named_classes([str(each) for each in signature.classes]) or made.classes
+    return dataclasses.replace(
+        made, checkpoint=path.name, batch_size=signature.batch_size, classes=classes
+    )
 
 
 def _data_files(path: Path, tensors: list[ir.TensorProtocol]) -> list[str]:

@@ -1,6 +1,7 @@
 """Models that come as a graph and not as layers: ONNX, TorchScript and exported programs."""
 
 import copyreg
+import functools
 import io
 import re
 import shutil
@@ -8,33 +9,59 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import nn
 
-from photofinish.cache import digest_files
+from photofinish.cache import digest, digest_files
 from photofinish.errors import InputError
+from photofinish.inference.onnx_interface import Interface, load_graph
 
 
 class OnnxFile(nn.Module):
-    """Runs the file on the CPU, for trials. Backends that take ONNX start from `copy_to`."""
+    """Runs the unchanged file on the CPU. Backends that take ONNX start from `copy_to`."""
 
-    def __init__(self, path: Path, data_files: Sequence[str], operators: Sequence[str]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        data_files: Sequence[str],
+        operators: Sequence[str],
+        interface: Interface,
+        classes: Sequence[object],
+    ) -> None:
         super().__init__()
         self.path, self.data_files, self.operators = path, list(data_files), list(operators)
+        self.interface, self.classes = interface, list(classes)
+        self.output_names = list(interface.outputs)
         self.digest = digest_files([path, *(path.parent / name for name in data_files)])
+        if interface.constants:
+            values = {name: array.item() for name, array in interface.constants.items()}
+            self.digest = digest(self.digest, values)
 
     def copy_to(self, file: Path) -> None:
-        shutil.copyfile(self.path, file)
+        """Writes a graph that takes and gives the same tensors as `forward`."""
+        model = load_graph(self.path)
+        self.interface.apply_to(model)
+        ir.save(model, file)
         for name in self.data_files:
             (file.parent / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self.path.parent / name, file.parent / name)
 
-    def forward(self, **inputs: torch.Tensor) -> list[torch.Tensor]:
-        import onnxruntime
+    def forward(self, /, **inputs: torch.Tensor) -> list[torch.Tensor]:
+        arrays = self.interface.to_file_inputs({k: each.numpy() for k, each in inputs.items()})
+        outputs = _session(self.path, self.digest).run(self.output_names, arrays)
+        return [
+            torch.from_numpy(self.interface.from_file_output(name, output, self.classes))
+            for name, output in zip(self.output_names, outputs, strict=True)
+        ]
 
-        session = onnxruntime.InferenceSession(self.path, providers=["CPUExecutionProvider"])
-        outputs = session.run(None, {name: each.numpy() for name, each in inputs.items()})
-        return [torch.from_numpy(each) for each in outputs]
+
+@functools.lru_cache(maxsize=1)
+def _session(path: Path, contents: str) -> Any:
+    """Keeps the session outside the module, which must pickle. `contents` is the cache's key."""
+    import onnxruntime
+
+    return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
 
 def holds_torchscript(module: nn.Module) -> bool:
