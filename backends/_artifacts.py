@@ -5,11 +5,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from photofinish.errors import is_out_of_memory
+from photofinish.inference.distances import outputs_agree
+from photofinish.interfaces import Inputs
 
 FACTS_FILE = "facts.json"
+REWRITE_TOLERANCE = 1e-4
 
 
 def write_facts(folder: Path, facts: dict[str, Any]) -> None:
@@ -20,13 +24,18 @@ def read_facts(folder: Path) -> dict[str, Any]:
     return json.loads((folder / FACTS_FILE).read_text())
 
 
+def call_on_copy(module: Callable[..., Sequence[Any]], inputs: Inputs) -> Sequence[Any]:
+    """Calls a module on copies of the inputs, since it may change them in place."""
+    return module(*[tensor.clone() for tensor in inputs.values()])
+
+
 def outputs_match(
     trial: Callable[[], Sequence[Any]], original: Callable[[], Sequence[Any]]
 ) -> bool:
-    """Whether a model and an FP32 rewrite of it both run, and give the same outputs."""
+    """Tells whether a model and an FP32 rewrite of it both run, and give the same outputs."""
     try:
         pairs = [
-            (torch.as_tensor(ours).double(), torch.as_tensor(theirs).double())
+            (_as_array(ours), _as_array(theirs))
             for ours, theirs in zip(trial(), original(), strict=True)
         ]
     except Exception as error:
@@ -34,4 +43,8 @@ def outputs_match(
         if is_out_of_memory(error) or isinstance(error, OSError):
             raise
         return False
-    return all(a.shape == b.shape and (a - b).norm() <= 1e-4 * b.norm() for a, b in pairs)
+    return all(outputs_agree(ours, theirs, REWRITE_TOLERANCE) for ours, theirs in pairs)
+
+
+def _as_array(output: Any) -> np.ndarray:
+    return torch.as_tensor(output).double().numpy(force=True)

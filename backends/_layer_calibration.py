@@ -14,6 +14,7 @@ from photofinish import Build, Unavailable
 from photofinish.interfaces import Inputs
 
 from . import _calibration as calibration
+from ._artifacts import call_on_copy
 
 DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 LARGEST = {"int8": 127.0, "fp8": 448.0}
@@ -51,7 +52,8 @@ def calibrate(
         return [Group(groups[name], observed[name].limit(setting.method)) for name in kept]
 
     def outputs() -> np.ndarray:
-        return torch.cat([module(*batch.values())[0] for batch in batches]).float().cpu().numpy()
+        firsts = [call_on_copy(module, batch)[0] for batch in batches]
+        return torch.cat(firsts).float().cpu().numpy()
 
     def simulate(setting: calibration.Setting) -> np.ndarray:
         with _rounding(layers, chosen(setting), precision):
@@ -115,7 +117,7 @@ def _watch(
     with contextlib.ExitStack() as hooks:
         for layer in names:
             hooks.enter_context(layer.register_forward_hook(hook, with_kwargs=True))
-        module(*batch.values())
+        call_on_copy(module, batch)
 
 
 @contextlib.contextmanager

@@ -2,18 +2,21 @@
 
 import shutil
 import tempfile
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 
+import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
 
 from photofinish import Build, Target
+from photofinish.errors import RowFailure, is_out_of_memory, one_line, root_cause
 from photofinish.inference.opaque import holds_torchscript
 from photofinish.interfaces import Inputs
 
-from ._artifacts import outputs_match, read_facts, write_facts
-from ._onnx_graphs import BATCH, MODEL_FILE, OPSET, load, run_once, save, save_if_same
+from ._artifacts import call_on_copy, outputs_match, read_facts, write_facts
+from ._onnx_graphs import BATCH, MODEL_FILE, OPSET, add_node, load, run_once, save, save_if_same
 from ._onnx_import import tidied_graph
 from ._onnx_rewrites import narrow_to_read_token
 
@@ -46,8 +49,10 @@ def _export_dynamic(build: Build, folder: Path) -> None:
         _write(module, build.batch(2), folder, exporter, dynamic=True)
         return list(run_once(folder, other))
 
-    for exporter in EXPORTERS:
-        if outputs_match(partial(trial, exporter), partial(module, *other.values())):
+    original = partial(call_on_copy, module, other)
+    # No trial can vouch for a model that differs from itself, so it gets a graph for each size.
+    for exporter in EXPORTERS if outputs_match(original, original) else ():
+        if outputs_match(partial(trial, exporter), original):
             return _finish(folder, other, {"exporter": exporter, "fixed_batch_size": None})
         shutil.rmtree(folder)
         folder.mkdir()
@@ -55,14 +60,20 @@ def _export_dynamic(build: Build, folder: Path) -> None:
 
 
 def _export_fixed(build: Build, size: int, folder: Path) -> None:
-    module, example = build.module(), build.batch(size)
-    exporter = EXPORTERS[0]
-    try:
-        _write(module, example, folder, exporter, dynamic=False)
-    except RuntimeError:
-        exporter = EXPORTERS[1]
-        _write(module, example, folder, exporter, dynamic=False)
-    _finish(folder, example, {"exporter": exporter, "fixed_batch_size": size})
+    errors = {}
+    for exporter in EXPORTERS:
+        try:
+            _write(build.module(), build.batch(size), folder, exporter, dynamic=False)
+        except Exception as error:
+            if is_out_of_memory(error) or isinstance(error, OSError):
+                raise
+            errors[exporter] = error
+        else:
+            facts = {"exporter": exporter, "fixed_batch_size": size}
+            return _finish(folder, build.batch(size), facts)
+    causes = (f"{name} exporter: {one_line(root_cause(each))}" for name, each in errors.items())
+    reason = f"PyTorch cannot export the model to ONNX ({'; '.join(causes)})"
+    raise RowFailure("failed", reason) from errors[EXPORTERS[-1]]
 
 
 def _finish(folder: Path, example: Inputs, facts: dict[str, object]) -> None:
@@ -76,6 +87,7 @@ def _write(
     module: torch.nn.Module, example: Inputs, folder: Path, exporter: str, dynamic: bool
 ) -> None:
     dynamo = exporter == "dynamo"
+    output_names = getattr(module, "output_names", ())
     if holds_torchscript(module):
         # The exporter cannot call TorchScript from Python, and takes a module that is all of it.
         module = torch.jit.trace(module, tuple(example.values()), check_trace=False)
@@ -96,4 +108,21 @@ def _write(
         # The tracer stores equal weights once, behind Identity nodes that hide them as weights.
         passes.IdentityEliminationPass()(model)
         passes.CommonSubexpressionEliminationPass()(model)
+        _name_outputs(model, output_names, example)
         save(model, folder)
+
+
+def _name_outputs(model: ir.Model, wanted: Sequence[str], inputs: Collection[str]) -> None:
+    """Gives each output a name of its own, which no input has either."""
+    graph, taken = model.graph, set(inputs)
+    for index, value in enumerate(list(graph.outputs)):
+        name = wanted[index] if index < len(wanted) and wanted[index] else f"output_{index}"
+        while name in taken:
+            name = f"{name}_{index}"
+        taken.add(name)
+        if value.producer() is None or value in graph.outputs[:index]:
+            graph.outputs[index] = alias = add_node(graph, "Identity", value)
+            alias.type, alias.shape = value.type, value.shape
+        graph.outputs[index].name = name
+    # A weight or a tensor inside the graph gives way to an output of the same name.
+    passes.NameFixPass()(model)

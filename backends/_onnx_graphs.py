@@ -88,7 +88,7 @@ def add_node(
     **attributes: Any,
 ) -> ir.Value:
     """Arrays become weights. `save` puts the node in its place."""
-    values = [_weight(graph, each) if isinstance(each, np.ndarray) else each for each in inputs]
+    values = [add_weight(graph, each) if isinstance(each, np.ndarray) else each for each in inputs]
     graph.append(node := ir.node(op_type, values, attributes, domain=domain))
     node.outputs[0].name = f"{node.name}_output"
     return node.outputs[0]
@@ -104,7 +104,7 @@ def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     return node if node is not None and node.op_type in op_types else None
 
 
-def _weight(graph: ir.Graph, array: np.ndarray) -> ir.Value:
+def add_weight(graph: ir.Graph, array: np.ndarray) -> ir.Value:
     index = len(graph.initializers)
     while (name := f"added_weight_{index}") in graph.initializers:
         index += 1

@@ -23,7 +23,17 @@ from photofinish.machine import cpu_flags
 from . import _calibration as calibration
 from ._artifacts import read_facts, write_facts
 from ._onnx_export import size_for
-from ._onnx_graphs import DATA_FILE, MODEL_FILE, Run, constant, load, producer, save, watcher
+from ._onnx_graphs import (
+    DATA_FILE,
+    MODEL_FILE,
+    Run,
+    add_weight,
+    constant,
+    load,
+    producer,
+    save,
+    watcher,
+)
 from ._onnx_qdq import Dialect, quantize, quantized_tensors
 
 PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "LSTM", "GRU", "RNN", "Einsum")
@@ -91,14 +101,17 @@ def dynamic_int8_graph(build: Build, source: Path) -> Path:
     def make(folder: Path) -> None:
         reduce_range = sums_saturate()
         with tempfile.TemporaryDirectory(dir=folder) as raw:
+            (draft := Path(raw, "draft")).mkdir()
+            left_alone = _prepare_for_quantizer(source, draft)
             quantization.quantize_dynamic(
-                onnx.load(source / MODEL_FILE),
+                onnx.load(draft / MODEL_FILE),
                 Path(raw, MODEL_FILE),
                 op_types_to_quantize=["MatMul", "LSTM"],
+                nodes_to_exclude=left_alone,
                 per_channel=True,
                 reduce_range=reduce_range,
                 weight_type=quantization.QuantType.QInt8,
-                use_external_data_format=(source / DATA_FILE).exists(),
+                use_external_data_format=(draft / DATA_FILE).exists(),
             )
             save(model := load(Path(raw)), folder)
         facts: dict[str, Any] = {"quantization": "dynamic", "weight_bits": 7 if reduce_range else 8}
@@ -106,6 +119,30 @@ def dynamic_int8_graph(build: Build, source: Path) -> Path:
         write_facts(folder, read_facts(source) | facts)
 
     return build.cached("onnx-dynamic", make, of=source.name)
+
+
+def _prepare_for_quantizer(source: Path, folder: Path) -> list[str]:
+    """Stores a graph that ONNX Runtime's quantizer handles, and names the nodes that it must skip.
+
+    Before 1.32 it transposes a Gemm's weight in place, which breaks the weight's stored shape and
+    any other node that reads it. Its scales per channel only suit a weight that is a matrix.
+    """
+    model = load(source)
+    transposed: dict[ir.Value | None, ir.Value] = {}
+    left_alone = []
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        weight = constant(node.inputs[1]) if node.op_type in ("Gemm", "MatMul") else None
+        if weight is None:
+            continue
+        if weight.ndim != 2:
+            left_alone.append(str(node.name))
+        elif node.attributes.get_int("transB"):
+            if node.inputs[1] not in transposed:
+                transposed[node.inputs[1]] = add_weight(model.graph, weight.T)
+            node.replace_input_with(1, transposed[node.inputs[1]])
+            del node.attributes["transB"]
+    save(model, folder)
+    return left_alone
 
 
 def sums_saturate() -> bool:

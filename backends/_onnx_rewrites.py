@@ -151,4 +151,6 @@ def _fuse(graph: ir.Graph, found: _Attention, seen: Mapping[str, np.ndarray]) ->
     split = add_node(graph, "Reshape", mixed, np.array([0, 0, query.shape[1], values.shape[3]]))
     result = add_node(graph, "Transpose", split, perm=SWAP_HEADS_AND_TOKENS)
     found.result.replace_all_uses_with(result, replace_graph_outputs=True)
+    if result.is_graph_output():
+        result.name, found.result.name = found.result.name, result.name
     return True

@@ -11,7 +11,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from photofinish.interfaces import Inputs
 
-from ._artifacts import outputs_match
+from ._artifacts import call_on_copy, outputs_match
 
 
 class Tuned(nn.Module):
@@ -40,13 +40,13 @@ class Tuned(nn.Module):
 def tune(tuned: Tuned, example: Inputs) -> tuple[Tuned, dict[str, Any]]:
     """Each rewrite is kept only if the outputs stay: a model may `view`, or reuse a convolution."""
     facts: dict[str, Any] = {"folded_batch_norms": 0, "patch_products": 0, "channels_last": False}
-    original = functools.cache(functools.partial(tuned, *example.values()))
+    original = functools.cache(functools.partial(call_on_copy, tuned, example))
     for fact, rewrite in zip(facts, (_fold_norms, _patch_products, _channels_last), strict=True):
         if not any(isinstance(each, nn.Conv2d) for each in tuned.modules()):
             break
         candidate = copy.deepcopy(tuned)
         outcome = rewrite(candidate, example)
-        if outcome and outputs_match(functools.partial(candidate, *example.values()), original):
+        if outcome and outputs_match(functools.partial(call_on_copy, candidate, example), original):
             tuned, facts[fact] = candidate, outcome
     return tuned, facts
 
@@ -103,7 +103,7 @@ def _fold_norms(tuned: Tuned, example: Inputs) -> int:
                 pairs[names[module]] = conv, module
 
     with nn.modules.module.register_module_forward_hook(watch):
-        tuned(*example.values())
+        call_on_copy(tuned, example)
     for name, (conv, norm) in pairs.items():
         fused = fuse_conv_bn_eval(conv, norm)
         conv.weight, conv.bias = fused.weight, fused.bias

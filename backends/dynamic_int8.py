@@ -60,6 +60,16 @@ VARIANTS = (
 )
 
 
+def unavailable(variant: Variant, device: str) -> str | None:
+    """PyTorch has deprecated its quantized tensors, which these kernels take their weights in.
+
+    Its kernels for plain INT8 tensors are several times slower on a single row.
+    """
+    if not hasattr(torch, "quantize_per_channel"):
+        return f"PyTorch {torch.__version__} has no quantized tensors; use onnx-int8"
+    return None
+
+
 def build(build: Build, target: Target) -> Path:
     def make(folder: Path) -> None:
         module = build.module()
@@ -112,5 +122,12 @@ def decoding(variant: Variant, device: torch.device) -> Decoding:
 
 
 register_backend(
-    Backend(variants=VARIANTS, build=build, load=load, export=export, decoding=decoding)
+    Backend(
+        variants=VARIANTS,
+        build=build,
+        load=load,
+        unavailable=unavailable,
+        export=export,
+        decoding=decoding,
+    )
 )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnxruntime as ort
 import torch
 
@@ -40,9 +41,20 @@ SLOW_ON_A_CPU = ["SkipLayerNormFusion"]
 PRODUCT = re.compile("Conv|MatMul|Gemm|LSTM|GRU|RNN|Attention|Einsum")
 FUSED = re.compile("Attention|Gelu|LayerNorm")
 INTEGER = re.compile("^Q[A-Z]|Integer|Quantize")
+# One call of this graph launches a kernel of ONNX Runtime's own, not one of cuBLAS or cuDNN.
+PROBE = """
+    <ir_version: 8, opset_import: ["": 18]>
+    probe (float[2] x) => (float[2] y) { y = Neg(x) }
+"""
+NO_KERNEL_IMAGE = "no kernel image is available"
 
 
 def unavailable(variant: Variant, device: str) -> str | None:
+    if device == "cuda" and variant.precision == "int8":
+        return (
+            "ONNX Runtime's CUDA provider has no kernels for its INT8 graphs; "
+            "use tensorrt-int8 on a GPU, or --device cpu"
+        )
     reinstall = "run `pip uninstall onnxruntime`, then `pip install onnxruntime-gpu`"
     if PROVIDERS[device] not in ort.get_available_providers():
         return f"this ONNX Runtime has no CUDA provider; {reinstall}"
@@ -58,6 +70,8 @@ def unavailable(variant: Variant, device: str) -> str | None:
 def build(build: Build, target: Target) -> Path:
     """The artifact says which graph to run, and which kernels a trial of it ran."""
     precision = target.variant.precision
+    if target.device.type == "cuda":
+        check_kernels_launch(target)
     graph = graph_for(build, target)
     size = target.batch_size if target.device.type == "cuda" else 1
 
@@ -81,6 +95,21 @@ def build(build: Build, target: Target) -> Path:
             f"convolutions or matrix products in {precision.upper()}"
         )
     return artifact
+
+
+def check_kernels_launch(target: Target) -> None:
+    """Refuses a GPU for which this release holds no code. Only launching a kernel shows that."""
+    model = onnx.parser.parse_model(PROBE).SerializeToString()
+    session = open_session(model, target, ort.SessionOptions())
+    try:
+        session.run(None, {"x": torch.ones(2).numpy()})
+    except Exception as error:
+        if NO_KERNEL_IMAGE not in str(error):
+            raise
+        raise Unavailable(
+            f"onnxruntime-gpu {ort.__version__} has no code for this GPU; install a release that "
+            "has (1.28 has code for a B200), or use the tensorrt or compile variants"
+        ) from error
 
 
 def graph_for(build: Build, target: Target) -> Path:
@@ -130,7 +159,7 @@ def load(artifact: Path, target: Target) -> Loaded:
 
 
 def open_session(
-    model: Path, target: Target, options: ort.SessionOptions, graphed: bool = False
+    model: Path | bytes, target: Target, options: ort.SessionOptions, graphed: bool = False
 ) -> ort.InferenceSession:
     provider = PROVIDERS[target.device.type]
     if target.device.type == "cpu":

@@ -11,7 +11,7 @@ import torch
 
 from photofinish import Backend, Build, Loaded, Target, Unavailable, Variant, register_backend
 from photofinish.interfaces import Inputs
-from photofinish.packages import install_extra
+from photofinish.packages import install_extra, is_older
 
 from ._artifacts import read_facts, write_facts
 from ._loaders import copy_files
@@ -29,11 +29,18 @@ PRODUCT = re.compile("onvolution|FullyConnected|MatMul|RNN|Attention")
 FUSED = re.compile("Convolution|Soft[mM]ax|Attention")
 PRECISIONS = {"f32": "fp32", "f16": "fp16", "i8": "int8", "u8": "int8"}
 IR_FILE = "model.xml"
+# Earlier versions ignore the opt-out, and report each import of OpenVINO.
+MIN_TELEMETRY_VERSION = "2026.5.1"
 
 
 def unavailable(variant: Variant, device: str) -> str | None:
     if importlib.util.find_spec("openvino") is None:
         return f"OpenVINO is not installed; {install_extra('openvino')}"
+    if is_older("openvino-telemetry", MIN_TELEMETRY_VERSION):
+        return (
+            f"openvino-telemetry before {MIN_TELEMETRY_VERSION} sends usage data though it is told "
+            f"not to; {install_extra('openvino')}"
+        )
     return None
 
 

@@ -129,6 +129,7 @@ def build_engine(
         "quantized_ops": sum(operators.get("int8", {}).values()),
         "engine_mb": round(engine.nbytes / 2**20, 3),
         "cuda_graph": captures,
+        "outputs": [each.name for each in graphs.load(graph).graph.outputs],
     }
     write_facts(folder, read_facts(graph) | facts)
 
@@ -176,22 +177,24 @@ def _aim_at(trt: Any, config: Any, capability: tuple[int, int]) -> None:
 def load(artifact: Path, target: Target) -> Loaded:
     facts = read_facts(artifact)
     own_stream()
-    engine = Engine(str(_installed()), artifact / ENGINE_FILE, target.example)
+    engine = Engine(str(_installed()), artifact / ENGINE_FILE, target.example, facts.pop("outputs"))
     if facts["cuda_graph"]:
         return Loaded(function=capture(engine, buffers_like(target.example)), ran=facts)
     return Loaded(function=by_name(engine, target), ran=facts)
 
 
 class Engine:
-    """Reads the caller's tensors where they are, on PyTorch's stream, and writes into its own."""
+    """Reads the caller's tensors where they are, on PyTorch's stream, and writes into its own.
 
-    def __init__(self, runtime: str, file: Path, example: Inputs) -> None:
+    An engine may list its tensors in any order, so `outputs` names them in that of the model.
+    """
+
+    def __init__(self, runtime: str, file: Path, example: Inputs, outputs: Sequence[str]) -> None:
         trt, self._log = importlib.import_module(runtime), _log(runtime)
         self._runtime = trt.Runtime(self._log)
         self._engine = self._checked(self._runtime.deserialize_cuda_engine(file.read_bytes()))
         self._context = self._checked(self._engine.create_execution_context())
         names = [self._engine.get_tensor_name(each) for each in range(self._engine.num_io_tensors)]
-        outputs = [n for n in names if self._engine.get_tensor_mode(n) == trt.TensorIOMode.OUTPUT]
         # An export leaves out inputs that the model does not use.
         self._places: Mapping[str, int] = {n: i for i, n in enumerate(example) if n in names}
         device = next(iter(example.values())).device
@@ -246,9 +249,10 @@ def _simulated(folder: Path) -> graphs.Run:
 def write_out(artifact: Path, target: Target, folder: Path) -> str:
     """An engine runs only on the kind of GPU and the version of TensorRT that built it."""
     copy_files(artifact, folder, ENGINE_FILE)
-    body = f'own_stream()\nmodule = Engine("{_installed()}", HERE / "{ENGINE_FILE}", tensors)\n'
-    graphed = read_facts(artifact)["cuda_graph"]
-    body += "return capture(module, tensors)" if graphed else CALL_MODULE
+    facts = read_facts(artifact)
+    arguments = f'"{_installed()}", HERE / "{ENGINE_FILE}", tensors, {facts["outputs"]!r}'
+    body = f"own_stream()\nmodule = Engine({arguments})\n"
+    body += "return capture(module, tensors)" if facts["cuda_graph"] else CALL_MODULE
     return "import functools\nimport importlib\n" + torch_loader(
         target, body, _log, Engine, *CAPTURE
     )

@@ -1,11 +1,14 @@
-"""Torch-TensorRT, from an exported program or from TorchScript, replayed from a CUDA graph.
+"""Torch-TensorRT, from an exported program or from TorchScript, in a CUDA graph where one can be.
 
 Both front ends ignore `enabled_precisions`, so FP16 is a model cast to FP16, and INT8 one that
 ModelOpt has given quantize operators. Both results are stored as TorchScript.
 """
 
+import contextlib
 import importlib.util
-from collections.abc import Sequence
+import re
+import shutil
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,7 @@ from photofinish import (
 )
 from photofinish.errors import one_line
 from photofinish.inference.modules import replace_conv1d
+from photofinish.interfaces import Inputs
 from photofinish.packages import install_extra, unmet_requirement
 
 from ._artifacts import read_facts, write_facts
@@ -45,6 +49,11 @@ MODEL_FILE = "model.pt"
 ENGINE, QUANTIZE = "tensorrt::execute_engine", "tensorrt::quantize_op"
 # Tracing adds these to pass sizes around; they compute nothing.
 BOOKKEEPING = ("aten::size", "aten::Int", "aten::__getitem__")
+# The host must read a value to go on from these, so no CUDA graph can hold them.
+NEEDS_HOST = re.compile(
+    r"nonzero|argwhere|masked_select|unique|bincount|nms|\bitem\b|_local_scalar_dense"
+    r"|\bcond\b|while_loop|prim::If|prim::Loop"
+)
 
 
 def unavailable(variant: Variant, device: str) -> str | None:
@@ -63,8 +72,8 @@ def build(build: Build, target: Target) -> Path:
         tensors = tuple(buffers_like(target.example, _dtype(target)).values())
         module, facts = prepared_module(build, target)
         front_end = _from_torchscript if target.variant.options == JIT else _from_program
-        compiled, operators = front_end(module, tensors, target)
-        facts |= partition_facts(compiled, operators)
+        compiled, operators, captures = front_end(module, tensors, target)
+        facts |= partition_facts(compiled, operators) | {"cuda_graph": captures}
         torch.jit.save(compiled, folder / MODEL_FILE)
         # `disable_tf32` is left off, so TensorRT may use TF32 for whatever is FP32.
         tf32 = target.variant.precision == "fp32" and has_tf32(target.device)
@@ -118,11 +127,11 @@ def exported(module: nn.Module, tensors: Sequence[torch.Tensor], precision: str)
 
 def _from_program(
     module: nn.Module, tensors: Sequence[torch.Tensor], target: Target
-) -> tuple[Any, int]:
+) -> tuple[Any, int, bool]:
     program = exported(module, tensors, target.variant.precision)
     operators = sum(node.op == "call_function" for node in program.graph.nodes)
-    timings = timing_cache("torch", target)
-    with cache.lock(timings.name):
+    captures = program_can_be_captured(program)
+    with working_copy(timing_cache("torch-tensorrt", target)) as timings:
         compiled = _torch_tensorrt().dynamo.compile(
             program,
             arg_inputs=list(tensors),
@@ -131,14 +140,50 @@ def _from_program(
             truncate_double=True,
             timing_cache_path=str(timings),
         )
-    return torch.jit.trace(compiled, tuple(tensors), check_trace=False), operators
+    return torch.jit.trace(compiled, tuple(tensors), check_trace=False), operators, captures
+
+
+@contextlib.contextmanager
+def working_copy(file: Path) -> Iterator[Path]:
+    """Yields a copy that replaces the file if the block succeeds.
+
+    Torch-TensorRT writes its timing cache in place and loads it unchecked, so a build that was
+    killed while writing would break every later one.
+    """
+    copy = file.with_suffix(".partial")
+    with cache.lock(file.name):
+        copy.unlink(missing_ok=True)
+        if file.exists():
+            shutil.copyfile(file, copy)
+        yield copy
+        if copy.exists():
+            copy.replace(file)
+
+
+def program_can_be_captured(program: Any) -> bool:
+    """The inputs have fixed shapes, so any size with a range is one that depends on values."""
+    calls = (str(node.target) for node in program.graph.nodes if node.op == "call_function")
+    return not program.range_constraints and not any(map(NEEDS_HOST.search, calls))
+
+
+def trace_can_be_captured(traced: Any) -> bool:
+    graph = traced.inlined_graph
+    for node in graph.nodes():
+        inputs = list(node.inputs())
+        if NEEDS_HOST.search(node.kind()) or (node.kind() == "aten::where" and len(inputs) == 1):
+            return False
+        if node.kind() in ("aten::index", "aten::index_put_"):
+            kinds = (each.type() for each in inputs[1].node().inputs())
+            if any(isinstance(k, torch.TensorType) and k.dtype() == torch.bool for k in kinds):
+                return False
+    return True
 
 
 def _from_torchscript(
     module: nn.Module, tensors: Sequence[torch.Tensor], target: Target
-) -> tuple[Any, int]:
+) -> tuple[Any, int, bool]:
     traced = torch.jit.trace(module, tuple(tensors), check_trace=False)
-    operators = len(_operators(traced))
+    operators, captures = len(_operators(traced)), trace_can_be_captured(traced)
     compiled = _torch_tensorrt().ts.compile(
         traced,
         inputs=list(tensors),
@@ -147,7 +192,7 @@ def _from_torchscript(
         truncate_long_and_double=True,
         min_block_size=1,
     )
-    return compiled, operators
+    return compiled, operators, captures
 
 
 def partition_facts(compiled: Any, operators: int) -> dict[str, Any]:
@@ -172,14 +217,28 @@ def _operators(module: Any) -> list[str]:
 
 def load(artifact: Path, target: Target) -> Loaded:
     _torch_tensorrt()
+    facts = read_facts(artifact)
     module = torch.jit.load(artifact / MODEL_FILE)
+    function = as_function(module, target.example, _dtype(target), facts["cuda_graph"])
+    return Loaded(function=function, ran=facts)
+
+
+def as_function(
+    module: Any, example: Inputs, dtype: torch.dtype, graphed: bool
+) -> Callable[[Inputs], Sequence[torch.Tensor]]:
+    """Wraps the compiled module so that it takes FP32 inputs by name."""
 
     def forward(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         outputs = module(*tensors)
         return [outputs] if isinstance(outputs, torch.Tensor) else outputs
 
-    graph = capture(forward, buffers_like(target.example, _dtype(target)))
-    return Loaded(function=graph, ran=read_facts(artifact) | {"cuda_graph": True})
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    if graphed:
+        return capture(forward, buffers_like(example, dtype))
+    names = list(example)
+    return lambda inputs: forward(*[cast(inputs[name]) for name in names])
 
 
 def _dtype(target: Target) -> torch.dtype:
@@ -200,14 +259,10 @@ def write_out(artifact: Path, target: Target, folder: Path) -> str:
     copy_files(artifact, folder, MODEL_FILE)
     body = f"""
         module = torch.jit.load(HERE / "{MODEL_FILE}")
-
-        def forward(*inputs):
-            outputs = module(*inputs)
-            return [outputs] if isinstance(outputs, torch.Tensor) else outputs
-
-        return capture(forward, buffers_like(tensors, {_dtype(target)}))
+        return as_function(module, tensors, {_dtype(target)}, {read_facts(artifact)["cuda_graph"]})
     """
-    return "import torch_tensorrt\n" + torch_loader(target, body, buffers_like, *CAPTURE)
+    helpers = (as_function, buffers_like, *CAPTURE)
+    return "import torch_tensorrt\n" + torch_loader(target, body, *helpers)
 
 
 register_backend(

@@ -45,6 +45,29 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(each in text for each in OUT_OF_MEMORY_PHRASES)
 
 
+def root_cause(error: BaseException) -> BaseException:
+    """Follows `raise ... from ...` back to the first exception."""
+    seen = [error]
+    while (cause := seen[-1].__cause__) is not None and cause not in seen:
+        seen.append(cause)
+    return seen[-1]
+
+
 def one_line(error: BaseException, limit: int = 300) -> str:
-    text = " ".join(COLOUR.sub("", f"{type(error).__name__}: {error}").split())
-    return text if len(text) <= limit else text[: limit - 1] + "…"
+    """Describes an error in at most `limit` characters.
+
+    Libraries put advice, paths and source code before the cause. A long message therefore keeps
+    its start, and then the exception that it wraps or else its own end.
+    """
+    text = _flattened(error)
+    if len(text) <= limit:
+        return text
+    if (cause := root_cause(error)) is not error:
+        start = f"{text[: limit // 4]}… caused by "
+        return start + one_line(cause, max(limit - len(start), 2))
+    half = limit // 2
+    return f"{text[:half]}…{text[len(text) - (limit - half - 1) :]}"
+
+
+def _flattened(error: BaseException) -> str:
+    return " ".join(COLOUR.sub("", f"{type(error).__name__}: {error}").split())

@@ -7,6 +7,7 @@ from importlib.metadata import PackageNotFoundError, requires, version
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 import photofinish
 
@@ -34,6 +35,12 @@ def unmet_requirement(package: str) -> str | None:
             wanted = f"{package} {_version(package)} needs {needed.name}{needed.specifier}"
             return f"{wanted}, and {found or 'none'} is installed"
     return None
+
+
+def is_older(package: str, minimum: str) -> bool:
+    """Tells whether a package is installed in a version before `minimum`."""
+    found = _version(package)
+    return found is not None and Version(found) < Version(minimum)
 
 
 def install_extra(name: str) -> str:

@@ -7,10 +7,13 @@ import pytest
 import torch
 from photofinish.backends import (
     _masks,  # noqa: F401
+    dynamic_int8,
     eager,
     onnx_runtime,
+    open_vino,
     torch_compile,
 )
+from photofinish.backends._artifacts import outputs_match
 from photofinish.backends._modules import tf32_facts
 from transformers import ViTConfig, ViTModel
 
@@ -86,6 +89,50 @@ def test_onnx_runtime_may_not_answer_a_request_for_cuda_with_a_cpu_session(tmp_p
     )
     with pytest.raises(Unavailable, match="would run on the CPU"):
         onnx_runtime.open_session(tmp_path / "m.onnx", target, onnxruntime.SessionOptions())
+
+
+def test_onnx_int8_is_refused_on_a_gpu_before_anything_is_built():
+    int8 = next(each for each in onnx_runtime.VARIANTS if each.name == "onnx-int8")
+    assert "use tensorrt-int8" in onnx_runtime.unavailable(int8, "cuda")
+    assert onnx_runtime.unavailable(int8, "cpu") is None
+
+
+def test_a_gpu_that_onnx_runtime_has_no_code_for_is_unavailable(monkeypatch):
+    """The probe runs on the CPU here, and then meets the error that CUDA gives on such a GPU."""
+    target = SimpleNamespace(device=torch.device("cpu"))
+    onnx_runtime.check_kernels_launch(target)
+
+    def run(*_):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", run)
+    with pytest.raises(Unavailable, match="has no code for this GPU; install"):
+        onnx_runtime.check_kernels_launch(target)
+
+
+@pytest.mark.parametrize(("version", "refused"), [("2025.2.0", True), ("2026.5.1", False)])
+def test_openvino_is_not_loaded_beside_telemetry_that_ignores_the_opt_out(
+    tmp_path, monkeypatch, version, refused
+):
+    pytest.importorskip("openvino", reason="OpenVINO is not installed")
+    (info := tmp_path / f"openvino_telemetry-{version}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: openvino-telemetry\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert ("usage data" in str(open_vino.unavailable(open_vino.VARIANTS[0], "cpu"))) is refused
+
+
+def test_dynamic_int8_is_unavailable_in_a_pytorch_without_quantized_tensors(monkeypatch):
+    assert dynamic_int8.unavailable(dynamic_int8.VARIANTS[0], "cpu") is None
+    monkeypatch.delattr(torch, "quantize_per_channel")
+    assert "use onnx-int8" in dynamic_int8.unavailable(dynamic_int8.VARIANTS[0], "cpu")
+
+
+@pytest.mark.parametrize("fill", [-1e9, -torch.inf])
+@pytest.mark.parametrize(("factor", "same"), [(1 + 1e-6, True), (0.2, False)])
+def test_a_rewrite_is_judged_by_the_values_that_are_not_masked(fill, factor, same):
+    scores, mask = torch.arange(12.0).view(3, 4), torch.eye(3, 4).bool()
+    ours, theirs = ((scores * each).masked_fill(mask, fill) for each in (factor, 1))
+    assert outputs_match(lambda: [ours], lambda: [theirs]) is same
 
 
 @pytest.mark.parametrize(("capability", "tf32"), [((7, 5), False), ((8, 0), True)])

@@ -1,4 +1,7 @@
 import shutil
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import onnxruntime
@@ -8,7 +11,10 @@ from photofinish.backends import _onnx_graphs, onnx_runtime, tensor_rt
 from photofinish.backends._artifacts import read_facts
 from photofinish.backends._onnx_export import export
 from photofinish.backends._onnx_graphs import runner
+from photofinish.backends._onnx_precision import dynamic_int8_graph
+from torch import nn
 
+from photofinish.errors import RowFailure, one_line
 from photofinish.inference.distances import output_error
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -71,3 +77,106 @@ def test_every_rewrite_reads_and_writes_external_data(materials, monkeypatch, tm
         graph = graph_for(build, target)
         assert (graph / "model.onnx.data").stat().st_size > 8000
         assert error(build, graph) < 0.3
+
+
+class Formula(nn.Module):
+    """Applies a function to its input, a square linear layer and a stack of two matrices."""
+
+    def __init__(self, function):
+        super().__init__()
+        torch.manual_seed(0)
+        self.function, self.layer = function, nn.Linear(16, 16)
+        self.stack = nn.Parameter(torch.randn(2, 8, 8))
+
+    def forward(self, x):
+        return self.function(x, self.layer, self.stack)
+
+
+@pytest.fixture
+def exported(tmp_path):
+    """Exports a `Formula`, and gives as much of a build as that needs, with the graph's folder."""
+
+    def cached(name, make, **key):
+        make(folder := Path(tempfile.mkdtemp(dir=tmp_path)))
+        return folder
+
+    def exported(function, **attributes):
+        module = Formula(function).eval()
+        vars(module).update(attributes)
+        build = SimpleNamespace(onnx=False, fixed_batch_size=None, cached=cached)
+        build.module = lambda: module
+        build.batch = lambda size: {"x": torch.randn(size, 16)}
+        return build, export(build, SimpleNamespace(batch_size=4))
+
+    with torch.no_grad():
+        yield exported
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, ["output_0", "output_1", "output_2", "output_3"]),
+        (
+            {"output_names": ["box", "box", "x", "layer.bias"]},
+            ["box", "box_1", "x_2", "layer.bias"],
+        ),
+    ],
+)
+def test_each_output_has_its_own_name_in_every_precision(exported, given, expected):
+    def outputs(x, layer, _):
+        hidden = layer(x)
+        return hidden, hidden, x, hidden.relu()
+
+    build, graph = exported(outputs, **given)
+    inputs = build.batch(5)
+    for folder, tolerance in ((graph, 1e-5), (dynamic_int8_graph(build, graph), 0.1)):
+        session = onnxruntime.InferenceSession(folder / "model.onnx")
+        assert [each.name for each in session.get_outputs()] == expected
+        found = session.run(expected, {"x": inputs["x"].numpy()})
+        for ours, theirs in zip(found, build.module()(inputs["x"]), strict=True):
+            assert output_error(ours, theirs.numpy()) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("function", "share"),
+    [
+        (lambda x, layer, stack: ((layer(x).view(-1, 2, 1, 8) @ stack).flatten(1),), 256 / 384),
+        (lambda x, layer, _: (layer(layer(x).tanh()),), 1),
+    ],
+    ids=["a stack of matrices", "a layer that is used twice"],
+)
+def test_dynamic_int8_quantizes_just_the_weights_that_are_matrices(exported, function, share):
+    build, graph = exported(function)
+    quantized = dynamic_int8_graph(build, graph)
+    assert read_facts(quantized)["quantized_share"] == pytest.approx(share, abs=1e-4)
+    assert 1e-4 < error(build, quantized) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("function", "fixed_batch_size"),
+    [
+        (lambda x, layer, _: (layer(x).masked_fill(x < 0, -torch.inf),), None),
+        (lambda x, layer, _: (layer(x.mul_(2)),), None),
+        (lambda x, layer, _: (layer(nn.functional.dropout(x)),), 4),
+    ],
+    ids=["minus infinity", "changes its input", "random"],
+)
+def test_an_unusual_model_exports_at_the_first_attempt(exported, function, fixed_batch_size):
+    build, graph = exported(function)
+    facts = read_facts(graph)
+    assert (facts["exporter"], facts["fixed_batch_size"]) == ("torchscript", fixed_batch_size)
+    assert runner(graph)(build.batch(4))[0].shape == (4, 16)
+
+
+def test_a_failed_export_names_the_operator_for_each_exporter(exported):
+    with pytest.raises(RowFailure, match=r"torchscript exporter: .*i0.*dynamo exporter: .*i0"):
+        exported(lambda x, layer, _: (torch.i0(layer(x)),))
+
+
+def test_a_long_error_keeps_its_cause_wherever_that_stands():
+    advice = "Please file a report. " * 40
+    wrapped = RuntimeError(f"The export failed. {advice}")
+    wrapped.__cause__ = KeyError("the cause")
+    for error in (wrapped, ValueError(f"{advice} the cause"), ValueError(f"the cause {advice}")):
+        assert "the cause" in one_line(error, 120)
+        assert len(one_line(error, 120)) <= 120

@@ -49,6 +49,19 @@ def test_half_the_layers_stay_quantized_though_each_spared_tensor_holds_two():
     assert sum(setting.spared.isdisjoint(each) for each in layers) == 8
 
 
+@pytest.mark.parametrize("fill", [-1e9, -np.inf])
+def test_masked_outputs_do_not_change_which_method_is_chosen(fill):
+    scores = np.random.default_rng(0).normal(size=(400, 6))
+    mask = np.random.default_rng(1).random(scores.shape) < 0.3
+
+    def simulate(setting):
+        return np.where(mask, fill, scores + {"min-max": 0.15, "entropy": 0.05}[setting.method])
+
+    reference = np.where(mask, fill, scores)
+    setting, facts = calibration.choose(["min-max", "entropy"], {}, simulate, reference, [])
+    assert (setting.method, facts["calibration_error"]) == ("entropy", pytest.approx(0.05, rel=0.1))
+
+
 @pytest.mark.parametrize("shape", [(8, 4, 3, 3), (8, 32, 1, 1)])
 def test_rounding_keeps_the_sum_of_each_window(shape):
     weight = np.random.default_rng(0).normal(scale=30, size=shape)

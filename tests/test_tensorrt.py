@@ -8,6 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+import torchvision
 from photofinish.backends import tensor_rt, torch_tensor_rt
 from photofinish.backends._artifacts import read_facts
 from photofinish.backends._cuda import buffers_like
@@ -40,6 +41,7 @@ def test_engines_build_from_graphs_that_give_the_right_numbers(
     assert facts["engine_mb"] == pytest.approx(size_mb, abs=0.001)
     assert (facts["runtime"], facts["cuda_graph"]) == ("TensorRT-RTX", True)
     assert facts["tf32"] == (precision == "fp32")
+    assert facts["outputs"] == [each.name for each in onnx.load(graph / "model.onnx").graph.output]
     assert facts["operators"][precision].keys() >= PRODUCTS[model].keys()
     for other in facts["operators"].keys() - {precision, "fp16"}:
         assert facts["operators"][other].keys().isdisjoint({"Conv", "MatMul", "Gemm"})
@@ -109,6 +111,50 @@ def test_a_model_that_torch_tensorrt_hands_back_unconverted_is_unavailable():
     untouched = torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(1, 2))
     with pytest.raises(Unavailable, match="PyTorch would run it"):
         torch_tensor_rt.partition_facts(untouched, 1)
+
+
+def test_a_build_that_dies_leaves_the_last_whole_timing_cache(tmp_path):
+    file = tmp_path / "kernels.timings"
+    with torch_tensor_rt.working_copy(file) as copy:
+        copy.write_text("whole")
+    with pytest.raises(KeyboardInterrupt), torch_tensor_rt.working_copy(file) as copy:
+        copy.write_text("ha")
+        raise KeyboardInterrupt
+    with torch_tensor_rt.working_copy(file) as copy:
+        assert copy.read_text() == "whole"
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "captured"),
+    [
+        (lambda x: torch.where(x > 0, x, 0)[x.argmax(1)].split(2, 1)[0] * x.shape[0], True),
+        (lambda x: x.nonzero().sum(), False),
+        (lambda x: torch.where(x > 0)[0].sum(), False),
+        (lambda x: x[x > 0].sum(), False),
+        (lambda x: torchvision.ops.nms(x, x[:, 0], 0.5).sum(), False),
+    ],
+)
+def test_torch_tensorrt_captures_no_model_whose_sizes_depend_on_values(function, captured):
+    module, example = Calls(function), (torch.rand(4, 4),)
+    program = torch_tensor_rt.exported(module, example, "fp32")
+    assert torch_tensor_rt.program_can_be_captured(program) is captured
+    assert torch_tensor_rt.trace_can_be_captured(torch.jit.trace(module, example)) is captured
+
+
+def test_a_module_that_is_not_captured_still_gets_its_inputs_by_name_and_in_its_type():
+    example = {"table": torch.eye(2), "ids": torch.tensor([1])}
+    function = torch_tensor_rt.as_function(lambda t, i: t[i], example, torch.float16, False)
+    (output,) = function(dict(reversed(example.items())))
+    assert (output.dtype, output.tolist()) == (torch.float16, [[0, 1]])
 
 
 @pytest.mark.parametrize(
