@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -190,7 +191,8 @@ def _measured(command: str, subject: _Subject, options: dict[str, Any]) -> Bench
             request = _handed_over(subject, objects, request, folder)
             if measures:
                 file.limits = file.limits.with_options(vars(args))
-                list(run.run(request, arguments.effort_of(args), server, file))
+                check = _live_check(subject, request)
+                list(run.run(request, arguments.effort_of(args), server, file, check))
             else:
                 destination = arguments.applied(Destination(), args)
                 list(estimating.estimate(request, destination, server, file))
@@ -222,6 +224,19 @@ def _sorted_out(subject: _Subject, options: dict[str, Any]) -> tuple[_Subject, d
     if subject.labels is not None and subject.data is None:
         raise InputError("labels go with a batch or a list; data at a path brings its own")
     return subject, objects
+
+
+def _live_check(subject: _Subject, request: Request) -> Callable[[Any], None] | None:
+    """Gives the check of a copy against the live module, unless other weights are asked for."""
+    if not subject.live or request.train or request.weights or request.random_weights:
+        return None
+    from photofinish.inference import live, reference
+
+    model = live.unwrapped(subject.model)
+    if isinstance(model, Model) and model.random_weights:
+        return None
+    module = model.module if isinstance(model, Model) else model
+    return functools.partial(reference.check_live_module, module)
 
 
 def _handed_over(

@@ -135,12 +135,14 @@ class Sketch:
     """One output on the first `examples`, folded into a few sums that keep its distances.
 
     Values as large as `cutoff` are masks, and count as zero. `scale` is the distance between
-    two sketches at which the output error is 1.
+    two sketches at which the output error is 1, and `noise` the error that the same model may
+    show against itself.
     """
 
     examples: Size
     scale: Positive
     cutoff: float | None = None
+    noise: Amount = 0
     sums: list[float]
 
 

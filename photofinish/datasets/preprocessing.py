@@ -45,6 +45,10 @@ class Tensors:
     def __call__(self, items: Sequence[Mapping[str, Any]]) -> Inputs:
         return _tensors(stack(items, self._dtypes))
 
+    def exact(self, items: Sequence[Mapping[str, Any]]) -> Inputs:
+        """Gives the same batch with its floats in the type that they came in."""
+        return _tensors(stack(items, self._dtypes, floats=None))
+
     def export(self, folder: Path) -> str:
         return _source(stack, f"{self._dtypes!r}")
 
@@ -53,13 +57,15 @@ class Tensors:
         return {each.name: each.dtype for each in self.inputs}
 
 
-def stack(items: Any, dtypes: dict[str, str | None]) -> dict[str, np.ndarray]:
-    """Each item is a dictionary with an array per input."""
+def stack(
+    items: Any, dtypes: dict[str, str | None], floats: str | None = "float32"
+) -> dict[str, np.ndarray]:
+    """Stacks items that are each a dictionary with an array per input."""
     batch = {}
     for name in (name for name in dtypes if name in items[0]):
         array = np.stack([item[name] for item in items])
         batch[name] = array.astype(
-            "float32" if array.dtype.kind == "f" else dtypes[name] or array.dtype
+            (floats if array.dtype.kind == "f" else dtypes[name]) or array.dtype
         )
     return batch
 

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from photofinish.cache import digest
 from photofinish.datasets.images import decoded
+from photofinish.datasets.preprocessing import Tensors
 from photofinish.errors import InputError, one_line
 from photofinish.interfaces import Inputs
 
@@ -58,6 +60,7 @@ def write_store(
     items: Iterable[Any],
     preprocess: Callable[[Sequence[Any]], Inputs],
     exclude: Collection[str] = (),
+    exact: bool = False,
 ) -> tuple[Store, list[str]]:
     """Also gives each example's hash. Examples whose hash is in `exclude` are left out."""
     folder.mkdir()
@@ -66,7 +69,7 @@ def write_store(
     unreadable: dict[int, str] = {}
     left = readable(items, unreadable)
     while chunk := list(itertools.islice(left, CHUNK)):
-        arrays = preprocessed(chunk, preprocess)
+        arrays = preprocessed(chunk, preprocess, exact)
         found = {name: (str(array.dtype), array.shape[1:]) for name, array in arrays.items()}
         fields = fields or found
         if found != fields or any(len(array) != len(chunk) for array in arrays.values()):
@@ -94,12 +97,28 @@ def readable(items: Iterable[Any], faults: dict[int, str]) -> Iterator[Any]:
 
 
 def preprocessed(
-    items: Sequence[Any], preprocess: Callable[[Sequence[Any]], Inputs]
+    items: Sequence[Any], preprocess: Callable[[Sequence[Any]], Inputs], exact: bool = False
 ) -> dict[str, np.ndarray]:
+    """Gives a batch as backends get it, with floats in FP32. An `exact` one keeps float64."""
+    if exact and isinstance(preprocess, Tensors):
+        preprocess = preprocess.exact
     try:
-        return {name: np.asarray(each) for name, each in preprocess(items).items()}
+        arrays = {name: as_array(each) for name, each in preprocess(items).items()}
     except Exception as error:
         raise InputError(
             f"the model's preprocess failed ({one_line(error)}); it must turn a list of items "
             "into a dictionary of tensors, and --verbose shows where it failed"
         ) from error
+    return {
+        name: each.astype(np.float32) if each.dtype == np.float64 and not exact else each
+        for name, each in arrays.items()
+    }
+
+
+def as_array(value: Any) -> np.ndarray:
+    """Converts a tensor or array without loss. Floats of fewer than 32 bits become FP32."""
+    if isinstance(value, torch.Tensor):
+        narrow = value.is_floating_point() and value.dtype != torch.float64
+        value = value.detach().to("cpu", torch.float32 if narrow else None)
+    array = np.asarray(value)
+    return array.astype(np.float32) if array.dtype == np.float16 else array

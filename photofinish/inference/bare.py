@@ -18,8 +18,10 @@ from photofinish.datasets.labels import named_classes
 from photofinish.datasets.preprocessing import Images, Input, Tensors, Tokens
 from photofinish.datasets.source import Lazy
 from photofinish.errors import InputError, one_line
+from photofinish.inference.modules import in_fp32
 from photofinish.inference.signatures import AsDictionary, as_arrays, named, parse_input
 from photofinish.inference.sources import task_of
+from photofinish.inference.state import kept_state
 from photofinish.interfaces import Examples, Model, ModelRequest, Task
 from photofinish.request import check_example
 
@@ -254,9 +256,10 @@ def _runs(model: Model, items: Sequence[Any], size: int) -> bool:
     if any(each.is_meta for each in model.module.parameters()):
         # An estimate's model has no weights to try it with.
         return True
-    module = model.module.eval().to("cpu", torch.float32)
+    module = in_fp32(model.module.cpu())
     try:
-        module(**model.preprocess([items[index % len(items)] for index in range(size)]))
+        with kept_state(module):
+            module.eval()(**model.preprocess([items[index % len(items)] for index in range(size)]))
     except Exception:
         return False
     return True

@@ -1,6 +1,8 @@
 """From a model's name and the options about it to the `Model` that a run measures."""
 
 import dataclasses
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -9,6 +11,7 @@ from photofinish import registry
 from photofinish.datasets import samples
 from photofinish.datasets.preprocessing import Images
 from photofinish.datasets.source import Source
+from photofinish.datasets.store import preprocessed
 from photofinish.errors import InputError, one_line
 from photofinish.inference import live, modules
 from photofinish.inference.opaque import graph_operators, saved_in_training
@@ -17,6 +20,16 @@ from photofinish.interfaces import LanguageModel, Model, ModelRequest
 from photofinish.request import Request
 
 NORM_CALIBRATION_EXAMPLES = 16
+# Layers that compute something else in training mode.
+LEARNING = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
+
+
+@dataclasses.dataclass(frozen=True)
+class Original:
+    """A module in its own types. `in_training` says that the caller had it in training mode."""
+
+    module: torch.nn.Module
+    in_training: bool
 
 
 def model_request(name: str, request: Request) -> ModelRequest:
@@ -32,23 +45,48 @@ def language_model(name: str, request: Request) -> LanguageModel | None:
 
 
 def build_model(name: str, request: Request) -> tuple[Model, Source | None]:
-    """For inference."""
-    model, source = built(name, request)
-    if saved_in_training(model.module):
+    """Builds a model for inference, in FP32."""
+    model, source, _ = build_with_original(name, request)
+    return model, source
+
+
+def build_with_original(name: str, request: Request) -> tuple[Model, Source | None, Original]:
+    """Builds a model for inference in FP32, and also gives it in the types that it came in."""
+    model, source = _as_given(name, request, hollow=False)
+    learning = any(isinstance(each, LEARNING) and each.training for each in model.module.modules())
+    given = model.module.eval()
+    if saved_in_training(given):
         raise InputError(f"{name} was saved in training mode; call .eval(), and save it again")
-    for parameter in model.module.parameters():
+    for parameter in given.parameters():
         parameter.requires_grad_(False)
+    # Random weights have no answers to lose, and their batch norms are about to change.
+    module = given.float() if model.random_weights else modules.in_fp32(given)
+    model = dataclasses.replace(model, module=module)
     if model.random_weights and not (
         model.task == "tensor" and request.data and not model.examples
     ):
         examples = model.calibration or model.examples
         examples = examples or samples.examples(model.task, NORM_CALIBRATION_EXAMPLES, 2)
-        modules.calibrate_batch_norm(model.module, model.preprocess(list(examples.items[:128])))
-    return model, source
+        arrays = preprocessed(list(examples.items[:128]), model.preprocess)
+        modules.calibrate_batch_norm(module, {k: torch.from_numpy(a) for k, a in arrays.items()})
+    return model, source, Original(given, in_training=learning and bool(request.live))
 
 
 def built(name: str, request: Request, hollow: bool = False) -> tuple[Model, Source | None]:
-    """A live model may come with its data. The weights of a `hollow` one may stay on `meta`."""
+    """Builds a model in FP32 and eval mode. The weights of a `hollow` one may stay on `meta`."""
+    model, source = _as_given(name, request, hollow)
+    if others := set(modules.float_types(model.module)) - {torch.float32}:
+        print(f"{name} has weights in {type_names(others)}; they become FP32.", file=sys.stderr)
+    model.module.eval().float()
+    return model, source
+
+
+def type_names(dtypes: Iterable[torch.dtype]) -> str:
+    return " and ".join(sorted(str(each).removeprefix("torch.") for each in dtypes))
+
+
+def _as_given(name: str, request: Request, hollow: bool) -> tuple[Model, Source | None]:
+    """Builds a model and loads its weights. A live model may come with its data."""
     torch.manual_seed(0)
     asked = model_request(name, request)
     try:
@@ -62,7 +100,8 @@ def built(name: str, request: Request, hollow: bool = False) -> tuple[Model, Sou
         raise InputError(
             f"cannot build {name} ({one_line(error)}); --verbose shows where it failed"
         ) from error
-    model.module.eval().to(None if hollow else "cpu", torch.float32)
+    if not hollow:
+        model.module.cpu()
     if any(map(torch.nn.parameter.is_lazy, model.module.parameters())):
         raise InputError(f"{name} has lazy layers with no weights yet; call it once on an input")
     if any(each.startswith("quantized::") for each in graph_operators(model.module)):

@@ -1,12 +1,13 @@
 """Which examples a run scores, and which others it calibrates on."""
 
 import random
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from photofinish.datasets import samples
+from photofinish.datasets.labels import class_indices
 from photofinish.datasets.source import Lazy, Source
 from photofinish.folders import shortest
 from photofinish.inference import sources
@@ -17,6 +18,8 @@ from photofinish.request import Request
 SAMPLE_EXAMPLES = 128
 CALIBRATION_EXAMPLES = 64
 SET_ASIDE_SHARE = 0.1
+# A rare class gets this many examples, where the data has them and the sample has room.
+MIN_PER_CLASS = 32
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Chosen:
     """`model` is as the data shows it to be, with its classes where it had none.
 
     `assumed` is how those were named. `calibration` is None also where no example can be spared.
-    `available` counts all examples of the data.
+    `available` counts all examples of the data, and `class_counts` those of each class.
     """
 
     model: Model
@@ -35,6 +38,7 @@ class Chosen:
     assumed: str | None = None
     scores_output: int = 0
     available: int = 0
+    class_counts: dict[int, int] | None = None
 
 
 def choose(
@@ -63,17 +67,69 @@ def choose(
     calibration = None
     if calibrate:
         calibration = _separate_calibration(model, request, scratch, stand_ins=source is None)
-    spare = len(order) - (request.most_examples() or len(order))
-    count = min(CALIBRATION_EXAMPLES, max(1, spare, int(len(order) * SET_ASIDE_SHARE)))
-    if calibrate and calibration is None and count < len(order):
+    size = request.most_examples() or len(order)
+    counts = _class_counts(source, known, request) if request.sample_every_class else None
+    if counts and request.examples is None:
+        size = max(size, len(counts))
+    count = min(CALIBRATION_EXAMPLES, max(1, len(order) - size, int(len(order) * SET_ASIDE_SHARE)))
+    sets_aside = calibrate and calibration is None and count < len(order)
+    size = min(size, len(order) - count if sets_aside else len(order))
+    if counts and pool.labels is not None:
+        order = with_every_class(order, pool.labels, size)
+        if size < len(counts):
+            notes.append(f"{size} examples cannot cover all {len(counts)} classes; score more.")
+    if sets_aside:
         aside = replace(pool, name=f"{count} examples set aside from {pool.name}")
-        order, calibration = order[:-count], take(aside, order[-count:])
-    unreadable = source.unreadable if source else []
-    scored = take(pool, order[: request.most_examples()])
-    output = known.scores_output if request.scores_output is None else request.scores_output
+        calibration = take(aside, order[-count:])
     return Chosen(
-        model, scored, calibration, notes, unreadable, known.assumed, output, len(pool.items)
+        model=model,
+        scored=take(pool, order[:size]),
+        calibration=calibration,
+        notes=notes,
+        unreadable=source.unreadable if source else [],
+        assumed=known.assumed,
+        scores_output=known.scores_output
+        if request.scores_output is None
+        else request.scores_output,
+        available=len(pool.items),
+        class_counts=counts,
     )
+
+
+def with_every_class(order: Sequence[int], labels: Sequence[int], size: int) -> list[int]:
+    """Moves examples of rare classes into the first `size` of the order, and changes no more."""
+    wanted = min(max(size // (2 * len(set(labels))), 1), MIN_PER_CLASS)
+    seen: Counter[int] = Counter()
+    rank = {}
+    for index in order:
+        rank[index] = min(seen[labels[index]], wanted)
+        seen[labels[index]] += 1
+    sample = set(sorted(order, key=rank.__getitem__)[:size])
+    return sorted(order, key=lambda index: index not in sample)
+
+
+def class_weights(labels: Sequence[int], counts: Mapping[int, int]) -> list[float]:
+    """Gives how many of the data's examples each sampled one stands for."""
+    sampled = Counter(labels)
+    return [counts[label] / sampled[label] for label in labels]
+
+
+def _class_counts(
+    source: Source | None, known: Labelled, request: Request
+) -> dict[int, int] | None:
+    """Counts each class in the whole data, of which the source may be a sample already."""
+    if known.examples.labels is None or request.train:
+        return None
+    present = Counter(map(int, known.examples.labels))
+    if not (source and source.label_counts):
+        return dict(present)
+    labels = [label for label in source.label_counts if label in set(source.labels or ())]
+    indices = class_indices(labels, known.model.classes, source.name, request.label_map)
+    counts: Counter[int] = Counter()
+    for label, index in zip(labels, indices, strict=True):
+        if index is not None:
+            counts[index] += source.label_counts[label]
+    return dict(counts | present)
 
 
 def stratified_order(labels: Sequence[Hashable]) -> list[int]:

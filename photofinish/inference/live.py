@@ -32,11 +32,16 @@ class Live:
     names: list[str] | None = None
 
 
-def hand_over(live: Live, data: Any, labels: Any, most: int | None, folder: Path) -> None:
-    """Of a dataset, `most` examples are drawn."""
-    model: Any = live.model
+def unwrapped(model: Any) -> Any:
+    """Takes a module out of DataParallel and torch.compile, which are ways to run it."""
     while isinstance(model, nn.DataParallel) or hasattr(model, "_orig_mod"):
         model = model.module if isinstance(model, nn.DataParallel) else model._orig_mod
+    return model
+
+
+def hand_over(live: Live, data: Any, labels: Any, most: int | None, folder: Path) -> None:
+    """Of a dataset, `most` examples are drawn."""
+    model = unwrapped(live.model)
     if not isinstance(model, nn.Module | Model):
         raise InputError(
             f"the model is {type(model).__name__}; give an nn.Module, a photofinish.Model or a name"
@@ -72,7 +77,7 @@ def take_over(folder: Path, request: ModelRequest) -> tuple[Model, Source | None
         texts = source and isinstance(source.items[0], str)
         task: Task | None = ("text" if texts else "image") if source else None
         model = bare.from_module(live.model, request, task=task)
-    if live.classes:
+    if live.classes is not None and len(live.classes):
         classes = [[str(name)] for name in live.classes]
         model = dataclasses.replace(model, classes=classes, classifies=True)
     return model, source
@@ -91,9 +96,6 @@ def _with_preprocess(
 
     def by_name(items: Sequence[Any]) -> Any:
         arrays = as_arrays(preprocess(items))
-        tensors = {
-            name or names[place]: torch.as_tensor(a) for place, (name, a) in enumerate(arrays)
-        }
-        return {name: t.float() if t.is_floating_point() else t for name, t in tensors.items()}
+        return {name or names[place]: torch.as_tensor(a) for place, (name, a) in enumerate(arrays)}
 
     return Model(module=module, task=task, preprocess=by_name, classifies=None)

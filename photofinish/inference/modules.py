@@ -1,15 +1,16 @@
 """A model's module in the one form that every backend can take, and its fingerprint."""
 
 import ast
+import copy
 import dataclasses
 import hashlib
 import inspect
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -17,30 +18,76 @@ from transformers.pytorch_utils import Conv1D
 from photofinish.cache import digest_files
 from photofinish.inference.opaque import OnnxFile
 from photofinish.interfaces import Inputs
+from photofinish.own_code import is_installed
 
 
 class Flat(nn.Module):
-    """Takes tensors in order, as tracers need, and hands them on by name. Returns a flat tuple."""
+    """Takes tensors in order, as tracers need, and hands them on by name. Returns a flat tuple.
 
-    def __init__(self, model: nn.Module, names: Sequence[str]) -> None:
+    The inputs in `copied` are those that the model changes in place, so it gets copies of them.
+    `traces` counts how often this process has traced a model.
+    """
+
+    traces = 0
+
+    def __init__(
+        self,
+        model: nn.Module,
+        names: Sequence[str],
+        output_names: Sequence[str] = (),
+        copied: Sequence[str] = (),
+    ) -> None:
         super().__init__()
         self.model = model
-        self.names = tuple(names)
+        self.names, self.output_names, self.copied = map(tuple, (names, output_names, copied))
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        output = self.model(**dict(zip(self.names, tensors, strict=True)))
-        return (
-            (output,)
-            if isinstance(output, torch.Tensor)
-            else tuple([t for _, t in tensors_in(output)])
-        )
+        if torch.jit.is_tracing():
+            Flat.traces += 1
+        inputs = dict(zip(self.names, tensors, strict=True))
+        for name in self.copied:
+            inputs[name] = inputs[name].clone()
+        output = self.model(**inputs)
+        if isinstance(output, torch.Tensor):
+            return (output,)
+        return tuple([tensor for _, tensor in tensors_in(output)])
 
 
 def named_outputs(module: nn.Module, inputs: Inputs) -> list[tuple[str, torch.Tensor]]:
-    """In the order of `Flat`. A graph file keeps the names apart from the tensors."""
+    """Calls the module, and gives its outputs in the order of `Flat`, each with its own name."""
     found = list(tensors_in(module(**inputs)))
-    names = dict(enumerate(getattr(module, "output_names", ())))
-    return [(names.get(i, name) or "unnamed", tensor) for i, (name, tensor) in enumerate(found)]
+    # A graph file keeps the names apart from the tensors.
+    stored = dict(enumerate(getattr(module, "output_names", ())))
+    names = [stored.get(index, name) or "output" for index, (name, _) in enumerate(found)]
+    return [
+        (f"{name}_{index}" if names.count(name) > 1 or name in inputs else name, found[index][1])
+        for index, name in enumerate(names)
+    ]
+
+
+def on_host(output: torch.Tensor, batch_size: int, real: int | None = None) -> np.ndarray:
+    """Copies the real examples' rows to the host, since a backend may reuse its output's buffer.
+
+    An output of the batch as a whole, such as a loss or a recurrent state, makes one row.
+    Types that FP32 cannot hold become float64.
+    """
+    output = torch.view_as_real(output) if output.is_complex() else output
+    wide = output.dtype in (torch.float64, torch.int64, torch.int32)
+    array = output.cpu().to(torch.float64 if wide else torch.float32, copy=True).numpy()
+    return array[:real] if array.shape[:1] == (batch_size,) else array[None]
+
+
+def float_types(module: nn.Module) -> list[torch.dtype]:
+    """Lists the floating-point types of the weights and buffers, in the order that they occur."""
+    tensors = (*module.parameters(), *module.buffers())
+    return list(dict.fromkeys(each.dtype for each in tensors if each.is_floating_point()))
+
+
+def in_fp32(module: nn.Module) -> nn.Module:
+    """Gives the module itself if it is FP32, and otherwise an FP32 copy."""
+    if set(float_types(module)) <= {torch.float32}:
+        return module
+    return copy.deepcopy(module).float()
 
 
 def tensors_in(output: object, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
@@ -105,15 +152,17 @@ def weights_hash(module: nn.Module) -> str:
 
 def code_hash(module: nn.Module, imported: Iterable[str]) -> str:
     """Covers the files of the module's classes, and the user's own files among `imported`."""
-    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    own = {
-        file
-        for file in _files(sys.modules[name] for name in imported)
-        if not any(map(file.is_relative_to, libraries))
-    }
+    files = _files(sys.modules[name] for name in imported if not _is_ours(name))
+    own = {file for file in files if not is_installed(str(file))}
     own |= {neighbour for file in own for neighbour in _imported_neighbours(file)}
     kinds = {base for each in module.modules() for base in type(each).__mro__}
+    kinds = {kind for kind in kinds if not _is_ours(kind.__module__)}
     return digest_files(own | _files(map(inspect.getmodule, kinds)))
+
+
+def _is_ours(module: str) -> bool:
+    """Photofinish's wrappers are no part of a model, but its built-in models are."""
+    return module.startswith("photofinish.") and not module.startswith("photofinish.models.")
 
 
 def _files(modules: Iterable[ModuleType | None]) -> set[Path]:

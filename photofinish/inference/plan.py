@@ -5,11 +5,13 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from photofinish.cache import digest
-from photofinish.inference.prepared import Cell, Prepared
+from photofinish.inference.distances import sketch
+from photofinish.inference.prepared import CHECKED_EXAMPLES, Cell, Prepared
 from photofinish.inference.quality import judge
-from photofinish.measure.jobs import LEAST_SHARE, Job, planned_row, wrong_size
+from photofinish.measure.jobs import LEAST_SHARE, Job, Outputs, planned_row, wrong_size
 from photofinish.processes.worker import Call
 from photofinish.request import BASELINE, Entrant, Request
+from photofinish.results import Quality, Sketch
 
 SCENARIO = "inference"
 
@@ -42,6 +44,8 @@ def plan(
             device=entrant.device,
             batch_size=batch_size,
             request=request_id,
+            warnings=prepared.behaviour.warnings,
+            reference=prepared.reference if entrant.variant == prepared.baseline else [],
         )
         cell = Cell(
             prepared=model,
@@ -62,14 +66,8 @@ def plan(
             threads=threads,
             build=Call("photofinish.inference.workload:build", (cell,)),
             workload=Call("photofinish.inference.workload:open_workload", (cell,)),
-            judge=functools.partial(
-                judge,
-                scored=prepared.scored,
-                labels=prepared.labels,
-                arithmetic=arithmetic(entrant.precision, entrant.device),
-                classifies=prepared.classifies,
-                scores_output=prepared.scores_output,
-            ),
+            judge=functools.partial(_judge, model, arithmetic(entrant.precision, entrant.device)),
+            sketch=functools.partial(_sketches, count=prepared.inputs.count),
         )
 
     return [
@@ -80,6 +78,33 @@ def plan(
         if entrant.device == device
         for model in filter(None, (prepared, prepared.pruned))
     ]
+
+
+def _judge(
+    prepared: Prepared, arithmetic: str, outputs: Outputs, reference: Outputs, expected: Outputs
+) -> tuple[Quality, str | None]:
+    behaviour = prepared.behaviour
+    quality, fault = judge(
+        outputs,
+        reference,
+        expected,
+        scored=prepared.scored,
+        labels=prepared.labels,
+        weights=prepared.weights,
+        arithmetic=arithmetic,
+        classifies=prepared.classifies,
+        scores_output=prepared.scores_output,
+        padding=behaviour.padding,
+        noise=behaviour.noise,
+    )
+    if fault and behaviour.keeps_state:
+        fault = f"the model keeps state between calls, and this variant does not follow it: {fault}"
+    return quality, fault
+
+
+def _sketches(outputs: Outputs, count: int) -> list[Sketch]:
+    """Sketches the first examples, or the first batch of an output that has no row for each."""
+    return [sketch(e, min(CHECKED_EXAMPLES, count) if len(e) == count else 1) for e in outputs]
 
 
 def arithmetic(precision: str, device: str) -> str:

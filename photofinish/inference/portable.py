@@ -1,8 +1,8 @@
 """Pickles of models: for other workers, and for places without photofinish or the user's files."""
 
 import contextlib
+import dataclasses
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +13,8 @@ import torch
 from torch.nn.utils import parametrize
 
 from photofinish.errors import InputError, one_line
+from photofinish.inference.settings import Settings, apply_settings, current_settings
+from photofinish.own_code import own_modules
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -47,8 +49,29 @@ def _without_parametrizations(module: Any) -> tuple[tuple[type], dict[str, Any]]
     return (parametrize.type_before_parametrizations(module),), state
 
 
+@dataclasses.dataclass(frozen=True)
+class _WithSettings:
+    """Loads as `value` alone, after its modules have been imported and given their settings."""
+
+    value: Any
+    settings: Settings
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _after_settings, (self.value, self.settings)
+
+
+def _after_settings(value: Any, settings: Settings) -> Any:
+    apply_settings(settings)
+    return value
+
+
 def save(module: Any, path: Path) -> None:
-    """What cannot be imported, such as a notebook's class, is stored with its code."""
+    """Stores a module with the settings of the user's code, or with that code where it must.
+
+    What cannot be imported, such as a notebook's class, is always stored with its code.
+    """
+    if not cloudpickle.list_registry_pickle_by_value():
+        module = _WithSettings(module, current_settings())
     torch.save(module, path, pickle_module=types.SimpleNamespace(Pickler=_Pickler, __name__=""))
 
 
@@ -64,11 +87,8 @@ def save_given(value: Any, path: Path, what: str, cure: str) -> None:
 @contextlib.contextmanager
 def own_code_included() -> Iterator[None]:
     """Meanwhile, cloudpickle stores the code itself of whatever is not an installed library."""
-    own = [
-        module
-        for name, module in list(sys.modules.items())
-        if "." not in name and getattr(module, "__name__", None) == name and _is_own(name, module)
-    ]
+    own = [module for name, module in own_modules().items() if "." not in name]
+    own.append(sys.modules["photofinish"])
     for module in own:
         cloudpickle.register_pickle_by_value(module)
     try:
@@ -76,11 +96,3 @@ def own_code_included() -> Iterator[None]:
     finally:
         for module in own:
             cloudpickle.unregister_pickle_by_value(module)
-
-
-def _is_own(name: str, module: object) -> bool:
-    place = vars(module).get("__file__") or next(iter(vars(module).get("__path__") or ()), None)
-    if name == "photofinish" or not isinstance(place, str):
-        return name == "photofinish"
-    installed = {"site-packages", "dist-packages"} & set(Path(place).parts)
-    return not installed and not Path(place).is_relative_to(sysconfig.get_path("stdlib"))

@@ -1,26 +1,40 @@
 """Work done once, in a worker: build a model and preprocess its data."""
 
 import dataclasses
+import inspect
 import itertools
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from photofinish import cache
 from photofinish.datasets import samples
 from photofinish.datasets.preprocessing import Images
-from photofinish.datasets.store import Store, write_store
-from photofinish.errors import InputError
-from photofinish.inference import modules, portable, sources
-from photofinish.inference.building import build_model
+from photofinish.datasets.store import Store, preprocessed, readable, write_store
+from photofinish.errors import InputError, one_line
+from photofinish.inference import modules, portable, signatures, sources
+from photofinish.inference.building import Original, build_with_original, type_names
 from photofinish.inference.entrants import baseline_of, entrants_for
-from photofinish.inference.examples import Chosen, choose
+from photofinish.inference.examples import Chosen, choose, class_weights
+from photofinish.inference.export_check import keep_expected_outputs
+from photofinish.inference.fingerprint import fingerprint
 from photofinish.inference.opaque import OnnxFile
 from photofinish.inference.packing import keep_preprocessing
-from photofinish.inference.prepared import MODULE_FILE, Prepared
+from photofinish.inference.padding import find_padding
+from photofinish.inference.prepared import MODULE_FILE, Behaviour, Prepared
 from photofinish.inference.pruning import prune
+from photofinish.inference.reference import (
+    Reference,
+    narrowing_error,
+    save_reference,
+    take_reference,
+)
+from photofinish.inference.settings import current_settings
+from photofinish.inference.state import kept_state
 from photofinish.inference.workload import read_batch
 from photofinish.interfaces import CALIBRATION_METHODS, Model
 from photofinish.request import Request
@@ -38,11 +52,13 @@ def prepare(
     for_export: bool,
 ) -> Prepared:
     imported_before = set(sys.modules)
-    model, source = build_model(name, request)
+    model, source, original = build_with_original(name, request)
     code = modules.code_hash(model.module, set(sys.modules) - imported_before)
     entrants = entrants_for(model, request.backends, devices)
     calibrate = any(each.calibrated and not each.unavailable for each in entrants)
-    chosen = choose(model, request, calibrate, folder, source)
+    structure = fingerprint(model.module, model.module.parameters())
+    with kept_state(model.module):
+        chosen = choose(model, request, calibrate, folder, source)
     model = chosen.model
 
     inputs, scored, labels, calibration = _stores(chosen, request, folder)
@@ -53,20 +69,25 @@ def prepare(
             else each
             for each in entrants
         ]
+    reference, behaviour, refusal = _study(original, chosen, inputs, request, folder, for_export)
+    if refusal:
+        entrants = [dataclasses.replace(each, unavailable=refusal) for each in entrants]
+    output_names = reference.output_names if reference else []
     if for_export:
-        keep_preprocessing(model, chosen.scored.items, folder)
+        keep_preprocessing(model, chosen.scored.items, output_names, folder)
     module_file = folder / MODULE_FILE
-    flat = modules.Flat(model.module, list(inputs.fields)).eval()
+    copied = reference.changed_inputs if reference else []
+    flat = modules.Flat(model.module, list(inputs.fields), output_names, copied).eval()
     portable.save(flat, module_file)
-    # The pickle holds what neither weights nor files show, such as a layer's settings.
-    code = cache.digest(code, cache.digest_files([module_file]))
+    weights, code = modules.weights_hash(model.module), cache.digest(code, structure)
     unreadable = [*chosen.unreadable, *inputs.unreadable.values()]
     unreadable += calibration.unreadable.values() if calibration else ()
     unreadable = sources.from_here(unreadable)
     params: dict[str, object] = {
-        "weights": modules.weights_hash(model.module),
+        "weights": weights,
         "code": code,
         "data": cache.digest(inputs.digest, labels),
+        "items": _items_hash(chosen.scored.items),
         "checkpoint": model.checkpoint,
         "random_weights": model.random_weights,
         "task": model.task,
@@ -79,7 +100,8 @@ def prepare(
     assumed = isinstance(model.preprocess, Images) and model.classifies is None
     remarks = {
         "calibration_methods": restricted and list(request.calibration_methods),
-        "baseline": _about_baseline(model),
+        "calibration_data": calibration and calibration.digest,
+        "baseline": _about_baseline(model, original),
         "outputs": request.outputs,
         "scores_output": chosen.scores_output,
         "preprocessing": assumed and str(model.preprocess),
@@ -90,17 +112,30 @@ def prepare(
     notes = [*chosen.notes, *(f"Left out {each}" for each in unreadable)]
     notes += [f"{len(unreadable)} example(s) cannot be read."] * bool(unreadable)
     notes += [f"Images get: {model.preprocess}; see --mean, --std and --crop-share."] * assumed
+    if original.in_training:
+        notes.append(f"{name} is in training mode; a copy in eval mode is measured.")
+    if original.module is not model.module:
+        notes.append(f"The baseline is {params['baseline']}.")
+    # Files and weights do not show all that decides the outputs, so these belong in the key too.
+    behaves = fingerprint([current_settings(), reference and reference.outputs, copied])
     hardware = dataclasses.replace(machine, cores=None)
     prepared = Prepared(
         name=name,
         module_file=module_file,
         import_path=sys.path,
-        artifact_key=cache.digest(code, inputs.fields, vars(hardware), model.batch_size),
+        artifact_key=cache.digest(
+            weights, code, behaves, inputs.fields, vars(hardware), model.batch_size, _wrapper_code()
+        ),
         baseline=baseline_of(model),
         fixed_batch_size=model.batch_size,
         inputs=inputs,
         scored=scored,
         labels=labels,
+        weights=class_weights(labels, chosen.class_counts)
+        if labels and chosen.class_counts
+        else None,
+        reference=reference.sketches if reference else [],
+        behaviour=behaviour,
         classifies=model.classifies,
         scores_output=chosen.scores_output,
         calibration=calibration,
@@ -110,6 +145,83 @@ def prepare(
         notes=notes,
     )
     return prepared if request.prune is None else _with_pruned(prepared, flat, request)
+
+
+def _study(
+    original: Original,
+    chosen: Chosen,
+    inputs: Store,
+    request: Request,
+    folder: Path,
+    for_export: bool,
+) -> tuple[Reference | None, Behaviour, str | None]:
+    """Takes the reference. Also gives the model's behaviour, and why FP32 fails it if it does."""
+    given, module = original.module, chosen.model.module
+    exact = _exact_inputs(chosen, folder) or inputs
+    sizes = request.batch_sizes if isinstance(request.batch_sizes, tuple) else ()
+    fixed = chosen.model.batch_size
+    try:
+        reference = take_reference(
+            given, module, exact, [fixed] if fixed else [2, *sorted(sizes)[:1]]
+        )
+    except Exception as error:
+        warning = (
+            f"The model as given does not run on the CPU ({one_line(error, 150)}), so nothing "
+            "shows that the baseline gives its answers."
+        )
+        return None, Behaviour(warnings=[warning]), None
+    save_reference(reference, folder)
+    warnings, refusal = list(reference.warnings), None
+    error, fault = narrowing_error(reference, given, module, exact, folder)
+    taken = (each.dtype for each in reference.batches[0].values() if each.is_floating_point())
+    types = type_names({*modules.float_types(given), *taken} - {torch.float32})
+    if fault:
+        refusal = (
+            f"the model computes in {types}, and every variant starts from FP32, where {fault}; "
+            f"run the model as it is, or do the steps that need {types} before it"
+        )
+    elif error and "float64" in types:
+        warnings.append(
+            f"The model computes in {types}, and every variant in FP32 or less. FP32 has an output "
+            f"error of {error:.2g} on these examples, and may lose more on other inputs."
+        )
+    if for_export and not fault:
+        keep_expected_outputs(given, reference, exact, sizes[0], folder)
+    behaviour = Behaviour(
+        noise=reference.noise,
+        keeps_state=reference.keeps_state,
+        precision=reference.precision,
+        padding=find_padding(module, inputs, reference.outputs),
+        warnings=warnings,
+    )
+    return reference, behaviour, refusal
+
+
+def _exact_inputs(chosen: Chosen, folder: Path) -> Store | None:
+    """Stores the inputs a second time if they come in float64, which FP32 would round."""
+    model, items = chosen.model, chosen.scored.items
+    first = preprocessed([next(readable(items, {}))] * 2, model.preprocess, exact=True)
+    if all(each.dtype != "float64" for each in first.values()):
+        return None
+    every = itertools.chain(items, samples.probes(model.task))
+    return write_store(folder / "exact-inputs", every, model.preprocess, exact=True)[0]
+
+
+def _items_hash(items: Sequence[Any]) -> str:
+    """Hashes the examples as the user has them, before any preprocessing and in any order."""
+
+    def hash_of(item: Any) -> str:
+        if isinstance(item, Path):
+            return cache.digest_files([item]) if os.access(item, os.R_OK) and item.is_file() else ""
+        return fingerprint(item)
+
+    return cache.digest(sorted(map(hash_of, items)))
+
+
+def _wrapper_code() -> str:
+    """Cached artifacts hold photofinish's wrappers, by pickle or by trace."""
+    wrappers = (modules, portable, signatures)
+    return cache.digest_files(Path(inspect.getfile(each)) for each in wrappers)
 
 
 def _stores(
@@ -146,15 +258,18 @@ def _with_pruned(prepared: Prepared, flat: modules.Flat, request: Request) -> Pr
     pruned = dataclasses.replace(
         prepared,
         module_file=file,
-        artifact_key=cache.digest(prepared.artifact_key, cache.digest_files([file])),
+        artifact_key=cache.digest(prepared.artifact_key, modules.weights_hash(flat)),
         params=prepared.params | {"pruning": f"{share * 100:g}% {request.prune_method}"},
         facts=facts,
     )
     return dataclasses.replace(prepared, pruned=pruned)
 
 
-def _about_baseline(model: Model) -> str | None:
-    """Said wherever the baseline is not a Python module."""
+def _about_baseline(model: Model, original: Original) -> str | None:
+    """Describes a baseline that is not the user's Python module as it was given."""
+    if original.module is not model.module:
+        types = type_names(modules.float_types(original.module))
+        return f"{baseline_of(model)}, an FP32 copy that is checked against the model in {types}"
     kinds = {
         OnnxFile: "the file's own graph in ONNX Runtime",
         torch.jit.ScriptModule: "the TorchScript as it was given",

@@ -7,19 +7,40 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from photofinish.request import Entrant
+from photofinish.results import Sketch
 
 if TYPE_CHECKING:
     from photofinish.datasets.store import Store
+    from photofinish.inference.distances import Padding
 
 ONNX_BASELINE = "onnx-fp32"
 MODULE_FILE = "module.pt"
+# A row keeps a sketch of its outputs for this many examples, and an export is checked on them.
+CHECKED_EXAMPLES = 24
+
+
+@dataclass(frozen=True, kw_only=True)
+class Behaviour:
+    """What a model's rows must allow for, and the `warnings` that they carry.
+
+    `noise` is the output error between two passes of a random model. `precision` is the coarsest
+    that the given model computes in, and `padding` is by the index of an output.
+    """
+
+    noise: float = 0
+    keeps_state: bool = False
+    precision: str = "fp32"
+    padding: dict[int, Padding] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
     """A model and its data, on disk. `inputs` holds `scored` examples, then any probes.
 
-    `pruned` is the same but for the module, and `facts` say what was done to that.
+    `weights` say how much each scored example counts. `reference` sketches the outputs of the
+    model as it was given, and `behaviour` is what those calls showed. `pruned` is the same but for
+    the module, and `facts` say what was done to that.
     """
 
     name: str
@@ -31,6 +52,9 @@ class Prepared:
     inputs: Store
     scored: int
     labels: list[int] | None
+    weights: list[float] | None
+    reference: list[Sketch]
+    behaviour: Behaviour
     classifies: bool | None
     scores_output: int
     calibration: Store | None
@@ -44,6 +68,16 @@ class Prepared:
     @property
     def devices(self) -> list[str]:
         return list(dict.fromkeys(entrant.device for entrant in self.entrants))
+
+    @property
+    def unusable_limits(self) -> dict[str, str]:
+        """Says why, for each limit on a figure that no row of this model will have."""
+        reasons = {"max_perplexity_rise": "it generates no text"}
+        if self.labels is None:
+            reasons["max_f1_drop"] = "F1 needs trained weights and labelled --data"
+        if self.classifies is False:
+            reasons["min_agreement"] = "it predicts no classes"
+        return reasons
 
     @property
     def example_bytes(self) -> int:

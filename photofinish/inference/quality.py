@@ -160,14 +160,18 @@ def _f1_change(
     A bootstrap cannot see changes that the sample lacks, and 3 in n examples may hide one (the
     rule of three). Macro F1 counts every class alike, so a rare class lowers that n.
     """
+
+    def resampled(drawn: np.ndarray) -> float:
+        new, old = (macro_f1(labels[drawn], each[drawn], weights[drawn]) for each in (ours, theirs))
+        return new - old
+
     counts = np.unique(labels, return_counts=True)[1]
     unseen = 3 * np.sum(1 / counts) / len(counts) ** 2
     low, high = change - unseen, change + unseen
     if len(labels) > 1 and not np.array_equal(ours, theirs):
         bounds = stats.bootstrap(
-            (labels, ours, theirs, weights),
-            lambda truth, a, b, counted: macro_f1(truth, a, counted) - macro_f1(truth, b, counted),
-            paired=True,
+            (np.arange(len(labels)),),
+            resampled,
             vectorized=False,
             n_resamples=RESAMPLES,
             batch=min(50, math.ceil(VALUES_AT_ONCE / len(labels))),

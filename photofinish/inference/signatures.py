@@ -1,9 +1,10 @@
 """What a module takes, and wrappers that let any module take its inputs by name."""
 
 import dataclasses
+import functools
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from photofinish.datasets.preprocessing import Input
+from photofinish.datasets.store import as_array
 from photofinish.errors import InputError
 from photofinish.request import check_example
 
@@ -33,6 +35,13 @@ class AsDictionary(nn.Module):
 
     def forward(self, **inputs: torch.Tensor) -> Any:
         return self.model(inputs)
+
+
+def wrapper_of(module: nn.Module) -> Callable[[nn.Module], nn.Module] | None:
+    """Gives the function that wraps another module as `named` has wrapped this one, if it has."""
+    if isinstance(module, ByPosition):
+        return functools.partial(ByPosition, names=module.names)
+    return AsDictionary if isinstance(module, AsDictionary) else None
 
 
 def named(module: nn.Module, given: Sequence[Input] = ()) -> tuple[nn.Module, list[Input]]:
@@ -86,8 +95,12 @@ def as_arrays(batch: Any) -> list[tuple[str, np.ndarray]]:
     arrays: list[tuple[str, np.ndarray]] = []
     for name, value in pairs:
         if isinstance(value, torch.Tensor):
-            value = value.detach().cpu()
-            value = (value.float() if value.is_floating_point() else value).numpy()
+            if value.is_meta or value.is_nested or value.layout != torch.strided:
+                raise InputError(
+                    f"the input {name or len(arrays)} is a meta, nested or sparse tensor; give "
+                    "dense tensors with real values, and convert them in a wrapping module"
+                )
+            value = as_array(value)
         if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiub" or not value.ndim:
             raise InputError(
                 f"the input {name or len(arrays)} is {str(value)[:30]!r}, not a batch; give "

@@ -4,20 +4,25 @@ import contextlib
 import functools
 import inspect
 import itertools
+import json
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from photofinish import cache, registry
 from photofinish.datasets.store import Store
+from photofinish.inference.frozen import frozen_in_trace
+from photofinish.inference.modules import Flat, on_host
 from photofinish.inference.prepared import ONNX_BASELINE, Cell, Prepared
 from photofinish.interfaces import Backend, Inputs, Target
 from photofinish.measure.clock import Outputs
 from photofinish.measure.jobs import Built
+
+# This file marks a cache entry that was made by tracing the model.
+TRACED = "traced"
 
 
 class Materials:
@@ -47,7 +52,13 @@ class Materials:
         return (read_batch(store, start, size) for start in range(0, store.count, size))
 
     def cached(self, name: str, make: Callable[[Path], object], **key: object) -> Path:
-        entry = cache.entry(name, (self._prepared.artifact_key, self._code, key), make)
+        def watched(folder: Path) -> None:
+            traces = Flat.traces
+            make(folder)
+            if Flat.traces > traces:
+                (folder / TRACED).touch()
+
+        entry = cache.entry(name, (self._prepared.artifact_key, self._code, key), watched)
         self.entries.setdefault(entry.folder, entry)
         return entry.folder
 
@@ -56,14 +67,35 @@ def build(cell: Cell) -> Built:
     torch.set_num_threads(cell.threads)
     backend, target = target_of(cell)
     materials = Materials(cell.prepared, backend)
+    traces = Flat.traces
     with torch.no_grad():
         artifact = backend.build(materials, target)
     entries = materials.entries.values()
+    traced = Flat.traces > traces or any((entry.folder / TRACED).exists() for entry in entries)
+    warning, fault = _frozen(cell.prepared, materials) if traced else (None, None)
     return Built(
         artifact=artifact,
         build_s=sum(entry.build_s for entry in entries),
         cached=bool(entries) and all(entry.reused for entry in entries),
+        warnings=(warning,) if warning else (),
+        # Scaled images are not what preprocessing gives, so for them it stays a warning.
+        fault=fault if cell.prepared.params["task"] == "tensor" else None,
     )
+
+
+def _frozen(prepared: Prepared, materials: Materials) -> tuple[str | None, str | None]:
+    """Finds what tracing this model freezes, once for all variants that trace it."""
+    repeatable = not (prepared.behaviour.noise or prepared.behaviour.keeps_state)
+
+    @torch.no_grad()
+    def make(folder: Path) -> None:
+        found = frozen_in_trace(materials.module(), materials.batch(2), repeatable)
+        (folder / "frozen.json").write_text(json.dumps(found))
+
+    code = cache.digest_files([Path(inspect.getfile(frozen_in_trace))])
+    folder = cache.entry("frozen", (prepared.artifact_key, code), make).folder
+    warning, fault = json.loads((folder / "frozen.json").read_text())
+    return warning, fault
 
 
 @contextlib.contextmanager
@@ -138,12 +170,3 @@ def read_batch(store: Store, start: int, size: int) -> Inputs:
 
 def _moved(inputs: Inputs, device: torch.device) -> Inputs:
     return {name: tensor.to(device) for name, tensor in inputs.items()}
-
-
-def on_host(output: torch.Tensor, batch_size: int, real: int) -> np.ndarray:
-    """A copy of the real examples' rows, since a backend may reuse its output's buffer.
-
-    An output of the batch as a whole, such as a loss or a recurrent state, makes one row.
-    """
-    array = output.cpu().to(torch.float32, copy=True).numpy()
-    return array[:real] if array.shape[:1] == (batch_size,) else array[None]

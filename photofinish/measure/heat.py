@@ -86,7 +86,7 @@ class Heat:
         self._partner, built, scored = self._enter(job)
         (timed,), planned = self._take_turns(job, [self._partner])
         verdict = job.judge(scored.outputs, scored.outputs, scored.outputs)
-        row = _row(planned, built, scored, verdict, timed, Speedup(value=1, low=1, high=1))
+        row = _row(job, planned, built, scored, verdict, timed, Speedup(value=1, low=1, high=1))
         row = job.figures(row, timed, None) if job.figures else row
         if row.status == "ok":
             self._reference = scored.outputs
@@ -139,7 +139,7 @@ class Heat:
         reference = scored.outputs if self._reference is None else self._reference
         expected = self._expected[job.checked_against] if job.checked_against else reference
         verdict = job.judge(scored.outputs, reference, expected)
-        row = _row(planned, built, scored, verdict, timed, speedup)
+        row = _row(job, planned, built, scored, verdict, timed, speedup)
         return job.figures(row, timed, next(iter(partner), None)) if job.figures else row
 
     def _score_again(self, job: Job) -> None:
@@ -203,6 +203,7 @@ def _ask(runner: rounds.Runner, method: str, *args: Any) -> Any:
 
 
 def _row(
+    job: Job,
     planned: Row,
     built: Built,
     scored: Scored,
@@ -210,7 +211,7 @@ def _row(
     timed: Timed,
     speedup: Speedup | None,
 ) -> Row:
-    quality, fault = verdict
+    quality, fault = verdict[0], built.fault or verdict[1]
     latency, work = stats.latency(timed.calls_ms), planned.work
     return replace(
         planned,
@@ -229,4 +230,6 @@ def _row(
         if work and work.tflops
         else None,
         ran=scored.ran,
+        warnings=[*planned.warnings, *built.warnings],
+        outputs=job.sketch(scored.outputs) if job.sketch else [],
     )

@@ -8,7 +8,7 @@ from typing import Any
 from photofinish.measure.outputs import OnDisk
 from photofinish.processes.worker import Call, ForkServer, Worker
 from photofinish.result_file import MACHINE_ID
-from photofinish.results import Memory, Quality, Row, Status
+from photofinish.results import Memory, Quality, Row, Sketch, Status
 
 Outputs = list[OnDisk]
 # No runtime or precision is taken to need less than this share of the baseline's memory.
@@ -33,6 +33,7 @@ class Job:
     should have, and gives the quality and why the row is wrong, if it is. A row should have the
     baseline's outputs, or, if its model was changed on purpose, those of `checked_against`.
     `figures` adds the scenario's own to a row, from its times and any of the baseline's beside it.
+    `sketch` folds the outputs into what the row stores of them.
     A row that `stands_alone` is judged by its own outputs where its baseline has none.
 
     `twin`, with the hardware as a last argument, traces an eager step on fake tensors. The row
@@ -48,6 +49,7 @@ class Job:
     judge: Callable[[Outputs, Outputs, Outputs], tuple[Quality, str | None]]
     checked_against: str | None = None
     figures: Callable[[Row, Timed, Timed | None], Row] | None = None
+    sketch: Callable[[Outputs], list[Sketch]] | None = None
     stands_alone: bool = False
     twin: Call | None = None
     least_share: float = 1
@@ -58,11 +60,16 @@ class Job:
 
 @dataclass(frozen=True, kw_only=True)
 class Built:
-    """Where a scenario stores no artifact, there is no time to tell: all is done on loading."""
+    """An artifact, with what building it has shown: `warnings`, or a `fault` that makes it wrong.
+
+    Where a scenario stores no artifact, there is no time to tell: all is done on loading.
+    """
 
     artifact: Path = Path()
     build_s: float | None = None
     cached: bool | None = None
+    warnings: tuple[str, ...] = ()
+    fault: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,17 +2,23 @@
 
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from photofinish import cache
+from photofinish import cache, ranking
 from photofinish.errors import InputError, RowFailure
+from photofinish.measure import rounds
+from photofinish.measure.jobs import Job, Outputs
+from photofinish.own_code import installed_in, is_installed
 from photofinish.processes.worker import ENVIRONMENT, Call, ForkServer
+from photofinish.report.text import one_line
 from photofinish.report.views import race_of
 from photofinish.request import Origin
 from photofinish.results import Row
@@ -23,19 +29,29 @@ PACKING = "photofinish.inference.packing"
 TIMEOUT_S = 3600
 # With photofinish in `sys.modules` as None, any attempt to import it fails.
 TRIAL = """
-import os, pickle, sys, sysconfig
+import pickle, sys
+from pathlib import Path
+scratch = Path(sys.argv[1])
+sys.path += sys.argv[2:]
 sys.modules["photofinish"], before = None, set(sys.modules)
 import predict
-items = pickle.load(open(sys.argv[1], "rb"))
-outputs = predict.Predictor()(items)
-pickle.dump((predict.inputs_of(items), outputs), open(sys.argv[2], "wb"))
-searched = {each for each in sys.path if not each.endswith("-packages") and os.path.isabs(each)}
-searched = {each for each in searched if not each.startswith(sysconfig.get_path("stdlib"))}
-for name in set(sys.modules) - before - {"predict"}:
-    file = vars(sys.modules[name] or sys).get("__file__") or ""
-    if "." not in name and "-packages" not in file and file.startswith(tuple(searched)):
-        sys.exit(f"it imports {file}, which is not an installed library")
+predictor = predict.Predictor()
+batches = pickle.loads((scratch / "batches.pkl").read_bytes())
+answers = [[each.copy() for each in predictor.run(batch)] for batch in batches]
+items = pickle.loads((scratch / "items.pkl").read_bytes())
+predictor(items)
+(scratch / "answers.pkl").write_bytes(pickle.dumps((predict.inputs_of(items), answers)))
+names = {name for name in sys.modules if "." not in name} - before - {"predict"}
+files = [vars(sys.modules[name] or sys).get("__file__") or "" for name in names]
+searched = [file for file in files if any(Path(file).is_relative_to(p) for p in sys.path if p)]
+(scratch / "imported.pkl").write_bytes(pickle.dumps(searched))
 """
+UNCOMPARED = (
+    "The result file is from the first release, which kept no outputs. This export has that run's "
+    "weights, data and scores, but its code and outputs could not be compared with that run's."
+)
+# How far a row's scores may move when it is built again, and its output error as a factor.
+SCORE_TOLERANCE, ERROR_FACTOR = 0.005, 1.5
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
@@ -54,12 +70,19 @@ def check_destination(folder: Path, overwrite: bool) -> None:
 
 
 def summary(destination: Path, checked: dict[str, Any]) -> str:
-    elsewhere = " It was built on other hardware or libraries than it was timed on."
-    return (
+    text = (
         f"Exported to {destination}, and checked in a fresh process without photofinish: on "
         f"{checked['examples']} examples its output error is {checked['error_from_row']:g} from "
-        f"the measured row and {checked['error_from_baseline']:g} from the unoptimized model."
-    ) + elsewhere * (not checked["same_machine"])
+        "the measured row"
+    )
+    if checked["error_from_baseline"] is not None:
+        text += f" and {checked['error_from_baseline']:g} from the model as it was given"
+    lines = [f"{text}."]
+    if not checked["same_machine"]:
+        lines.append("It was built on other hardware or libraries than it was timed on.")
+    if checked["not_checked"]:
+        lines.append(f"Its quality was not checked: {checked['not_checked']}.")
+    return "\n".join(lines + [f"Warning: {one_line(each)}" for each in checked["warnings"]])
 
 
 def export(
@@ -77,14 +100,27 @@ def export(
         cache.scratch() as scratch,
         tempfile.TemporaryDirectory(prefix=".export-", dir=near) as beside,
     ):
-        (job,), machine = rebuild([row], origin, server, scratch, for_export=True)
+        baseline = next(each for each in origin.results.rows if each.id == row.baseline_id)
+        (job, baseline_job), machine = rebuild([row, baseline], origin, server, scratch, True)
         (cell,), draft = job.build.args, Path(beside, "export")
-        artifact = server.call(job.build, TIMEOUT_S).artifact
-        server.call(Call(f"{PACKING}:pack", (cell, artifact, draft)), TIMEOUT_S)
-        _try_out(draft, scratch)
-        checked = server.call(Call(f"{PACKING}:verify", (cell, artifact)), TIMEOUT_S)
+        built = server.call(job.build, TIMEOUT_S)
+        if built.fault:
+            raise RowFailure("failed", f"{row.name} is wrong, so none was written: {built.fault}")
+        warnings = list(dict.fromkeys([*row.warnings, *job.row.warnings, *built.warnings]))
+        measured = row
+        if not row.outputs:
+            measured = _scored_again(row, job, baseline_job, server, scratch)
+            warnings.append(UNCOMPARED)
+        server.call(Call(f"{PACKING}:pack", (cell, built.artifact, draft, warnings)), TIMEOUT_S)
+        _try_out(draft, scratch, cell.prepared.import_path)
         measured_on = origin.results.machines[row.machine]
-        checked["same_machine"] = replace(machine, cores=None) == replace(measured_on, cores=None)
+        same_machine = replace(machine, cores=None) == replace(measured_on, cores=None)
+        verify = Call("photofinish.inference.export_check:verify", (cell, measured, same_machine))
+        checked = server.call(verify, TIMEOUT_S) | {
+            "same_machine": same_machine,
+            "warnings": warnings,
+            "not_checked": ranking.why_unchecked(row, origin.results.limits),
+        }
         server.call(Call(f"{PACKING}:describe", (draft, row, measured_on, machine, checked)))
         # The folder itself stays, since it may be a mount point or someone's current folder.
         destination.mkdir(exist_ok=True)
@@ -95,19 +131,60 @@ def export(
     return checked
 
 
-def _try_out(draft: Path, scratch: Path) -> None:
-    done = subprocess.run(
-        [sys.executable, "-B", "-c", TRIAL, scratch / "items.pkl", scratch / "answers.pkl"],
-        cwd=draft,
-        env=os.environ | {key: value for key, value in ENVIRONMENT.items() if "TELEMETRY" in key},
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
-    if done.returncode:
-        cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        raise RowFailure(
-            "failed",
-            f"the export does not run by itself ({cause}), so none was written; import what the "
-            "model needs at the top of its file, or choose another variant with --backends",
+def _scored_again(row: Row, job: Job, baseline: Job, server: ForkServer, folder: Path) -> Row:
+    """Gives a row that kept no outputs those of its rebuild, if that scores as the row did."""
+
+    def outputs_of(each: Job) -> Outputs:
+        with rounds.load(server, each, server.call(each.build, TIMEOUT_S), TIMEOUT_S) as worker:
+            return worker.ask("score", TIMEOUT_S, folder / each.row.id).outputs
+
+    reference = outputs_of(baseline)
+    outputs = reference if row.is_baseline else outputs_of(job)
+    now, fault = job.judge(outputs, reference, outputs if row.params.get("pruning") else reference)
+    for name in ("f1", "agreement", "output_error"):
+        old, new = getattr(row.quality, name, None), getattr(now, name)
+        if old is None or new is None or now.unchecked:
+            continue
+        if name == "output_error":
+            changed = new > max(old * ERROR_FACTOR, SCORE_TOLERANCE)
+        else:
+            changed = abs(new - old) > SCORE_TOLERANCE
+        if changed:
+            fault = f"its {name.replace('_', ' ')} is now {new:.3g}, and was {old:.3g}"
+    if fault:
+        raise InputError(
+            f"{row.name} no longer gives what was measured ({fault}), so no export was written; "
+            "restore the files and libraries of that run, or run it again"
         )
+    return replace(row, outputs=job.sketch(outputs) if job.sketch else [])
+
+
+def _try_out(draft: Path, scratch: Path, import_path: Sequence[str]) -> None:
+    """Runs the export where it finds the installed libraries, and none of the user's modules."""
+    libraries = [each for each in import_path if installed_in(Path(each))]
+    try:
+        done = subprocess.run(
+            [sys.executable, "-B", "-c", TRIAL, scratch, *libraries],
+            cwd=draft,
+            env=os.environ | {k: value for k, value in ENVIRONMENT.items() if "TELEMETRY" in k},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=TIMEOUT_S,
+        )
+    except subprocess.TimeoutExpired:
+        raise _not_by_itself(f"it gave no answer in {TIMEOUT_S} s") from None
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise _not_by_itself(cause or f"exit status {done.returncode}")
+    for file in pickle.loads((scratch / "imported.pkl").read_bytes()):
+        if not is_installed(file):
+            raise _not_by_itself(f"it imports {file}, which is not an installed library")
+
+
+def _not_by_itself(cause: str) -> RowFailure:
+    return RowFailure(
+        "failed",
+        f"the export does not run by itself ({cause}), so none was written; import what the "
+        "model needs at the top of its file, or choose another variant with --backends",
+    )

@@ -1,5 +1,6 @@
 """A prepared model's jobs, whatever its scenario."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from photofinish.errors import InputError
@@ -7,6 +8,10 @@ from photofinish.measure.jobs import Job
 from photofinish.request import Request
 from photofinish.results import LENGTHS, RECIPE, SPREAD, Row
 from photofinish.runs.scenarios import Prepared, scenario_of
+
+OUTPUTS = "its outputs"
+# A GPU host's CPU, or another library, may round the reference in its own way.
+MAX_REFERENCE_ERROR = 0.002
 
 
 def plan(
@@ -33,11 +38,29 @@ def differences(planned: Row, row: Row) -> list[str]:
     return [key for key in keys if row.params.get(key) != planned.params.get(key)]
 
 
+def has_other_outputs(planned: Row, row: Row) -> bool:
+    """Tells whether two baselines' references differ, as when a model reads a changed file."""
+    return any(
+        now.examples == then.examples
+        and math.dist(now.sums, then.sums) > (MAX_REFERENCE_ERROR + 2 * then.noise) * then.scale
+        for now, then in zip(planned.reference, row.reference, strict=False)
+    )
+
+
 def refuse_mixing(planned: Row, earlier: Iterable[Row]) -> None:
     """Rows of one model in one file must come from the same weights, data and settings."""
     for row in earlier:
-        same_model = (row.scenario, row.model) == (planned.scenario, planned.model)
-        if same_model and (changed := differences(planned, row)):
+        if (row.scenario, row.model) != (planned.scenario, planned.model):
+            continue
+        changed = differences(planned, row)
+        if "items" in changed and "items" not in row.params:
+            raise InputError(
+                f"the file's rows for {row.model} are from the first release, which checked "
+                "outputs in another way; write to another file"
+            )
+        if not changed and has_other_outputs(planned, row):
+            changed = [OUTPUTS]
+        if changed:
             raise InputError(
                 f"the file's rows for {row.model} differ from this run's in "
                 f"{', '.join(changed)}; repeat their options and files, or write to another file"

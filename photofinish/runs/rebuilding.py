@@ -10,28 +10,40 @@ from photofinish.measure.jobs import Job
 from photofinish.processes.worker import ForkServer
 from photofinish.request import Origin, Request
 from photofinish.results import Machine, Row
-from photofinish.runs.planning import differences
+from photofinish.runs.planning import OUTPUTS, differences, has_other_outputs
 from photofinish.runs.run import check, jobs_for
 
 
 def rebuild(
     rows: Sequence[Row], origin: Origin, server: ForkServer, folder: Path, for_export: bool = False
 ) -> tuple[list[Job], Machine]:
-    """The rows are of one model and one request. Their ids prove that nothing has changed."""
+    """Plans the jobs of rows that share a model and a request, unless that model has changed."""
     request = _request(rows, origin)
     (name,), devices, machine = check(request, server)
     planned = jobs_for(name, request, devices, machine, server, folder, for_export)
-    jobs = {job.row.id: job for job in planned}
+    jobs = {_place(job.row): job for job in planned}
+    baselines = {row.id: row for row in origin.results.rows if row.is_baseline}
     for row in rows:
-        if row.id not in jobs:
-            changed = ", ".join(differences(planned[0].row, row)) or "variants"
+        job = jobs.get(_place(row), planned[0])
+        changed = differences(job.row, row)
+        if not request.sample_every_class:
+            # The first release hashed code in another way, and recorded less.
+            changed = [key for key in changed if key != "code" and key in row.params]
+        if not changed and has_other_outputs(planned[0].row, baselines.get(row.baseline_id, row)):
+            changed = [OUTPUTS]
+        if changed or _place(row) not in jobs:
             raise InputError(
                 f"{row.model} is no longer what {origin.path.name} measured: it differs in "
-                f"{changed}; restore the files and libraries of that run, or run it again"
+                f"{', '.join(changed) or 'variants'}; restore the files, settings and libraries of "
+                "that run, or run it again"
             )
-        if reason := jobs[row.id].row.reason:
-            raise InputError(f"{row.name} cannot be built here: {reason}")
-    return [jobs[row.id] for row in rows], machine
+        if job.row.reason:
+            raise InputError(f"{row.name} cannot be built here: {job.row.reason}")
+    return [jobs[_place(row)] for row in rows], machine
+
+
+def _place(row: Row) -> tuple[str, ...]:
+    return row.name, row.device, row.place, row.setting
 
 
 def _request(rows: Sequence[Row], origin: Origin) -> Request:
@@ -59,6 +71,7 @@ def _request(rows: Sequence[Row], origin: Origin) -> Request:
         # A result file that was moved by itself is most likely used where its run was made.
         folder=str(folder) if _holds_the_files(folder, recorded, row) else str(Path.cwd()),
         live=origin.live,
+        sample_every_class=bool(recorded.get("sample_every_class")),
         allow_pickle=origin.allow_pickle,
         trust_remote_code=origin.trust_remote_code,
     )

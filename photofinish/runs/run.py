@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from photofinish import cache
 from photofinish.errors import InputError, RowFailure
@@ -26,11 +27,16 @@ from photofinish.training.torchrun import world_size
 
 
 def run(
-    request: Request, effort: Effort, server: ForkServer, file: ResultFile
+    request: Request,
+    effort: Effort,
+    server: ForkServer,
+    file: ResultFile,
+    check_prepared: Callable[[Any], None] | None = None,
 ) -> Iterator[tuple[str, str]]:
     """Yields each model's scenario and name as soon as its rows are in the file.
 
     A model that cannot be prepared does not stop the others; its error is raised at the end.
+    `check_prepared` may refuse a prepared model, as the caller of a live module does.
     """
     names, devices, machine = check(request, server)
     if effort.profile:
@@ -43,6 +49,8 @@ def run(
             progress.note(f"Preparing {name}")
             try:
                 prepared = prepare(name, request, devices, machine, server, folder)
+                if check_prepared:
+                    check_prepared(prepared)
             except (InputError, RowFailure) as error:
                 refused.append(error)
                 if len(names) > 1:
@@ -114,7 +122,10 @@ def prepare(
 ) -> Prepared:
     arguments = (name, request, devices, machine, folder, for_export)
     # With its output shown and no time limit, since it may have to download.
-    return server.call(Call("photofinish.runs.preparing:prepare", arguments), quiet=False)
+    prepared = server.call(Call("photofinish.runs.preparing:prepare", arguments), quiet=False)
+    if check := scenario_of(prepared).check_in_worker:
+        server.call(Call(check, (prepared,)))
+    return prepared
 
 
 def record(request: Request, file: ResultFile) -> str:
@@ -126,5 +137,7 @@ def record(request: Request, file: ResultFile) -> str:
     usual = dataclasses.asdict(Request(models=()))
     given = dataclasses.asdict(request) | {"folder": folder, "live": request.live and "yes"}
     options = {key: value for key, value in given.items() if value != usual[key]}
+    # Its absence marks a request of the first release.
+    options["sample_every_class"] = request.sample_every_class
     file.requests[request_id := cache.digest(options)] = options
     return request_id

@@ -17,15 +17,24 @@ Prepared = inference.Prepared | generation.Prepared | training.Prepared | copyou
 
 @dataclass(frozen=True)
 class Scenario:
-    """`trials` gives the remedies for a diagnosed job: rows of the run, or jobs to try."""
+    """`trials` gives the remedies for a diagnosed job: rows of the run, or jobs to try.
+
+    `check_in_worker` names a function that may refuse the prepared model in a fresh worker.
+    """
 
     name: str
     plan: Callable[..., list[Job]]
     trials: Callable[..., Iterable[tuple[str, Row | Job]]] = lambda *_: ()
+    check_in_worker: str | None = None
 
 
 SCENARIOS = {
-    inference.Prepared: Scenario(inference.SCENARIO, inference.plan, for_inference.trials),
+    inference.Prepared: Scenario(
+        inference.SCENARIO,
+        inference.plan,
+        for_inference.trials,
+        "photofinish.inference.reference:check_fresh_worker",
+    ),
     generation.Prepared: Scenario(generation.SCENARIO, generation.plan),
     training.Prepared: Scenario(training.SCENARIO, training.plan, for_training.trials),
     copyout.Prepared: Scenario(copyout.SCENARIO, copyout.plan),
