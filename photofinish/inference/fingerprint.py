@@ -23,7 +23,8 @@ BOOKKEEPING = {"__module__", "__doc__", "__firstlineno__", "__slotnames__", "_ab
 
 def fingerprint(value: object, skipped: Iterable[torch.Tensor] = ()) -> str:
     """Hashes a value the same way in every process. `skipped` tensors count by their shape."""
-    hasher, seen = hashlib.sha256(), {id(each): each for each in skipped}
+    hasher = hashlib.sha256()
+    seen: dict[int, object] = {id(each): each for each in skipped}
     left = [value]
     while left:
         item = left.pop()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import marshal
 import sys
 import types
 from collections.abc import Iterator
@@ -24,9 +25,16 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, types.FunctionType):
             package = {"__package__": value.__globals__.get("__package__")}
             self.globals_ref.setdefault(id(value.__globals__), package)
+        # Cloudpickle drops a function's file name, which warnings cite. An export goes without.
+        if isinstance(value, types.CodeType) and not _is_exporting():
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, torch.nn.Module) and parametrize.is_parametrized(value):
             return _blank, *_without_parametrizations(value)
         return super().reducer_override(value)
+
+
+def _is_exporting() -> bool:
+    return bool(cloudpickle.list_registry_pickle_by_value())
 
 
 def _blank(kind: type) -> object:
@@ -70,7 +78,7 @@ def save(module: Any, path: Path) -> None:
 
     What cannot be imported, such as a notebook's class, is always stored with its code.
     """
-    if not cloudpickle.list_registry_pickle_by_value():
+    if not _is_exporting():
         module = _WithSettings(module, current_settings())
     torch.save(module, path, pickle_module=types.SimpleNamespace(Pickler=_Pickler, __name__=""))
 

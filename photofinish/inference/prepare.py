@@ -164,10 +164,10 @@ def _study(
         reference = take_reference(
             given, module, exact, [fixed] if fixed else [2, *sorted(sizes)[:1]]
         )
-    except Exception as error:
+    except Exception as cause:
         warning = (
-            f"The model as given does not run on the CPU ({one_line(error, 150)}), so nothing "
-            "shows that the baseline gives its answers."
+            f"The model as given could not be tried on the CPU ({one_line(cause, 150)}), so "
+            "nothing shows that the baseline gives its answers."
         )
         return None, Behaviour(warnings=[warning]), None
     save_reference(reference, folder)

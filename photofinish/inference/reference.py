@@ -1,7 +1,8 @@
 """Takes the reference: the outputs of the model as the user gave it, in its own types.
 
-Between that model and a row stand three copies, and each is held against the one before: the copy
-in the worker that prepares it, the FP32 module that backends get, and that module in a fresh worker.
+Three copies stand between that model and a row, and each is held against the one before: the copy
+in the worker that prepares it, the FP32 module that backends get, and that module once a fresh
+worker has loaded it.
 """
 
 import contextlib
