@@ -20,7 +20,7 @@ from photofinish.report.markdown import START, report, update_between_markers
 from photofinish.report.pick import Wishes, pick
 from photofinish.report.records import to_csv
 from photofinish.report.sections import Section, sections
-from photofinish.report.views import matching, one_model
+from photofinish.report.views import matching, one_model, refuse_unusable_limits
 from photofinish.request import Origin
 from photofinish.result_file import newest_run
 from photofinish.results import Results, read_results
@@ -69,6 +69,7 @@ def _report(args: argparse.Namespace) -> int:
     found: list[Section] = []
     for path in args.files or [_newest()]:
         found += sections(_read(path, args), path.name, args.price_per_hour)
+    refuse_unusable_limits(found, vars(args))
     used = {key for each in found for device in each.devices for key in each.price_keys(device)}
     if unused := set(args.price_per_hour or ()) - used:
         names = {each.hardware(device): None for each in found for device in each.devices}
@@ -139,7 +140,7 @@ def _compare(args: argparse.Namespace) -> int:
             raced = rematch(compare.comparable_here(pairs, old, new), origins, args.rematch, server)
     found = compare.changes(old, new, args.fail_above, raced, args.f1_drop)
     print(compare.report(found, old, new, rematched=bool(args.rematch)), end="")
-    return 1 if any(change.regressions for change in found) else 0
+    return 1 if compare.losses(old, new) or any(each.regressions for each in found) else 0
 
 
 def _newest() -> Path:

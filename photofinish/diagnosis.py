@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from photofinish.report.ceilings import WHY_UNTRUSTED
 from photofinish.report.disturbances import throttling
 from photofinish.report.text import figure
 from photofinish.results import Bound, Diagnosis, Row
@@ -11,6 +12,7 @@ INPUT_SHARE, OPTIMIZER_SHARE, LEAST_BUSY, LEAST_WORK = 0.2, 1 / 3, 0.6, 0.25
 COMMUNICATION_SHARE = 0.25
 # An operator with less work than this costs more to launch than to run.
 TINY_OPERATOR_MS = 0.005
+UNTRUSTED = f"a time longer than the step cannot be trusted, since {WHY_UNTRUSTED}"
 LARGER = "use a larger batch"
 HELPED_BY_A_LARGER_BATCH = ("launch", "optimizer")
 
@@ -65,11 +67,16 @@ def _causes(row: Row, step_ms: float) -> Iterator[tuple[Bound, list[str]]]:
             yield "launch", use
         return
     if idle or tiny:
-        yield "launch", [f"its {work.operators:,} operators have work for {part(least_ms)}", *use]
+        evidence = [f"its {work.operators:,} operators have work for {part(least_ms)}"]
+        if least_ms > step_ms:
+            evidence.append(UNTRUSTED)
+        yield "launch", [*evidence, *use]
     shares = [
         f"at the ceilings, operators bound by arithmetic need {part(work.compute_ms)}",
         f"those bound by memory traffic need {figure(work.memory_ms)} ms",
     ]
+    if max(work.compute_ms, work.memory_ms) > step_ms:
+        shares.append(UNTRUSTED)
     if least_ms < LEAST_WORK * step_ms:
         shares.append("the rest of the step goes to kernels that run far below both ceilings")
     # A cache or a compiler saves traffic, but never arithmetic.

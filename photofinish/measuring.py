@@ -14,7 +14,7 @@ from photofinish.folders import shortest
 from photofinish.processes.worker import ForkServer
 from photofinish.report.conclusions import verdict
 from photofinish.report.markdown import report
-from photofinish.report.sections import Section, sections
+from photofinish.report.sections import Section, eligible_variant, sections
 from photofinish.report.views import race_of, sheet_of
 from photofinish.request import Destination, Request
 from photofinish.result_file import ResultFile, open_result_file
@@ -187,10 +187,13 @@ def _succeeded(section: Section) -> bool:
 
 def _closing(done: Sequence[Section], files: Sequence[ResultFile]) -> str:
     raced = [each for each in done if not sheet_of(each)]
-    lines = ["## Fastest sound variant", ""] * bool(raced) + ["```"]
+    lines = [f"## Fastest {eligible_variant(raced)}", "", "```"] if raced else ["```"]
+    mixed = not all(each.checked for each in raced)
     for section in raced:
         flag = " (random weights)" if section.random_weights else ""
-        lines += [f"{section.name}{flag} on {verdict(heat)}" for heat in section.heats]
+        for heat in section.heats:
+            state = "; sound" if mixed and heat.leaders and not heat.unchecked else ""
+            lines.append(f"{section.name}{flag} on {verdict(heat)}{state}")
     paths = [str(shortest(file.path)) for file in files]
     program = [str(shortest(Path(sys.executable))), "-m", "photofinish"]
     exports = "; --export DIR writes it out" * any(race_of(each).exports for each in raced)

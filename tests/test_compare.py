@@ -1,4 +1,5 @@
 import dataclasses
+import json
 
 import numpy as np
 import pytest
@@ -75,3 +76,100 @@ def test_differences_in_the_environment_and_rows_without_a_match_are_noted():
 def test_a_median_that_doubles_is_slower_even_if_some_calls_stay_fast():
     rounds = [[10.0, 10.0, *[20.0 + index / 100] * 8] for index in range(10)]
     assert findings(timed(0), row("base", latency_ms=latency(rounds))) == ["slower"]
+
+
+def compared(tmp_path, capsys, old, new):
+    """Returns the command's exit status and output. Each side is its rows and its request."""
+    for name, (rows, request) in (("old", old), ("new", new)):
+        rows = [dataclasses.replace(each, request="r") for each in rows]
+        whole = dataclasses.replace(results(*rows), requests={"r": request})
+        (tmp_path / name).write_text(json.dumps(dataclasses.asdict(whole)))
+    status = main(["compare", str(tmp_path / "old"), str(tmp_path / "new")])
+    return status, capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "asked", "lost"),
+    [
+        (["cat", "dog"], ["cat"], ["cat", "dog"], True),
+        (["dog"], ["cat"], ["cat", "dog"], True),
+        (["dog"], ["cat"], ["cat"], False),
+        (["cat"], ["cat", "dog"], ["cat", "dog"], False),
+    ],
+    ids=["one of two", "another survivor", "renamed", "added"],
+)
+def test_a_lost_model_fails_and_is_named(tmp_path, capsys, before, after, asked, lost):
+    old, new = (
+        ([timed(0, model=name, id=name) for name in names], {"models": asked})
+        for names in (before, after)
+    )
+    status, text = compared(tmp_path, capsys, old, new)
+    assert (status, "dog is lost" in text, "No regression" in text) == (lost, lost, not lost)
+
+
+@pytest.mark.parametrize(
+    ("options", "status"), [({}, 1), ({"backends": ["base"]}, 0), ({"batch_sizes": [4]}, 0)]
+)
+def test_a_missing_row_fails_unless_a_subset_was_asked_for(tmp_path, capsys, options, status):
+    old = [timed(0), row("fast", batch_size=8)], {"models": ["net"]}
+    found, text = compared(tmp_path, capsys, old, ([timed(0)], {"models": ["net"]} | options))
+    assert (found, "net has lost fast on cpu at batch 8" in text) == (status, status)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "regressed"),
+    [
+        ({"items": "a"}, {"items": "a", "dataset": "moved"}, True),
+        ({"items": "a"}, {"items": "b"}, False),
+        ({}, {"items": "a"}, True),
+        ({}, {}, True),
+        ({}, {"dataset": "other"}, False),
+    ],
+)
+@pytest.mark.parametrize(
+    ("scores", "finding"),
+    [
+        (({"f1": 0.833}, {"f1": 0.798}), "lower F1"),
+        (({"perplexity": 30}, {"perplexity": 33}), "higher perplexity"),
+    ],
+)
+def test_other_preprocessing_of_the_same_files_does_not_excuse_a_loss(
+    before, after, regressed, scores, finding
+):
+    old, new = (
+        timed(0, quality=Quality(examples=200, **score), params={"dataset": "photos"} | params)
+        for score, params in zip(scores, (before | {"data": 1}, after | {"data": 2}), strict=True)
+    )
+    assert findings(old, new) == ([finding] if regressed else [])
+
+
+def test_hashes_are_worded_and_those_that_the_first_release_lacks_are_no_difference():
+    def notes(before, after):
+        old, new = results(timed(0, params=before)), results(timed(0, params=after))
+        text = compare.report(compare.changes(old, new, 5), old, new, rematched=False)
+        return [line for line in text.splitlines() if line.startswith("- ")]
+
+    hashes = {"code": "c", "data": "d", "items": "i", "calibration_data": "k"}
+    assert notes({"code": "released", "data": "d"}, hashes) == []
+    for key, words in {
+        "code": "the model's code",
+        "data": "the same examples, but their preprocessing or labels differ",
+        "items": "the examples that were scored",
+        "calibration_data": "the calibration examples",
+    }.items():
+        (note,) = notes(hashes, hashes | {key: "other"})
+        assert words in note
+
+
+def test_a_sound_row_that_is_no_longer_checked_has_regressed():
+    assert findings(timed(0), timed(0, params={"random_weights": True})) == [
+        "now not checked: the weights are random"
+    ]
+
+
+def test_one_round_gives_no_interval_and_no_certain_change(tmp_path, capsys):
+    old, new = (([row("base", latency_ms=latency([[ms]]))], {}) for ms in (10, 15))
+    status, text = compared(tmp_path, capsys, old, new)
+    assert (status, "+50.0% (" in text) == (0, False)
+    assert "+50.0%" in text
+    assert "timed for one round" in text

@@ -1,8 +1,12 @@
 import pytest
-from rows import row
+from rows import results, row
 
 from photofinish.diagnosis import diagnose
-from photofinish.results import Latency, Reading, Work
+from photofinish.measure.jobs import Job
+from photofinish.report.markdown import report
+from photofinish.report.sections import sections
+from photofinish.results import Ceilings, Latency, Reading, Work
+from photofinish.runs.ceilings import DeviceCeilings, rechecking_generation
 
 
 def step(compute_ms=0, memory_ms=0, operators=500, state=None, **phases_ms):
@@ -55,3 +59,38 @@ def test_an_inference_baseline_is_diagnosed_and_advised_from_its_other_rows(meas
     assert plain.diagnosis.bound == "launch"
     assert advice["use a larger batch"].batch_size == 64
     assert advice["use a runtime that fuses operators"].gain.value == other.speedup.value
+
+
+def test_a_ceiling_that_a_row_passes_is_measured_again(measure, monkeypatch):
+    measured, kinds = DeviceCeilings._measure, []
+
+    def slow_at_first(self, job, kind):
+        """The first rate of arithmetic is that of a machine which almost stood still."""
+        kinds.append(kind)
+        return 1e-15 if kind == "fp32" and kinds.count(kind) == 1 else measured(self, job, kind)
+
+    monkeypatch.setattr(DeviceCeilings, "_measure", slow_at_first)
+    (plain,) = measure(":linear", "eager-fp32", foresight=True).rows
+    assert kinds == ["bandwidth", "fp32", "fp32"]
+    reached_tflops = 2 * 4 * 8 * 3 / plain.latency_ms.median / 1e9
+    assert plain.mfu == pytest.approx(reached_tflops / plain.work.tflops, rel=0.01)
+    assert plain.mfu < 1
+    assert plain.work.compute_ms < plain.latency_ms.median
+
+
+@pytest.mark.parametrize(("tflops", "trusted"), [(1e-4, True), (1e4, False)])
+def test_a_prefill_share_is_recomputed_and_never_clamped(server, tflops, trusted):
+    ran = {"activations": "fp32", "prefill_flops": tflops * 1e9}
+    ceilings = Ceilings(bandwidth_gb_s=1, tflops=1e-6, prefill_share=tflops / 1e-6)
+    timed = row("base", ttft_ms=1, ran=ran, ceilings=ceilings)
+    job = Job(row=timed, threads=1, build=None, workload=None, judge=None)
+    found = rechecking_generation([job], server, 60)[0].figures(timed, None, None)
+    assert found.ceilings.prefill_share == pytest.approx(tflops / found.ceilings.tflops, rel=0.01)
+    assert (found.ceilings.prefill_share < 1) == trusted
+    assert ("cannot be trusted" not in report(sections(results(found)))) == trusted
+
+
+def test_a_step_that_needs_more_than_its_own_time_is_distrusted():
+    assert "cannot be trusted" in "; ".join(diagnose(step(110)).evidence)
+    assert "time for arithmetic 110.0%" in report(sections(results(step(110))))
+    assert "cannot be trusted" not in report(sections(results(step(90))))

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
+from photofinish.generation.quality import judge as judge_generation
 from photofinish.inference.quality import judge, macro_f1
 from photofinish.measure import clock, rounds, stats
 
@@ -179,3 +180,29 @@ def test_one_wrong_example_among_many_is_found():
         1
     ]
     assert "on one example" in fault
+
+
+def test_identical_ratios_have_an_interval_and_a_single_one_decides_no_final():
+    slow, fast = [[3.0]] * 4, [[2.0]] * 4
+    speedups = [stats.paired_speedup(slow, fast), stats.unpaired_speedup(slow, fast)]
+    finals = [stats.decide_final("a", "b", [1.5] * 10, trimmed) for trimmed in (False, True)]
+    for each in (*speedups, *finals):
+        assert each.low < each.value == 1.5 < each.high
+    for each in speedups:
+        assert stats.across_processes(each).high == pytest.approx(1.5 * 1.02, rel=1e-3)
+    assert stats.decide_final("a", "b", [1.5]).winner is None
+
+
+@pytest.mark.parametrize(("ratios", "share"), [([0.7, 0.7], 0.3), ([1.1, 1.11, 1.1, 1.11], 0)])
+def test_a_share_that_is_held_at_zero_keeps_its_margin(ratios, share):
+    found = stats.share_saved(ratios)
+    assert 0 <= found.low <= found.value == share < found.high
+
+
+@pytest.mark.parametrize("count", [2, 15, 300])
+def test_identical_losses_leave_perplexity_the_margin_of_the_rule_of_three(count):
+    logits = np.random.default_rng(0).normal(size=(1, 4, 5))
+    answers = [np.zeros((1, 4)), logits, np.zeros(count), np.full(count, 2.0)]
+    rise = judge_generation(answers, answers, answers, arithmetic="fp32")[0].perplexity_ratio
+    assert rise.low < rise.value == 1
+    assert rise.high == pytest.approx(1 + min(3 / count, 1))

@@ -1,5 +1,6 @@
 """Whether a generation row's outputs are right, and its perplexity against the baseline's."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 from photofinish.inference import quality as of_outputs
 from photofinish.measure import stats
 from photofinish.measure.outputs import Output
+from photofinish.report.intervals import rule_of_three
 from photofinish.results import Quality
 
 # Neighbouring tokens are not independent, so the interval is over stretches of this many.
@@ -61,9 +63,12 @@ def judge(
         return quality, fault
     with np.errstate(over="ignore", invalid="ignore"):
         perplexity = np.exp(ours.losses.mean(dtype=np.float64))
-        rises = np.array_split(ours.losses - theirs.losses.astype(float), -(-count // STRETCH))
+        # An interval takes two stretches, so a short text is cut in half.
+        stretches = min(max(math.ceil(count / STRETCH), 2), len(ours.losses))
+        rises = np.array_split(ours.losses - theirs.losses.astype(float), stretches)
         ratios = np.exp([each.mean() for each in rises])
     if not np.isfinite([perplexity, *ratios]).all():
         return quality, fault or "its perplexity is not finite"
-    ratio = stats.ratio_interval(ratios.tolist())
+    # Even where no token's loss changed, those of 3 in `count` others might.
+    ratio = stats.ratio_interval(ratios.tolist(), rule_of_three(count))
     return replace(quality, perplexity=stats.digits(perplexity, 6), perplexity_ratio=ratio), fault

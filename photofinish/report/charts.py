@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from photofinish.report import step_charts
+from photofinish.report.intervals import has_width
 from photofinish.report.plotting import (
     COLOURS,
     Chart,
@@ -18,7 +19,7 @@ from photofinish.report.plotting import (
     plain,
     sizes_axis,
 )
-from photofinish.report.sections import LOWER_IS_BETTER, Heat, Section
+from photofinish.report.sections import LOWER_IS_BETTER, Heat, Section, eligible_variant
 from photofinish.report.tables import peak_mb
 from photofinish.report.views import race_of
 from photofinish.results import Row
@@ -64,7 +65,7 @@ def machines_chart(sections: Sequence[Section]) -> Chart:
         traces.append(trace)
     sizes = sizes_axis([row for section in sections for row in section.rows])
     name = replace(sections[0], one_of_several_machines=False).name
-    title = f"{name}: the fastest sound variant on each machine"
+    title = f"{name}: the fastest {eligible_variant(sections)} on each machine"
     return chart_of(title, traces, sizes, axis_of("samples per second", type="log"), legend=True)
 
 
@@ -86,6 +87,7 @@ def _speedups(section: Section, rows: Sequence[Row]) -> Chart:
         "y": [label_of(section, row) for _, row in paired],
         "x": [speedup.value for speedup, _ in paired],
         "error_x": {
+            "visible": section.has_intervals,
             "array": [speedup.high - speedup.value for speedup, _ in paired],
             "arrayminus": [speedup.value - speedup.low for speedup, _ in paired],
         },
@@ -95,9 +97,8 @@ def _speedups(section: Section, rows: Sequence[Row]) -> Chart:
         },
     }
     axis = axis_of("times the baseline's speed")
-    return chart_of(
-        "Speed-up, with its 95% interval", [trace] if paired else [], axis, named_axis()
-    )
+    title = "Speed-up, with its 95% interval" if section.has_intervals else "Speed-up"
+    return chart_of(title, [trace] if paired else [], axis, named_axis())
 
 
 def _trade_off(section: Section, rows: Sequence[Row]) -> Chart:
@@ -143,7 +144,7 @@ def _doubt(row: Row, kind: str) -> Chart:
     change = quality.f1_change if quality and kind == "F1" else None
     if quality and quality.perplexity and (change := quality.perplexity_ratio):
         unit = quality.perplexity / change.value
-    if not change:
+    if not change or not has_width(change) or row.is_baseline:
         return {"visible": False}
     return {
         "array": [(change.high - change.value) * unit],

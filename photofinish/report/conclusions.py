@@ -1,18 +1,19 @@
 """What the rows say, in words."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from photofinish.report.sections import Heat, Section
+from photofinish.report.intervals import has_width
+from photofinish.report.sections import Heat, Section, eligible_variant
 from photofinish.report.steps import LEAST_GAIN, diagnoses
 from photofinish.report.tables import UNSOUND, peak_mb, smallest
-from photofinish.report.text import escape, figure, listed, ratio, span
+from photofinish.report.text import escape, f1_interval, figure, listed, ratio, rise_interval, span
 from photofinish.report.views import race_of
 from photofinish.results import Row
 
 
 def verdict(heat: Heat) -> str:
-    """The fastest sound variant of a heat and how sure that is, as plain text."""
+    """Names the winner of a heat and says how sure that is, as plain text."""
     place = f"{heat.rows[0].device}, batch {heat.rows[0].batch_size}"
     if not heat.leaders or not (latency := heat.leaders[0].latency_ms):
         return f"{place}: no sound variant"
@@ -35,12 +36,12 @@ def verdict(heat: Heat) -> str:
     }
     for phrase, rows in rivals.items():
         text += f"; {phrase.format(listed(row.name for row in rows))}" if rows else ""
-    return text
+    return f"{text}; not checked: {heat.unchecked}" if heat.unchecked else text
 
 
 def conclusions(section: Section) -> str:
     speed = [f"  - {escape(verdict(heat))}" for heat in section.heats]
-    lines = ["- Speed. The fastest sound variant:", *speed]
+    lines = [f"- Speed. The fastest {eligible_variant([section])}:", *speed]
     return "\n".join(lines + [f"- {topic}. {escape(text)}" for topic, text in findings(section)])
 
 
@@ -57,11 +58,42 @@ def findings(section: Section) -> list[tuple[str, str]]:
 
 def reasons(section: Section) -> list[str]:
     """Why rows have no figure or cannot win; variants with one reason share a line."""
+
+    def reason(row: Row) -> str | None:
+        state = f"{UNSOUND} not sound" if row.status == "ok" else row.status
+        return (why := section.why_unsound(row)) and f"{state}: {why}"
+
+    return _by_reason(section, reason)
+
+
+def unchecked(section: Section) -> list[str]:
+    """Names the rows that can win although their quality was not checked, with the reasons."""
+    return _by_reason(
+        section, lambda row: (why := section.why_unchecked(row)) and f"not checked: {why}"
+    )
+
+
+def row_warnings(section: Section) -> list[str]:
+    """Returns each distinct warning of the section's rows once, with the rows that have it."""
+    sizes: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for row in section.rows:
+        for warning in dict.fromkeys(row.warnings):
+            sizes[warning][section.label(row)].append(row.batch_size)
+    found = []
+    for warning, by_label in sizes.items():
+        labels = defaultdict(list)
+        for label, batches in by_label.items():
+            labels[listed(batches)].append(label)
+        rows = "; ".join(f"{listed(who)} at batch {at}" for at, who in labels.items())
+        found.append(f"{warning} This concerns {rows}.")
+    return found
+
+
+def _by_reason(section: Section, reason_of: Callable[[Row], str | None]) -> list[str]:
     sizes: dict[tuple[str, str], list[int]] = defaultdict(list)
     for row in section.rows:
-        if reason := section.why_unsound(row):
-            state = f"{UNSOUND} not sound" if row.status == "ok" else row.status
-            sizes[section.label(row), f"{state}: {reason}"].append(row.batch_size)
+        if reason := reason_of(row):
+            sizes[section.label(row), reason].append(row.batch_size)
     names: dict[tuple[str, str], list[str]] = defaultdict(list)
     for (label, reason), batches in sizes.items():
         names[listed(batches), reason].append(label)
@@ -82,8 +114,8 @@ def _memory(section: Section) -> Iterator[str]:
     for heat in {heat.rows[0].device: heat for heat in measured}.values():
         row = smallest(section, heat)[0]
         text = (
-            f"On {row.device} at batch {row.batch_size}, the sound variant that takes least is "
-            f"{row.name}, with {figure(peak_mb(row) or 0)} MB"
+            f"On {row.device} at batch {row.batch_size}, the {eligible_variant([section])} that "
+            f"takes least is {row.name}, with {figure(peak_mb(row) or 0)} MB"
         )
         if not row.is_baseline and heat.baseline and (baseline := peak_mb(heat.baseline)):
             text += f" against the baseline's {figure(baseline)} MB"
@@ -102,8 +134,12 @@ def _quantization(section: Section) -> Iterator[str]:
         speedups = [row.speedup.value for row in rows if row.speedup]
         text = f"{name} runs at {span(speedups, lambda v: f'{figure(v)}×')} the baseline's speed"
         text += _quality_cost(rows, section.random_weights)
-        unsound = [row.batch_size for row in rows if section.why_unsound(row)]
-        text += f"; it is not sound at batch {listed(unsound)}." if unsound else "; it is sound."
+        if unsound := [row.batch_size for row in rows if section.why_unsound(row)]:
+            text += f"; it is not sound at batch {listed(unsound)}."
+        elif any(map(section.why_unchecked, rows)):
+            text += "; its quality is not checked."
+        else:
+            text += "; it is sound."
         share = rows[0].ran.get("quantized_share")
         if isinstance(share, float) and share < 0.5:
             text += f" Only {share:.1%} of its weights are {rows[0].ran['precision'].upper()}."
@@ -129,6 +165,7 @@ def _pruning(section: Section) -> Iterator[str]:
             for row in rows
             if row.speedup
             and (twin := twins.get((row.baseline_id, row.backend)))
+            and has_width(row.speedup)
             and row.speedup.low > twin.high * LEAST_GAIN
         ]
         nothing = "Nothing got faster: no pruned row is clearly ahead of its unpruned twin."
@@ -141,19 +178,15 @@ def _quality_cost(rows: Sequence[Row], random_weights: bool) -> str:
         most = max(rises, key=lambda rise: rise.value)
         return (
             f" and changes perplexity by {most.value - 1:+.1%} at worst "
-            f"(95% interval {most.low - 1:+.1%} to {most.high - 1:+.1%})"
+            f"(95% interval {rise_interval(most)})"
         )
     cosines = [quality.cosine for quality in qualities if quality.cosine is not None]
     if cosines and not random_weights:
         return f" with a cosine similarity of {span(cosines, '{:.4f}'.format)}"
     if changes := [quality.f1_change for quality in qualities if quality.f1_change]:
         worst = min(changes, key=lambda change: change.value)
-        if rows[0].params.get("older_log"):
-            return f" and changes F1 by {worst.value:+.4f} at worst"
-        return (
-            f" and changes F1 by {worst.value:+.4f} at worst "
-            f"(95% interval {worst.low:+.4f} to {worst.high:+.4f})"
-        )
+        text = f" and changes F1 by {worst.value:+.4f} at worst"
+        return f"{text} (95% interval {f1_interval(worst)})" if has_width(worst) else text
     agreements = [quality.agreement for quality in qualities if quality.agreement is not None]
     if agreements and not random_weights:
         return (

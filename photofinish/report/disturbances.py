@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from photofinish.report.ceilings import untrusted
 from photofinish.report.sections import Heat
 from photofinish.report.text import figure, listed, span
 from photofinish.results import Row
@@ -35,6 +36,13 @@ def warnings(heats: Sequence[Heat]) -> Iterator[str]:
             f"The times were noisy, so the speed-up is rough for {_named(noisy)}. "
             "Raise --rounds, or use a quieter machine."
         )
+    if once := [row for row in rows if row.latency_ms and len(row.latency_ms.rounds) == 1]:
+        yield (
+            f"Only one round was timed for {_named(once)}, so there is no interval and no "
+            "difference in speed is certain. Raise --iterations."
+        )
+    if sentence := untrusted(row for heat in heats for row in heat.rows):
+        yield sentence
     if spans := list(filter(None, map(_drift, heats))):
         yield (
             f"The machine drifted: from row to row the baseline took {listed(spans)}. The "

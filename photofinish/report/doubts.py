@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from photofinish import ranking
 from photofinish.report.disturbances import warnings
+from photofinish.report.intervals import rule_of_three
 from photofinish.report.sections import Section
 from photofinish.report.text import listed
 from photofinish.report.views import race_of
@@ -17,6 +18,7 @@ LEAST_TOKENS = 64
 
 def doubts(winner: Row, rows: Sequence[Row], section: Section, p99_limited: bool) -> Iterator[str]:
     params, quality, race = winner.params, winner.quality, race_of(section)
+    yield from dict.fromkeys(winner.warnings)
     yield from race.doubts(winner)
     if section.from_older_log:
         yield "This is an older log: its times have no intervals, and no output was checked."
@@ -25,7 +27,7 @@ def doubts(winner: Row, rows: Sequence[Row], section: Section, p99_limited: bool
     elif race.scored and quality:
         yield from _doubts_of_quality(winner, section)
         if params.get("dataset") in ranking.STAND_INS:
-            yield f"It was checked on {params['dataset']} only; give --data for a real check."
+            yield f"It ran on {params['dataset']} only; give --data for a real check."
     if p99_limited and winner.latency_ms and winner.latency_ms.p99 is None:
         count = sum(map(len, winner.latency_ms.rounds))
         yield f"{count} calls are too few for a p99, so the slowest stands in; raise --rounds."
@@ -44,7 +46,9 @@ def _doubts_of_quality(winner: Row, section: Section) -> Iterator[str]:
     if rise := quality.perplexity_ratio:
         if count < LEAST_TOKENS:
             yield f"{count} tokens are too few to vouch for the perplexity; give a longer text."
-        elif rise.high - 1 > limits.max_perplexity_rise + ranking.ROUNDING:
+        elif (
+            not winner.is_baseline and rise.high - 1 > limits.max_perplexity_rise + ranking.ROUNDING
+        ):
             yield (
                 f"{count} tokens are too few to vouch for the perplexity limit of "
                 f"{limits.max_perplexity_rise * 100:g}%: it may rise by {rise.high - 1:.1%}."
@@ -55,7 +59,7 @@ def _doubts_of_quality(winner: Row, section: Section) -> Iterator[str]:
             "The baseline does not clearly beat guessing, so F1 says little; check the labels "
             "(--label-map) and the preprocessing, or score more examples."
         )
-    if quality.cosine is not None:
+    if quality.cosine is not None and not quality.unchecked:
         if quality.agreement is not None and quality.f1 is None:
             yield (
                 "Nothing shows that the model classifies, so cosine and output error decided; "
@@ -68,7 +72,7 @@ def _doubts_of_quality(winner: Row, section: Section) -> Iterator[str]:
             yield f"{count} examples are too few to vouch for the F1 of any row but the baseline."
     elif change:
         # Where no prediction changed, up to 3 in as many examples still might (the rule of three).
-        margin = max(change.value - change.low, 3 / count)
+        margin = max(change.value - change.low, rule_of_three(count))
         if margin > (room := limits.max_f1_drop + change.value) + ranking.ROUNDING:
             needed = _needed(count, change.value - change.low, room)
             yield (
@@ -76,7 +80,7 @@ def _doubts_of_quality(winner: Row, section: Section) -> Iterator[str]:
                 f"{limits.max_f1_drop:g}: they can hide a loss of {margin - change.value:.4f}"
                 f"{needed}."
             )
-    elif quality.agreement is not None and quality.cosine is None:
+    elif quality.agreement is not None and quality.cosine is None and not quality.unchecked:
         yield "There are no labels, so agreement with the baseline stands in for F1."
         if (least := _wilson_low(quality.agreement, count)) < limits.min_agreement:
             yield (
@@ -88,7 +92,11 @@ def _doubts_of_quality(winner: Row, section: Section) -> Iterator[str]:
 def _needed(count: int, margin: float, room: float) -> str:
     if room <= ranking.ROUNDING:
         return ""
-    return f"; it takes about {float(f'{max(count * (margin / room) ** 2, 3 / room):.2g}'):,.0f}"
+    needed = 3 / room
+    # A bootstrap's margin shrinks with the root of the count, and the rule of three's faster.
+    if not math.isclose(margin, rule_of_three(count), rel_tol=1e-3):
+        needed = max(needed, count * (margin / room) ** 2)
+    return f"; it takes about {float(f'{needed:.2g}'):,.0f}"
 
 
 def _wilson_low(share: float, count: int) -> float:

@@ -9,7 +9,7 @@ from photofinish.errors import InputError
 from photofinish.folders import write_whole
 from photofinish.ranking import is_replayed
 from photofinish.report import estimates, setting, steps, tables
-from photofinish.report.conclusions import conclusions, reasons
+from photofinish.report.conclusions import conclusions, reasons, row_warnings, unchecked
 from photofinish.report.disturbances import warnings
 from photofinish.report.sections import Section
 from photofinish.report.text import escape
@@ -46,7 +46,8 @@ def update_between_markers(path: Path, sections: Sequence[Section]) -> None:
 def _body(section: Section) -> str:
     facts = " ".join(f"{name}: {escape(value)}." for name, value in setting.facts(section).items())
     environment = f"**Environment.** {escape(setting.environment(section.machine))}"
-    warned = list(map(escape, warnings(section.heats)))
+    warned = [f"**Warning.** {escape(text)}" for text in row_warnings(section)]
+    warned += map(escape, warnings(section.heats))
     if sheet := sheet_of(section):
         remarks = "\n".join(f"- {escape(text)}" for text in sheet.remarks(section))
         parts = [facts, *map(str, sheet.tables(section)), remarks, *warned]
@@ -56,7 +57,7 @@ def _body(section: Section) -> str:
         facts,
         tables.summary(section, race),
         *race.timings(section),
-        "\n".join(f"- {escape(text)}" for text in reasons(section)),
+        "\n".join(f"- {escape(text)}" for text in reasons(section) + unchecked(section)),
         *warned,
         tables.memory(section),
         race.quality(section),

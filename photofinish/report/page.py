@@ -11,10 +11,11 @@ from plotly.offline import get_plotlyjs
 
 from photofinish.report import charts, conclusions, estimates, setting, steps
 from photofinish.report.disturbances import warnings
+from photofinish.report.intervals import has_width
 from photofinish.report.pick import Pick, Wishes, describe, pick
 from photofinish.report.records import records
 from photofinish.report.sections import Section
-from photofinish.report.text import duration, figure
+from photofinish.report.text import duration, figure, ratio
 from photofinish.report.views import race_of, sheet_of
 from photofinish.results import PHASES
 
@@ -110,11 +111,10 @@ def _table(section: Section) -> dict[str, Any]:
             key: (record[key], "" if record[key] is None else show(record[key]))
             for key, _, show in columns
         }
-        if row.speedup and row.speedup.low != row.speedup.high:
-            bounds = f" ({figure(row.speedup.low)}–{figure(row.speedup.high)})"
+        if row.speedup and has_width(row.speedup):
             unpaired = "" if row.speedup.paired else " unpaired"
-            cells["speedup"] = (row.speedup.value, cells["speedup"][1] + bounds + unpaired)
-        state = row.status if row.status != "ok" else "sound" if record["sound"] else "not sound"
-        kind = "leader" if row.id in leaders else "" if record["sound"] else "unsound"
+            cells["speedup"] = (row.speedup.value, ratio(row.speedup) + unpaired)
+        state = row.status if row.status != "ok" else section.state(row)
+        kind = "leader" if row.id in leaders else "unsound" if section.why_unsound(row) else ""
         lines.append({"kind": kind, "cells": [(row.name,) * 2, (state,) * 2, *cells.values()]})
     return {"headings": ["variant", "state", *(each[1] for each in columns)], "lines": lines}

@@ -3,16 +3,17 @@
 import dataclasses
 import fnmatch
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from photofinish import ranking
 from photofinish.errors import InputError
 from photofinish.report.doubts import doubts
+from photofinish.report.intervals import has_width
 from photofinish.report.sections import Heat, Section
 from photofinish.report.tables import peak_mb
-from photofinish.report.text import duration, figure, listed, one_line, ratio
+from photofinish.report.text import duration, f1_interval, figure, listed, one_line, ratio
 from photofinish.report.views import race_of
 from photofinish.results import Row
 
@@ -36,6 +37,8 @@ class Pick:
 
     `tied` are too close to it to call. `lost` has each faster row with the reason why it lost,
     and `doubts` say what the measurement cannot vouch for. `export` is the check of an export.
+    `states` has the state of each row by its id, and `unchecked` says why the winner's quality
+    was not checked, if it was not.
     """
 
     model: str
@@ -46,6 +49,8 @@ class Pick:
     lost: list[tuple[Row, str]]
     doubts: list[str]
     export: dict[str, Any] | None = None
+    states: Mapping[str, ranking.State] = dataclasses.field(default_factory=dict)
+    unchecked: str | None = None
 
     def __bool__(self) -> bool:
         return self.row is not None
@@ -67,6 +72,11 @@ class Pick:
     @property
     def batch_size(self) -> int | None:
         return self.row.batch_size if self.row else None
+
+    @property
+    def state(self) -> ranking.State | None:
+        """The winner's state: "sound" or "not checked"."""
+        return self.states.get(self.row.id) if self.row else None
 
     @property
     def headline(self) -> str:
@@ -100,19 +110,33 @@ class Pick:
         elif quality and quality.agreement is not None:
             facts.append(f"agrees on {quality.agreement:.1%} of predictions")
         ties = [f"Too close to call with {listed(map(describe, self.tied))}."] if self.tied else []
-        return ["; ".join(facts) + ".", *ties]
+        return ["; ".join(facts) + ".", *self._quality_findings(row), *ties]
+
+    def _quality_findings(self, row: Row) -> list[str]:
+        found = []
+        change = row.quality.f1_change if row.quality else None
+        if change and has_width(change) and not row.is_baseline:
+            found.append(f"The 95% interval on the change in F1 is {f1_interval(change)}.")
+        if self.unchecked:
+            found.append(f"Its quality is not checked: {one_line(self.unchecked)}.")
+        elif self.state:
+            found.append(f"It is {self.state}.")
+        return found
 
     def to_dict(self) -> dict[str, Any]:
         def brief(row: Row) -> dict[str, Any]:
             keys = ("id", "backend", "name", "device", "batch_size", "throughput")
             median = row.latency_ms and row.latency_ms.median
-            return {key: getattr(row, key) for key in keys} | {"median_ms": median}
+            more = {"median_ms": median, "state": self.states.get(row.id)}
+            return {key: getattr(row, key) for key in keys} | more
 
         return {
             "model": self.model,
             "objective": self.objective,
             "backend": self.backend,
             "batch_size": self.batch_size,
+            "state": self.state,
+            "unchecked": self.unchecked,
             "row": self.row and dataclasses.asdict(self.row),
             "tied": [brief(row) for row in self.tied],
             "lost": [brief(row) | {"reason": reason} for row, reason in self.lost],
@@ -152,6 +176,8 @@ def pick(section: Section, wishes: Wishes) -> Pick:
         tied=tied,
         lost=[(r, refusals.get(r.id) or _outranked(r, heats)) for r in sorted(lost, key=cost)],
         doubts=list(doubts(winner, rows, section, bool(wishes.max_p99_ms))) if winner else [],
+        states={row.id: section.state(row) for row in rows},
+        unchecked=section.why_unchecked(winner) if winner else None,
     )
 
 

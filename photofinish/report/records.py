@@ -5,8 +5,10 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
+from photofinish.report.ceilings import untrusted
+from photofinish.report.intervals import has_width
 from photofinish.report.sections import Section
-from photofinish.results import CATEGORIES, LENGTHS, PHASES, SPREAD, Row
+from photofinish.results import CATEGORIES, LENGTHS, PHASES, SPREAD, Interval, Row
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 RATES = ("ttft_ms", "prefill_tokens_per_s", "decode_tokens_per_s", "joules_per_token")
@@ -45,7 +47,12 @@ def _record(row: Row, section: Section) -> dict[str, Any]:
     def of(part: object, name: str) -> Any:
         return getattr(part, name, None)
 
-    change = of(row.quality, "f1_change")
+    def ends(name: str, interval: Interval | None) -> dict[str, float | None]:
+        shown = interval if interval and has_width(interval) else None
+        return {f"{name}_low": of(shown, "low"), f"{name}_high": of(shown, "high")}
+
+    change, state = of(row.quality, "f1_change"), section.state(row)
+    warnings = [*dict.fromkeys(row.warnings), untrusted([row])]
     scores = ("examples", "accuracy", "f1", "agreement", "cosine", "output_error")
     return {
         "model": row.model,
@@ -56,8 +63,8 @@ def _record(row: Row, section: Section) -> dict[str, Any]:
         "device": row.device,
         "batch_size": row.batch_size,
         "status": row.status,
-        "sound": not section.why_unsound(row),
-        "reason": section.why_unsound(row),
+        "sound": state == "sound",
+        "reason": section.why_unsound(row) or section.why_unchecked(row),
         "baseline": row.is_baseline,
         "random_weights": section.random_weights,
         "median_ms": None if section.from_older_log else of(row.latency_ms, "median"),
@@ -66,14 +73,12 @@ def _record(row: Row, section: Section) -> dict[str, Any]:
         "p99_ms": of(row.latency_ms, "p99"),
         "throughput": row.throughput,
         "speedup": of(row.speedup, "value"),
-        "speedup_low": of(row.speedup, "low"),
-        "speedup_high": of(row.speedup, "high"),
+        **ends("speedup", row.speedup),
         "process_peak_mb": of(row.memory_mb, "process_peak"),
         "max_allocated_mb": of(row.memory_mb, "max_allocated"),
         **{name: of(row.quality, name) for name in scores},
         "f1_change": of(change, "value"),
-        "f1_change_low": of(change, "low"),
-        "f1_change_high": of(change, "high"),
+        **ends("f1_change", change),
         "energy_j": row.energy_j,
         "cost_per_million": section.cost_per_million(row),
         "build_s": row.build_s,
@@ -109,4 +114,6 @@ def _record(row: Row, section: Section) -> dict[str, Any]:
         "scaling_efficiency": of(of(row.scaling, "efficiency"), "value"),
         **{name: of(row.scaling, name) for name in ("exposed_ms", "slowest_rank")},
         **{name: getattr(row, name) for name in COPIED},
+        "state": state,
+        "warnings": " ".join(filter(None, warnings)) or None,
     }

@@ -3,10 +3,11 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from photofinish import ranking
+from photofinish.report.intervals import with_quality_intervals
 from photofinish.results import Final, Limits, Machine, Results, Row, Search
 
 LOWER_IS_BETTER = ("perplexity", "output error")
@@ -21,11 +22,15 @@ SCORES = {
 
 @dataclass(frozen=True)
 class Heat:
-    """The rows of one device and batch size. `leaders` has the winner first, then any ties."""
+    """The rows of one device and batch size. `leaders` has the winner first, then any ties.
+
+    `unchecked` says why the winner's quality was not checked, if it was not.
+    """
 
     rows: list[Row]
     leaders: list[Row]
     finals: list[Final]
+    unchecked: str | None = None
 
     @property
     def baseline(self) -> Row | None:
@@ -82,6 +87,12 @@ class Section:
         return bool(self.heats[0].rows[0].params.get("older_log"))
 
     @property
+    def has_intervals(self) -> bool:
+        """Whether speed-ups have intervals, which takes more than one round."""
+        timed = (row.latency_ms for row in self.rows if row.latency_ms)
+        return not self.from_older_log and any(len(each.rounds) != 1 for each in timed)
+
+    @property
     def unreadable(self) -> tuple[int, list[str]] | None:
         match self.heats[0].rows[0].params.get("unreadable"):
             case {"count": int(count), "named": list(named)}:
@@ -136,12 +147,23 @@ class Section:
     def why_unsound(self, row: Row) -> str | None:
         return ranking.why_unsound(row, self.limits)
 
+    def why_unchecked(self, row: Row) -> str | None:
+        return ranking.why_unchecked(row, self.limits)
+
+    def state(self, row: Row) -> ranking.State:
+        return ranking.state_of(row, self.limits)
+
+    @functools.cached_property
+    def checked(self) -> bool:
+        """Whether every row that can win is sound."""
+        return not any(map(self.why_unchecked, self.rows))
+
 
 def sections(
     results: Results, source: str = "", prices: Mapping[str, float] | None = None
 ) -> list[Section]:
     grouped: dict[tuple[str, str, str], dict[tuple[str, int, str], list[Row]]] = defaultdict(dict)
-    for row in results.rows:
+    for row in map(with_quality_intervals, results.rows):
         heats = grouped[row.model, row.machine, row.setting]
         heats.setdefault((row.device, row.batch_size, row.place), []).append(row)
     finals = defaultdict(list)
@@ -170,4 +192,11 @@ def _gpu_first(place: tuple[str, int, str]) -> tuple[bool, str, int]:
 def _heat(rows: list[Row], numbers: Mapping[str, list[int]], results: Results) -> Heat:
     """`numbers` are the places of the finals in which each row is the first."""
     finals = [results.finals[each] for each in sorted(n for r in rows for n in numbers[r.id])]
-    return Heat(rows, ranking.leaders(rows, finals, results.limits), finals)
+    leaders = ranking.leaders(rows, finals, results.limits)
+    unchecked = ranking.why_unchecked(leaders[0], results.limits) if leaders else None
+    return Heat(rows, leaders, finals, unchecked)
+
+
+def eligible_variant(found: Iterable[Section]) -> str:
+    """Returns the words for a variant that can win, which say "sound" only if all such are."""
+    return "sound variant" if all(each.checked for each in found) else "variant within the limits"

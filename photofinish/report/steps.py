@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from photofinish.report import estimates
+from photofinish.report.intervals import has_width
 from photofinish.report.sections import Section
 from photofinish.report.text import Table, figure, filled, listed, percent, ratio, span
-from photofinish.results import Advice, Row, Scaling
+from photofinish.results import Advice, Interval, Row, Scaling
 
 # Two processes with the same code can differ by this much, whatever their intervals say.
 LEAST_GAIN = 1.05
@@ -54,7 +55,11 @@ def reached_tflops(row: Row) -> float | None:
 def _helps(advice: Advice) -> bool:
     """Where the baseline did not fit, to run at all is the gain."""
     gain = advice.gain
-    return not advice.failure and (gain is None or (gain.low > 1 and gain.value > LEAST_GAIN))
+    return not advice.failure and (gain is None or _is_clear(gain))
+
+
+def _is_clear(gain: Interval) -> bool:
+    return has_width(gain) and gain.low > 1 and gain.value > LEAST_GAIN
 
 
 def _outcome(advice: Advice, row: Row) -> str:

@@ -21,7 +21,7 @@ def summary(section: Section, race: Race) -> str:
             return per_sample
         return f"{ratio(row.speedup)}{'' if row.speedup.paired else ' unpaired'}, {per_sample}"
 
-    interval = "" if section.from_older_log else " (95% interval)"
+    interval = " (95% interval)" if section.has_intervals else ""
     time = "end-to-end latency" if race.whole else "time per sample"
     title = f"Speed-up over the baseline{interval}, and {time}"
     return grid(section, title, cell, lambda heat: heat.leaders)
@@ -71,7 +71,7 @@ def peak_mb(row: Row) -> float | None:
 
 
 def smallest(section: Section, heat: Heat) -> list[Row]:
-    """The sound row that takes least memory, then those that tie with it."""
+    """Returns the row that can win and takes least memory, then those that tie with it."""
     peaks = {row.id: peak for row in heat.rows if (peak := peak_mb(row))}
     rows = [row for row in heat.rows if row.id in peaks and not section.why_unsound(row)]
     rows.sort(key=lambda row: peaks[row.id])

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 from tabulate import tabulate
 
+from photofinish.report.intervals import has_width
 from photofinish.results import Interval
 
 MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")
+MAX_DECIMALS = 12
 UNITS = (("h", 3600), ("min", 60), ("s", 1))
 ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
@@ -59,13 +61,38 @@ def duration(seconds: float) -> str:
 
 
 def ratio(interval: Interval) -> str:
-    bounds = f" ({figure(interval.low)}–{figure(interval.high)})"
-    return f"{figure(interval.value)}×" + (bounds if interval.low != interval.high else "")
+    text = f"{figure(interval.value)}×"
+    if not has_width(interval):
+        return text
+    low, high = figure(interval.low), figure(interval.high)
+    if low == high:
+        low, high = bounds(interval.low, interval.high, 2)
+    return f"{text} ({low}–{high})"
 
 
 def percent(share: Interval, digits: int = 0) -> str:
-    value, low, high = (f"{each * 100:.{digits}f}" for each in (share.value, share.low, share.high))
-    return f"{value}% ({low}–{high})"
+    text = f"{share.value * 100:.{digits}f}%"
+    if not has_width(share):
+        return text
+    low, high = bounds(share.low * 100, share.high * 100, digits)
+    return f"{text} ({low}–{high})"
+
+
+def f1_interval(change: Interval) -> str:
+    return " to ".join(bounds(change.low, change.high, 4, "+"))
+
+
+def rise_interval(rise: Interval) -> str:
+    """Words the interval of a ratio as changes in percent."""
+    low, high = bounds((rise.low - 1) * 100, (rise.high - 1) * 100, 1, "+")
+    return f"{low}% to {high}%"
+
+
+def bounds(low: float, high: float, decimals: int, sign: str = "") -> tuple[str, str]:
+    """Formats an interval's ends, with more decimals where rounding would make them equal."""
+    while decimals < MAX_DECIMALS and round(low, decimals) == round(high, decimals):
+        decimals += 1
+    return f"{low:{sign}.{decimals}f}", f"{high:{sign}.{decimals}f}"
 
 
 def span(values: Sequence[float], show: Callable[[float], str] = figure) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from photofinish import ranking
 from photofinish.errors import InputError
 from photofinish.report.scenarios import copyout, estimate, generation, inference, training
 from photofinish.report.scenarios.view import Race, Sheet
@@ -23,7 +24,10 @@ def sheet_of(rows: Row | Section) -> Sheet | None:
 
 
 def matching(found: Sequence[Section], asked: Mapping[str, Any]) -> list[Section]:
-    """`asked` may name a `model`, a `scenario`, a `machine`, and a language model's lengths."""
+    """`asked` may name a `model`, a `scenario`, a `machine`, and a language model's lengths.
+
+    It may also hold limits, which must apply to some row of the sections that match.
+    """
     if not (found := [each for each in found if not sheet_of(each)]):
         raise InputError(
             "estimates and copy-outs have no winner to pick; see `photofinish report`, "
@@ -39,7 +43,24 @@ def matching(found: Sequence[Section], asked: Mapping[str, Any]) -> list[Section
     ]
     if not wanted:
         raise _which(found)
+    refuse_unusable_limits(wanted, asked)
     return wanted
+
+
+def refuse_unusable_limits(found: Sequence[Section], options: Mapping[str, Any]) -> None:
+    """Raises an `InputError` for a limit among the options whose figure no row has."""
+    typed = [name for name in ranking.FIGURE_NAMES if options.get(name) is not None]
+    if not typed:
+        return
+    present = {name for each in found for row in each.rows for name in ranking.figures_of(row)}
+    if unusable := [name for name in typed if name not in present]:
+        usable = [ranking.flag_of(name) for name in ranking.FIGURE_NAMES if name in present]
+        models = listed(dict.fromkeys(each.model for each in found))
+        cure = f"leave it out, or use {' or '.join(usable)}" if usable else "leave it out"
+        raise InputError(
+            f"{ranking.flag_of(unusable[0])} cannot be applied, since no row of {models} has a "
+            f"figure for {ranking.FIGURE_NAMES[unusable[0]]}; {cure}"
+        )
 
 
 def one_model(found: Sequence[Section], asked: Mapping[str, Any]) -> Section:

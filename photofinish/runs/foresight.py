@@ -14,11 +14,13 @@ from photofinish.estimation.trace import Hardware, Trace
 from photofinish.measure.heat import Effort
 from photofinish.measure.heats import unfinished
 from photofinish.measure.jobs import Job
+from photofinish.measure.stats import digits
 from photofinish.processes.worker import Call, ForkServer
 from photofinish.progress import Progress
 from photofinish.report.text import figure
 from photofinish.result_file import ResultFile
-from photofinish.results import MB
+from photofinish.results import MB, Row
+from photofinish.runs.ceilings import BANDWIDTH, Ceiling, DeviceCeilings
 
 # Past the error of any estimate that is not marked as guessed.
 CLEARLY = 1.1
@@ -48,8 +50,18 @@ def foreseen(
     return found
 
 
+def _with_work(trace: Trace, row: Row, ceiling: Ceiling) -> Row:
+    """Adds the step's work under the ceilings and, once the row has been timed, its MFU."""
+    kinds = {each.arithmetic for each in trace.operators if each.flops}
+    work = work_of(trace, ceiling(BANDWIDTH), {kind: ceiling(kind) for kind in kinds})
+    mfu = None
+    if row.latency_ms and work.tflops:
+        mfu = digits(work.flops / row.latency_ms.median / 1e9 / work.tflops, 3)
+    return replace(row, work=work, mfu=mfu)
+
+
 class _Seer:
-    """Each trace, its peak and each ceiling are made once."""
+    """Makes each trace and its peak once, and shares the ceilings among the rows."""
 
     def __init__(self, server: ForkServer, effort: Effort) -> None:
         self._server, self._effort = server, effort
@@ -57,9 +69,7 @@ class _Seer:
         self._hardware: Callable[[str], Hardware] = functools.cache(
             lambda device: self._call("photofinish.estimation.twins:hardware_of", device)
         )
-        self._ceiling: Callable[[str, int, str], float] = functools.cache(
-            lambda *place: self._call("photofinish.measure.ceilings:measured", *place)
-        )
+        self._ceilings = DeviceCeilings(server, min(effort.timeout_s, LONGEST_S))
 
     def told(self, job: Job, twin: Call) -> Job:
         row, hardware = job.row, self._hardware(job.row.device)
@@ -77,10 +87,8 @@ class _Seer:
             )
             return replace(job, row=replace(row, status="oom", reason=reason))
         if job.diagnosed:
-            ceiling = functools.partial(self._ceiling, row.device, job.threads)
-            kinds = {each.arithmetic for each in trace.operators if each.flops}
-            tflops = {kind: ceiling(kind) for kind in kinds}
-            row = replace(row, work=work_of(trace, ceiling("bandwidth"), tflops))
+            row = _with_work(trace, row, functools.partial(self._ceilings.best, job))
+            job = self._ceilings.rechecking(job, functools.partial(_with_work, trace))
         return replace(job, row=row)
 
     def _call(self, name: str, *args: object) -> Any:

@@ -18,6 +18,7 @@ from photofinish.request import Request
 from photofinish.result_file import ResultFile
 from photofinish.results import Machine
 from photofinish.runs.advice import add_diagnoses, add_efficiencies
+from photofinish.runs.ceilings import rechecking_generation
 from photofinish.runs.foresight import foreseen
 from photofinish.runs.planning import asked_sizes, plan, refuse_mixing
 from photofinish.runs.scenarios import Prepared, scenario_of
@@ -81,6 +82,7 @@ def complete(
     """Estimates, measures and diagnoses whole heats."""
     if effort.foresight:
         jobs = foreseen(jobs, server, file, effort, progress)
+    jobs = rechecking_generation(jobs, server, effort.timeout_s)
     measure(jobs, server, file, effort, progress, stand_ins)
     add_efficiencies(jobs, file)
     add_diagnoses(jobs, prepared, server, file, effort, progress)

@@ -27,8 +27,9 @@ def tables(section: Section) -> list[Table]:
         ]
 
     times = "GPU ms / CPU ms" if any(row.gpu_ms for row in section.rows) else "CPU ms"
+    interval = " (95% interval)" if section.has_intervals else ""
     return [
-        *filled("GB/s, and share of a plain copy (95% interval)", lines(_rate, judged=True)),
+        *filled(f"GB/s, and share of a plain copy{interval}", lines(_rate, judged=True)),
         *filled(f"{times} for one copy-out", lines(_times)),
     ]
 

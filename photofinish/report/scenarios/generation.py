@@ -14,7 +14,9 @@ def phases(section: Section) -> list[str]:
         title = "Prefill: ms to the first token, prompt tokens/s (share of the compute ceiling)"
         tables.append(grid(section, title, _prefill))
     if any(row.token_ms for row in section.rows):
-        title = "Decode: tokens/s (share of the bandwidth ceiling), and speed-up (95% interval)"
+        title = "Decode: tokens/s (share of the bandwidth ceiling), and speed-up"
+        if section.has_intervals:
+            title += " (95% interval)"
         tables.append(grid(section, title, _decode))
         tables.append(grid(section, "Time per output token, ms: median / p95 / p99", _token))
     return tables
