@@ -166,6 +166,7 @@ def _model_options(command: argparse.ArgumentParser) -> None:
     _place_options(command)
     add = command.add_argument
     add("--data", metavar="PATH|NAME", help="a folder, table, .npz or text; imagenette or imdb")
+    add("--encoding", type=values.encoding, metavar="NAME", help="of the data; default: utf-8")
     add("--text-column", "--image-column", metavar="NAME", help="a table's texts or images")
     add("--label-column", metavar="NAME", help="a table's column of labels")
     add("--label-map", type=values.label_map, metavar="A=0,B=1|FILE", help="from labels to classes")

@@ -82,6 +82,9 @@ class ModelRequest:
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     crop_share: float | None = None
+    encoding: str | None = None
+    text_column: str | None = None
+    label_column: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

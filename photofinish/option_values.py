@@ -1,10 +1,12 @@
 """From the text of an option to its value."""
 
 import argparse
+import codecs
 import json
 import math
 import re
-from collections.abc import Callable, Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,12 @@ from photofinish.request import MOST_BATCH_SIZE
 
 MOST_TOKENS = 2**20
 POSITIONS = {"off": False, "false": False, "on": True, "true": True}
+# A class may be called `[UNK]`, which starts no JSON list.
+JSON_START = re.compile(r"\s*(\{|\[(?![A-Za-z]))")
+NUMBERED_CLASSES = (
+    re.compile(r"(?P<index>[0-9]{1,9})[\s,;:]+(?P<name>\S.*)"),
+    re.compile(r"(?P<name>.*?\S)\s*[\t,;:]\s*(?P<index>[0-9]{1,9})"),
+)
 
 
 def words(text: str) -> tuple[str, ...]:
@@ -54,25 +62,75 @@ def percent(text: str) -> float:
     return real(0, 1e6)(text.removesuffix("%"))
 
 
+def encoding(text: str) -> str:
+    try:
+        name = codecs.lookup(text.strip()).name
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a text encoding; give one such as utf-8, cp1252 or utf-16"
+        ) from None
+    # This codec reads UTF-8 both with and without a byte-order mark.
+    return "utf-8-sig" if name == "utf-8" else name
+
+
 def _assignments(text: str) -> dict[str, str]:
-    """`A=1,B=2`, or a JSON object. A JSON list gives each name its position."""
+    """Reads `A=1,B=2`, or a JSON object. A JSON list gives each name its position."""
     if not text.lstrip().startswith(("{", "[")):
-        parts = [each.rpartition("=") for each in text.split(",") if each.strip()]
+        parts = [each.rpartition("=") for each in re.split("[,\n]", text) if each.strip()]
         return {name.strip(): value.strip() for name, _, value in parts}
     found = json.loads(text)
-    entries = found.items() if isinstance(found, dict) else ((v, k) for k, v in enumerate(found))
-    return {str(name): "" if value is None else str(value) for name, value in entries}
+    if isinstance(found, list):
+        return _positions(found)
+    return {str(name): "" if value is None else str(value) for name, value in found.items()}
+
+
+def _positions(names: Sequence[Any]) -> dict[str, str]:
+    """A name that is listed twice maps to no class, so that only examples with it are refused."""
+    places = defaultdict(list)
+    for place, name in enumerate(names):
+        places[str(name)].append(str(place))
+    return {name: " or ".join(each) for name, each in places.items()}
+
+
+def _label_file(path: Path) -> dict[str, str]:
+    """Reads what `_assignments` does, or a class on each line, with or without its index."""
+    if "\0" in (text := path.read_text("utf-8-sig")):
+        raise UnicodeError
+    lines = [line.strip() for line in text.split("\n") if not line.startswith("# ")]
+    lines = "\n".join(lines).strip().split("\n")
+    filled = [line for line in lines if line]
+    is_json = path.suffix.lower() == ".json" or JSON_START.match(text)
+    if is_json or all("=" in line for line in filled):
+        return _assignments("\n".join(lines))
+    for pattern in NUMBERED_CLASSES:
+        found = [match for line in filled if (match := pattern.fullmatch(line))]
+        indices = sorted(int(match["index"]) for match in found)
+        if indices == list(range(len(filled))):
+            return _positions([m["name"] for m in sorted(found, key=lambda m: int(m["index"]))])
+    if len(filled) < len(lines):
+        raise ValueError(
+            f"an empty line follows {lines[lines.index('') - 1]!r}, and may be a class"
+        )
+    return _positions(lines)
 
 
 def label_map(text: str) -> dict[str, str]:
     try:
-        in_file = "=" not in text and not text.startswith(("{", "["))
-        found = _assignments(Path(text).expanduser().read_text("utf-8-sig") if in_file else text)
+        if "=" in text or text.startswith(("{", "[")):
+            found = _assignments(text)
+        else:
+            found = _label_file(Path(text).expanduser())
         if not found or "" in found:
             raise ValueError("an entry has no label")
+    except UnicodeError as error:
+        raise argparse.ArgumentTypeError(
+            f"{text} is not UTF-8 text; save it as UTF-8, since --encoding is for the data alone"
+        ) from error
     except (OSError, ValueError, RuntimeError) as error:
         raise argparse.ArgumentTypeError(
-            f'{error}; give cat=0,dog=1 or a JSON file such as {{"cat": 0, "dog": 1}}'
+            f"{error}; give cat=0,dog=1, a file with a class on each line, "
+            'or a JSON file such as {"cat": 0, "dog": 1}'
         ) from error
     return found
 

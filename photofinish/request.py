@@ -103,6 +103,7 @@ class Request:
     live: str | None = None
     # The first release sampled in plain proportion, and its result files are rebuilt that way.
     sample_every_class: bool = True
+    encoding: str | None = None
 
     def most_examples(self, usual: int = EXAMPLES) -> int | None:
         return None if self.examples == "all" else self.examples or usual

@@ -184,7 +184,7 @@ def test_tables_as_people_save_them_give_the_same_examples(chosen, tmp_path, con
         (b"text,review,label\na,b,1\n", "'text' and 'review'"),
         (b"text,label\nfine, really,1\n", "row 2, has more cells"),
         (b'text,label\n"fine,1\ndull,0\n', "row 2"),
-        (b"text,label\ncaf\xe9,1\n", "save it as UTF-8"),
+        (b"text,label\ncaf\xe9,1\n", "--encoding cp1252"),
     ],
 )
 def test_an_ambiguous_table_gets_a_message(tmp_path, content, message):

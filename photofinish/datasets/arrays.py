@@ -1,111 +1,136 @@
-"""`.npz` files: an array per input, with a row per example, and perhaps an array of labels."""
+"""`.npz` and `.npy` files: an array per input, with a row per example, and perhaps labels."""
 
-import re
+import functools
 import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from photofinish.datasets.array_names import roles_of, split_keys
 from photofinish.datasets.preprocessing import Input
-from photofinish.datasets.source import Lazy, Source
-from photofinish.datasets.tables import LABEL_COLUMNS
+from photofinish.datasets.source import Lazy, Source, unused_note
 from photofinish.errors import InputError
 from photofinish.request import check_example
 
+VALUES_PER_SCAN = 2**22
+READ_ERRORS = (zipfile.BadZipFile, zlib.error, ValueError, EOFError)
+
+
+@dataclass
+class _Rows:
+    """Gives one row of each input. A pickle of it holds the files' paths, and not their data."""
+
+    files: Mapping[str, Path]
+
+    @functools.cached_property
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: _mapped(file) for name, file in self.files.items()}
+
+    def __call__(self, index: int) -> dict[str, np.ndarray]:
+        return {name: np.array(array[index]) for name, array in self.arrays.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Rows, (self.files,)
+
 
 def is_arrays(data: str | None) -> bool:
-    return data is not None and data.lower().endswith(".npz")
+    return data is not None and data.lower().endswith((".npz", ".npy"))
+
+
+def has_train_arrays(path: Path) -> bool:
+    """Tells whether the file holds a training split beside the one that is scored."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        keys = [member.removesuffix(".npy") for member in archive.namelist()]
+    train, scored = (split_keys(keys, set(), train) for train in (True, False))
+    return train[0] != scored[0] and train[1].keys() == scored[1].keys()
 
 
 def read_arrays(
-    path: Path, name: str, inputs: Sequence[Input], scratch: Path, label_column: str | None
+    path: Path,
+    name: str,
+    inputs: Sequence[Input],
+    scratch: Path,
+    label_column: str | None,
+    train: bool = False,
 ) -> Source:
-    files = _unpack(path, Path(tempfile.mkdtemp(dir=scratch)))
-    own = {each.name.casefold() for each in inputs}
-    usual = {label_column.casefold()} if label_column else {*LABEL_COLUMNS, "y"} - own
-    label_keys = [key for key in files if key.casefold() in usual]
-    if len(label_keys) > 1 or (label_column and not label_keys):
-        raise InputError(f"{path} holds {', '.join(files)}; name the labels with --label-column")
-    keys = _matched(path, [key for key in files if key not in label_keys], inputs)
-    shapes = {key: _mapped(files[key]).shape for key in (*keys.values(), *label_keys)}
+    files = {"arr_0": path} if path.suffix.lower() == ".npy" else _unpack(path, scratch)
+    arrays, faults = {}, {}
+    for key, file in files.items():
+        try:
+            arrays[key] = _mapped(file)
+        except READ_ERRORS as error:
+            faults[key] = error
+    ranks = {key: arrays[key].ndim if key in arrays else 1 for key in files}
+    roles = roles_of(path, ranks, inputs, label_column, train)
+    used = [*roles.inputs.values(), *filter(None, [roles.labels])]
+    for key in (key for key in used if key in faults):
+        raise _unreadable(path, f"{key}: {faults[key]}")
+    shapes = {key: arrays[key].shape for key in used}
     counts = {shape[:1] for shape in shapes.values()}
     if len(counts) > 1 or counts & {(), (0,)}:
         raise InputError(f"{path} has shapes {shapes}; each must begin with the count of examples")
-    for each in (each for each in inputs if each.name in keys):
-        _check(path, keys[each.name], _mapped(files[keys[each.name]]), each)
-
-    def example(index: int) -> dict[str, np.ndarray]:
-        # Mapped anew each time, so that the pages which were read do not stay in this process.
-        return {name: np.array(_mapped(files[key])[index]) for name, key in keys.items()}
-
-    rows = Lazy(example, range(counts.pop()[0]))
-    finite = [not any(np.isnan(each).any() for each in row.values()) for row in rows]
-    kept = np.flatnonzero(finite)
-    labels = labels_of(_mapped(files[label_keys[0]])) if label_keys else None
-    unused = [key for key in files if key not in (*keys.values(), *label_keys * bool(labels))]
+    causes: dict[int, str] = {}
+    labels = labels_of(arrays[roles.labels]) if roles.labels else None
+    if labels and any(labels):
+        causes = {index: "it has no label" for index, label in enumerate(labels) if not label}
+    else:
+        labels = None
+    for each in (each for each in inputs if each.name in roles.inputs):
+        key = roles.inputs[each.name]
+        check_input(path, key, arrays[key], each)
+        causes |= dict.fromkeys(_rows_with_nan(files[key]), "it holds NaN")
+    kept = [index for index in range(counts.pop()[0]) if index not in causes]
+    notes = []
+    if labels and roles.labels and roles.labels.startswith("arr_"):
+        notes.append(f"The labels are read from {roles.labels}, the last array of {path.name}.")
+    if roles.labels and not labels:
+        notes.append(f"{roles.labels} in {path.name} is not used: it is not one class per example.")
+    unused = [key for key in files if key not in used]
     return Source(
-        name,
-        Lazy(example, kept.tolist()),
+        f"{name}/{roles.split}" if roles.split else name,
+        Lazy(_Rows({each: files[key] for each, key in roles.inputs.items()}), kept),
         labels and [labels[index] for index in kept],
-        [f"{path}, example {i}: it holds NaN" for i, ok in enumerate(finite) if not ok],
-        [f"{key} is neither an input nor the classes, and is left aside." for key in unused],
+        [f"{path}, example {index}: {cause}" for index, cause in sorted(causes.items())],
+        [*notes, *unused_note("arrays", unused, path.name, labelled=bool(roles.labels))],
     )
 
 
 def labels_of(array: np.ndarray) -> list[str] | None:
-    """None for the targets of a regression or a segmentation."""
+    """Gives each example's class, or empty text where that is missing.
+
+    The targets of a regression, a tagger or a segmentation are no classes, and give None.
+    """
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
-    elif array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all():
-        array = array.argmax(axis=1)
-    if array.ndim != 1 or (array.dtype.kind == "f" and (array % 1 != 0).any()):
+    if array.ndim not in (1, 2) or array.dtype.kind == "V":
         return None
-    return array.astype(str).tolist()
+    missing = pd.isna(array) if array.ndim == 1 else pd.isna(array).any(axis=1)
+    known = array[~missing]
+    if array.dtype.kind == "O":
+        if not all(map(np.isscalar, known.flat)):
+            return None
+        known = np.array(known.tolist())
+    if known.ndim == 2 and np.isin(known, (0, 1)).all() and (known.sum(axis=1) == 1).all():
+        known = known.argmax(axis=1)
+    if known.ndim != 1 or (known.dtype.kind == "f" and (known != known.round()).any()):
+        return None
+    if known.dtype.kind == "S":
+        known = np.char.decode(known, "utf-8", "replace")
+    labels = np.full(len(array), "", object)
+    labels[~missing] = known.astype(str)
+    return labels.tolist()
 
 
-def _unpack(path: Path, folder: Path) -> dict[str, Path]:
-    """NumPy reads a member only whole, and maps only plain files."""
-    files = {}
-    try:
-        with zipfile.ZipFile(path) as archive:
-            for index, member in enumerate(archive.namelist()):
-                files[member.removesuffix(".npy")] = file = folder / f"{index}.npy"
-                with archive.open(member) as packed, file.open("wb") as plain:
-                    shutil.copyfileobj(packed, plain)
-                _mapped(file)
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
-        raise InputError(
-            f"cannot read {path} ({error}); save arrays of numbers, not of objects, "
-            "with numpy.savez"
-        ) from error
-    return files
-
-
-def _mapped(file: Path) -> np.ndarray:
-    return np.lib.format.open_memmap(file, mode="r")
-
-
-def _matched(path: Path, keys: Sequence[str], inputs: Sequence[Input]) -> dict[str, str]:
-    """Arrays go by name. Only a single one, or those saved without names, go by position."""
-    by_name = {key.casefold(): key for key in keys}
-    found = {i.name: by_name[i.name.casefold()] for i in inputs if i.name.casefold() in by_name}
-    unnamed = len(keys) == 1 or all(re.fullmatch(r"arr_\d+", key) for key in keys)
-    if not found and unnamed and len(keys) <= len(inputs):
-        found = {each.name: key for each, key in zip(inputs, keys, strict=False)}
-    if not found or any(each.name not in found and not each.optional for each in inputs):
-        raise InputError(
-            f"{path} holds {', '.join(keys) or 'no inputs'}, and the model takes "
-            f"{', '.join(each.name for each in inputs)}; save the arrays under those names, "
-            "and any labels as `labels`"
-        )
-    return found
-
-
-def _check(path: Path, key: str, array: np.ndarray, wanted: Input) -> None:
+def check_input(path: Path, key: str, array: np.ndarray, wanted: Input) -> None:
     """Integers are not cast to floats: they would be pixels that nobody has scaled."""
     check_example(f"{key} in {path}", array.shape[1:])
     floats = array.dtype.kind == "f"
@@ -119,3 +144,40 @@ def _check(path: Path, key: str, array: np.ndarray, wanted: Input) -> None:
             f"each example of {key} in {path} has shape {array.shape[1:]}, and the model takes "
             f"{wanted.shape}; save the inputs as they are after preprocessing"
         )
+
+
+def _rows_with_nan(file: Path) -> list[int]:
+    """Scans a mapping of its own, so that the pages which were read do not stay in this process."""
+    array = _mapped(file)
+    if array.dtype.kind != "f":
+        return []
+    step, axes = max(VALUES_PER_SCAN // array[0].size, 1), tuple(range(1, array.ndim))
+    parts = [
+        np.isnan(array[start : start + step]).any(axes) for start in range(0, len(array), step)
+    ]
+    return np.flatnonzero(np.concatenate(parts)).tolist()
+
+
+def _unpack(path: Path, scratch: Path) -> dict[str, Path]:
+    """NumPy reads a member only whole, and maps only plain files."""
+    folder, files = Path(tempfile.mkdtemp(dir=scratch)), {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for index, member in enumerate(archive.namelist()):
+                files[member.removesuffix(".npy")] = file = folder / f"{index}.npy"
+                with archive.open(member) as packed, file.open("wb") as plain:
+                    shutil.copyfileobj(packed, plain)
+    except READ_ERRORS as error:
+        raise _unreadable(path, str(error)) from error
+    return files
+
+
+def _unreadable(path: Path, cause: str) -> InputError:
+    return InputError(
+        f"cannot read {path} ({cause}); save arrays of numbers, not of objects, with numpy.savez, "
+        "and names as labels.astype(str)"
+    )
+
+
+def _mapped(file: Path) -> np.ndarray:
+    return np.lib.format.open_memmap(file, mode="r")

@@ -1,6 +1,7 @@
 """From labels as people write them to the model's own class indices."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
@@ -13,6 +14,7 @@ WHOLE_NUMBER = r"(\d{1,9})([.,]0*)?([eE]\+?0+)?"
 SYNSET = r"n\d{8}"
 BINARY = (("false", "neg", "negative", "no"), ("true", "pos", "positive", "yes"))
 SENTIMENTS = (("negative", "neg"), ("positive", "pos"))
+MAX_CLASSES_IN_HINT = 20
 
 Classes = Sequence[Sequence[str]]
 
@@ -59,6 +61,11 @@ def class_indices(
             return min(found)
         if not found and meant.isdecimal() and int(meant) < len(classes):
             return int(meant)
+        if not mapped and (cure := _renumbering(labels, len(classes))):
+            raise InputError(
+                f"the label {label!r} in {where} is not a class of the model, which counts from "
+                f"0 to {len(classes) - 1}; if the labels are in the order of its classes, {cure}"
+            )
         some = ", ".join(name for names in classes[:2] for name in names[:3])
         fault = (
             f"names several classes, {sorted(found)}" if found else "is not a class of the model"
@@ -67,11 +74,28 @@ def class_indices(
         raise InputError(
             f"the label {shown} in {where} {fault}; give its class as an index from 0 to "
             f"{len(classes) - 1}{f' or a name (such as {some})' if some else ''} with "
-            f"--label-map '{label[:60]}=0', or leave its examples out with '{label[:60]}='"
+            f"--label-map {label[:60] + '=INDEX'!r}, or leave its examples out with "
+            f"{label[:60] + '='!r}"
         )
 
     indices = {label: index_of(label) for label in dict.fromkeys(labels)}
     return [indices[label] for label in labels]
+
+
+def _renumbering(labels: Sequence[str], count: int) -> str | None:
+    """Gives the label map for numbered labels that do not start at 0, such as 1, 2, 3 or -1, 1."""
+    distinct = {_plain(label) for label in set(labels)}
+    if not all(re.fullmatch(r"-?\d{1,9}(\.0*)?", label) for label in distinct):
+        return None
+    ordered = sorted(distinct, key=float)
+    if float(ordered[0]) >= 1 and float(ordered[-1]) == count:
+        ordered = [str(number) for number in range(1, count + 1)]
+    # A label of -1 beside 0 marks examples that have no class.
+    if len(ordered) != count or (float(ordered[0]) < 0 and "0" in distinct):
+        return None
+    if count > MAX_CLASSES_IN_HINT:
+        return f"give --label-map a file that lists {ordered[0]} to {ordered[-1]}, one on each line"
+    return "add --label-map=" + ",".join(f"{label}={index}" for index, label in enumerate(ordered))
 
 
 def infer_classes(
@@ -80,7 +104,8 @@ def infer_classes(
     """Names for a model's `count` unnamed classes, and the assumption behind them, if any."""
     mapped = {_plain(label) for label in label_map}
     spellings = sorted({label for label in labels if _plain(label) not in mapped})
-    names = sorted({_plain(label) for label in spellings})
+    # Accents sort as they are stored, composed or not, since that is how ImageFolder sorts them.
+    names = list(dict.fromkeys(map(_plain, sorted(spellings, key=_folded))))
     if count == 1000 and not all(name.isdecimal() for name in names):
         known = {_plain(name) for each in imagenet_classes() for name in each}
         if known.issuperset(names):
@@ -104,6 +129,14 @@ def infer_classes(
     return [[]] * count, None
 
 
+def may_be_class(name: str, classes: Classes, label_map: Mapping[str, str]) -> bool:
+    """Tells whether a label could name one of the classes, or one that would be inferred."""
+    known = [*(classes or [*imagenet_classes(), *BINARY]), list(label_map)]
+    plain = _plain(name)
+    is_index = plain.isdecimal() and int(plain) < (len(classes) or 1000)
+    return is_index or any(plain == _plain(each) for names in known for each in names)
+
+
 def class_names(classes: Classes) -> list[str]:
     """One name for each class, for people to read."""
     readable = ([name for name in names if not re.fullmatch(SYNSET, name)] for names in classes)
@@ -116,6 +149,11 @@ def count_classes(labels: Collection[str], label_map: Mapping[str, str]) -> int:
 
 
 def _plain(name: str) -> str:
+    """Gives the form in which labels are compared. macOS stores accents apart from letters."""
+    return _folded(unicodedata.normalize("NFC", name))
+
+
+def _folded(name: str) -> str:
     if number := re.fullmatch(WHOLE_NUMBER, name.strip()):
         return str(int(number[1]))
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", name.strip().casefold())

@@ -1,53 +1,83 @@
-"""The rows of a delimited, JSON Lines or Parquet file, one at a time."""
+"""The rows of a delimited, JSON, Parquet or Arrow table, one at a time."""
 
 import csv
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
+import pandas as pd
+import pyarrow
 import pyarrow.parquet
 
+from photofinish.datasets import shards
+from photofinish.datasets.text_files import open_text, suffix_of
 from photofinish.errors import InputError
 
-DELIMITED, JSON_LINES = (".csv", ".tsv", ".txt"), (".jsonl", ".ndjson")
-TABLES = (*DELIMITED, *JSON_LINES, ".parquet")
+DELIMITED, JSON = (".csv", ".tsv", ".txt"), (".json", ".jsonl", ".ndjson")
+TABLES = (*DELIMITED, *JSON, *shards.SUFFIXES)
 SEPARATORS = "\t,;|"
 QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
 HEADER_WITHIN_LINES = 20
-PARQUET_ROWS = 64
+ARROW_ROWS = 64
+MISSING_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 # A line's or row's number, and its cells or why it has none.
 Record = tuple[int, list[Any] | str]
 
 
-def records(path: Path, wanted_in: Callable[[Sequence[str]], int]) -> Iterator[Record]:
-    """The header, then the rows. `wanted_in` counts the wanted columns that a line names."""
-    suffix = path.suffix.lower()
+@dataclass(frozen=True)
+class Table:
+    """A file, or a folder with the `shards` in it that are read."""
+
+    path: Path
+    encoding: str | None = None
+    shards: Sequence[Path] = ()
+
+    @property
+    def folder(self) -> Path:
+        """The folder that paths in the table start from."""
+        return self.path if self.shards else self.path.parent
+
+
+def is_table(path: Path) -> bool:
+    return suffix_of(path) in TABLES
+
+
+def records(table: Table, wanted_in: Callable[[Sequence[str]], int]) -> Iterator[Record]:
+    """Yields the header, then the rows. `wanted_in` counts the wanted columns that a line names."""
+    path, suffix = table.path, suffix_of(table.path)
     try:
-        if suffix in DELIMITED:
-            yield from _delimited(path, wanted_in)
-        elif suffix in JSON_LINES:
-            yield from _json_lines(path)
-        elif suffix == ".parquet":
-            yield from _parquet(path)
+        if table.shards or suffix in shards.SUFFIXES:
+            yield from _columnar(table)
+        elif suffix in DELIMITED:
+            yield from _delimited(table, wanted_in)
+        elif suffix in JSON and _is_json_lines(table):
+            yield from _json_rows(lambda: _json_lines(table))
+        elif suffix in JSON:
+            objects = _json_document(table)
+            yield from _json_rows(lambda: enumerate(objects, 1))
         else:
-            raise InputError(f"{path} is not a table; give a .csv, .tsv, .jsonl or .parquet file")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from error
-    except (ValueError, OSError, csv.Error) as error:
+            raise InputError(
+                f"{path} is not a table; give a .csv, .tsv, .json, .jsonl or .parquet file"
+            )
+    except (ValueError, OSError, RecursionError, csv.Error, pyarrow.ArrowException) as error:
         raise InputError(f"cannot read {path} as a table ({error}); save it again") from error
 
 
-def _delimited(path: Path, wanted_in: Callable[[Sequence[str]], int]) -> Iterator[Record]:
+def _delimited(table: Table, wanted_in: Callable[[Sequence[str]], int]) -> Iterator[Record]:
     """The header is the line that names most of the wanted columns, under any separator."""
     csv.field_size_limit(2**31 - 1)
-    with path.open(encoding="utf-8-sig") as file:
+    with open_text(table.path, table.encoding) as file:
         top = list(itertools.islice(file, HEADER_WITHIN_LINES))
         if not "".join(top).strip():
             raise ValueError("it is empty")
+        if "\0" in top[0]:
+            raise UnicodeError
 
         def named(place: tuple[int, str]) -> tuple[int, bool]:
             cells = next(csv.reader([top[place[0]]], delimiter=place[1], skipinitialspace=True), [])
@@ -55,7 +85,7 @@ def _delimited(path: Path, wanted_in: Callable[[Sequence[str]], int]) -> Iterato
 
         first, separator = max(itertools.product(range(len(top)), SEPARATORS), key=named)
         lines = itertools.chain(top[first:], file)
-        plain = separator == "\t" and _is_unquoted(path, first)
+        plain = separator == "\t" and _is_unquoted(table, first)
         quoting: Any = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
         reader = csv.reader(
             lines, delimiter=separator, skipinitialspace=True, strict=True, quoting=quoting
@@ -71,43 +101,119 @@ def _delimited(path: Path, wanted_in: Callable[[Sequence[str]], int]) -> Iterato
             ) from error
 
 
-def _is_unquoted(path: Path, first: int) -> bool:
+def _is_unquoted(table: Table, first: int) -> bool:
     """Many tab-separated files know no quoting: each line is a row, and some quote is just text."""
     widths, stray = set(), False
-    with path.open(encoding="utf-8-sig") as file:
+    with open_text(table.path, table.encoding) as file:
         for line in filter(str.strip, itertools.islice(file, first, None)):
             widths.add(len(cells := line.rstrip("\n").split("\t")))
             stray |= any(cell.startswith('"') and not QUOTED.fullmatch(cell) for cell in cells)
     return stray and len(widths) == 1 and widths != {1}
 
 
-def _json_lines(path: Path) -> Iterator[Record]:
-    """The header has every key of any line. Letter case does not tell keys apart."""
-    with path.open(encoding="utf-8-sig") as file:
-        header = list(dict.fromkeys(key for line in file for key in _object(line) or ()))
-        if not header:
-            raise ValueError('each line must be one JSON object, such as {"text": "Fine"}')
-        yield 0, header
-        file.seek(0)
-        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
-        for number, found in ((number, _object(line)) for number, line in lines):
-            cells = "it is not a JSON object" if found is None else [found.get(k) for k in header]
-            yield number, cells
+def _json_rows(numbered: Callable[[], Iterable[tuple[int, Any]]]) -> Iterator[Record]:
+    """The header has every key of any object. Letter case does not tell keys apart."""
+    header = list(dict.fromkeys(key for _, each in numbered() for key in _object(each) or ()))
+    if not header:
+        raise ValueError(
+            'each example must be a JSON object, such as {"text": "Fine"}, '
+            "on a line of its own or in one array"
+        )
+    yield 0, header
+    for number, each in numbered():
+        found = _object(each)
+        yield number, "it is not a JSON object" if found is None else [found.get(k) for k in header]
 
 
-def _object(line: str) -> dict[str, Any] | None:
+def _object(value: Any) -> dict[str, Any] | None:
+    if not isinstance(value, dict):
+        return None
+    return {str(key).strip().casefold(): each for key, each in value.items()}
+
+
+def _json_lines(table: Table) -> Iterator[tuple[int, Any]]:
+    """Yields each line's value, or None for a line that is broken."""
+    with open_text(table.path, table.encoding) as file:
+        for number, line in enumerate(file, 1):
+            if "\0" in line and number == 1:
+                raise UnicodeError
+            if line.strip():
+                yield number, _parsed(line)
+
+
+def _parsed(line: str) -> Any:
     try:
-        found = json.loads(line)
+        return json.loads(line)
     except (ValueError, RecursionError):
         return None
-    return {k.strip().casefold(): v for k, v in found.items()} if isinstance(found, dict) else None
 
 
-def _parquet(path: Path) -> Iterator[Record]:
+def _is_json_lines(table: Table) -> bool:
+    """Either form is found under the other's suffix, so the first two lines decide."""
+    top = [value for _, value in itertools.islice(_json_lines(table), 2)]
+    if suffix_of(table.path) == ".json":
+        return len(top) == 2 and isinstance(top[0], dict)
+    with open_text(table.path, table.encoding) as file:
+        starts_array = file.read(100).lstrip().startswith("[")
+    return not starts_array or any(isinstance(value, dict) for value in top)
+
+
+def _json_document(table: Table) -> list[Any]:
+    """Reads an array of examples, an object around one, or columns as pandas writes them."""
+    with open_text(table.path, table.encoding) as file:
+        document = json.load(file)
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else []
+    if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
+        frame = pd.DataFrame(document["data"], columns=document["columns"], dtype=object)
+        return frame.to_dict("records")
+    lists = {key: each for key, each in document.items() if isinstance(each, list)}
+    nested = [key for key, each in lists.items() if each and isinstance(each[0], dict)]
+    if len(nested) > 1:
+        raise InputError(
+            f"{table.path} holds the arrays {', '.join(nested)}; save the one to score by itself"
+        )
+    if nested:
+        return lists[nested[0]]
+    if len(lists) == len(document) or all(isinstance(each, dict) for each in document.values()):
+        return pd.DataFrame(document, dtype=object).to_dict("records")
+    return [document]
+
+
+def _columnar(table: Table) -> Iterator[Record]:
+    """A shard in a folder such as `label=1` has that value in each of its rows."""
+    header: list[str] | None = None
+    number = 0
+    for file in table.shards or [table.path]:
+        folders = (part.partition("=") for part in file.relative_to(table.folder).parts[:-1])
+        shared = {
+            key: None if value == MISSING_PARTITION else unquote(value)
+            for key, equals, value in folders
+            if equals
+        }
+        batches = _batches(file)
+        names = [*next(batches).names, *shared]
+        names = [name for name in dict.fromkeys(names) if not name.startswith("__index_level")]
+        if header is None:
+            yield 0, (header := names)
+        if set(names) != set(header):
+            raise InputError(
+                f"{file} has the columns {names}, and {table.shards[0].name} has {header}; "
+                "give one file, or a folder with the shards of one table"
+            )
+        for row in (shared | row for batch in batches for row in batch.to_pylist()):
+            yield (number := number + 1), [row[name] for name in header]
+
+
+def _batches(file: Path) -> Iterator[Any]:
+    """Yields the file's schema, then its rows in small batches."""
+    if file.suffix.lower() == ".arrow":
+        with pyarrow.memory_map(str(file)) as mapped:
+            yield (stream := pyarrow.ipc.open_stream(mapped)).schema
+            for batch in stream:
+                yield from (batch.slice(i, ARROW_ROWS) for i in range(0, len(batch), ARROW_ROWS))
+        return
     # Without a buffer size, a whole row group would be read at once.
-    with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-        names = [name for name in file.schema_arrow.names if not name.startswith("__index_level")]
-        yield 0, names
-        batches = file.iter_batches(PARQUET_ROWS, columns=names, use_threads=False)
-        rows = (list(row.values()) for batch in batches for row in batch.to_pylist())
-        yield from enumerate(rows, 1)
+    with pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as parquet:
+        yield parquet.schema_arrow
+        yield from parquet.iter_batches(ARROW_ROWS, use_threads=False)

@@ -26,6 +26,14 @@ class Source:
     label_counts: dict[str, int] | None = None
 
 
+def unused_note(kind: str, names: Sequence[str], where: str, labelled: bool) -> list[str]:
+    """Gives the note that names a file's unused columns or arrays, or no note if it has none."""
+    if not names:
+        return []
+    cure = "" if labelled else " If one holds the classes, name it with --label-column."
+    return [f"These {kind} of {where} are not used: {', '.join(names)}.{cure}"]
+
+
 @dataclass(frozen=True)
 class Lazy(Sequence[Any]):
     """Each item is made from its key when it is asked for."""

@@ -1,13 +1,13 @@
 """Tables: a column of texts or images and, where there is one, a column of labels."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from photofinish.datasets.images import Encoded
-from photofinish.datasets.records import records
-from photofinish.datasets.source import Source, spool
+from photofinish.datasets.records import Record, Table, records
+from photofinish.datasets.source import Source, spool, unused_note
 from photofinish.errors import InputError
 from photofinish.interfaces import Task
 
@@ -28,72 +28,127 @@ def read_table(
     item_column: str | None = None,
     label_column: str | None = None,
     labelled: bool = True,
+    encoding: str | None = None,
+    shards: Sequence[Path] = (),
 ) -> Source:
+    table = Table(path, encoding, shards)
     item_names = [item_column] if item_column else ITEM_COLUMNS[task]
     label_names = [label_column] if label_column else LABEL_COLUMNS
-    rows = records(
-        path, lambda cells: sum(bool(_find(cells, n)) for n in (item_names, label_names))
+    found = records(
+        table, lambda cells: sum(bool(find_columns(cells, n)) for n in (item_names, label_names))
     )
-    header = [_cell(cell) for cell in next(rows)[1]]
-    item = _column(path, header, item_names, task)
-    label = _column(path, header, label_names, "label") if labelled else None
+    header = [plain_cell(cell) for cell in next(found)[1]]
+    item = only_column(path, header, item_names, task)
+    label = only_column(path, header, label_names, "label") if labelled else None
     rest = {place for place, cell in enumerate(header) if not ROW_NUMBERS.fullmatch(cell)}
-    rest -= {item, *_find(header, label_names)}
-    if item is None and not item_column and len(rest) == 1 and _find(header, label_names):
+    rest -= {item, *find_columns(header, label_names)}
+    if item is None and not item_column and len(rest) == 1 and find_columns(header, label_names):
         item = rest.pop()
-    if item is None or (labelled and label is None and (label_column or rest)):
-        kind, names = (task, item_names) if item is None else ("label", label_names)
-        raise InputError(
-            f"{path} has no {kind} column ({', '.join(names)}) in its header "
-            f"{[cell[:30] for cell in header[:10]]}; name the column with --{kind}-column"
-        )
+    if item is None:
+        raise no_column(path, header, item_names, task)
+    if labelled and label is None and (label_column or rest):
+        raise no_column(path, header, label_names, "label")
     labels: list[str] = []
     unreadable: list[str] = []
+    filled = {place for place, cell in enumerate(header) if cell}
 
     def items(column: int) -> Iterator[Any]:
-        for number, found in rows:
-            where = f"{path}, row {number}"
-            if isinstance(found, str):
-                unreadable.append(f"{where}: {found}")
-                continue
-            cells = [*map(_cell, found), *[""] * (len(header) - len(found))]
-            if not any(cells) or cells == header:
-                continue
-            if any(cells[len(header) :]):
-                raise InputError(
-                    f"{where}, has more cells than the header; "
-                    "put texts that hold the separator in double quotes"
-                )
-            value = _image(cells[column], path, where) if task == "image" else cells[column]
+        for where, cells in rows_of(path, header, found, unreadable):
+            filled.update(place for place, cell in enumerate(cells) if cell)
+            value = _image(cells[column], table.folder, where) if task == "image" else cells[column]
             if not value or (task == "text" and not isinstance(value, str)):
                 unreadable.append(f"{where}: it has no {task}")
             elif label is not None and not cells[label]:
                 unreadable.append(f"{where}: it has no label")
             else:
-                labels.extend([] if label is None else [str(cells[label])])
+                if label is not None:
+                    labels.append(str(cells[label]))
                 yield value
 
     spooled = spool(items(item), scratch)
     if not spooled and not unreadable:
-        raise InputError(f"{path} has a header and no examples; add a row per example")
-    return Source(name, spooled, labels or None, unreadable)
+        raise no_examples(path)
+    unused = [column_name(header, place) for place in sorted(filled - {item, label})]
+    notes = unused_note("columns", unused, path.name, labelled=True)
+    return Source(name, spooled, labels or None, unreadable, notes)
 
 
-def holds_images(path: Path) -> bool:
-    """Whether the table names a column of images, and none of texts."""
+def rows_of(
+    path: Path,
+    header: list[str],
+    found: Iterable[Record],
+    unreadable: list[str],
+    skip_header: bool = True,
+) -> Iterator[tuple[str, list[Any]]]:
+    """Yields each row's place and a cell per column. Broken rows are added to `unreadable`.
+
+    With `skip_header`, a row that repeats the header is no example.
+    """
+    for number, row in found:
+        where = f"{path}, row {number}"
+        if isinstance(row, str):
+            unreadable.append(f"{where}: {row}")
+            continue
+        cells = [*map(plain_cell, row), *[""] * (len(header) - len(row))]
+        if not any(cells) or (skip_header and cells == header):
+            continue
+        if any(cells[len(header) :]):
+            raise InputError(
+                f"{where}, has more cells than the header; "
+                "put values that hold the separator in double quotes"
+            )
+        yield where, cells[: len(header)]
+
+
+def header_of(table: Table) -> list[str]:
     names = [name for each in (*ITEM_COLUMNS.values(), LABEL_COLUMNS) for name in each]
-    header = list(next(records(path, lambda cells: len(_find(cells, names))))[1])
-    return bool(_find(header, ITEM_COLUMNS["image"])) and not _find(header, ITEM_COLUMNS["text"])
+    header = next(records(table, lambda cells: len(find_columns(cells, names))))[1]
+    return [plain_cell(cell) for cell in header]
 
 
-def _cell(value: Any) -> Any:
-    """Plain values as text, and missing ones as empty text."""
+def holds_images(path: Path, encoding: str | None = None) -> bool:
+    """Tells whether the table names a column of images, and none of texts."""
+    header = header_of(Table(path, encoding))
+    images, texts = (find_columns(header, ITEM_COLUMNS[task]) for task in ("image", "text"))
+    return bool(images) and not texts
+
+
+def plain_cell(value: Any) -> Any:
+    """Gives plain values as text, and missing ones as empty text."""
     if isinstance(value, bytes | dict | list):
         return value or ""
     return "" if value is None or value != value else str(value).strip()
 
 
-def _image(cell: Any, table: Path, where: str) -> Path | Encoded | None:
+def column_name(header: Sequence[str], place: int) -> str:
+    return header[place] or f"column {place + 1} (no name)"
+
+
+def find_columns(header: Sequence[str], names: Sequence[str]) -> list[int]:
+    wanted = {name.strip().casefold() for name in names}
+    return [index for index, cell in enumerate(header) if cell.strip().casefold() in wanted]
+
+
+def only_column(path: Path, header: Sequence[str], names: Sequence[str], kind: str) -> int | None:
+    found = find_columns(header, names)
+    if len(found) > 1:
+        both = " and ".join(repr(header[index]) for index in found)
+        raise InputError(f"{path} has columns {both}; choose with --{kind}-column, or rename one")
+    return found[0] if found else None
+
+
+def no_column(path: Path, header: Sequence[str], names: Sequence[str], kind: str) -> InputError:
+    return InputError(
+        f"{path} has no {kind} column ({', '.join(names)}) in its header "
+        f"{[cell[:30] for cell in header[:10]]}; name the column with --{kind}-column"
+    )
+
+
+def no_examples(path: Path) -> InputError:
+    return InputError(f"{path} has a header and no examples; add a row per example")
+
+
+def _image(cell: Any, folder: Path, where: str) -> Path | Encoded | None:
     """A path from the table's folder, a file's bytes, or either as the Hub's datasets hold it."""
     if isinstance(cell, dict):
         cell = cell.get("bytes") or cell.get("path")
@@ -101,17 +156,4 @@ def _image(cell: Any, table: Path, where: str) -> Path | Encoded | None:
         return Encoded(where, cell)
     if not cell or not isinstance(cell, str):
         return None
-    return table.parent / cell.replace("\\", "/")
-
-
-def _find(header: Sequence[str], names: Sequence[str]) -> list[int]:
-    wanted = {name.strip().casefold() for name in names}
-    return [index for index, cell in enumerate(header) if cell.strip().casefold() in wanted]
-
-
-def _column(path: Path, header: Sequence[str], names: Sequence[str], kind: str) -> int | None:
-    found = _find(header, names)
-    if len(found) > 1:
-        both = " and ".join(repr(header[index]) for index in found)
-        raise InputError(f"{path} has columns {both}; choose with --{kind}-column, or rename one")
-    return found[0] if found else None
+    return folder / cell.replace("\\", "/")

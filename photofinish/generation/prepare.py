@@ -123,7 +123,7 @@ def _tokens(source: Source, request: Request, config: Any) -> tuple[list[int], l
         calibration = texts.tokenize(texts.CALIBRATION, tokenizer)
         if len(set(calibration)) < 2 or max(calibration) >= vocabulary:
             raise InputError(f"{place} has no tokenizer that fits the model; give --tokenizer")
-        read = functools.partial(texts.read_tokens, tokenizer=tokenizer)
+        read = functools.partial(texts.read_tokens, tokenizer=tokenizer, encoding=request.encoding)
         windows = request.most_examples(WINDOWS)
         tokens = read(request.data, wanted=windows and windows * WINDOW)
         if request.calibration_data:

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from photofinish.datasets.records import JSON_LINES
+from photofinish.datasets.records import TABLES
+from photofinish.datasets.text_files import open_text, suffix_of, wrong_encoding
 from photofinish.errors import InputError
 
 SAMPLE = "a built-in sample text"
-NOT_TEXT = (".csv", ".tsv", *JSON_LINES, ".parquet", ".npz")
+NOT_TEXT = {*TABLES, ".npz", ".npy"} - {".txt"}
 MOST_CHARACTERS = 2**24
 # No text has more on average, so reading this many for each token wanted is enough.
 CHARACTERS_PER_TOKEN = 32
@@ -18,17 +19,18 @@ CALIBRATION = (
 )
 
 
-def read_tokens(data: str | None, tokenizer: Any, wanted: int | None) -> list[int]:
+def read_tokens(
+    data: str | None, tokenizer: Any, wanted: int | None, encoding: str | None = None
+) -> list[int]:
     """At least `wanted` where the file has them, or all. No special token is added."""
     path = Path(data).expanduser() if data else Path(__file__).with_name("sample.txt")
-    if not path.is_file() or path.suffix.lower() in NOT_TEXT:
+    if not path.is_file() or suffix_of(path) in NOT_TEXT:
         raise InputError(f"{data} is not a plain text file; a language model is scored on one")
     enough = (wanted or MOST_CHARACTERS) * CHARACTERS_PER_TOKEN
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(min(enough, MOST_CHARACTERS + 1))
-    except UnicodeDecodeError as error:
-        raise InputError(f"{data} is not UTF-8 text ({error}); save it as UTF-8") from error
+    with open_text(path, encoding if data else None) as file:
+        text = file.read(min(enough, MOST_CHARACTERS + 1))
+    if "\0" in text:
+        raise InputError(f"{data} {wrong_encoding(encoding)}")
     if len(text) > MOST_CHARACTERS:
         raise InputError(
             f"at most {MOST_CHARACTERS:,} characters of {data} can be scored; lower --examples"

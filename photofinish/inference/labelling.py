@@ -98,7 +98,7 @@ def _widths(model: Model, source: Source, request: Request) -> list[tuple[str, i
     shapes = ", ".join(f"{name} {array.shape[1:]} {array.dtype}" for name, array in arrays.items())
     raise InputError(
         f"the model does not run on {source.name} as {shapes} ({causes[0]}); "
-        "give --input-shape, or data as the model takes it"
+        + " ".join(["give --input-shape, or data as the model takes it.", *source.notes])
     )
 
 

@@ -16,6 +16,7 @@ from photofinish.datasets.preprocessing import Input, Tensors
 from photofinish.errors import InputError
 from photofinish.inference import portable
 from photofinish.inference.live_data import split_batch
+from photofinish.inference.live_sampling import loader_indices
 from photofinish.inference.signatures import as_arrays
 from photofinish.interfaces import Model
 from photofinish.training import objective
@@ -39,8 +40,11 @@ def hand_over(given: Given, data: Any, labels: Any, folder: Path) -> None:
     if isinstance(data, DataLoader):
         if data.batch_sampler is None:
             raise InputError("this loader's dataset makes its own batches; give one of examples")
-        indices = getattr(data.sampler, "indices", None)
-        dataset = data.dataset if indices is None else Subset(data.dataset, list(indices))
+        dataset: Any = data.dataset
+        with torch.random.fork_rng(devices=[]):
+            indices = loader_indices(data)
+        if indices is not None and not _are_all(indices, dataset):
+            dataset = Subset(dataset, indices)
         given = dataclasses.replace(given, dataset=dataset, collate=data.collate_fn)
     elif isinstance(data, Dataset):
         given = dataclasses.replace(given, dataset=data)
@@ -63,6 +67,10 @@ def as_data(given: Given, model: Model) -> tuple[Data, int | None]:
     collate = functools.partial(_collated, given.collate, model.preprocess.inputs)
     count = len(given.dataset) if isinstance(given.dataset, Sized) else None
     return Data(given.dataset, collate), count
+
+
+def _are_all(indices: list[Any], dataset: Any) -> bool:
+    return isinstance(dataset, Sized) and indices == list(range(len(dataset)))
 
 
 def _are_values(labels: Any) -> bool:

@@ -94,7 +94,7 @@ def for_language(name: str, source: Source, config: Any, request: Request) -> Le
     else:
         place = request.tokenizer or source.model.checkpoint
         tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=source.trust_remote_code)
-        tokens = texts.read_tokens(request.data, tokenizer, None)
+        tokens = texts.read_tokens(request.data, tokenizer, None, request.encoding)
         facts = {"dataset": Path(request.data).name if request.data else texts.SAMPLE}
         facts["epoch_samples"] = max(len(tokens) // length, 1) if request.data else None
     count = min(max(len(tokens) // length, 1), request.most_examples() or len(tokens))

@@ -1,0 +1,59 @@
+"""Finds the files of a table that is stored as a folder of Parquet or Arrow shards."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from photofinish.datasets.folder_files import files_under, is_example
+from photofinish.datasets.splits import SPLITS, preferred_splits
+from photofinish.errors import InputError
+
+SUFFIXES = (".parquet", ".arrow")
+
+
+@dataclass(frozen=True)
+class Shards:
+    """The files of one split. `note` tells the user which files are read."""
+
+    files: list[Path]
+    split: str | None
+    note: str
+
+
+def find_shards(root: Path, train: bool) -> Shards | None:
+    """Gives None for anything else, such as a folder that holds images or texts."""
+    if not root.is_dir():
+        return None
+    by_split: dict[str | None, list[Path]] = defaultdict(list)
+    for file in files_under(root):
+        if is_example(file):
+            return None
+        # The `datasets` library keeps the results of `map` beside the shards.
+        if file.suffix.lower() in SUFFIXES and not file.name.startswith(("cache-", "_")):
+            by_split[_split_of(file.relative_to(root))].append(file)
+    if not by_split:
+        return None
+    split = next(iter(preferred_splits(by_split, train)), None)
+    files = sorted(by_split.pop(split))
+    folders = sorted({_without_partitions(file.parent) for file in files})
+    if len(folders) > 1:
+        raise InputError(
+            f"{root} holds tables in several folders, such as {folders[0]} and {folders[1]}; "
+            "give one of them"
+        )
+    note = f"Reading {len(files)} file(s) as one table, from {files[0].relative_to(root)} on"
+    if others := sorted(file for group in by_split.values() for file in group):
+        note += f", and not {len(others)} other(s), such as {others[0].relative_to(root)}"
+    return Shards(files, split, f"{note}.")
+
+
+def _split_of(relative: Path) -> str | None:
+    """A partition such as `label=train` names a class, and no split."""
+    parts = (part.lower().removeprefix("split=") for part in reversed(relative.parts))
+    words = (word for part in parts if "=" not in part for word in re.findall("[a-z]+", part))
+    return next((word for word in words if word in SPLITS), None)
+
+
+def _without_partitions(folder: Path) -> Path:
+    return _without_partitions(folder.parent) if "=" in folder.name else folder
