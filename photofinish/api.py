@@ -20,7 +20,7 @@ from photofinish.report.markdown import report
 from photofinish.report.pick import Pick, Wishes, pick
 from photofinish.report.records import records
 from photofinish.report.sections import Section, sections
-from photofinish.report.views import one_model
+from photofinish.report.views import one_model, refuse_unusable_limits
 from photofinish.request import Destination, Origin, Request
 from photofinish.result_file import open_result_file
 from photofinish.results import Row
@@ -87,7 +87,9 @@ class Benchmark:
         args = arguments.from_keywords("report", ["results"], options)
         limits = self._results.limits.with_options(vars(args))
         results = dataclasses.replace(self._results, limits=limits)
-        return sections(results, self.path.name, args.price_per_hour)
+        found = sections(results, self.path.name, args.price_per_hour)
+        refuse_unusable_limits(found, vars(args))
+        return found
 
 
 def benchmark(

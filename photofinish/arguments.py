@@ -26,6 +26,7 @@ from photofinish.request import (
     Request,
     check_example,
 )
+from photofinish.results import Limits
 from photofinish.training import torchrun
 from photofinish.training.recipes import ESTIMATED, PRECISIONS, PURE
 
@@ -98,7 +99,7 @@ def request_of(args: argparse.Namespace) -> Request:
 def effort_of(args: argparse.Namespace) -> Effort:
     from photofinish.measure.heat import Effort
 
-    return applied(Effort(), args)
+    return applied(Effort(typed_limits=Limits().with_options(vars(args)).typed), args)
 
 
 @functools.cache

@@ -347,3 +347,15 @@ def test_classes_may_come_as_an_array(benchmark):
         benchmark(model, labels=labels, classes=names, backends=["eager-fp32"]).rows[0].quality.f1
         == 1
     )
+
+
+def test_a_limit_that_cannot_be_applied_is_refused_before_anything_is_measured(benchmark):
+    with pytest.raises(InputError, match=r"--max-f1-drop cannot be applied .* labelled --data"):
+        benchmark(nn.Linear(8, 4), max_f1_drop=0.001)
+
+
+def test_a_model_that_never_finishes_building_runs_out_of_time(measure, tmp_path, monkeypatch):
+    (file := tmp_path / "stuck.py").write_text("import time\ndef build(): time.sleep(600)\n")
+    monkeypatch.setattr("photofinish.runs.run.MIN_PREPARE_S", 0)
+    with pytest.raises(RowFailure, match="prepare step took over 1 s; raise --timeout"):
+        measure(f"{file}:build", "eager-fp32", timeout_s=1)

@@ -145,7 +145,9 @@ class Agent:
         machine = replace(machine, cores=min(machine.cores or 1, self._cpus))
         folder = self._for_model.enter_context(cache.scratch())
         (name,), _, _ = check(replace(request, models=(order.model,)), server)
-        prepared = prepare(name, request, devices, machine, server, folder)
+        prepared = prepare(
+            name, request, devices, machine, server, folder, False, order.effort.timeout_s
+        )
         return _Ready(request, _as_spelled(prepared, order.parcel.spelled), machine)
 
     def _root(self, chunks: tuple[Any, ...]) -> Path:

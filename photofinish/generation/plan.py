@@ -71,3 +71,11 @@ def plan(
         for entrant in prepared.entrants
         if entrant.device == device
     ]
+
+
+def unusable_limits(prepared: Prepared) -> dict[str, str]:
+    """Gives the reason for each limit on a figure that no row of this model will have."""
+    reasons = {"max_f1_drop": "it generates text"}
+    if not prepared.windows:
+        reasons["max_perplexity_rise"] = "random weights have no perplexity"
+    return reasons

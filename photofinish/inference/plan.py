@@ -80,6 +80,16 @@ def plan(
     ]
 
 
+def unusable_limits(prepared: Prepared) -> dict[str, str]:
+    """Gives the reason for each limit on a figure that no row of this model will have."""
+    reasons = {"max_perplexity_rise": "it generates no text"}
+    if prepared.labels is None:
+        reasons["max_f1_drop"] = "F1 needs trained weights and labelled --data"
+    if prepared.classifies is False:
+        reasons["min_agreement"] = "it predicts no classes"
+    return reasons
+
+
 def _judge(
     prepared: Prepared, arithmetic: str, outputs: Outputs, reference: Outputs, expected: Outputs
 ) -> tuple[Quality, str | None]:

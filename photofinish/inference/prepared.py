@@ -70,16 +70,6 @@ class Prepared:
         return list(dict.fromkeys(entrant.device for entrant in self.entrants))
 
     @property
-    def unusable_limits(self) -> dict[str, str]:
-        """Says why, for each limit on a figure that no row of this model will have."""
-        reasons = {"max_perplexity_rise": "it generates no text"}
-        if self.labels is None:
-            reasons["max_f1_drop"] = "F1 needs trained weights and labelled --data"
-        if self.classifies is False:
-            reasons["min_agreement"] = "it predicts no classes"
-        return reasons
-
-    @property
     def example_bytes(self) -> int:
         return self.inputs.example_bytes
 

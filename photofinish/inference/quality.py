@@ -13,7 +13,6 @@ from photofinish.inference.distances import (
     Distance,
     Padding,
     distance,
-    outputs_agree,  # noqa: F401
     parts,
     width,
 )

@@ -33,6 +33,7 @@ class Effort:
     foresight: bool = True
     force: bool = False
     advice: bool = True
+    typed_limits: tuple[str, ...] = ()
 
 
 class Heat:

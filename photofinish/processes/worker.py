@@ -41,6 +41,8 @@ BOOT = (
 )
 # How often a wait looks at processes that may fail meanwhile.
 GLANCE_S = 0.25
+# A worker that writes this much within its time limit is at work, and not merely logging.
+MIN_PROGRESS_BYTES = 2**20
 
 
 class Crew(Protocol):
@@ -143,6 +145,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         self._channel = channel
         self._timeout_s = timeout_s
         self._oom_kills = 0
+        self._patient = False
         self.crew: Crew | None = None
 
     @property
@@ -151,6 +154,11 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 
     def call(self, call: Call) -> Any:
         return self._request(call.name, call.args, keep=False)
+
+    def call_while_it_writes(self, call: Call) -> Any:
+        """Makes a call whose time limit starts again whenever it has written or fetched data."""
+        self._patient = True
+        return self.call(call)
 
     def keep(self, call: Call) -> None:
         """Makes an object in the worker, whose methods `ask` then calls."""
@@ -234,12 +242,23 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 
     def _answers_in_time(self) -> bool:
         if not self.crew:
-            return self._channel.poll(self._timeout_s)
+            written = self._written_bytes() if self._patient else 0
+            while not self._channel.poll(self._timeout_s):
+                before, written = written, self._written_bytes() if self._patient else 0
+                if written - before < MIN_PROGRESS_BYTES:
+                    return False
+            return True
         deadline = time.monotonic() + (self._timeout_s or math.inf)
         while not self._channel.poll(GLANCE_S):
             if self.crew.failures() or time.monotonic() > deadline:
                 return False
         return True
+
+    def _written_bytes(self) -> int:
+        """Only Linux tells."""
+        with contextlib.suppress(OSError):
+            return int(Path(f"/proc/{self.pid}/io").read_text().split("wchar:")[1].split()[0])
+        return 0
 
     def _answer(self) -> Any:
         try:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from photofinish import cache
+from photofinish import cache, ranking
 from photofinish.errors import InputError, RowFailure
 from photofinish.measure.heat import Effort
 from photofinish.measure.heats import measure
@@ -25,6 +25,9 @@ from photofinish.runs.scenarios import Prepared, scenario_of
 from photofinish.runs.search import searched_sizes
 from photofinish.training.recipes import most_processes
 from photofinish.training.torchrun import world_size
+
+# A short --timeout is meant for rows, so building the model always gets this long.
+MIN_PREPARE_S = 30.0
 
 
 def run(
@@ -49,7 +52,11 @@ def run(
         with cache.scratch() as folder, contextlib.closing(Progress()) as progress:
             progress.note(f"Preparing {name}")
             try:
-                prepared = prepare(name, request, devices, machine, server, folder)
+                prepared = prepare(
+                    name, request, devices, machine, server, folder, timeout_s=effort.timeout_s
+                )
+                if len(names) == 1:
+                    _refuse_unusable_limits(prepared, effort.typed_limits)
                 if check_prepared:
                     check_prepared(prepared)
             except (InputError, RowFailure) as error:
@@ -68,6 +75,16 @@ def run(
         yield scenario_of(prepared).name, name
     if refused:
         raise refused[0]
+
+
+def _refuse_unusable_limits(prepared: Prepared, typed: Sequence[str]) -> None:
+    """Among several models, one that lacks the figure is reported as not checked instead."""
+    for limit, reason in scenario_of(prepared).unusable_limits(prepared).items():
+        if limit in typed:
+            raise InputError(
+                f"{ranking.flag_of(limit)} cannot be applied to {prepared.name}, since {reason}; "
+                "leave it out"
+            )
 
 
 def complete(
@@ -121,12 +138,16 @@ def prepare(
     server: ForkServer,
     folder: Path,
     for_export: bool = False,
+    timeout_s: float = 6 * Effort.timeout_s,
 ) -> Prepared:
     arguments = (name, request, devices, machine, folder, for_export)
-    # With its output shown and no time limit, since it may have to download.
-    prepared = server.call(Call("photofinish.runs.preparing:prepare", arguments), quiet=False)
+    limit_s = max(timeout_s, MIN_PREPARE_S)
+    # Its output is shown, and downloads and preprocessing may take any time.
+    with server.spawn(limit_s, quiet=False) as worker:
+        call = Call("photofinish.runs.preparing:prepare", arguments)
+        prepared = worker.call_while_it_writes(call)
     if check := scenario_of(prepared).check_in_worker:
-        server.call(Call(check, (prepared,)))
+        server.call(Call(check, (prepared,)), limit_s)
     return prepared
 
 

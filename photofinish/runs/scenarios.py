@@ -26,6 +26,7 @@ class Scenario:
     plan: Callable[..., list[Job]]
     trials: Callable[..., Iterable[tuple[str, Row | Job]]] = lambda *_: ()
     check_in_worker: str | None = None
+    unusable_limits: Callable[..., dict[str, str]] = lambda _: {}
 
 
 SCENARIOS = {
@@ -34,8 +35,11 @@ SCENARIOS = {
         inference.plan,
         for_inference.trials,
         "photofinish.inference.reference:check_fresh_worker",
+        inference.unusable_limits,
     ),
-    generation.Prepared: Scenario(generation.SCENARIO, generation.plan),
+    generation.Prepared: Scenario(
+        generation.SCENARIO, generation.plan, unusable_limits=generation.unusable_limits
+    ),
     training.Prepared: Scenario(training.SCENARIO, training.plan, for_training.trials),
     copyout.Prepared: Scenario(copyout.SCENARIO, copyout.plan),
 }

@@ -77,11 +77,10 @@ def _with_ranks(row: Row, surveyed: list[Surveyed]) -> Row:
     ]
     slowest = max(range(len(ranks)), key=lambda rank: ranks[rank].alone_ms)
     _, together_ms, alone_ms, _ = surveyed[slowest]
-    left = stats.ratio_interval(np.divide(alone_ms, together_ms).tolist())
-    share, low, high = (round(max(1 - each, 0), 4) for each in (left.value, left.high, left.low))
+    exposed = stats.share_saved(np.divide(alone_ms, together_ms).tolist())
     scaling = Scaling(
-        exposed_ms=stats.digits(share * row.latency_ms.median if row.latency_ms else 0, 4),
-        exposed_share=Interval(value=share, low=low, high=high),
+        exposed_ms=stats.digits(exposed.value * row.latency_ms.median if row.latency_ms else 0, 4),
+        exposed_share=exposed,
         slowest_rank=slowest,
         ranks=ranks,
     )
