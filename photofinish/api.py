@@ -254,7 +254,7 @@ def _handed_over(
     # Some more than are scored, to calibrate on.
     most = (scored := request.most_examples()) and scored + 64
     model = live.Live(subject.model, subject.preprocess, subject.classes)
-    live.hand_over(model, subject.data, subject.labels, most, folder)
+    live.hand_over(model, subject.data, subject.labels, most, folder, not request.train)
     if request.train:
         given.hand_over(given.Given(**objects), subject.data, subject.labels, folder)
     return dataclasses.replace(request, live=str(folder))

@@ -182,7 +182,7 @@ def _model_options(command: argparse.ArgumentParser) -> None:
         dest="inputs",
         action="append",
         metavar="NAME=SHAPE[:TYPE[:BOUND]]",
-        help="once for each of several inputs, as in ids=128:int64:30000",
+        help="one per input, as in ids=128:int64:30000; NAME=VALUE sets an ONNX scalar",
     )
     add("--outputs", choices=["classes", "values"], help="judge by predictions or by cosine")
     add("--tokenizer", metavar="ID|FOLDER", help="for a model that brings none")

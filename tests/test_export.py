@@ -148,3 +148,11 @@ def test_only_an_earlier_export_is_ever_replaced(tmp_path):
         check_destination(tmp_path, overwrite=False)
     with pytest.raises(InputError, match=r"mine\.txt is not part"):
         check_destination(tmp_path, overwrite=True)
+    (tmp_path / "export.json").write_text('{"files": ["mine.txt", "weights"]}')
+    (tmp_path / "weights").mkdir()
+    (tmp_path / "weights/notes.txt").touch()
+    with pytest.raises(InputError, match=r"notes\.txt is not part"):
+        check_destination(tmp_path, overwrite=True)
+    (tmp_path / "export.json").write_text('{"of": "another tool"}')
+    with pytest.raises(InputError, match="not an export"):
+        check_destination(tmp_path, overwrite=True)

@@ -30,7 +30,7 @@ def build():
 """
 
 
-@pytest.mark.parametrize("options", [{"train": True}])
+@pytest.mark.parametrize("options", [{}, {"train": True}])
 @pytest.mark.parametrize("name", ["kernels", "statistics"])
 def test_a_module_beside_the_model_wins_over_a_preloaded_one(measure, tmp_path, name, options):
     (tmp_path / f"{name}.py").write_text("def twice(x):\n    return 2 * x\n")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from photofinish.datasets.records import TABLES
+from photofinish.datasets.records import is_table
 from photofinish.datasets.tables import holds_images
 from photofinish.errors import InputError
 from photofinish.request import Request
@@ -79,7 +79,11 @@ def parcel_of(request: Request) -> tuple[Parcel, tuple[Path, ...]]:
         option: _each(functools.partial(moved, option), getattr(request, option))
         for option in PATHS
     }
-    paths = [each for path, option in named.items() for each in _needed(path, option, set(named))]
+    paths = [
+        each
+        for path, option in named.items()
+        for each in _needed(path, option, set(named), request.encoding)
+    ]
     parcel = Parcel(replace(request, folder=str(folder), **changed), spelled)
     return parcel, tuple(dict.fromkeys(paths))
 
@@ -88,14 +92,14 @@ def _each(change: Callable[[str], str], value: Any) -> Any:
     return tuple(map(change, value)) if isinstance(value, tuple) else value and change(value)
 
 
-def _needed(path: Path, option: str, named: set[Path]) -> Iterator[Path]:
+def _needed(path: Path, option: str, named: set[Path], encoding: str | None) -> Iterator[Path]:
     yield from _within(path, set()) if path.is_dir() else [path]
     if (suffix := path.suffix.lower()) == ".py":
         root = next(each for each in path.parents if not (each / "__init__.py").exists())
         yield from _limited(path, _within(root, named))
     elif suffix == ".onnx":
         yield from (each for each in path.parent.iterdir() if each.name.startswith(path.stem))
-    elif option.endswith("data") and suffix in TABLES and holds_images(path):
+    elif option.endswith("data") and is_table(path) and holds_images(path, encoding):
         yield from _within(path.parent, set())
 
 

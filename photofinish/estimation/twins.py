@@ -1,7 +1,6 @@
 """The trace of a planned row's eager twin, from what its run has prepared, in a worker."""
 
 import os
-import sys
 from dataclasses import replace
 
 import psutil
@@ -19,6 +18,7 @@ from photofinish.training.batches import DISTINCT_EXAMPLES
 from photofinish.training.prepare import stored
 from photofinish.training.prepared import Cell as Training
 from photofinish.training.recipes import ESTIMATED, Recipe
+from photofinish.user_files import set_import_path
 
 
 def hardware_of(device: str) -> Hardware:
@@ -30,7 +30,7 @@ def hardware_of(device: str) -> Hardware:
 
 def inference(cell: Inferring, hardware: Hardware) -> Trace:
     absent_gpu.hide_gpus()
-    sys.path[:] = cell.prepared.import_path
+    set_import_path(cell.prepared.import_path)
     flat = torch.load(cell.prepared.module_file, weights_only=False, mmap=True)
     example = read_batch(cell.prepared.inputs, 0, min(cell.batch_size, DISTINCT_EXAMPLES))
     case = Case(recipe=Recipe(), batch_size=cell.batch_size, hardware=hardware)

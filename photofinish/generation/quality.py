@@ -56,6 +56,7 @@ def judge(
     quality = Quality(
         examples=count,
         output_error=checked.output_error,
+        least_cosine=checked.least_cosine,
         agreement=float(np.mean(ours.guesses[:count] == theirs.guesses[:count])),
         same_tokens=float(np.mean(ours.tokens[:shared] == theirs.tokens[:shared])),
     )

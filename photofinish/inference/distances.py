@@ -14,7 +14,7 @@ import numpy as np
 from photofinish.measure.outputs import Output
 from photofinish.results import Sketch
 
-VALUES_AT_ONCE = 2**20
+VALUES_AT_ONCE = 2**18
 # A mask's fill value is at least this large, and a model uses few different ones.
 MIN_FILL, MAX_FILLS = 100.0, 4
 # Masks are often filled with the lowest number of their type, which in FP16 is just below this.

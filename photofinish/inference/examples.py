@@ -123,7 +123,7 @@ def _class_counts(
     present = Counter(map(int, known.examples.labels))
     if not (source and source.label_counts):
         return dict(present)
-    labels = [label for label in source.label_counts if label in set(source.labels or ())]
+    labels = sorted(source.label_counts.keys() & (source.labels or ()))
     indices = class_indices(labels, known.model.classes, source.name, request.label_map)
     counts: Counter[int] = Counter()
     for label, index in zip(labels, indices, strict=True):

@@ -17,6 +17,7 @@ from photofinish.errors import InputError
 from photofinish.inference import bare, live_data, portable
 from photofinish.inference.signatures import arguments_of, as_arrays, named
 from photofinish.interfaces import Examples, Model, ModelRequest, Task
+from photofinish.user_files import set_import_path
 
 MODEL_FILE, PATH_FILE = "live.pt", "import-path.txt"
 
@@ -39,8 +40,10 @@ def unwrapped(model: Any) -> Any:
     return model
 
 
-def hand_over(live: Live, data: Any, labels: Any, most: int | None, folder: Path) -> None:
-    """Of a dataset, `most` examples are drawn."""
+def hand_over(
+    live: Live, data: Any, labels: Any, most: int | None, folder: Path, every_class: bool
+) -> None:
+    """Stores the model and its data. Of a dataset, it draws `most` examples and any rare classes."""
     model = unwrapped(live.model)
     if not isinstance(model, nn.Module | Model):
         raise InputError(
@@ -49,7 +52,9 @@ def hand_over(live: Live, data: Any, labels: Any, most: int | None, folder: Path
     live = dataclasses.replace(live, model=model)
     raw = isinstance(data, list) and all(isinstance(each, str | Path | Image) for each in data)
     if data is not None and isinstance(model, nn.Module) and not (raw or live.preprocess):
-        source, names = live_data.from_tensors(data, labels, arguments_of(model)[0], most, folder)
+        source, names = live_data.from_tensors(
+            data, labels, arguments_of(model)[0], most, folder, every_class
+        )
         live = dataclasses.replace(live, source=source, names=names)
     elif data is not None:
         live = dataclasses.replace(live, source=live_data.from_items(data, labels, folder))
@@ -61,7 +66,7 @@ def hand_over(live: Live, data: Any, labels: Any, most: int | None, folder: Path
 def take_over(folder: Path, request: ModelRequest) -> tuple[Model, Source | None]:
     """The source has the model's examples, with their labels as they were given."""
     theirs = [os.fsdecode(each) for each in (folder / PATH_FILE).read_bytes().split(b"\0")]
-    sys.path[:] = dict.fromkeys([*theirs, *sys.path])
+    set_import_path(list(dict.fromkeys([*theirs, *sys.path])))
     sys.dont_write_bytecode = True
     live: Live = torch.load(folder / MODEL_FILE, map_location="cpu", weights_only=False)
     source = live.source
@@ -90,7 +95,7 @@ def _with_preprocess(
         raise InputError("a preprocess function needs data to work on; give a list or a path")
     task: Task = bare.task_of(request, has_tokenizer=False) if request.data else "tensor"
     if request.data and (table := Path(request.data).expanduser()).is_file():
-        task = "image" if holds_images(table) else "text"
+        task = "image" if holds_images(table, request.encoding) else "text"
     module, inputs = named(module)
     names = [each.name for each in inputs]
 

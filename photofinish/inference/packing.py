@@ -142,7 +142,7 @@ Or run `python predict.py ITEM...`. The imports at the top of `predict.py` are a
     )
     facts = {
         "format": EXPORT_FORMAT,
-        "files": sorted(each.name for each in draft.iterdir()),
+        "files": sorted(str(each.relative_to(draft)) for each in draft.rglob("*")),
         "check": checked,
         "libraries": {
             name: version(name) for name in ("numpy", "pillow", "tokenizers", "cloudpickle")

@@ -7,7 +7,6 @@ worker has loaded it.
 
 import contextlib
 import pickle
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -27,6 +26,7 @@ from photofinish.inference.state import kept_state, seeded, state_tensors
 from photofinish.measure.outputs import write_outputs
 from photofinish.measure.stats import digits
 from photofinish.results import Sketch
+from photofinish.user_files import set_import_path
 
 REFERENCE_FILE = "reference.pkl"
 EXAMPLES = 8
@@ -165,7 +165,7 @@ def check_fresh_worker(prepared: Prepared) -> None:
     """Refuses a model that answers differently in a worker that has not built it, as rows do."""
     if not (reference := _stored(prepared)) or not reference.fp32_outputs:
         return
-    sys.path[:] = prepared.import_path
+    set_import_path(prepared.import_path)
     flat = torch.load(prepared.module_file, weights_only=False)
     try:
         outputs = run(flat.model, [as_fp32(batch) for batch in reference.batches])

@@ -6,7 +6,6 @@ import inspect
 import itertools
 import json
 import math
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from photofinish.inference.prepared import ONNX_BASELINE, Cell, Prepared
 from photofinish.interfaces import Backend, Inputs, Target
 from photofinish.measure.clock import Outputs
 from photofinish.measure.jobs import Built
+from photofinish.user_files import set_import_path
 
 # This file marks a cache entry that was made by tracing the model.
 TRACED = "traced"
@@ -148,7 +148,7 @@ class Inference:
 
 
 def target_of(cell: Cell) -> tuple[Backend, Target]:
-    sys.path[:] = cell.prepared.import_path
+    set_import_path(cell.prepared.import_path)
     backend, variant = registry.variants()[cell.variant]
     device = torch.device(cell.device)
     if device.type == "cuda":

@@ -54,19 +54,22 @@ UNCOMPARED = (
 SCORE_TOLERANCE, ERROR_FACTOR = 0.005, 1.5
 
 
-def check_destination(folder: Path, overwrite: bool) -> None:
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+def check_destination(folder: Path, overwrite: bool, draft: Path | None = None) -> None:
+    """Refuses a folder that holds anything but an earlier export, or this one's `draft`."""
+    top = [each for each in folder.iterdir() if each != draft] if folder.is_dir() else [folder]
+    if not (folder.exists() and top):
         return
-    if not (folder / FACTS_FILE).is_file():
-        raise InputError(f"{folder} exists and is not an export; name a new or empty folder")
+    try:
+        written = {*json.loads((folder / FACTS_FILE).read_bytes())["files"], FACTS_FILE}
+    except (OSError, ValueError, KeyError, TypeError):
+        message = f"{folder} exists and is not an export; name a new or empty folder"
+        raise InputError(message) from None
     if not overwrite:
         raise InputError(f"{folder} holds an export; add --overwrite to replace it")
-    try:
-        written = json.loads((folder / FACTS_FILE).read_bytes())["files"]
-    except (ValueError, KeyError, TypeError):
-        written = []
-    if others := {each.name for each in folder.iterdir()} - {*written, FACTS_FILE, "__pycache__"}:
-        raise InputError(f"{folder / min(others)} is not part of the export; move it away first")
+    kept = [each for each in top if each.name != "__pycache__"]
+    for path in sorted([*kept, *(inner for each in kept for inner in each.rglob("*"))]):
+        if str(path.relative_to(folder)) not in written:
+            raise InputError(f"{path} is not part of the export; move it away first")
 
 
 def summary(destination: Path, checked: dict[str, Any]) -> str:
@@ -122,6 +125,8 @@ def export(
             "not_checked": ranking.why_unchecked(row, origin.results.limits),
         }
         server.call(Call(f"{PACKING}:describe", (draft, row, measured_on, machine, checked)))
+        # Files may have arrived during the build.
+        check_destination(destination, overwrite, Path(beside))
         # The folder itself stays, since it may be a mount point or someone's current folder.
         destination.mkdir(exist_ok=True)
         for old in [each for each in destination.iterdir() if each != Path(beside)]:
@@ -162,11 +167,12 @@ def _scored_again(row: Row, job: Job, baseline: Job, server: ForkServer, folder:
 def _try_out(draft: Path, scratch: Path, import_path: Sequence[str]) -> None:
     """Runs the export where it finds the installed libraries, and none of the user's modules."""
     libraries = [each for each in import_path if installed_in(Path(each))]
+    quiet = {key: value for key, value in ENVIRONMENT.items() if "TELEMETRY" in key}
     try:
         done = subprocess.run(
             [sys.executable, "-B", "-c", TRIAL, scratch, *libraries],
             cwd=draft,
-            env=os.environ | {k: value for k, value in ENVIRONMENT.items() if "TELEMETRY" in k},
+            env=os.environ | quiet | {"HF_HUB_OFFLINE": "1"},
             capture_output=True,
             text=True,
             errors="replace",
