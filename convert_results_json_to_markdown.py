@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from photofinish.cli import main
+from photofinish.cli.commands import main
 
 if __name__ == "__main__":
     os.environ.setdefault("PHOTOFINISH_HOME", str(Path(__file__).parent))

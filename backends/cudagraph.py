@@ -6,9 +6,9 @@ import torch
 
 from photofinish import Backend, Decoding, Loaded, Target, Variant, register_backend
 
-from ._cuda import capture, replayed
-from ._loaders import CAPTURE, module_loader
-from ._modules import build_tuned, load_module
+from ._common.cuda import capture, replayed
+from ._common.loaders import CAPTURE, module_loader
+from ._torch.modules import build_tuned, load_module
 
 VARIANTS = (
     Variant(name="cudagraph-fp16", precision="fp16", devices=("cuda",), default_on=("cuda",)),

@@ -18,17 +18,11 @@ from photofinish import (
     Variant,
     register_backend,
 )
-from photofinish.inference.modules import replace_conv1d
+from photofinish.loading.modules import replace_conv1d
 
-from ._dynamic_layer import DynamicLinear
-from ._loaders import CALL_MODULE, module_loader
-from ._modules import (
-    by_name,
-    is_mostly,
-    load_module,
-    multiplied_weights,
-    save_module,
-)
+from ._common.loaders import CALL_MODULE, module_loader
+from ._quant.dynamic_linear import DynamicLinear
+from ._torch.modules import by_name, is_mostly, load_module, multiplied_weights, save_module
 
 SETTINGS = {
     nn.Linear: quantization.per_channel_dynamic_qconfig,

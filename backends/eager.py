@@ -6,9 +6,9 @@ import torch
 
 from photofinish import Backend, Build, Decoding, Loaded, Target, Variant, register_backend
 
-from ._cuda import autotune
-from ._loaders import CALL_MODULE, module_loader
-from ._modules import build_tuned, by_name, load_module, save_module
+from ._common.cuda import autotune
+from ._common.loaders import CALL_MODULE, module_loader
+from ._torch.modules import build_tuned, by_name, load_module, save_module
 
 VARIANTS = (
     Variant(name="eager-fp32", precision="fp32", default_on=("cpu", "cuda")),

@@ -15,16 +15,16 @@ from photofinish import Backend, Build, Loaded, Target, Unavailable, Variant, re
 from photofinish.errors import is_out_of_memory, one_line
 from photofinish.interfaces import Function, Inputs
 
-from ._artifacts import read_facts, write_facts
-from ._cuda import Graph, buffers_like, has_tf32, own_stream
-from ._loaders import copy_files
-from ._modules import is_convolutional
-from ._onnx_export import export, size_for
-from ._onnx_graphs import ASK_THE_HOST, BATCH, DATA_FILE, MODEL_FILE, feed, runner
-from ._onnx_import import given_graph
-from ._onnx_precision import dynamic_int8_graph, fp16_graph, static_int8_graph, sums_saturate
-from ._onnx_qdq import Dialect
-from ._onnx_rewrites import fuse_attention
+from ._common.artifacts import read_facts, write_facts
+from ._common.cuda import Graph, buffers_like, has_tf32, own_stream
+from ._common.loaders import copy_files
+from ._onnx.export import export, size_for
+from ._onnx.graphs import ASK_THE_HOST, BATCH, DATA_FILE, MODEL_FILE, feed, runner
+from ._onnx.precision import dynamic_int8_graph, fp16_graph, static_int8_graph, sums_saturate
+from ._onnx.qdq import Dialect
+from ._onnx.rewrites import fuse_attention
+from ._onnx.user_graph import given_graph
+from ._torch.modules import is_convolutional
 
 VARIANTS = (
     Variant(name="onnx-fp32", precision="fp32", default_on=("cpu",)),

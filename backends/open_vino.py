@@ -11,14 +11,14 @@ import torch
 
 from photofinish import Backend, Build, Loaded, Target, Unavailable, Variant, register_backend
 from photofinish.interfaces import Inputs
-from photofinish.packages import install_extra, is_older
+from photofinish.system.packages import install_extra, is_older
 
-from ._artifacts import read_facts, write_facts
-from ._loaders import copy_files
-from ._onnx_export import export
-from ._onnx_graphs import MODEL_FILE, Run
-from ._onnx_precision import static_int8_graph, sums_saturate
-from ._onnx_qdq import Dialect
+from ._common.artifacts import read_facts, write_facts
+from ._common.loaders import copy_files
+from ._onnx.export import export
+from ._onnx.graphs import MODEL_FILE, Run
+from ._onnx.precision import static_int8_graph, sums_saturate
+from ._onnx.qdq import Dialect
 
 VARIANTS = (
     Variant(name="openvino-fp32", precision="fp32", devices=("cpu",)),

@@ -14,29 +14,21 @@ import numpy as np
 import onnxruntime as ort
 import torch
 
-from photofinish import (
-    Backend,
-    Build,
-    Loaded,
-    Target,
-    Unavailable,
-    Variant,
-    cache,
-    register_backend,
-)
+from photofinish import Backend, Build, Loaded, Target, Unavailable, Variant, register_backend
 from photofinish.errors import one_line
-from photofinish.folders import cache_folder
 from photofinish.interfaces import Inputs
-from photofinish.packages import install_extra, versions
+from photofinish.storage import cache
+from photofinish.storage.paths import cache_folder
+from photofinish.system.packages import install_extra, versions
 
-from . import _onnx_graphs as graphs
-from ._artifacts import read_facts, write_facts
-from ._cuda import TF32_CAPABILITY, buffers_like, capture, own_stream
-from ._loaders import CALL_MODULE, CAPTURE, copy_files, torch_loader
-from ._modules import by_name
-from ._onnx_export import export
-from ._onnx_precision import PRODUCTS, fp16_graph, operators_by_precision, static_int8_graph
-from ._onnx_qdq import Dialect
+from ._common.artifacts import read_facts, write_facts
+from ._common.cuda import TF32_CAPABILITY, buffers_like, capture, own_stream
+from ._common.loaders import CALL_MODULE, CAPTURE, copy_files, torch_loader
+from ._onnx import graphs
+from ._onnx.export import export
+from ._onnx.precision import PRODUCTS, fp16_graph, operators_by_precision, static_int8_graph
+from ._onnx.qdq import Dialect
+from ._torch.modules import by_name
 
 GPU = ("cuda",)
 VARIANTS = (

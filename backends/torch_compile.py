@@ -18,15 +18,15 @@ from photofinish import (
     Variant,
     register_backend,
 )
-from photofinish.compiling import captured_graphs, why_unavailable
 from photofinish.interfaces import Function
 from photofinish.processes.heap import forget_host_peak
+from photofinish.system.compiler import captured_graphs, why_unavailable
 
-from ._cuda import capture, replayed
-from ._loaders import CALL_MODULE, CAPTURE, module_loader
-from ._modules import build_tuned, by_name, is_mostly, load_module
-from ._narrow import narrowed
-from ._scaled import avoid_fused_encoder, build_scaled
+from ._common.cuda import capture, replayed
+from ._common.loaders import CALL_MODULE, CAPTURE, module_loader
+from ._quant.scaled_linear import avoid_fused_encoder, build_scaled
+from ._quant.weight_only import narrowed
+from ._torch.modules import build_tuned, by_name, is_mostly, load_module
 
 
 def _mostly_linear(module: torch.nn.Module) -> bool:

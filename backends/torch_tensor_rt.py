@@ -15,26 +15,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from photofinish import (
-    Backend,
-    Build,
-    Loaded,
-    Target,
-    Unavailable,
-    Variant,
-    cache,
-    register_backend,
-)
+from photofinish import Backend, Build, Loaded, Target, Unavailable, Variant, register_backend
 from photofinish.errors import one_line
-from photofinish.inference.modules import replace_conv1d
 from photofinish.interfaces import Inputs
-from photofinish.packages import install_extra, unmet_requirement
+from photofinish.loading.modules import replace_conv1d
+from photofinish.storage import cache
+from photofinish.system.packages import install_extra, unmet_requirement
 
-from ._artifacts import read_facts, write_facts
-from ._cuda import buffers_like, capture, has_tf32
-from ._layer_calibration import calibrate
-from ._loaders import CAPTURE, copy_files, torch_loader
-from ._modules import multiplied_weights
+from ._common.artifacts import read_facts, write_facts
+from ._common.cuda import buffers_like, capture, has_tf32
+from ._common.loaders import CAPTURE, copy_files, torch_loader
+from ._quant.layer_calibration import calibrate
+from ._torch.modules import multiplied_weights
 from .tensor_rt import GPU, timing_cache
 
 JIT = {"front_end": "torchscript"}

@@ -6,10 +6,10 @@ import torch
 
 from photofinish import Backend, Build, Loaded, Target, Variant, register_backend
 
-from ._artifacts import read_facts, write_facts
-from ._cuda import autotune
-from ._loaders import CALL_MODULE, copy_files, torch_loader
-from ._modules import build_tuned, by_name, load_module
+from ._common.artifacts import read_facts, write_facts
+from ._common.cuda import autotune
+from ._common.loaders import CALL_MODULE, copy_files, torch_loader
+from ._torch.modules import build_tuned, by_name, load_module
 
 VARIANTS = (
     Variant(name="torchscript-fp32", precision="fp32", default_on=("cpu",)),

@@ -10,13 +10,14 @@ from torch.nn import functional
 
 from benchmarks.harness import device_parser, finish, planned
 from benchmarks.plain_gpu import model_and_inputs
-from photofinish import cache
-from photofinish.measure import rounds, stats
-from photofinish.measure.heat import Effort
+from photofinish.measure import rounds
 from photofinish.measure.jobs import Job, Timed
+from photofinish.measure.paired_group import Effort
 from photofinish.processes.worker import Call, ForkServer
 from photofinish.report.text import figure
 from photofinish.request import Request
+from photofinish.results import stats
+from photofinish.storage import cache
 
 ROUNDS, TURN_MS = 10, 600
 # Left to itself, glibc hands pages back in one process and not in another, worth a sixth on a CPU.

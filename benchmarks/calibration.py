@@ -18,14 +18,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import device_parser, finish, planned
-from photofinish import cache
-from photofinish.measure.heat import Effort, Heat
 from photofinish.measure.jobs import Job
+from photofinish.measure.paired_group import Effort, Heat
 from photofinish.measure.rounds import run_final
 from photofinish.processes.worker import Call, ForkServer
 from photofinish.report.text import ratio
 from photofinish.request import BASELINE, Request
-from photofinish.result_file import open_result_file
+from photofinish.results.writer import open_result_file
+from photofinish.storage import cache
 
 CHECKS = ("quiet", "bursts", "planted", "rows")
 SLOWDOWN, MOST_FALSE, LEAST_FOUND = 0.05, 0.08, 0.9

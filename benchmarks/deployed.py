@@ -8,10 +8,10 @@ import subprocess
 import sys
 
 from benchmarks.harness import finish, measured
-from photofinish import cache
 from photofinish.processes.worker import ForkServer
 from photofinish.request import Origin, Request
 from photofinish.runs.export import export
+from photofinish.storage import cache
 
 VARIANTS = ("cudagraph-fp16", "compile-fp8")
 BATCH_SIZE = 64

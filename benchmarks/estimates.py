@@ -16,19 +16,19 @@ from typing import Any
 from tabulate import tabulate
 
 from benchmarks.harness import finish
-from photofinish import cache
 from photofinish.estimation import gpus
 from photofinish.estimation.allocator import peak_of
 from photofinish.estimation.trace import Case
-from photofinish.measure.heat import Effort
+from photofinish.measure.paired_group import Effort
 from photofinish.processes.worker import Call, ForkServer
 from photofinish.report.text import figure
 from photofinish.request import Destination, Request
-from photofinish.result_file import open_result_file
-from photofinish.results import MB, Row, read_results
-from photofinish.runs.estimating import estimate
+from photofinish.results.schema import MB, Row, read_results
+from photofinish.results.writer import open_result_file
+from photofinish.runs.estimates import estimate
 from photofinish.runs.run import run
-from photofinish.training.recipes import Recipe
+from photofinish.scenarios.training.recipes import Recipe
+from photofinish.storage import cache
 
 
 def _case(model: str, batch_size: int, narrow: str, **options: Any) -> Request:
@@ -109,7 +109,7 @@ def errors(predicted: list[Row], timed: list[Row], measured: list[Row]) -> None:
 def cost_of(model: str) -> tuple[int, float, float]:
     """In a worker: the parameters, the seconds of one estimate, and the process's peak in GB."""
     from photofinish import registry
-    from photofinish.estimation.subject import Subject
+    from photofinish.estimation.weightless_model import Subject
 
     registry.load_plugins()
     request = Request(models=(model,), train=True, seq_len=(1024,))

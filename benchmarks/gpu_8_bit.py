@@ -14,7 +14,7 @@ from photofinish.processes.worker import Call, ForkServer
 from photofinish.report.sections import Heat, sections
 from photofinish.report.text import figure
 from photofinish.request import Request
-from photofinish.results import Row
+from photofinish.results.schema import Row
 
 BATCH_SIZE = 64
 HEADERS = ["model", "best 16-bit", "plain ms", "ours ÷ plain", "best 8-bit", "8-bit gain"]

@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.harness import finish
-from photofinish.measure.heat import Effort
+from photofinish.measure.paired_group import Effort
 from photofinish.processes.worker import ForkServer
 from photofinish.report.sections import Heat, sections
 from photofinish.report.text import figure, percent
 from photofinish.request import MADE_UP, Request
-from photofinish.result_file import open_result_file
+from photofinish.results.writer import open_result_file
 from photofinish.runs.run import run
 
 USUAL = Request(models=(MADE_UP,), copyout=True, devices=("cuda",), backends=("fused", "triton"))

@@ -9,14 +9,14 @@ from typing import Any, NoReturn
 
 from tabulate import tabulate
 
-from photofinish import cache
-from photofinish.measure.heat import Effort
 from photofinish.measure.jobs import Job
+from photofinish.measure.paired_group import Effort
 from photofinish.processes.worker import ForkServer
 from photofinish.request import Request
-from photofinish.result_file import open_result_file
-from photofinish.results import Results
+from photofinish.results.schema import Results
+from photofinish.results.writer import open_result_file
 from photofinish.runs.run import check, jobs_for, run
+from photofinish.storage import cache
 
 
 def device_parser(about: str | None) -> argparse.ArgumentParser:

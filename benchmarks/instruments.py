@@ -7,10 +7,11 @@ from pathlib import Path
 
 from benchmarks.harness import device_parser, finish, measured, planned
 from benchmarks.known_temporary import TEMPORARY_MB
-from photofinish.measure import rounds, stats
+from photofinish.measure import rounds
 from photofinish.processes.worker import Call, ForkServer
 from photofinish.report.text import figure, ratio
 from photofinish.request import BASELINE, Request
+from photofinish.results import stats
 
 CLOCK_CASES = {
     "cpu": [("cnn", 1), ("resnet18", 1), ("bert", 1)],

@@ -10,13 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.harness import finish, measured
-from photofinish import cache
 from photofinish.processes.worker import ForkServer
 from photofinish.report.text import figure
 from photofinish.request import Request
-from photofinish.result_file import open_result_file
-from photofinish.results import MB, Final, Results
-from photofinish.runs.listing import names
+from photofinish.results.schema import MB, Final, Results
+from photofinish.results.writer import open_result_file
+from photofinish.runs.dry_run import names
+from photofinish.storage import cache
 
 BACKENDS = ("eager-fp32", "torchscript-fp32", "dynamic-int8", "onnx-fp32", "onnx-int8")
 MODELS, SIZES = 100, range(1, 21)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from photofinish.datasets import samples
-from photofinish.inference.building import build_model
+from photofinish.loading.builder import build_model
 from photofinish.request import Request
 
 Batch = dict[str, torch.Tensor]

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from benchmarks import stacks
 from benchmarks.harness import device_parser, finish, measured
-from photofinish import cache, compare
 from photofinish.processes.worker import ForkServer
+from photofinish.report import compare
 from photofinish.request import BASELINE, Origin, Request
 from photofinish.runs.rematch import rematch
+from photofinish.storage import cache
 
 PERCENT, PAIRS = 5, 8
 

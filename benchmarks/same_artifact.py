@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 from benchmarks.harness import device_parser, finish, planned
 from photofinish.errors import RowFailure
-from photofinish.measure import rounds, stats
+from photofinish.measure import rounds
 from photofinish.measure.jobs import Job
 from photofinish.processes.worker import Call, ForkServer
 from photofinish.report.text import figure, ratio
 from photofinish.request import Request
+from photofinish.results import stats
 
 PYTORCH = "eager-*,torchscript-*,compile-*"
 DEFAULTS = {

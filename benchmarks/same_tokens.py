@@ -5,8 +5,8 @@ from transformers import AutoTokenizer
 
 from benchmarks.harness import device_parser, finish
 from photofinish import registry
-from photofinish.generation.engine import Engine
-from photofinish.generation.entrants import decoding_of
+from photofinish.scenarios.generation.engine import Engine
+from photofinish.scenarios.generation.variants import decoding_of
 from tests.language import TEXTS, TRAINED, as_one_batch, load, one_by_one
 
 TOKENS = 32

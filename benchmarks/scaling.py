@@ -12,7 +12,7 @@ from PIL import Image
 from torch import nn
 
 from benchmarks.harness import finish
-from photofinish import cache
+from photofinish.storage import cache
 
 COUNTS = (500, 5000)
 MB = 2**20

@@ -10,7 +10,7 @@ import onnxruntime
 import torch
 
 from benchmarks.plain_gpu import Batch, graphed
-from photofinish.inference.prepared import Cell
+from photofinish.scenarios.inference.specs import Cell
 
 Script = Callable[[Batch], object]
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from photofinish import InputError
 from photofinish.datasets.preprocessing import Input
-from photofinish.inference.onnx_interface import Interface, batch_first
+from photofinish.loading.onnx_interface import Interface, batch_first
 
 # A size is a number if it is fixed, and otherwise its name, which may be empty.
 Size = int | str

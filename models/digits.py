@@ -11,9 +11,10 @@ from sklearn.model_selection import train_test_split
 from torch import nn
 from transformers import ViTConfig, ViTModel
 
-from photofinish import Examples, Model, ModelRequest, cache, register_model
+from photofinish import Examples, Model, ModelRequest, register_model
 from photofinish.interfaces import Inputs
-from photofinish.packages import versions
+from photofinish.storage import cache
+from photofinish.system.packages import versions
 
 HELD_OUT = 500
 CALIBRATION = 128

@@ -9,10 +9,10 @@ import onnx_ir as ir
 from photofinish import InputError, Model, ModelRequest, register_model
 from photofinish.datasets.labels import named_classes
 from photofinish.errors import one_line
-from photofinish.inference.bare import from_inputs
-from photofinish.inference.onnx_interface import load_graph
-from photofinish.inference.opaque import OnnxFile
-from photofinish.inference.weights import existing_file
+from photofinish.loading.adapters import from_inputs
+from photofinish.loading.graph_models import OnnxFile
+from photofinish.loading.onnx_interface import load_graph
+from photofinish.loading.weights import existing_file
 
 from ._onnx_signature import read_signature
 

@@ -5,9 +5,9 @@ import dataclasses
 from torch import nn
 
 from photofinish import InputError, Model, ModelRequest, register_model
-from photofinish.inference.bare import from_module
+from photofinish.loading.adapters import from_module
+from photofinish.loading.user_files import is_function, load_function, refusing_exit
 from photofinish.processes import hub_kernels
-from photofinish.user_files import is_function, load_function, refusing_exit
 
 
 @register_model(

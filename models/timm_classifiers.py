@@ -9,9 +9,9 @@ import torch
 
 from photofinish import InputError, Model, ModelRequest, register_model
 from photofinish.datasets.labels import imagenet_classes
-from photofinish.hub import fetching
-from photofinish.inference.bare import timm_images
-from photofinish.inference.weights import head_width
+from photofinish.loading.adapters import timm_images
+from photofinish.loading.hub import fetching
+from photofinish.loading.weights import head_width
 
 from ._images import image_shape
 

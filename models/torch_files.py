@@ -18,10 +18,10 @@ from photofinish import InputError, Model, ModelRequest, register_model
 from photofinish.datasets.arrays import is_arrays
 from photofinish.datasets.preprocessing import Input
 from photofinish.errors import one_line
-from photofinish.inference.bare import from_inputs, from_module
-from photofinish.inference.signatures import ByPosition
-from photofinish.inference.weights import existing_file, read_saved, refusing_pickles
-from photofinish.user_files import set_import_path
+from photofinish.loading.adapters import from_inputs, from_module
+from photofinish.loading.signatures import ByPosition
+from photofinish.loading.user_files import set_import_path
+from photofinish.loading.weights import existing_file, read_saved, refusing_pickles
 
 # They would refuse another precision or device, and compute nothing.
 ASSERTIONS = re.compile(r"aten\.(_assert_|sym_constrain_range)")

@@ -11,8 +11,8 @@ from torchvision import models
 from photofinish import InputError, Model, ModelRequest, register_model
 from photofinish.datasets.labels import imagenet_classes
 from photofinish.datasets.preprocessing import Images
-from photofinish.hub import fetching
-from photofinish.inference.weights import head_width, read_weights
+from photofinish.loading.hub import fetching
+from photofinish.loading.weights import head_width, read_weights
 
 from ._images import image_shape
 

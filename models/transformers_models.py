@@ -31,9 +31,9 @@ from transformers.utils import logging
 from photofinish import InputError, LanguageModel, Model, ModelRequest, register_model
 from photofinish.datasets.labels import SENTIMENTS, imagenet_classes, named_classes
 from photofinish.datasets.preprocessing import Images, Tokens
-from photofinish.hub import fetching
-from photofinish.inference.weights import read_weights
 from photofinish.interfaces import Inputs
+from photofinish.loading.hub import fetching
+from photofinish.loading.weights import read_weights
 from photofinish.processes import hub_kernels
 
 from . import _sentences

@@ -4,9 +4,9 @@ import sys
 def main() -> int:
     """Ctrl-C may come while the command line is still being imported."""
     try:
-        from photofinish import cli
+        from photofinish.cli import commands
 
-        return cli.main()
+        return commands.main()
     except KeyboardInterrupt:
         return 130
 

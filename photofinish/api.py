@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from photofinish import arguments, cache
+from photofinish.cli import parser
 from photofinish.errors import InputError
-from photofinish.folders import write_whole
 from photofinish.interfaces import Model
+from photofinish.processes import torchrun
 from photofinish.processes.worker import ForkServer
 from photofinish.report.markdown import report
 from photofinish.report.pick import Pick, Wishes, pick
@@ -22,10 +22,11 @@ from photofinish.report.records import records
 from photofinish.report.sections import Section, sections
 from photofinish.report.views import one_model, refuse_unusable_limits
 from photofinish.request import Destination, Origin, Request
-from photofinish.result_file import open_result_file
-from photofinish.results import Row
-from photofinish.runs.bounds import refuse_too_many
-from photofinish.training import torchrun
+from photofinish.results.schema import Row
+from photofinish.results.writer import open_result_file
+from photofinish.runs.row_limit import refuse_too_many
+from photofinish.storage import cache
+from photofinish.storage.paths import write_whole
 
 if TYPE_CHECKING:
     import pandas
@@ -45,11 +46,11 @@ class Benchmark:
 
     def pick(self, **options: Any) -> Pick:
         """Takes the options of `photofinish pick`, such as `max_latency_ms` and `export`."""
-        args = arguments.from_keywords("pick", ["results"], options)
+        args = parser.from_keywords("pick", ["results"], options)
         results = dataclasses.replace(
             self._results, limits=self._results.limits.with_options(vars(args))
         )
-        chosen = pick(one_model(sections(results), vars(args)), arguments.applied(Wishes(), args))
+        chosen = pick(one_model(sections(results), vars(args)), parser.applied(Wishes(), args))
         if not (args.export and chosen.row):
             return chosen
         from photofinish.runs.export import export
@@ -84,7 +85,7 @@ class Benchmark:
         return fragment(self._sections({}))
 
     def _sections(self, options: dict[str, Any]) -> list[Section]:
-        args = arguments.from_keywords("report", ["results"], options)
+        args = parser.from_keywords("report", ["results"], options)
         limits = self._results.limits.with_options(vars(args))
         results = dataclasses.replace(self._results, limits=limits)
         found = sections(results, self.path.name, args.price_per_hour)
@@ -173,8 +174,8 @@ class _Subject:
 
 def _measured(command: str, subject: _Subject, options: dict[str, Any]) -> Benchmark:
     subject, objects = _sorted_out(subject, options)
-    args = arguments.from_keywords(command, [subject.title], options)
-    request = arguments.request_of(args)
+    args = parser.from_keywords(command, [subject.title], options)
+    request = parser.request_of(args)
     if torchrun.world_size() and command == "train":
         raise InputError("under torchrun, use the command: torchrun ... -m photofinish train")
     if measures := command != "estimate":
@@ -188,18 +189,18 @@ def _measured(command: str, subject: _Subject, options: dict[str, Any]) -> Bench
             ) as file,
             ForkServer(args.verbose) as server,
         ):
-            from photofinish.runs import estimating, run
+            from photofinish.runs import estimates, run
 
             request = _handed_over(subject, objects, request, folder)
             if measures:
                 file.limits = file.limits.with_options(vars(args))
                 check = _live_check(subject, request)
-                list(run.run(request, arguments.effort_of(args), server, file, check))
+                list(run.run(request, parser.effort_of(args), server, file, check))
             else:
-                destination = arguments.applied(Destination(), args)
-                list(estimating.estimate(request, destination, server, file))
+                destination = parser.applied(Destination(), args)
+                list(estimates.estimate(request, destination, server, file))
         origin = Origin(results=file.results, path=file.path, live=request.live)
-        return Benchmark(arguments.applied(origin, args), scratch.pop_all())
+        return Benchmark(parser.applied(origin, args), scratch.pop_all())
 
 
 def _sorted_out(subject: _Subject, options: dict[str, Any]) -> tuple[_Subject, dict[str, Any]]:
@@ -232,7 +233,8 @@ def _live_check(subject: _Subject, request: Request) -> Callable[[Any], None] | 
     """Gives the check of a copy against the live module, unless other weights are asked for."""
     if not subject.live or request.train or request.weights or request.random_weights:
         return None
-    from photofinish.inference import live, reference
+    from photofinish.loading import live
+    from photofinish.scenarios.inference import reference
 
     model = live.unwrapped(subject.model)
     if isinstance(model, Model) and model.random_weights:
@@ -248,13 +250,13 @@ def _handed_over(
         raise InputError(f"the {min(objects)} is for training; leave it out")
     if not subject.live:
         return request
-    from photofinish.inference import live
-    from photofinish.training import given
+    from photofinish.loading import live
+    from photofinish.scenarios.training import live_objects
 
     # Some more than are scored, to calibrate on.
     most = (scored := request.most_examples()) and scored + 64
     model = live.Live(subject.model, subject.preprocess, subject.classes)
     live.hand_over(model, subject.data, subject.labels, most, folder, not request.train)
     if request.train:
-        given.hand_over(given.Given(**objects), subject.data, subject.labels, folder)
+        live_objects.hand_over(live_objects.Given(**objects), subject.data, subject.labels, folder)
     return dataclasses.replace(request, live=str(folder))

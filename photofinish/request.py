@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from photofinish.errors import InputError
 from photofinish.interfaces import CALIBRATION_METHODS, Precision
-from photofinish.results import Results
+from photofinish.results.schema import Results
 
 BASELINE = "eager-fp32"
 BATCH_SIZES = (1, 16, 32, 64)

@@ -16,15 +16,15 @@ from hypothesis import settings
 
 import photofinish
 from photofinish import registry
-from photofinish.inference import workload
-from photofinish.inference.examples import choose
-from photofinish.measure.heat import Effort
+from photofinish.loading.sampling import choose
+from photofinish.measure.paired_group import Effort
 from photofinish.processes.worker import ENVIRONMENT, ForkServer
 from photofinish.request import Destination, Request
-from photofinish.result_file import open_result_file
-from photofinish.results import read_results
-from photofinish.runs.estimating import estimate
+from photofinish.results.schema import read_results
+from photofinish.results.writer import open_result_file
+from photofinish.runs.estimates import estimate
 from photofinish.runs.run import check, jobs_for, run
+from photofinish.scenarios.inference import workload
 
 os.environ.update({k: v for k, v in ENVIRONMENT.items() if "TELEMETRY" in k})
 # Tests run two at a time, and threads that spin while they wait would starve each other.
@@ -118,7 +118,7 @@ def api(server, monkeypatch):
     """The package, with the session's fork server, which spares each test the imports."""
     monkeypatch.setattr("photofinish.api.ForkServer", lambda _: contextlib.nullcontext(server))
     monkeypatch.setattr(
-        "photofinish.measure.heat.Effort", functools.partial(Effort, row_budget_ms=0)
+        "photofinish.measure.paired_group.Effort", functools.partial(Effort, row_budget_ms=0)
     )
     return photofinish
 

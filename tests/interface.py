@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 
 import photofinish
-from photofinish.arguments import parser
+from photofinish.cli.parser import parser
 
 
 def parameters(function):

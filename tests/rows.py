@@ -3,7 +3,7 @@
 import dataclasses
 import json
 
-from photofinish.results import (
+from photofinish.results.schema import (
     Final,
     Interval,
     Latency,

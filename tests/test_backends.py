@@ -5,16 +5,9 @@ from types import SimpleNamespace
 import onnxruntime
 import pytest
 import torch
-from photofinish.backends import (
-    _masks,  # noqa: F401
-    dynamic_int8,
-    eager,
-    onnx_runtime,
-    open_vino,
-    torch_compile,
-)
-from photofinish.backends._artifacts import outputs_match
-from photofinish.backends._modules import tf32_facts
+from photofinish.backends import dynamic_int8, eager, onnx_runtime, open_vino, torch_compile
+from photofinish.backends._common.artifacts import outputs_match
+from photofinish.backends._torch.modules import tf32_facts
 from transformers import ViTConfig, ViTModel
 
 from photofinish import Target, Unavailable
@@ -164,7 +157,7 @@ def test_named_inputs_reach_their_own_arguments(measure, monkeypatch, request):
     monkeypatch.syspath_prepend(request.path.parent / "plugins")
     import own_models
 
-    from photofinish.inference.modules import Flat
+    from photofinish.loading.modules import Flat
 
     module = own_models.tiny_bert().module.eval()
     inputs = own_models.tokenize(["a short one", "and one that is a little longer"])

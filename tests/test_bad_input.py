@@ -15,18 +15,18 @@ from hypothesis import strategies as st
 from rows import row
 
 from photofinish import InputError, registry
-from photofinish.cli import main
+from photofinish.cli.commands import main
 from photofinish.datasets.arrays import read_arrays
 from photofinish.datasets.images import read_image
 from photofinish.datasets.preprocessing import Input
 from photofinish.datasets.records import TABLES
 from photofinish.datasets.tables import read_table
-from photofinish.inference.building import build_model, language_model
-from photofinish.inference.signatures import parse_input
+from photofinish.loading.builder import build_model, language_model
+from photofinish.loading.signatures import parse_input
 from photofinish.request import Request
-from photofinish.result_file import open_result_file
-from photofinish.results import MB, MOST_FILE_MB, read_results
-from photofinish.runs.listing import names
+from photofinish.results.schema import MB, MOST_FILE_MB, read_results
+from photofinish.results.writer import open_result_file
+from photofinish.runs.dry_run import names
 
 FROZEN = {path.stem: path for path in sorted(Path(__file__).with_name("formats").glob("1/*.json"))}
 DOCUMENTS = {name: json.loads(path.read_bytes()) for name, path in FROZEN.items()}
@@ -208,7 +208,7 @@ def test_a_result_file_past_the_limit_is_neither_read_nor_written(tmp_path, monk
         file.truncate(MOST_FILE_MB * MB + 1)
     with pytest.raises(InputError, match="may have 512"):
         read_results(path)
-    monkeypatch.setattr("photofinish.result_file.MOST_FILE_MB", 1)
+    monkeypatch.setattr("photofinish.results.writer.MOST_FILE_MB", 1)
     with open_result_file(path := tmp_path / "out.json") as file:
         file.add_row(row("base"))
         with pytest.raises(OSError, match="another --out"):

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from photofinish import InputError, cache, cli, folders
-from photofinish.result_file import open_result_file
+from photofinish import InputError
+from photofinish.cli import commands
+from photofinish.results.writer import open_result_file
+from photofinish.storage import cache, paths
 
 OWN_MODEL = """
 import torch
@@ -97,10 +99,10 @@ def test_a_user_without_a_home_needs_only_to_name_a_cache(tmp_path, monkeypatch,
     for name in ("HOME", "XDG_CACHE_HOME", "PHOTOFINISH_CACHE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
-    assert cli.main(["doctor"]) == 2
+    assert commands.main(["doctor"]) == 2
     assert "set PHOTOFINISH_CACHE or HOME" in capsys.readouterr().err
     monkeypatch.setenv("PHOTOFINISH_CACHE", str(tmp_path))
-    assert (folders.cache_folder(), folders.home_for_libraries().parent) == (tmp_path, tmp_path)
+    assert (paths.cache_folder(), paths.home_for_libraries().parent) == (tmp_path, tmp_path)
 
 
 def test_resume_measures_only_what_is_missing(measure, tmp_path):

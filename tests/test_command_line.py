@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from photofinish import catalog
-from photofinish.cli import main
+from photofinish.cli.commands import main
+from photofinish.system import doctor
 
 ROOT = Path(__file__).parents[1]
 
@@ -132,7 +132,7 @@ def test_a_report_without_a_file_says_what_to_do(tmp_path, monkeypatch, capsys):
 
 def test_doctor_names_what_is_missing_and_the_cure(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    lines = [line.split(maxsplit=2) for line in catalog.diagnosis().splitlines()]
+    lines = [line.split(maxsplit=2) for line in doctor.diagnosis().splitlines()]
     states = {line[0]: line[2] for line in lines if line[1:2] == ["cpu"]}
     missing = {f"compile-{precision}" for precision in ("fp32", "fp16", "bf16")}
     if not importlib.util.find_spec("openvino"):

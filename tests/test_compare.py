@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from rows import results, row, save
 
-from photofinish import compare
-from photofinish.cli import main
-from photofinish.measure.stats import latency
-from photofinish.results import Machine, Memory, Quality
+from photofinish.cli.commands import main
+from photofinish.report import compare
+from photofinish.results.schema import Machine, Memory, Quality
+from photofinish.results.stats import latency
 
 
 def timed(seed, slowdown=1.0, machine=1.0, noise=0.02, **fields):

@@ -11,14 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from photofinish import InputError
-from photofinish.cli import main
-from photofinish.copyout import layouts
-from photofinish.copyout.methods import method_for
-from photofinish.copyout.plan import judge
-from photofinish.copyout.workload import CopyOut
+from photofinish.cli.commands import main
 from photofinish.processes.worker import Call
 from photofinish.report.sections import sections
 from photofinish.request import MADE_UP, Request
+from photofinish.scenarios.copyout import layouts
+from photofinish.scenarios.copyout.methods import method_for
+from photofinish.scenarios.copyout.plan import judge
+from photofinish.scenarios.copyout.workload import CopyOut
 
 QUICK = {"copyout": True, "batch_sizes": None, "parameters": (3,), "world_sizes": (8,)}
 SHARDS = st.integers(0, 40) | st.integers(0, 9).map(lambda n: 16 * n) | st.integers(0, 20_000)
@@ -127,7 +127,9 @@ def test_the_usual_sweep_spans_the_counts_ranks_types_and_totals():
 def test_a_models_block_gives_the_shapes_padded_for_the_ranks(server):
     def blocks(**options):
         request = Request(models=(), copyout=True, dtypes=("bf16",), **options)
-        call = Call("photofinish.copyout.prepare:prepare", ("llama2-7b", request, ["cpu"]))
+        call = Call(
+            "photofinish.scenarios.copyout.prepare:prepare", ("llama2-7b", request, ["cpu"])
+        )
         return server.call(call).layouts["cpu"]
 
     even, padded = blocks(world_sizes=(8, 1024))

@@ -13,13 +13,15 @@ import pytest
 from PIL import Image
 from torch import nn
 
-from photofinish import InputError, Model, arguments, option_values
+from photofinish import InputError, Model
+from photofinish.cli import parser
 from photofinish.datasets.arrays import read_arrays
 from photofinish.datasets.labels import class_indices, infer_classes
 from photofinish.datasets.preprocessing import Input, Tensors
-from photofinish.generation.texts import read_tokens
-from photofinish.inference.sources import task_of
 from photofinish.interfaces import ModelRequest
+from photofinish.loading.sources import task_of
+from photofinish.loading.texts import read_tokens
+from photofinish.options import values
 
 TEXTS = Model(module=None, task="text", preprocess=None, classes=[["neg"], ["pos"]])
 IMAGES = Model(module=None, task="image", preprocess=None, classes=[["cat"], ["dog"]])
@@ -126,7 +128,7 @@ def test_a_folder_of_different_tables_is_refused(chosen, tmp_path, second, frame
 def test_other_encodings_are_read_when_named_and_refused_with_the_option(
     chosen, tmp_path, encoding
 ):
-    request = arguments.request_of(arguments.from_keywords("run", ["m"], {"encoding": encoding}))
+    request = parser.request_of(parser.from_keywords("run", ["m"], {"encoding": encoding}))
     table = write(tmp_path / "a.csv", REVIEWS.to_csv(index=False).encode(encoding))
     assert pairs(chosen(TEXTS, data=table, encoding=request.encoding)) == expected(REVIEWS.text)
     prose = "Un café près de la rivière."
@@ -149,7 +151,7 @@ def test_other_encodings_are_read_when_named_and_refused_with_the_option(
 @pytest.mark.parametrize("name", ["klingon", "base64"])
 def test_an_unknown_encoding_is_refused(command, name):
     with pytest.raises(InputError, match="not a text encoding"):
-        arguments.from_keywords(command, ["m"], {"encoding": name})
+        parser.from_keywords(command, ["m"], {"encoding": name})
 
 
 def test_unused_columns_are_named(chosen, tmp_path):
@@ -206,12 +208,12 @@ def test_a_single_class_with_folders_of_its_own_stays_a_class(chosen, tmp_path):
     ],
 )
 def test_a_file_of_classes_is_a_label_map(tmp_path, content):
-    found = option_values.label_map(write(tmp_path / "classes.txt", content))
+    found = values.label_map(write(tmp_path / "classes.txt", content))
     assert found == {"tabby cat": "0", "dog": "1"}
 
 
 def test_a_class_that_is_listed_twice_is_refused_only_where_it_is_used(tmp_path):
-    label_map = option_values.label_map(write(tmp_path / "classes.txt", "crane\ndog\ncrane"))
+    label_map = values.label_map(write(tmp_path / "classes.txt", "crane\ndog\ncrane"))
     assert class_indices(["dog"], [[]] * 3, "data", label_map) == [1]
     with pytest.raises(InputError, match="0 or 2"):
         class_indices(["crane"], [[]] * 3, "data", label_map)
@@ -224,7 +226,7 @@ def test_a_class_that_is_listed_twice_is_refused_only_where_it_is_used(tmp_path)
 def test_the_hint_for_labels_that_do_not_start_at_0_keeps_their_order(labels, count, indices):
     with pytest.raises(InputError) as refused:
         class_indices(labels, [[]] * count, "data")
-    label_map = option_values.label_map(str(refused.value).rpartition("--label-map=")[2])
+    label_map = values.label_map(str(refused.value).rpartition("--label-map=")[2])
     assert class_indices(labels, [[]] * count, "data", label_map) == indices
 
 

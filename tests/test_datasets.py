@@ -24,7 +24,7 @@ from photofinish.datasets.images import read_image
 from photofinish.datasets.labels import class_indices, imagenet_classes
 from photofinish.datasets.store import write_store
 from photofinish.datasets.tables import read_table
-from photofinish.inference.examples import stratified_order
+from photofinish.loading.sampling import stratified_order
 
 IMAGES = Model(module=None, task="image", preprocess=None, classes=imagenet_classes())
 TEXTS = Model(module=None, task="text", preprocess=None, classes=[["bad"], ["good"]])

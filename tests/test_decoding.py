@@ -5,18 +5,18 @@ from dataclasses import replace
 import pytest
 import torch
 from language import CALIBRATION, TEXTS, TRAINED, as_one_batch, load, one_by_one
-from photofinish.backends._dynamic_layer import DynamicLinear
-from photofinish.backends._narrow import NarrowLinear
+from photofinish.backends._quant.dynamic_linear import DynamicLinear
+from photofinish.backends._quant.weight_only import NarrowLinear
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from photofinish import Decoding, Layer, ModelRequest, Unavailable, registry
-from photofinish.generation import scoring
-from photofinish.generation.attention import NO_WINDOW, attend_to_cache
-from photofinish.generation.engine import Engine
-from photofinish.generation.entrants import decoding_of
-from photofinish.generation.prepared import Lengths
+from photofinish.scenarios.generation import scoring
+from photofinish.scenarios.generation.attention import NO_WINDOW, attend_to_cache
+from photofinish.scenarios.generation.engine import Engine
+from photofinish.scenarios.generation.specs import Lengths
+from photofinish.scenarios.generation.variants import decoding_of
 
 LOOPS = {loop: Decoding(loads="fp32", loop=loop) for loop in ("generate", "static")}
 PROMPTS = [list(range(20, 29)), [250, 3], [9, 8, 120, 6, 5], list(range(90, 97))]

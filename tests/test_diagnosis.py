@@ -1,11 +1,11 @@
 import pytest
 from rows import results, row
 
-from photofinish.diagnosis import diagnose
+from photofinish.measure.diagnosis import diagnose
 from photofinish.measure.jobs import Job
 from photofinish.report.markdown import report
 from photofinish.report.sections import sections
-from photofinish.results import Ceilings, Latency, Reading, Work
+from photofinish.results.schema import Ceilings, Latency, Reading, Work
 from photofinish.runs.ceilings import DeviceCeilings, rechecking_generation
 
 

@@ -13,14 +13,14 @@ import pytest
 from conftest import ROOT
 from rows import results, row
 
-from photofinish.diagnosis import diagnose
-from photofinish.measure.stats import medians
+from photofinish.measure.diagnosis import diagnose
 from photofinish.processes.worker import Call
 from photofinish.report.markdown import report
 from photofinish.report.pick import Wishes, pick
 from photofinish.report.sections import sections
-from photofinish.results import Interval, Latency, Memory, Rank, Scaling, read_results
-from photofinish.training.figures import with_efficiency
+from photofinish.results.schema import Interval, Latency, Memory, Rank, Scaling, read_results
+from photofinish.results.stats import medians
+from photofinish.scenarios.training.figures import with_efficiency
 
 
 @pytest.fixture

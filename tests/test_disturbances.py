@@ -11,7 +11,7 @@ from photofinish.report.markdown import report
 from photofinish.report.page import page
 from photofinish.report.pick import Wishes, pick
 from photofinish.report.sections import sections
-from photofinish.results import Reading, Speedup
+from photofinish.results.schema import Reading, Speedup
 
 
 def held(reason, clock_mhz):

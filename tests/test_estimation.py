@@ -7,13 +7,13 @@ from hypothesis import given, strategies
 from torch import nn
 
 from photofinish import InputError
-from photofinish.cli import main
+from photofinish.cli.commands import main
 from photofinish.estimation import gpus
 from photofinish.estimation.allocator import CachingAllocator
 from photofinish.estimation.attention import kernel_for
 from photofinish.estimation.values import MOST_INTEGERS
 from photofinish.processes.worker import Call
-from photofinish.results import MB
+from photofinish.results.schema import MB
 
 WIDE = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "vocab_size": 2000}
 

@@ -11,18 +11,19 @@ import pytest
 from rows import results, row, save
 from transformers import AutoTokenizer
 
-from photofinish import InputError, compare
-from photofinish.cli import main
-from photofinish.generation import texts
-from photofinish.generation.entrants import baseline_on
-from photofinish.generation.figures import figures
-from photofinish.generation.prepared import Lengths
+from photofinish import InputError
+from photofinish.cli.commands import main
+from photofinish.loading import texts
 from photofinish.measure.jobs import Timed
+from photofinish.report import compare
 from photofinish.report.markdown import report
 from photofinish.report.pick import Wishes, pick
 from photofinish.report.records import to_csv
 from photofinish.report.sections import sections
-from photofinish.results import Ceilings, Interval, Latency, Limits, Quality
+from photofinish.results.schema import Ceilings, Interval, Latency, Limits, Quality
+from photofinish.scenarios.generation.figures import figures
+from photofinish.scenarios.generation.specs import Lengths
+from photofinish.scenarios.generation.variants import baseline_on
 
 DISTILGPT2 = "distilbert/distilgpt2"
 SHORT = {"random_weights": True, "prompt_tokens": (6,), "new_tokens": (5,), "batch_sizes": (2,)}

@@ -4,14 +4,14 @@ import onnxruntime
 import pytest
 import torch
 from photofinish.backends import tensor_rt, torch_tensor_rt
-from photofinish.backends._cuda import capture
-from photofinish.backends._scaled import Product
+from photofinish.backends._common.cuda import capture
+from photofinish.backends._quant.scaled_linear import Product
 from transformers import ViTConfig, ViTModel
 
-from photofinish.catalog import why_unavailable
 from photofinish.processes.worker import ForkServer
-from photofinish.ranking import why_unsound
-from photofinish.results import Limits
+from photofinish.results.ranking import why_unsound
+from photofinish.results.schema import Limits
+from photofinish.system.doctor import why_unavailable
 
 pytestmark = pytest.mark.gpu
 TENSORRT = [variant.name for variant in (*tensor_rt.VARIANTS, *torch_tensor_rt.VARIANTS)]

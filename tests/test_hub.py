@@ -10,7 +10,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from photofinish import InputError, cli
+from photofinish import InputError
+from photofinish.cli import commands
 from photofinish.processes.worker import ForkServer
 
 QUICK = "--device cpu --batch-sizes 2 --warmup 1 --iterations 2 --final-pairs 0 --threads 1"
@@ -95,7 +96,7 @@ def test_a_command_that_needs_no_download_makes_no_request(
     for module in ("cli", "measuring"):
         shared = lambda *_: contextlib.nullcontext(hub[0])  # noqa: E731
         monkeypatch.setattr(f"photofinish.{module}.ForkServer", shared)
-    assert (cli.main(arguments), requests) == (0, [])
+    assert (commands.main(arguments), requests) == (0, [])
 
 
 def test_a_checkpoints_kernel_is_fetched_only_if_trusted(hub, requests, measure, tmp_path):

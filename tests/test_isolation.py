@@ -10,8 +10,8 @@ import time
 import psutil
 import pytest
 
-from photofinish import machine
 from photofinish.processes.worker import Call, ForkServer
+from photofinish.system import machine
 
 
 @pytest.mark.parametrize(

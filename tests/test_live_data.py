@@ -18,8 +18,8 @@ from torch.utils.data import (
 
 from photofinish import InputError
 from photofinish.datasets.preprocessing import Input
-from photofinish.inference import live_data
-from photofinish.training import given
+from photofinish.loading import live_data
+from photofinish.scenarios.training import live_objects
 
 X = torch.arange(30.0)[:, None].repeat(1, 3)
 Y = torch.arange(30) % 2
@@ -53,8 +53,8 @@ def test_only_what_a_sampler_visits_is_scored_and_trained_on(read, tmp_path, opt
     loader = DataLoader(DATASET, **options)
     source = read(loader)
     assert (pairs(source), source.label_counts) == ([(i, i % 2) for i in range(9)], None)
-    given.hand_over(given.Given(), loader, None, tmp_path)
-    assert [int(x[0]) for x, _ in given.take_over(tmp_path).dataset] == list(range(9))
+    live_objects.hand_over(live_objects.Given(), loader, None, tmp_path)
+    assert [int(x[0]) for x, _ in live_objects.take_over(tmp_path).dataset] == list(range(9))
 
 
 @pytest.mark.parametrize(

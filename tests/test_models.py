@@ -6,8 +6,8 @@ import torch
 from torchvision.models import vit_b_32
 
 from photofinish import InputError, ModelRequest, registry
-from photofinish.ranking import why_unsound
-from photofinish.results import Limits
+from photofinish.results.ranking import why_unsound
+from photofinish.results.schema import Limits
 
 BUILT_IN = [each.name for each in registry.models() if not (each.matches or each.language)]
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

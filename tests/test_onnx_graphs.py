@@ -7,15 +7,15 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from photofinish.backends import _onnx_graphs, onnx_runtime, tensor_rt
-from photofinish.backends._artifacts import read_facts
-from photofinish.backends._onnx_export import export
-from photofinish.backends._onnx_graphs import runner
-from photofinish.backends._onnx_precision import dynamic_int8_graph
+from photofinish.backends import onnx_runtime, tensor_rt
+from photofinish.backends._common.artifacts import read_facts
+from photofinish.backends._onnx.export import export
+from photofinish.backends._onnx.graphs import runner
+from photofinish.backends._onnx.precision import dynamic_int8_graph
 from torch import nn
 
 from photofinish.errors import RowFailure, one_line
-from photofinish.inference.distances import output_error
+from photofinish.quality.distances import output_error
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -70,7 +70,7 @@ def test_a_model_over_2_gb_runs_from_external_data(materials, monkeypatch, tmp_p
 def test_every_rewrite_reads_and_writes_external_data(materials, monkeypatch, tmp_path):
     """Trap 19 at a small size, since gigabytes take minutes."""
     monkeypatch.setenv("PHOTOFINISH_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(_onnx_graphs, "MOST_INLINE_BYTES", 0)
+    monkeypatch.setattr(graphs, "MOST_INLINE_BYTES", 0)
     for variant in ("onnx-fp16", "onnx-int8", "tensorrt-int8"):
         build, target = materials(":tiny_bert", variant)
         graph_for = tensor_rt.graph_for if "tensorrt" in variant else onnx_runtime.graph_for

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from sklearn.metrics import f1_score
 
-from photofinish.inference.distances import Padding, error_from_sketch, output_error, sketch
-from photofinish.inference.examples import class_weights, stratified_order, with_every_class
-from photofinish.inference.quality import judge
+from photofinish.loading.sampling import class_weights, stratified_order, with_every_class
+from photofinish.quality.check import judge
+from photofinish.quality.distances import Padding, error_from_sketch, output_error, sketch
 
 RNG = np.random.default_rng(0)
 SCORES = RNG.standard_normal((200, 6)).astype(np.float32)

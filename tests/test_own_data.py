@@ -14,8 +14,8 @@ from photofinish.datasets.images import read_image
 from photofinish.datasets.labels import class_indices, infer_classes
 from photofinish.datasets.preprocessing import Input, Tensors
 from photofinish.datasets.store import readable, write_store
-from photofinish.inference.quality import judge
 from photofinish.measure.outputs import write_outputs
+from photofinish.quality.check import judge
 from photofinish.report.markdown import report
 from photofinish.report.sections import sections
 

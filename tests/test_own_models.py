@@ -16,10 +16,10 @@ from torch import nn
 from transformers import AutoModel, AutoTokenizer
 
 from photofinish import InputError
-from photofinish.inference.building import build_model
-from photofinish.ranking import why_unsound
+from photofinish.loading.builder import build_model
 from photofinish.request import Request
-from photofinish.results import Limits
+from photofinish.results.ranking import why_unsound
+from photofinish.results.schema import Limits
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(256, size=(251, 333, 3), dtype=np.uint8))

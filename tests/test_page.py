@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from rows import row, save
 
-from photofinish.cli import main
+from photofinish.cli.commands import main
 from photofinish.report.charts import pareto_front
-from photofinish.results import Latency, Reading
+from photofinish.results.schema import Latency, Reading
 
 webdriver = pytest.importorskip("selenium.webdriver")
 RESULTS = Path(__file__).parents[1] / "results"

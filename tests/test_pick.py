@@ -4,12 +4,12 @@ import pytest
 from rows import final, results, row, save
 from scipy.stats import binomtest
 
-from photofinish.cli import main
+from photofinish.cli.commands import main
 from photofinish.errors import RowFailure
 from photofinish.report.pick import Wishes, pick
 from photofinish.report.sections import sections
-from photofinish.results import Interval, Latency, Memory, Probe, Quality
-from photofinish.runs.search import search
+from photofinish.results.schema import Interval, Latency, Memory, Probe, Quality
+from photofinish.runs.batch_search import search
 
 
 def picked(*rows, finals=(), **wishes):

@@ -7,14 +7,14 @@ import torch
 from PIL import Image
 
 from photofinish import InputError
-from photofinish.cli import main
-from photofinish.inference.modules import Flat
-from photofinish.inference.pruning import prune
-from photofinish.ranking import why_unsound
+from photofinish.cli.commands import main
+from photofinish.loading.modules import Flat
 from photofinish.report.conclusions import conclusions
 from photofinish.report.markdown import report
 from photofinish.report.sections import sections
-from photofinish.results import Limits, Speedup
+from photofinish.results.ranking import why_unsound
+from photofinish.results.schema import Limits, Speedup
+from photofinish.scenarios.inference.pruning import prune
 
 
 @pytest.fixture

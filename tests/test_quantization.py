@@ -5,17 +5,17 @@ import onnx
 import pytest
 import torch
 from onnxruntime.quantization import quantize_dynamic
-from photofinish.backends import _calibration as calibration
-from photofinish.backends import _scaled, dynamic_int8
-from photofinish.backends._artifacts import read_facts, write_facts
-from photofinish.backends._modules import load_module
-from photofinish.backends._onnx_graphs import load
-from photofinish.backends._onnx_precision import fp16_graph, quantized_share
-from photofinish.backends._onnx_qdq import _round_windows
+from photofinish.backends import dynamic_int8
+from photofinish.backends._common.artifacts import read_facts, write_facts
+from photofinish.backends._onnx.graphs import load
+from photofinish.backends._onnx.precision import fp16_graph, quantized_share
+from photofinish.backends._onnx.qdq import _round_windows
+from photofinish.backends._quant import calibration, scaled_linear
+from photofinish.backends._torch.modules import load_module
 from scipy import stats
 
 from photofinish import Unavailable
-from photofinish.inference.distances import output_error
+from photofinish.quality.distances import output_error
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -87,13 +87,13 @@ def test_the_choice_does_not_depend_on_the_scored_examples(materials, monkeypatc
     for model in ("one_fragile_layer", "one_fragile_layer_on_huge_examples"):
         monkeypatch.setenv("PHOTOFINISH_CACHE", str(tmp_path / model))
         build, target = materials(f":{model}", "compile-int8")
-        chosen.append(load_module(_scaled.build_scaled(build, target), target)[1])
+        chosen.append(load_module(scaled_linear.build_scaled(build, target), target)[1])
     assert chosen[0] == chosen[1]
 
 
 def test_a_fragile_layer_stays_in_floating_point(materials):
     build, target = materials(":one_fragile_layer", "compile-int8")
-    tuned, facts = load_module(_scaled.build_scaled(build, target), target)
+    tuned, facts = load_module(scaled_linear.build_scaled(build, target), target)
     floating = [i for i, each in enumerate(tuned.module.model.layers) if len(each.weight)]
     assert (floating, facts["spared_inputs"], facts["quantized_share"]) == ([2], 1, 7 / 8)
 
@@ -103,9 +103,9 @@ def test_a_fragile_layer_stays_in_floating_point(materials):
 def test_scaled_products_keep_a_transformer_s_outputs(materials, precision, batch_size):
     """On the CPU's versions of the products; `test_gpu.py` compiles them."""
     build, target = materials("digits-vit", f"compile-{precision}")
-    tuned, facts = load_module(_scaled.build_scaled(build, target), target)
+    tuned, facts = load_module(scaled_linear.build_scaled(build, target), target)
     assert (facts["quantized_ops"], facts["merged_layers"], facts["patch_products"]) == (8, 6, 1)
-    products = [each for each in tuned.modules() if isinstance(each, _scaled.Product)]
+    products = [each for each in tuned.modules() if isinstance(each, scaled_linear.Product)]
     assert {each.weight.element_size() for each in products} == {1}
     images = build.batch(64)["input"]
     ours = torch.cat([tuned(part)[0] for part in images.split(batch_size)]).float()
@@ -117,19 +117,19 @@ def test_scaled_products_keep_a_transformer_s_outputs(materials, precision, batc
 def test_a_merged_product_can_be_viewed_at_every_batch_size(materials):
     for batch_size in (1, 4):
         build, target = materials(":flattens_its_query", "compile-fp8", batch_size)
-        tuned, facts = load_module(_scaled.build_scaled(build, target), target)
+        tuned, facts = load_module(scaled_linear.build_scaled(build, target), target)
         assert facts["merged_layers"] == 2
         assert tuned(*target.example.values())[0].shape == (batch_size, 16)
 
 
 def test_convolutions_alone_give_no_8_bit_compile_row(materials):
     with pytest.raises(Unavailable, match="no layer that this runtime runs in FP8"):
-        _scaled.build_scaled(*materials(":convolutions_only", "compile-fp8"))
+        scaled_linear.build_scaled(*materials(":convolutions_only", "compile-fp8"))
 
 
 def test_the_fast_gelu_is_as_near_as_it_says():
     x = torch.linspace(-300, 300, 600_001)
-    assert (_scaled.TanhGelu()(x) - torch.nn.functional.gelu(x)).abs().max() < 0.0005
+    assert (scaled_linear.TanhGelu()(x) - torch.nn.functional.gelu(x)).abs().max() < 0.0005
 
 
 def test_openvino_rows_say_what_their_kernels_compute_in(measure):

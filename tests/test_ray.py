@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from photofinish import InputError
-from photofinish.cluster import parcel
+from photofinish.cluster import bundle
 from photofinish.cluster.connection import connected, kept_to_this_machine
 from photofinish.errors import RowFailure
-from photofinish.progress import Progress
+from photofinish.measure.progress import Progress
 from photofinish.request import Request
-from photofinish.results import read_results
+from photofinish.results.schema import read_results
 
 MODEL = """
 import torch
@@ -104,16 +104,16 @@ def test_a_parcel_holds_what_a_request_needs_and_its_paths_lead_there(tmp_path, 
     (tmp_path / "code/loop").symlink_to(tmp_path)
     models = ("../code/package/net.py:build", str(tmp_path / "graphs/net.onnx"), "resnet18")
     request = Request(models=models, data="../data/table.csv", folder=str(tmp_path / "here"))
-    packed, paths = parcel.parcel_of(request)
-    parcel.pack(paths, tmp_path / "parcel.tar")
+    packed, paths = bundle.parcel_of(request)
+    bundle.pack(paths, tmp_path / "parcel.tar")
     # Before Python 3.11.4, this method takes no filter.
     monkeypatch.delattr("tarfile.TarFile.extractall")
-    parcel.unpack(tmp_path / "parcel.tar", root := tmp_path / "node")
+    bundle.unpack(tmp_path / "parcel.tar", root := tmp_path / "node")
     there, copy = packed.unpacked(root), root / tmp_path.relative_to("/")
     assert {str(f.relative_to(copy)) for f in root.rglob("*") if f.is_file()} == set(wanted)
     assert (copy / "data/table.csv").read_text() == "image,label\nphotos/a.png,1"
     assert Path(there.folder, there.models[1]).samefile(copy / "graphs/net.onnx")
     assert (there.models[::2], packed.spelled) == (models[::2], {there.models[1]: models[1]})
-    monkeypatch.setattr(parcel, "MOST_BESIDE_FILES", 2)
+    monkeypatch.setattr(bundle, "MOST_BESIDE_FILES", 2)
     with pytest.raises(InputError, match="a folder of their own"):
-        parcel.parcel_of(request)
+        bundle.parcel_of(request)

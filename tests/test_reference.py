@@ -18,10 +18,10 @@ from torch.utils._pytree import tree_leaves
 
 from photofinish import InputError
 from photofinish.errors import RowFailure
-from photofinish.inference.frozen import frozen_in_trace
-from photofinish.inference.modules import Flat
+from photofinish.loading.modules import Flat
 from photofinish.request import Origin
 from photofinish.runs.export import export
+from photofinish.scenarios.inference.frozen import frozen_in_trace
 
 sys.path.append(str(ROOT / "tests/plugins"))
 from awkward_models import Mixture, RunningTotal, Scorer, Tagger

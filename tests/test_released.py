@@ -12,7 +12,8 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from photofinish import cli, registry
+from photofinish import registry
+from photofinish.cli import commands
 
 FORMATS = Path(__file__).with_name("formats")
 RELEASED = json.loads((FORMATS / "interface.json").read_text())
@@ -72,21 +73,21 @@ def test_every_released_variant_and_model_keeps_its_name():
 
 
 def test_a_released_result_file_is_reported_picked_and_compared(project, capsys):
-    assert cli.main(["report", "run.json"]) == 0
+    assert commands.main(["report", "run.json"]) == 0
     assert "0.9257" in capsys.readouterr().out
-    assert cli.main(["pick", "run.json", "--json"]) == 0
+    assert commands.main(["pick", "run.json", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["backend"] == "onnx-fp32"
-    assert cli.main(["compare", "run.json", "run.json"]) == 0
+    assert commands.main(["compare", "run.json", "run.json"]) == 0
 
 
 @pytest.mark.parametrize(("backend", "tolerance"), [("onnx-fp32", 1e-4), ("onnx-int8", 0.3)])
 def test_a_released_result_file_still_exports(project, backend, tolerance):
-    assert cli.main(["pick", "run.json", "--backends", backend, "--export", "deploy"]) == 0
+    assert commands.main(["pick", "run.json", "--backends", backend, "--export", "deploy"]) == 0
     assert predicted("deploy", SIGNALS.tolist()) == pytest.approx(true_scores(), abs=tolerance)
 
 
 def test_a_released_result_file_of_texts_exports_with_its_padding(project):
-    assert cli.main(["pick", "text-run.json", "--export", "deploy"]) == 0
+    assert commands.main(["pick", "text-run.json", "--export", "deploy"]) == 0
     texts = ["the plot", "sadly the acting sadly"]
     tokens = AutoTokenizer.from_pretrained("sentiment")(texts, padding=True, return_tensors="pt")
     logits = AutoModelForSequenceClassification.from_pretrained("sentiment")(**tokens).logits
@@ -103,4 +104,4 @@ def test_a_released_export_still_runs_and_can_be_replaced(project, name):
     shutil.unpack_archive(f"{name}.zip", name)
     assert predicted(name, SIGNALS.tolist()) == pytest.approx(true_scores(), abs=1e-4)
     if name == "onnx-export":
-        assert cli.main(["pick", "run.json", "--export", name, "--overwrite"]) == 0
+        assert commands.main(["pick", "run.json", "--export", name, "--overwrite"]) == 0

@@ -12,16 +12,12 @@ import pytest
 from markdown_it import MarkdownIt
 from rows import final, results, row, save
 
-from photofinish.cli import main
-from photofinish.ranking import leaders
+from photofinish.cli.commands import main
 from photofinish.report.markdown import report
 from photofinish.report.sections import sections
 from photofinish.report.text import figure
-from photofinish.results import (
-    Latency,
-    Limits,
-    Speedup,
-)
+from photofinish.results.ranking import leaders
+from photofinish.results.schema import Latency, Limits, Speedup
 
 ROOT = Path(__file__).parents[1]
 
@@ -172,7 +168,7 @@ def test_a_damaged_result_file_gets_a_message(saved, capsys, old, new, message):
 
 def test_reports_import_no_heavy_library(saved):
     code = (
-        "import sys; from photofinish.cli import main; main(['report', sys.argv[1]]); "
+        "import sys; from photofinish.cli.commands import main; main(['report', sys.argv[1]]); "
         "assert not {'torch', 'numpy', 'scipy', 'pandas'} & set(sys.modules)"
     )
     output = subprocess.run([sys.executable, "-c", code, saved], capture_output=True, check=True)

@@ -10,16 +10,17 @@ from pathlib import Path
 import pytest
 from rows import results, row, save
 
-from photofinish import measuring, ranking
-from photofinish.cli import main
+from photofinish.cli import measuring
+from photofinish.cli.commands import main
 from photofinish.report.markdown import report
 from photofinish.report.page import fragment, page
 from photofinish.report.pick import Wishes, pick
 from photofinish.report.records import records
 from photofinish.report.sections import sections
 from photofinish.report.text import f1_interval, percent, ratio, rise_interval
-from photofinish.result_file import ResultFile
-from photofinish.results import Interval, Latency, Limits, Quality, Speedup, read_results
+from photofinish.results import ranking
+from photofinish.results.schema import Interval, Latency, Limits, Quality, Speedup, read_results
+from photofinish.results.writer import ResultFile
 
 ROOT = Path(__file__).parents[1]
 SAME_F1 = {"f1": 0.9, "f1_change": Interval(value=0, low=-0.005, high=0.005)}

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
-from photofinish.generation.quality import judge as judge_generation
-from photofinish.inference.quality import judge, macro_f1
-from photofinish.measure import clock, rounds, stats
+from photofinish.measure import clock, rounds
+from photofinish.quality.check import judge, macro_f1
+from photofinish.results import stats
+from photofinish.scenarios.generation.quality import judge as judge_generation
 
 
 class Queued:
@@ -127,7 +128,7 @@ def test_two_stages_keep_their_error_rates_though_a_process_is_odd(slowdown, spr
 
 
 def test_close_leaders_meet_in_a_final(measure, monkeypatch):
-    monkeypatch.setattr("photofinish.ranking.CLOSE", 1e6)
+    monkeypatch.setattr("photofinish.results.ranking.CLOSE", 1e6)
     results = measure(":linear", "faulty-none", final_pairs=3)
     (final,) = results.finals
     assert {final.first, final.second} == {row.id for row in results.rows}
@@ -135,7 +136,7 @@ def test_close_leaders_meet_in_a_final(measure, monkeypatch):
 
 
 def test_a_finals_ratio_is_the_first_rows_speed_over_the_seconds(measure, monkeypatch):
-    monkeypatch.setattr("photofinish.ranking.CLOSE", 1e9)
+    monkeypatch.setattr("photofinish.results.ranking.CLOSE", 1e9)
     results = measure(":linear", "faulty-slow", examples=4, final_pairs=2)
     (final,) = results.finals
     assert final.first == results.rows[0].id

@@ -11,14 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rows import final, results, row
 
-from photofinish import InputError, arguments, growing_file
-from photofinish.cli import main
+from photofinish import InputError
+from photofinish.cli import parser
+from photofinish.cli.commands import main
+from photofinish.cli.sweep_file import COMMANDS, read_sweep
 from photofinish.report.sections import sections
 from photofinish.report.views import one_model
-from photofinish.result_file import ResultFile, open_result_file
-from photofinish.results import Machine, read_results
-from photofinish.runs import listing
-from photofinish.sweep_file import COMMANDS, read_sweep
+from photofinish.results.schema import Machine, read_results
+from photofinish.results.writer import ResultFile, open_result_file
+from photofinish.runs import dry_run
+from photofinish.storage import growing_file
 
 SWEEP = """
 device = "cpu"
@@ -53,7 +55,7 @@ batch-sizes = [2]
 
 @pytest.fixture
 def sweep(tmp_path, server):
-    listing.names(server)
+    dry_run.names(server)
     (tmp_path / "own_models.py").write_text((ROOT / "tests/plugins/own_models.py").read_text())
     (tmp_path / "sweep.toml").write_text(SWEEP)
     return tmp_path / "sweep.toml"
@@ -66,7 +68,7 @@ def listed(capsys, *words):
 
 def test_a_sweep_measures_the_rows_that_its_dry_run_lists(sweep, server, capsys, monkeypatch):
     monkeypatch.setattr(
-        "photofinish.measuring.ForkServer", lambda _: contextlib.nullcontext(server)
+        "photofinish.cli.measuring.ForkServer", lambda _: contextlib.nullcontext(server)
     )
     files = [sweep.with_name(name) for name in ("all.json", "apart.json")]
     lines = listed(capsys, "run", "--config", sweep)
@@ -119,7 +121,7 @@ def test_the_committed_sweep_covers_every_published_file(sweep):
     published = {path.name for path in (ROOT / "results").glob("*.json")}
     assert {each.out.name for each in entries} == {n for n in published if not n.startswith("run-")}
     for entry in (each for each in entries if each.command != "estimate"):
-        planned = {line[1:3] for line in listing.lines_of(arguments.request_of(entry))}
+        planned = {line[1:3] for line in dry_run.lines_of(parser.request_of(entry))}
         stored = {
             (row.model, row.backend.removesuffix("+nhwc")) for row in read_results(entry.out).rows
         }
@@ -150,7 +152,7 @@ def test_a_faulty_sweep_says_where_and_why(tmp_path, text, message):
 
 
 SCALARS = st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=8)
-KEYS = st.sampled_from(sorted({"models", *itertools.chain(*map(arguments.keywords, COMMANDS))}))
+KEYS = st.sampled_from(sorted({"models", *itertools.chain(*map(parser.keywords, COMMANDS))}))
 
 
 @given(

@@ -10,11 +10,12 @@ import pytest
 import torch
 import torchvision
 from photofinish.backends import tensor_rt, torch_tensor_rt
-from photofinish.backends._artifacts import read_facts
-from photofinish.backends._cuda import buffers_like
+from photofinish.backends._common.artifacts import read_facts
+from photofinish.backends._common.cuda import buffers_like
 
-from photofinish import Unavailable, packages
-from photofinish.inference.distances import output_error
+from photofinish import Unavailable
+from photofinish.quality.distances import output_error
+from photofinish.system import packages
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 RTX_4090, T4 = (8, 9), (7, 5)

@@ -10,10 +10,10 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from photofinish import InputError
-from photofinish.cli import main
-from photofinish.inference.modules import calibrate_batch_norm
-from photofinish.results import PHASES
-from photofinish.training.figures import CHECKED_STEPS
+from photofinish.cli.commands import main
+from photofinish.loading.modules import calibrate_batch_norm
+from photofinish.results.schema import PHASES
+from photofinish.scenarios.training.figures import CHECKED_STEPS
 
 QUICK = {"batch_sizes": [4], "final_pairs": 0, "device": "cpu", "rounds": 2, "threads": 1}
 

@@ -15,7 +15,7 @@ from PIL import Image
 
 from benchmarks.faults.model import build
 from benchmarks.faults.sites import MODEL, OPTIONS, ROWS, Ended, Site
-from photofinish.results import MB, MOST_FILE_MB, read_results
+from photofinish.results.schema import MB, MOST_FILE_MB, read_results
 
 REFUSAL_S = 30
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from photofinish.cache import MANIFEST
-from photofinish.results import Row, read_results
+from photofinish.results.schema import Row, read_results
+from photofinish.storage.cache import MANIFEST
 
 MODEL = f"{Path(__file__).with_name('model.py')}:build"
 OPTIONS = (

@@ -22,16 +22,16 @@ from benchmarks.harness import finish, planned
 from benchmarks.peers.environments import OPTIMUM, PEERS, Peer, install
 from benchmarks.peers.running import environment, held, wall_s
 from benchmarks.peers.sweeps import BACKENDS, IMAGE, Sweep, optimum_benchmark
-from photofinish import ranking
-from photofinish.folders import cache_folder
-from photofinish.machine import usable_cores
-from photofinish.measure import rounds, stats
+from photofinish.measure import rounds
 from photofinish.measure.jobs import Job
-from photofinish.packages import versions
 from photofinish.processes.worker import ForkServer
 from photofinish.report.text import figure, ratio
 from photofinish.request import Request
-from photofinish.results import Interval, Results, read_results
+from photofinish.results import ranking, stats
+from photofinish.results.schema import Interval, Results, read_results
+from photofinish.storage.paths import cache_folder
+from photofinish.system.machine import usable_cores
+from photofinish.system.packages import versions
 
 MODELS = {
     "resnet18": ("microsoft/resnet-18", None),

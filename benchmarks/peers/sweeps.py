@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from photofinish.machine import cpu_flags
+from photofinish.system.machine import cpu_flags
 
 BACKENDS = ("eager-fp32", "onnx-fp32", "onnx-int8", "openvino-fp32")
 IMAGE = (3, 224, 224)

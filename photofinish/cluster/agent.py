@@ -10,20 +10,21 @@ from typing import Any, NamedTuple
 
 import ray
 
-from photofinish import __version__, cache
-from photofinish.cluster.parcel import Parcel, unpack
+from photofinish import __version__
+from photofinish.cluster.bundle import Parcel, unpack
 from photofinish.errors import InputError, RowFailure
-from photofinish.measure.heat import Effort
 from photofinish.measure.jobs import Job
+from photofinish.measure.paired_group import Effort
+from photofinish.measure.progress import Progress
 from photofinish.processes.worker import ForkServer
-from photofinish.progress import Progress
 from photofinish.request import Request
-from photofinish.result_file import MACHINE_ID, ResultFile
-from photofinish.results import Machine, Results, Row
+from photofinish.results.schema import Machine, Results, Row
+from photofinish.results.writer import MACHINE_ID, ResultFile
+from photofinish.runs.batch_search import searched_sizes
 from photofinish.runs.planning import asked_sizes, plan
 from photofinish.runs.run import check, complete, prepare, threads_for
 from photofinish.runs.scenarios import Prepared
-from photofinish.runs.search import searched_sizes
+from photofinish.storage import cache
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
-from photofinish import cache
 from photofinish.errors import InputError, one_line
-from photofinish.folders import home_for_libraries
-from photofinish.packages import install_extra
+from photofinish.storage import cache
+from photofinish.storage.paths import home_for_libraries
+from photofinish.system.packages import install_extra
 
 # Variables that choose what is measured, and so must be the same on every node.
 FORWARDED = ("PRETRAINED_MODEL_NAME",)

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from photofinish import __version__
 from photofinish.cluster.agent import Agent, Order
 from photofinish.errors import InputError, RowFailure, one_line
-from photofinish.progress import Progress
+from photofinish.measure.progress import Progress
 
 MOST_LOSSES = 3
 LOOK_S, MAX_WITHOUT_AGENTS_S, CLOSING_S = 2.0, 60.0, 10.0

@@ -10,21 +10,21 @@ from typing import Any
 
 import ray
 
-from photofinish import cache
 from photofinish.cluster.agent import Order, Outline, heat_of
-from photofinish.cluster.parcel import pack, parcel_of
+from photofinish.cluster.bundle import pack, parcel_of
 from photofinish.cluster.pool import Pool, Task, slots
 from photofinish.errors import InputError, RowFailure
-from photofinish.folders import data_folder, shortest
-from photofinish.measure.heat import Effort
-from photofinish.measure.heats import FINISHED
-from photofinish.progress import Progress
+from photofinish.measure.paired_group import Effort
+from photofinish.measure.progress import Progress
+from photofinish.measure.schedule import FINISHED
 from photofinish.request import Request
-from photofinish.result_file import MACHINE_ID, ResultFile
-from photofinish.results import Results, Row
+from photofinish.results.schema import Results, Row
+from photofinish.results.writer import MACHINE_ID, ResultFile
 from photofinish.runs.planning import refuse_mixing
 from photofinish.runs.run import record
-from photofinish.training.recipes import most_processes
+from photofinish.scenarios.training.recipes import most_processes
+from photofinish.storage import cache
+from photofinish.storage.paths import data_folder, shortest
 
 CHUNK_BYTES = 2**26
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 from torchvision.datasets import Imagenette
 
-from photofinish import cache
 from photofinish.errors import InputError, one_line
 from photofinish.interfaces import Task
+from photofinish.storage import cache
 
 TASKS: dict[str, Task] = {"imagenette": "image", "imdb": "text"}
 

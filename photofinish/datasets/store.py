@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from photofinish.cache import digest
 from photofinish.datasets.images import decoded
 from photofinish.datasets.preprocessing import Tensors
 from photofinish.errors import InputError, one_line
 from photofinish.interfaces import Inputs
+from photofinish.storage.cache import digest
 
 CHUNK = 16
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from photofinish.estimation.trace import Block, Hardware
-from photofinish.results import CATEGORIES, MB
+from photofinish.results.schema import CATEGORIES, MB
 
 # As in c10/cuda/CUDACachingAllocator.cpp.
 LEAST_BLOCK, SMALL, SMALL_SEGMENT = 512, MB, 2 * MB

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from photofinish.cache import digest
 from photofinish.errors import RowFailure
 from photofinish.estimation import gpus, roofline
 from photofinish.estimation.allocator import Peak, peak_of
@@ -13,13 +12,14 @@ from photofinish.estimation.figures import with_memory
 from photofinish.estimation.largest import largest_batch
 from photofinish.estimation.sharding import on_one_rank
 from photofinish.estimation.trace import Case, Hardware, Outline, Trace
-from photofinish.estimation.tracing import Tracing
+from photofinish.estimation.worker_handle import Tracing
+from photofinish.measure.progress import Progress
 from photofinish.processes.worker import Call, ForkServer
-from photofinish.progress import Progress
 from photofinish.request import STRATEGIES, Destination, Request
-from photofinish.result_file import MACHINE_ID
-from photofinish.results import RECIPE, Estimate, Machine, Row
-from photofinish.training.recipes import ESTIMATED, Recipe, swept
+from photofinish.results.schema import RECIPE, Estimate, Machine, Row
+from photofinish.results.writer import MACHINE_ID
+from photofinish.scenarios.training.recipes import ESTIMATED, Recipe, swept
+from photofinish.storage.cache import digest
 
 SCENARIO = "estimate"
 GB = 2**30

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from photofinish.estimation.allocator import Peak
 from photofinish.estimation.trace import Hardware, Trace
-from photofinish.results import Estimate, Row
+from photofinish.results.schema import Estimate, Row
 
 
 def with_memory(row: Row, trace: Trace, peak: Peak, hardware: Hardware) -> Row:

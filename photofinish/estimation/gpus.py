@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from photofinish.errors import InputError
 from photofinish.estimation.trace import Hardware
-from photofinish.results import MB
+from photofinish.results.schema import MB
 
 CONTEXT_MB = 640
 

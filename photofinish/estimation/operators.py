@@ -13,7 +13,7 @@ from torch.utils.flop_counter import flop_registry
 
 from photofinish.estimation.trace import Hardware, Operator
 from photofinish.estimation.values import tensors_of, value_of
-from photofinish.results import MB
+from photofinish.results.schema import MB
 
 ARITHMETIC = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 NO_KERNEL = {"_unsafe_view", "_local_scalar_dense", "lift_fresh", "is_same_size", "resize_"}

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from photofinish.estimation.gpus import Gpu
 from photofinish.estimation.trace import Operator, Trace
-from photofinish.measure.stats import digits
-from photofinish.results import Work
+from photofinish.results.schema import Work
+from photofinish.results.stats import digits
 
 # Of the data sheet: what a plain copy and a large product reach on an H100 and an H200.
 BANDWIDTH_SHARE, COMPUTE_SHARE = 0.9, 0.8

@@ -14,16 +14,16 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 from transformers.utils import import_utils
 
-from photofinish.estimation import absent_gpu, attention
+from photofinish.estimation import attention, fake_gpu
+from photofinish.estimation.memory_tracker import Tracer
 from photofinish.estimation.trace import Case, Trace
-from photofinish.estimation.tracer import Tracer
-from photofinish.generation.loops import cached_tensors
-from photofinish.generation.prepared import Lengths
 from photofinish.interfaces import Inputs
-from photofinish.training.batches import DISTINCT_EXAMPLES
-from photofinish.training.blocks import repeated_blocks
-from photofinish.training.lesson import Lesson
-from photofinish.training.step import Trainer, autocast, placed
+from photofinish.loading.blocks import repeated_blocks
+from photofinish.scenarios.generation.loops import cached_tensors
+from photofinish.scenarios.generation.specs import Lengths
+from photofinish.scenarios.training.batches import DISTINCT_EXAMPLES
+from photofinish.scenarios.training.step import Trainer, autocast, placed
+from photofinish.scenarios.training.training_setup import Lesson
 
 
 def training(module: nn.Module, lesson: Lesson, case: Case) -> Trace:
@@ -131,7 +131,7 @@ class _Twin(contextlib.ExitStack):
         recurrent = any(isinstance(each, nn.RNNBase) for each in self._original.modules())
         vars(torch._C)["_set_cudnn_enabled"](not recurrent)
         if hardware.kind == "cuda":
-            absent_gpu.pretend()
+            fake_gpu.pretend()
             self._kernels = self.enter_context(attention.as_on(hardware.capability))
         self.module = _sharing_copy(self._original)
         units = repeated_blocks(self.module)

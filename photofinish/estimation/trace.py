@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from photofinish.training.recipes import Recipe
+from photofinish.scenarios.training.recipes import Recipe
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from photofinish.measure import clock
-from photofinish.measure.stats import digits
+from photofinish.results.stats import digits
 
 SPAN_MS = 250.0
 # By device type. The buffers are far larger than any cache.

@@ -7,8 +7,8 @@ from typing import Any
 
 from photofinish.measure.outputs import OnDisk
 from photofinish.processes.worker import Call, ForkServer, Worker
-from photofinish.result_file import MACHINE_ID
-from photofinish.results import Memory, Quality, Row, Sketch, Status
+from photofinish.results.schema import Memory, Quality, Row, Sketch, Status
+from photofinish.results.writer import MACHINE_ID
 
 Outputs = list[OnDisk]
 # No runtime or precision is taken to need less than this share of the baseline's memory.

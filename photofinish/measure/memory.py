@@ -10,7 +10,7 @@ import pynvml
 import torch
 
 from photofinish.processes.heap import forget_host_peak
-from photofinish.results import MB, Memory
+from photofinish.results.schema import MB, Memory
 
 LIBRARY = re.compile(rb"\.so(\.[\d.]+)?$")
 

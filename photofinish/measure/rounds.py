@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from photofinish.measure import stats
 from photofinish.measure.clock import LONG_CALL_MS
 from photofinish.measure.jobs import Built, Job
 from photofinish.processes.worker import Call, ForkServer, Worker
-from photofinish.results import Final
+from photofinish.results import stats
+from photofinish.results.schema import Final
 
 TURN_MS = 100.0
 YARDSTICK_TURN_MS = 20.0
@@ -44,7 +44,7 @@ def load(server: ForkServer, job: Job, built: Built, timeout_s: float) -> Worker
     team = job.team and job.team(server, timeout_s)
     worker, workload = team or (server.spawn(timeout_s), job.workload)
     arguments = (workload, built.artifact, job.row.device, job.threads)
-    worker.keep(Call("photofinish.measure.station:Station", arguments))
+    worker.keep(Call("photofinish.measure.runner:Station", arguments))
     return worker
 
 
@@ -56,7 +56,7 @@ def warm(worker: Worker, calls: int | None = None) -> Runner:
 def start_yardstick(server: ForkServer, threads: int) -> Runner:
     worker = server.spawn()
     arguments = (Call("photofinish.measure.yardstick:open_workload"), Path(), "cpu", threads)
-    worker.keep(Call("photofinish.measure.station:Station", arguments))
+    worker.keep(Call("photofinish.measure.runner:Station", arguments))
     return replace(warm(worker), turn_ms=YARDSTICK_TURN_MS)
 
 

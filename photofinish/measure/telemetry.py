@@ -9,7 +9,7 @@ from typing import Any
 import pynvml
 
 from photofinish.measure import clock
-from photofinish.results import Reading
+from photofinish.results.schema import Reading
 
 # The energy counter moves only about ten times a second, so it is timed from one move to another.
 SETTLE_S, POLL_S, READING_S = 0.3, 0.004, 0.1

@@ -24,15 +24,15 @@ from photofinish.processes.heap import forget_host_peak
 
 # What every worker would otherwise import for itself. Plug-ins add theirs by importing it.
 PRELOAD = (
-    "photofinish.catalog",
-    "photofinish.measure.station",
+    "photofinish.system.doctor",
+    "photofinish.measure.runner",
     "photofinish.measure.yardstick",
-    "photofinish.inference.workload",
-    "photofinish.generation.workload",
-    "photofinish.training.ranks",
-    "photofinish.copyout.workload",
-    "photofinish.estimation.twins",
-    "photofinish.runs.preparing",
+    "photofinish.scenarios.inference.workload",
+    "photofinish.scenarios.generation.workload",
+    "photofinish.scenarios.training.distributed",
+    "photofinish.scenarios.copyout.workload",
+    "photofinish.estimation.row_traces",
+    "photofinish.runs.dispatch",
 )
 PR_SET_PDEATHSIG = 1
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from photofinish.errors import RowFailure, WorkerDied
-from photofinish.folders import cache_folder, home_for_libraries
+from photofinish.storage.paths import cache_folder, home_for_libraries
 
 ENVIRONMENT = {
     # A benchmark makes no network call that the user did not ask for.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from photofinish.report.text import listed
-from photofinish.results import Row
+from photofinish.results.schema import Row
 
 WHY_UNTRUSTED = (
     "either the device ran slower while its ceiling was measured, or a cache or a faster "

@@ -22,7 +22,7 @@ from photofinish.report.plotting import (
 from photofinish.report.sections import LOWER_IS_BETTER, Heat, Section, eligible_variant
 from photofinish.report.tables import peak_mb
 from photofinish.report.views import race_of
-from photofinish.results import Row
+from photofinish.results.schema import Row
 
 MOST_OUTLIERS = 12
 

@@ -9,7 +9,7 @@ from photofinish.report.steps import LEAST_GAIN, diagnoses
 from photofinish.report.tables import UNSOUND, peak_mb, smallest
 from photofinish.report.text import escape, f1_interval, figure, listed, ratio, rise_interval, span
 from photofinish.report.views import race_of
-from photofinish.results import Row
+from photofinish.results.schema import Row
 
 
 def verdict(heat: Heat) -> str:

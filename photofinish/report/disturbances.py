@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from photofinish.report.ceilings import untrusted
 from photofinish.report.sections import Heat
 from photofinish.report.text import figure, listed, span
-from photofinish.results import Row
+from photofinish.results.schema import Row
 
 DRIFT = 1.10
 MOST_WAITED = 0.10

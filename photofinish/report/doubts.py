@@ -4,13 +4,13 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
-from photofinish import ranking
 from photofinish.report.disturbances import warnings
 from photofinish.report.intervals import rule_of_three
 from photofinish.report.sections import Section
 from photofinish.report.text import listed
 from photofinish.report.views import race_of
-from photofinish.results import Row
+from photofinish.results import ranking
+from photofinish.results.schema import Row
 
 Z = statistics.NormalDist().inv_cdf(0.975)
 LEAST_TOKENS = 64

@@ -5,7 +5,7 @@ Result files store a figure that has no interval with both bounds equal to it.
 
 from dataclasses import replace
 
-from photofinish.results import Interval, Row
+from photofinish.results.schema import Interval, Row
 
 
 def has_width(interval: Interval) -> bool:

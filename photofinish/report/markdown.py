@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from photofinish.errors import InputError
-from photofinish.folders import write_whole
-from photofinish.ranking import is_replayed
 from photofinish.report import estimates, setting, steps, tables
 from photofinish.report.conclusions import conclusions, reasons, row_warnings, unchecked
 from photofinish.report.disturbances import warnings
 from photofinish.report.sections import Section
 from photofinish.report.text import escape
 from photofinish.report.views import race_of, sheet_of
+from photofinish.results.ranking import is_replayed
+from photofinish.storage.paths import write_whole
 
 START, END = "<!-- results:start -->", "<!-- results:end -->"
 LEGEND = (

@@ -17,7 +17,7 @@ from photofinish.report.records import records
 from photofinish.report.sections import Section
 from photofinish.report.text import duration, figure, ratio
 from photofinish.report.views import race_of, sheet_of
-from photofinish.results import PHASES
+from photofinish.results.schema import PHASES
 
 # A record's key, the column's heading, and how its values are shown.
 COLUMNS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (

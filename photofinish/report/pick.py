@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from photofinish import ranking
 from photofinish.errors import InputError
 from photofinish.report.doubts import doubts
 from photofinish.report.intervals import has_width
@@ -15,7 +14,8 @@ from photofinish.report.sections import Heat, Section
 from photofinish.report.tables import peak_mb
 from photofinish.report.text import duration, f1_interval, figure, listed, one_line, ratio
 from photofinish.report.views import race_of
-from photofinish.results import Row
+from photofinish.results import ranking
+from photofinish.results.schema import Row
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from photofinish.report.sections import Section
 from photofinish.report.text import one_line
-from photofinish.results import Row
+from photofinish.results.schema import Row
 
 Chart = dict[str, Any]
 COLOURS = (

@@ -8,7 +8,7 @@ from typing import Any
 from photofinish.report.ceilings import untrusted
 from photofinish.report.intervals import has_width
 from photofinish.report.sections import Section
-from photofinish.results import CATEGORIES, LENGTHS, PHASES, SPREAD, Interval, Row
+from photofinish.results.schema import CATEGORIES, LENGTHS, PHASES, SPREAD, Interval, Row
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 RATES = ("ttft_ms", "prefill_tokens_per_s", "decode_tokens_per_s", "joules_per_token")

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from photofinish import ranking
 from photofinish.report.intervals import with_quality_intervals
-from photofinish.results import Final, Limits, Machine, Results, Row, Search
+from photofinish.results import ranking
+from photofinish.results.schema import Final, Limits, Machine, Results, Row, Search
 
 LOWER_IS_BETTER = ("perplexity", "output error")
 SCORES = {

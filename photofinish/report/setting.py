@@ -3,7 +3,7 @@
 from photofinish.report.sections import Section
 from photofinish.report.text import figure, listed
 from photofinish.report.views import race_of, sheet_of
-from photofinish.results import Machine
+from photofinish.results.schema import Machine
 
 MOST_NAMED = 10
 

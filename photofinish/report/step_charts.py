@@ -14,7 +14,7 @@ from photofinish.report.plotting import (
     plain,
 )
 from photofinish.report.sections import Section
-from photofinish.results import MB, PHASES, Row
+from photofinish.results.schema import MB, PHASES, Row
 
 # A reading's field, the chart's title, its unit, and the factor to that.
 TELEMETRY = (

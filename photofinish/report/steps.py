@@ -6,7 +6,7 @@ from photofinish.report import estimates
 from photofinish.report.intervals import has_width
 from photofinish.report.sections import Section
 from photofinish.report.text import Table, figure, filled, listed, percent, ratio, span
-from photofinish.results import Advice, Interval, Row, Scaling
+from photofinish.results.schema import Advice, Interval, Row, Scaling
 
 # Two processes with the same code can differ by this much, whatever their intervals say.
 LEAST_GAIN = 1.05

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from photofinish.report.scenarios.view import Race
 from photofinish.report.sections import Heat, Section
 from photofinish.report.text import escape, figure, ratio, table
-from photofinish.results import MB, Row
+from photofinish.results.schema import MB, Row
 
 UNSOUND = "†"
 MEMORY_TIE = 1.01

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tabulate import tabulate
 
 from photofinish.report.intervals import has_width
-from photofinish.results import Interval
+from photofinish.results.schema import Interval
 
 MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")
 MAX_DECIMALS = 12

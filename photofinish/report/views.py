@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from photofinish import ranking
 from photofinish.errors import InputError
 from photofinish.report.scenarios import copyout, estimate, generation, inference, training
 from photofinish.report.scenarios.view import Race, Sheet
 from photofinish.report.sections import Section
 from photofinish.report.text import listed
-from photofinish.results import LENGTHS, Row
+from photofinish.results import ranking
+from photofinish.results.schema import LENGTHS, Row
 
 RACES = {"inference": inference.VIEW, "generation": generation.VIEW, "training": training.VIEW}
 SHEETS = {"estimate": estimate.VIEW, "copyout": copyout.VIEW}

@@ -4,17 +4,17 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from photofinish import cache, ranking
-from photofinish.diagnosis import diagnose
-from photofinish.measure import stats
-from photofinish.measure.heat import Effort, Heat
+from photofinish.measure.diagnosis import diagnose
 from photofinish.measure.jobs import Job
+from photofinish.measure.paired_group import Effort, Heat
+from photofinish.measure.progress import Progress
 from photofinish.processes.worker import ForkServer
-from photofinish.progress import Progress
-from photofinish.result_file import ResultFile
-from photofinish.results import Advice, Interval, Limits, Row
+from photofinish.results import ranking, stats
+from photofinish.results.schema import Advice, Interval, Limits, Row
+from photofinish.results.writer import ResultFile
 from photofinish.runs.scenarios import Prepared, scenario_of
-from photofinish.training.figures import with_efficiency
+from photofinish.scenarios.training.figures import with_efficiency
+from photofinish.storage import cache
 
 
 def add_efficiencies(jobs: Sequence[Job], file: ResultFile) -> None:

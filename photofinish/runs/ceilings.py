@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from photofinish.errors import RowFailure
-from photofinish.generation.figures import with_shares
 from photofinish.measure.jobs import Job, Timed
 from photofinish.processes.worker import Call, ForkServer
 from photofinish.report.ceilings import past_bandwidth_ceiling, past_compute_ceiling
-from photofinish.results import Row
+from photofinish.results.schema import Row
+from photofinish.scenarios.generation.figures import with_shares
 
 MAX_REMEASUREMENTS = 3
 BANDWIDTH = "bandwidth"

@@ -12,20 +12,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from photofinish import cache, ranking
 from photofinish.errors import InputError, RowFailure
 from photofinish.measure import rounds
 from photofinish.measure.jobs import Job, Outputs
-from photofinish.own_code import installed_in, is_installed
 from photofinish.processes.worker import ENVIRONMENT, Call, ForkServer
 from photofinish.report.text import one_line
 from photofinish.report.views import race_of
 from photofinish.request import Origin
-from photofinish.results import Row
-from photofinish.runs.rebuilding import rebuild
+from photofinish.results import ranking
+from photofinish.results.schema import Row
+from photofinish.runs.rebuild import rebuild
+from photofinish.storage import cache
+from photofinish.system.own_code import installed_in, is_installed
 
 FACTS_FILE = "export.json"
-PACKING = "photofinish.inference.packing"
+PACKING = "photofinish.scenarios.inference.export_files"
 TIMEOUT_S = 3600
 # With photofinish in `sys.modules` as None, any attempt to import it fails.
 TRIAL = """
@@ -118,7 +119,9 @@ def export(
         _try_out(draft, scratch, cell.prepared.import_path)
         measured_on = origin.results.machines[row.machine]
         same_machine = replace(machine, cores=None) == replace(measured_on, cores=None)
-        verify = Call("photofinish.inference.export_check:verify", (cell, measured, same_machine))
+        verify = Call(
+            "photofinish.scenarios.inference.export_check:verify", (cell, measured, same_machine)
+        )
         checked = server.call(verify, TIMEOUT_S) | {
             "same_machine": same_machine,
             "warnings": warnings,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from photofinish.errors import InputError
 from photofinish.measure.jobs import Job
 from photofinish.request import Request
-from photofinish.results import LENGTHS, RECIPE, SPREAD, Row
+from photofinish.results.schema import LENGTHS, RECIPE, SPREAD, Row
 from photofinish.runs.scenarios import Prepared, scenario_of
 
 OUTPUTS = "its outputs"

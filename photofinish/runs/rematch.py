@@ -4,14 +4,14 @@ import contextlib
 import itertools
 from collections.abc import Sequence
 
-from photofinish import cache
 from photofinish.measure import rounds
-from photofinish.measure.heat import Effort
+from photofinish.measure.paired_group import Effort
+from photofinish.measure.progress import Progress
 from photofinish.processes.worker import ForkServer
-from photofinish.progress import Progress
 from photofinish.request import Origin
-from photofinish.results import Interval, Row
-from photofinish.runs.rebuilding import rebuild
+from photofinish.results.schema import Interval, Row
+from photofinish.runs.rebuild import rebuild
+from photofinish.storage import cache
 
 
 def rematch(

@@ -7,24 +7,25 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from photofinish import cache, ranking
 from photofinish.errors import InputError, RowFailure
-from photofinish.measure.heat import Effort
-from photofinish.measure.heats import measure
 from photofinish.measure.jobs import Job
+from photofinish.measure.paired_group import Effort
+from photofinish.measure.progress import Progress
+from photofinish.measure.schedule import measure
+from photofinish.processes.torchrun import world_size
 from photofinish.processes.worker import Call, ForkServer
-from photofinish.progress import Progress
 from photofinish.request import Request
-from photofinish.result_file import ResultFile
-from photofinish.results import Machine
+from photofinish.results import ranking
+from photofinish.results.schema import Machine
+from photofinish.results.writer import ResultFile
 from photofinish.runs.advice import add_diagnoses, add_efficiencies
+from photofinish.runs.batch_search import searched_sizes
 from photofinish.runs.ceilings import rechecking_generation
-from photofinish.runs.foresight import foreseen
 from photofinish.runs.planning import asked_sizes, plan, refuse_mixing
+from photofinish.runs.preflight import foreseen
 from photofinish.runs.scenarios import Prepared, scenario_of
-from photofinish.runs.search import searched_sizes
-from photofinish.training.recipes import most_processes
-from photofinish.training.torchrun import world_size
+from photofinish.scenarios.training.recipes import most_processes
+from photofinish.storage import cache
 
 # A short --timeout is meant for rows, so building the model always gets this long.
 MIN_PREPARE_S = 30.0
@@ -113,7 +114,7 @@ def threads_for(request: Request, machine: Machine) -> int:
 
 
 def check(request: Request, server: ForkServer) -> tuple[list[str], list[str], Machine]:
-    return server.call(Call("photofinish.runs.preparing:check", (request,)))
+    return server.call(Call("photofinish.runs.dispatch:check", (request,)))
 
 
 def jobs_for(
@@ -144,7 +145,7 @@ def prepare(
     limit_s = max(timeout_s, MIN_PREPARE_S)
     # Its output is shown, and downloads and preprocessing may take any time.
     with server.spawn(limit_s, quiet=False) as worker:
-        call = Call("photofinish.runs.preparing:prepare", arguments)
+        call = Call("photofinish.runs.dispatch:prepare", arguments)
         prepared = worker.call_while_it_writes(call)
     if check := scenario_of(prepared).check_in_worker:
         server.call(Call(check, (prepared,)), limit_s)

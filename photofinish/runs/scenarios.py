@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from photofinish.copyout import plan as copyout
-from photofinish.generation import plan as generation
-from photofinish.inference import plan as inference
-from photofinish.inference import remedies as for_inference
 from photofinish.measure.jobs import Job
-from photofinish.results import Row
-from photofinish.training import plan as training
-from photofinish.training import remedies as for_training
+from photofinish.results.schema import Row
+from photofinish.scenarios.copyout import plan as copyout
+from photofinish.scenarios.generation import plan as generation
+from photofinish.scenarios.inference import plan as inference
+from photofinish.scenarios.inference import remedies as for_inference
+from photofinish.scenarios.training import plan as training
+from photofinish.scenarios.training import remedies as for_training
 
 Prepared = inference.Prepared | generation.Prepared | training.Prepared | copyout.Prepared
 
@@ -34,7 +34,7 @@ SCENARIOS = {
         inference.SCENARIO,
         inference.plan,
         for_inference.trials,
-        "photofinish.inference.reference:check_fresh_worker",
+        "photofinish.scenarios.inference.reference:check_fresh_worker",
         inference.unusable_limits,
     ),
     generation.Prepared: Scenario(

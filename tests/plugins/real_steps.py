@@ -11,11 +11,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from photofinish.training.batches import Data
-from photofinish.training.lesson import Lesson
-from photofinish.training.ranks import join
-from photofinish.training.recipes import Recipe
-from photofinish.training.step import Trainer
+from photofinish.scenarios.training.batches import Data
+from photofinish.scenarios.training.distributed import join
+from photofinish.scenarios.training.recipes import Recipe
+from photofinish.scenarios.training.step import Trainer
+from photofinish.scenarios.training.training_setup import Lesson
 
 
 def peak_bytes(folder, batch_size, tokens, checkpointing, world_size=1):

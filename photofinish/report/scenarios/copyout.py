@@ -6,7 +6,7 @@ from photofinish.report.plotting import Chart, axis_of, chart_of, colours_of, na
 from photofinish.report.scenarios.view import Sheet
 from photofinish.report.sections import Section
 from photofinish.report.text import Table, figure, filled, listed, percent
-from photofinish.results import Row
+from photofinish.results.schema import Row
 
 LINE_HEIGHT = 22
 

@@ -9,7 +9,7 @@ from photofinish.report.sections import Section
 from photofinish.report.step_charts import memory_parts
 from photofinish.report.text import Table, figure, filled, listed
 from photofinish.request import MOST_BATCH_SIZE
-from photofinish.results import MB, Estimate, Row
+from photofinish.results.schema import MB, Estimate, Row
 
 KERNELS = {
     "cudnn": "cuDNN's fused kernel",

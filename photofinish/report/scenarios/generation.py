@@ -4,7 +4,7 @@ from photofinish.report.scenarios.view import Race
 from photofinish.report.sections import Section
 from photofinish.report.tables import grid
 from photofinish.report.text import figure, ratio
-from photofinish.results import Row
+from photofinish.results.schema import Row
 
 
 def phases(section: Section) -> list[str]:

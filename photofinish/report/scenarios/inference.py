@@ -4,7 +4,7 @@ from photofinish.report.scenarios.view import Race
 from photofinish.report.sections import Heat, Section
 from photofinish.report.tables import grid
 from photofinish.report.text import figure
-from photofinish.results import Row
+from photofinish.results.schema import Row
 
 LABEL_SOURCES = {
     "image": "add `--data FOLDER`, with a folder of images per class, or `--data imagenette`",

@@ -6,7 +6,7 @@ from photofinish.report.scenarios.view import Race
 from photofinish.report.sections import Section
 from photofinish.report.tables import grid
 from photofinish.report.text import duration, figure
-from photofinish.results import PHASES, Row
+from photofinish.results.schema import PHASES, Row
 
 
 def phases(section: Section) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from photofinish.report.plotting import Chart
 from photofinish.report.sections import Section
 from photofinish.report.text import Table
-from photofinish.results import Quality, Row
+from photofinish.results.schema import Quality, Row
 
 
 @dataclass(frozen=True, kw_only=True)

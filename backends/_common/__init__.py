@@ -1,0 +1,1 @@
+"""Helpers for every backend: facts about artifacts, CUDA graphs and the loaders of exports."""

@@ -1,0 +1,73 @@
+"""Source for the loader of an export. It repeats the very functions that a row was timed with."""
+
+import inspect
+import shutil
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from photofinish import Target
+from photofinish.loading import pickling
+
+from .._torch import masks
+from .._torch.modules import MODULE_FILE
+from . import cuda
+
+CAPTURE = (cuda.own_stream, cuda.autotune, cuda.Graph, cuda.capture)
+CALL_MODULE = "return lambda inputs: module(*inputs.values())"
+
+
+def copy_files(source: Path, folder: Path, *names: str) -> None:
+    for name in names:
+        if (source / name).exists():
+            shutil.copyfile(source / name, folder / name)
+
+
+def torch_loader(target: Target, body: str, *helpers: Any) -> str:
+    """`body` sees `tensors`, the first batch by name, and returns a function of such a batch."""
+    sources = "".join(f"{inspect.getsource(helper)}\n\n" for helper in helpers)
+    imports = "from dataclasses import dataclass\n" * ("@dataclass" in sources)
+    return f"""
+import torch
+{imports}
+DEVICE = "{target.device.type}"
+THREADS = {target.threads}
+
+
+{sources}def open_model(tensors):
+{textwrap.indent(inspect.cleandoc(body), "    ")}
+
+
+@torch.inference_mode()
+def load(example):
+    def on_device(inputs):
+        return {{name: torch.as_tensor(array, device=DEVICE) for name, array in inputs.items()}}
+
+    @torch.inference_mode()
+    def run(inputs):
+        outputs = function(on_device(inputs))
+        return [(t.float() if t.is_floating_point() else t).cpu().numpy() for t in outputs]
+
+    torch.set_num_threads(THREADS)
+    function = open_model(on_device(example))
+    return run
+"""
+
+
+def module_loader(artifact: Path, target: Target, folder: Path, body: str, *helpers: Any) -> str:
+    """Stores the module with its own code. `body` also sees it, as `module`."""
+    module = torch.load(artifact / MODULE_FILE, map_location="cpu", weights_only=False)
+    with pickling.own_code_included():
+        pickling.save(module, folder / MODULE_FILE)
+    opening = f"""
+        module = torch.load(HERE / "{MODULE_FILE}", map_location=DEVICE, weights_only=False)
+        module = module.to(DEVICE)
+    """
+    source = torch_loader(
+        target, f"\n{inspect.cleandoc(opening)}\n{inspect.cleandoc(body)}", *helpers
+    )
+    if any(type(each).__module__.startswith("transformers.") for each in module.modules()):
+        source += "\n" + inspect.getsource(masks).removeprefix(f'"""{masks.__doc__}"""')
+    return source

@@ -1,0 +1,1 @@
+"""Helpers for the backends that start from an ONNX graph."""

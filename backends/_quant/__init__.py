@@ -1,0 +1,1 @@
+"""Calibration, and the layers that compute in 8 bits."""

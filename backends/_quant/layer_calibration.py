@@ -1,0 +1,140 @@
+"""Calibration of a PyTorch module's layers, for the backends that do not start from ONNX."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from photofinish import Build, Unavailable
+from photofinish.interfaces import Inputs
+
+from .._common.artifacts import call_on_copy
+from . import calibration
+
+DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+LARGEST = {"int8": 127.0, "fp8": 448.0}
+# A layer that multiplies less than this share of the costliest gains nothing, and adds error.
+LEAST_WORK = 0.02
+
+
+@dataclass(frozen=True)
+class Group:
+    """Layers that read the same input, such as Q, K and V, and the magnitude it is clipped at."""
+
+    layers: list[str]
+    limit: float
+
+
+def calibrate(
+    build: Build, module: nn.Module, precision: str, fits: Callable[[nn.Module], bool]
+) -> tuple[list[Group], dict[str, Any]]:
+    """The layers to quantize, among those that `fits` accepts. `module` is FP32, on any device."""
+    device = next(module.parameters(), torch.empty(0)).device
+    batches = [
+        {name: tensor.to(device) for name, tensor in batch.items()}
+        for batch in build.calibration(calibration.BATCH_SIZE)
+    ]
+    layers = {name: layer for name, layer in module.named_modules() if fits(layer)}
+    if not (groups := _groups(module, layers, batches[0])):
+        raise Unavailable(f"the model has no layer that this runtime runs in {precision.upper()}")
+    leaders = {name: layers[name] for name in groups}
+    observed = calibration.observe(
+        lambda: (seen for batch in batches for seen in _inputs(module, leaders, batch))
+    )
+
+    def chosen(setting: calibration.Setting) -> list[Group]:
+        kept = (name for name in groups if name not in setting.spared)
+        return [Group(groups[name], observed[name].limit(setting.method)) for name in kept]
+
+    def outputs() -> np.ndarray:
+        firsts = [call_on_copy(module, batch)[0] for batch in batches]
+        return torch.cat(firsts).float().cpu().numpy()
+
+    def simulate(setting: calibration.Setting) -> np.ndarray:
+        with _rounding(layers, chosen(setting), precision):
+            return outputs()
+
+    # Floating point is as fine for small values as for large, so clipping could only lose.
+    methods = build.calibration_methods if precision == "int8" else ["min-max"]
+    needs = [frozenset([name]) for name in observed]
+    setting, facts = calibration.choose(methods, observed, simulate, outputs(), needs)
+    return chosen(setting), facts
+
+
+def to_8_bits(scaled: torch.Tensor, precision: str) -> torch.Tensor:
+    # A cast to FP8 rounds, but not every version of PyTorch clips: some give NaN.
+    clipped = scaled.clamp(-LARGEST[precision], LARGEST[precision])
+    return (clipped.round() if precision == "int8" else clipped).to(DTYPES[precision])
+
+
+def weight_scale(weight: torch.Tensor, precision: str) -> torch.Tensor:
+    """Per output channel for INT8. FP8 needs only one, which its product applies for free."""
+    others = list(range(1 if precision == "int8" else 0, weight.dim()))
+    return weight.abs().amax(others, keepdim=True).clamp(min=1e-12) / LARGEST[precision]
+
+
+def _groups(module: nn.Module, layers: Mapping[str, Any], batch: Inputs) -> dict[str, list[str]]:
+    """The layers that are called and worth it, under the name of the first with each input."""
+    read: dict[str, list[torch.Tensor]] = defaultdict(list)
+    work: dict[str, float] = defaultdict(float)
+
+    def note(name: str, tensor: torch.Tensor, output: torch.Tensor) -> None:
+        read[name].append(tensor)
+        work[name] += output.numel() * layers[name].weight[0].numel()
+
+    _watch(module, layers, batch, note)
+    by_input = defaultdict(list)
+    for name, tensors in read.items():
+        if work[name] >= LEAST_WORK * max(work.values()):
+            by_input[tuple(map(id, tensors))].append(name)
+    return {names[0]: names for names in by_input.values()}
+
+
+def _inputs(
+    module: nn.Module, layers: Mapping[str, nn.Module], batch: Inputs
+) -> list[tuple[str, torch.Tensor]]:
+    seen: list[tuple[str, torch.Tensor]] = []
+    _watch(module, layers, batch, lambda name, tensor, _: seen.append((name, tensor.clone())))
+    return seen
+
+
+def _watch(
+    module: nn.Module,
+    layers: Mapping[str, nn.Module],
+    batch: Inputs,
+    note: Callable[[str, torch.Tensor, torch.Tensor], None],
+) -> None:
+    names = {layer: name for name, layer in layers.items()}
+
+    def hook(layer: nn.Module, args: Any, kwargs: Any, output: torch.Tensor) -> None:
+        note(names[layer], args[0] if args else kwargs["input"], output)
+
+    with contextlib.ExitStack() as hooks:
+        for layer in names:
+            hooks.enter_context(layer.register_forward_hook(hook, with_kwargs=True))
+        call_on_copy(module, batch)
+
+
+@contextlib.contextmanager
+def _rounding(layers: Mapping[str, Any], groups: Sequence[Group], precision: str) -> Iterator[None]:
+    """Meanwhile, the groups' inputs and weights take only the values that 8 bits can hold."""
+
+    def rounded(tensor: torch.Tensor, scale: Any) -> torch.Tensor:
+        return to_8_bits(tensor / scale, precision).float() * scale
+
+    def hook_for(scale: float) -> Callable[..., Any]:
+        return lambda _, args, kwargs: ((rounded(args[0] if args else kwargs["input"], scale),), {})
+
+    with contextlib.ExitStack() as undo:
+        for group in groups:
+            hook = hook_for(group.limit / LARGEST[precision])
+            for layer in (layers[name] for name in group.layers):
+                undo.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+                undo.callback(setattr, layer, "weight", weight := layer.weight)
+                layer.weight = nn.Parameter(rounded(weight, weight_scale(weight, precision)), False)
+        yield

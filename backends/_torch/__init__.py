@@ -1,0 +1,1 @@
+"""Helpers for the backends that run a PyTorch module."""

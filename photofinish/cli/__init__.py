@@ -1,0 +1,1 @@
+"""The commands, their parser and sweep files."""

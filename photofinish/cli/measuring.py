@@ -1,0 +1,210 @@
+"""The commands that write result files: one command line, or the entries of a sweep file."""
+
+import argparse
+import contextlib
+import shlex
+import sys
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from photofinish.cli import parser
+from photofinish.cli.sweep_file import read_sweep
+from photofinish.errors import InputError, RowFailure
+from photofinish.processes import torchrun
+from photofinish.processes.worker import ForkServer
+from photofinish.report.conclusions import verdict
+from photofinish.report.markdown import report
+from photofinish.report.sections import Section, eligible_variant, sections
+from photofinish.report.views import race_of, sheet_of
+from photofinish.request import Destination, Request
+from photofinish.results.writer import ResultFile, open_result_file
+from photofinish.runs.row_limit import refuse_too_many
+from photofinish.storage import cache
+from photofinish.storage.paths import shortest
+
+# A file, a scenario and a model whose rows are all there.
+Done = tuple[ResultFile, str, str]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    args: argparse.Namespace
+    request: Request
+    file: ResultFile
+
+    @property
+    def estimates(self) -> bool:
+        return self.args.command == "estimate"
+
+
+def measure(args: argparse.Namespace) -> int:
+    entries = _entries(args)
+    requests = list(map(parser.request_of, entries))
+    refuse_too_many(
+        [each for each, e in zip(requests, entries, strict=True) if e.command != "estimate"]
+    )
+    if args.dry_run:
+        return _list(entries, requests)
+    if ranks := torchrun.world_size():
+        if args.command != "train" or args.ray:
+            raise InputError("only `photofinish train` runs under torchrun, and without --ray")
+        requests = [replace(requests[0], processes=requests[0].processes or (ranks,))]
+    if torchrun.rank():
+        with ForkServer(args.verbose) as server:
+            from photofinish.runs.torchrun_follower import follow
+
+            follow(requests[0], server)
+        return 0
+    with torchrun.leading(), contextlib.ExitStack() as stack:
+        files: dict[Path | None, ResultFile] = {}
+        for out in dict.fromkeys(each.out and each.out.resolve() for each in entries):
+            opened = open_result_file(out, resume=args.resume, overwrite=args.overwrite)
+            files[out] = stack.enter_context(opened)
+            if args.resume:
+                print(f"Resuming {shortest(files[out].path)}", file=sys.stderr)
+        work = []
+        for each, request in zip(entries, requests, strict=True):
+            file = files[each.out and each.out.resolve()]
+            file.limits = file.limits.with_options(vars(each))
+            work.append(_Entry(each, request, file))
+        finished = _on_ray(work, args.ray, args.verbose) if args.ray else _here(work, args.verbose)
+        return _told(stack.enter_context(contextlib.closing(finished)), list(files.values()))
+
+
+def estimate(args: argparse.Namespace) -> int:
+    with (
+        cache.scratch() as folder,
+        open_result_file(
+            args.out or folder / "estimates.json", overwrite=args.overwrite, resumable=False
+        ) as file,
+    ):
+        for done in _here([_Entry(args, parser.request_of(args), file)], args.verbose):
+            print(report(_sections(*done)), flush=True)
+    return 0 if all(map(_succeeded, sections(file.results))) else 1
+
+
+def _entries(args: argparse.Namespace) -> list[argparse.Namespace]:
+    if not vars(args).get("config"):
+        if vars(args).get("only"):
+            raise InputError("--only chooses among the entries of a sweep file; add --config")
+        return [args]
+    if args.models:
+        raise InputError("with --config, the file names the models; choose among them with --only")
+    usual = vars(parser.parser().parse_args(["run"]))
+    given = {key: value for key, value in vars(args).items() if value != usual[key]}
+    return read_sweep(args.config, given, args.only)
+
+
+def _list(entries: Sequence[argparse.Namespace], requests: Sequence[Request]) -> int:
+    from photofinish.runs import dry_run
+
+    pairs = [pair for pair in zip(entries, requests, strict=True) if pair[0].command != "estimate"]
+    lines = {
+        (each.out, line): line for each, request in pairs for line in dry_run.lines_of(request)
+    }
+    print(dry_run.table(list(lines.values())), flush=True)
+    left = f", and {len(entries) - len(pairs)} sweep(s) of estimates" * (len(pairs) < len(entries))
+    print(f"{len(lines):,} rows{left}", file=sys.stderr)
+    return 0
+
+
+def _here(work: Sequence[_Entry], verbose: bool) -> Generator[Done, None, None]:
+    """Every entry's names are checked first. Later, one that fails does not stop the others."""
+    with ForkServer(verbose) as server:
+        # Imported while the server imports its own, and never for a report.
+        from photofinish.runs import estimates, run
+
+        if len(work) > 1:
+            on_cpu = (
+                replace(e.request, devices=("cpu",)) if e.estimates else e.request for e in work
+            )
+            machines = (run.check(request, server)[2] for request in on_cpu)
+            checked = list(zip((each.file for each in work), machines, strict=True))
+            for file, machine in sorted(checked, key=lambda pair: not pair[1].gpu):
+                file.set_machine(machine)
+        refused = []
+        for each in work:
+            if each.estimates:
+                destination = parser.applied(Destination(), each.args)
+                models = estimates.estimate(each.request, destination, server, each.file)
+            else:
+                models = run.run(each.request, parser.effort_of(each.args), server, each.file)
+            try:
+                yield from ((each.file, *done) for done in models)
+            except (InputError, RowFailure) as error:
+                refused.append(error)
+                if len(work) > 1:
+                    print(f"Going on after: {error}", file=sys.stderr)
+        if refused:
+            raise refused[0]
+
+
+def _on_ray(work: Sequence[_Entry], address: str, verbose: bool) -> Generator[Done, None, None]:
+    """Estimates need no cluster, and are made here."""
+    from photofinish.cluster.connection import connected
+
+    here, there = ([each for each in work if each.estimates == side] for side in (True, False))
+    if {each.file for each in here} & {each.file for each in there}:
+        raise InputError(
+            "with --ray, estimates are made on this machine; give them their own `out`"
+        )
+    runs = [(each.request, parser.effort_of(each.args), each.file) for each in there]
+    with connected(address, verbose) as environment:
+        from photofinish.cluster.sweep import spread
+
+        yield from spread(runs, environment, verbose)
+    if here:
+        yield from _here(here, verbose)
+
+
+def _told(finished: Iterator[Done], files: Sequence[ResultFile]) -> int:
+    """Prints each model's tables as they come, and the winners at the end."""
+    done: dict[Done, list[Section]] = {}
+    try:
+        for each in finished:
+            done[each] = _sections(*each)
+            print(report(done[each]), flush=True)
+    except BaseException:
+        if kept := [file for file in files if file.rows]:
+            out = f" --out {shlex.quote(str(shortest(kept[0].path)))}" * (len(files) == 1)
+            print(f"Finished rows are kept; to go on, add --resume{out}", file=sys.stderr)
+        raise
+    finally:
+        found = [section for each in done.values() for section in each]
+        if found:
+            print(_closing(found, [file for file in files if file.rows]), flush=True)
+    return 0 if all(map(_succeeded, found)) else 1
+
+
+def _sections(file: ResultFile, scenario: str, model: str) -> list[Section]:
+    rows = [row for row in file.rows.values() if (row.model, row.scenario) == (model, scenario)]
+    return sections(replace(file.results, rows=rows))
+
+
+def _succeeded(section: Section) -> bool:
+    return any(row.is_baseline and row.status == "ok" for row in section.rows)
+
+
+def _closing(done: Sequence[Section], files: Sequence[ResultFile]) -> str:
+    raced = [each for each in done if not sheet_of(each)]
+    lines = [f"## Fastest {eligible_variant(raced)}", "", "```"] if raced else ["```"]
+    mixed = not all(each.checked for each in raced)
+    for section in raced:
+        flag = " (random weights)" if section.random_weights else ""
+        for heat in section.heats:
+            state = "; sound" if mixed and heat.leaders and not heat.unchecked else ""
+            lines.append(f"{section.name}{flag} on {verdict(heat)}{state}")
+    paths = [str(shortest(file.path)) for file in files]
+    program = [str(shortest(Path(sys.executable))), "-m", "photofinish"]
+    exports = "; --export DIR writes it out" * any(race_of(each).exports for each in raced)
+    page = str(Path(paths[0]).with_suffix(".html"))
+    next_steps = {
+        "these tables again": ["report", *paths],
+        "charts and sortable tables": ["report", *paths, "--out", page],
+        **({f"the best row and why{exports}": ["pick", paths[0]]} if raced else {}),
+        "other models and variants": ["list"],
+    }
+    lines += [""] * bool(raced) + [f"Results: {', '.join(paths)}", "", "Next:"]
+    lines += [f"  {shlex.join(program + words)}  # {what}" for what, words in next_steps.items()]
+    return "\n".join([*lines, "```"])

@@ -1,1 +1,0 @@
-"""The inference scenario: one forward pass per call, judged by its outputs and F1."""

@@ -1,0 +1,1 @@
+"""Turns MODEL and `--data` into a module with examples, for every scenario."""

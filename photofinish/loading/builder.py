@@ -1,0 +1,131 @@
+"""From a model's name and the options about it to the `Model` that a run measures."""
+
+import dataclasses
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from photofinish import registry
+from photofinish.datasets import samples
+from photofinish.datasets.preprocessing import Images
+from photofinish.datasets.source import Source
+from photofinish.datasets.store import preprocessed
+from photofinish.errors import InputError, one_line
+from photofinish.interfaces import LanguageModel, Model, ModelRequest
+from photofinish.loading import live, modules
+from photofinish.loading.graph_models import graph_operators, saved_in_training
+from photofinish.loading.weights import load_weights
+from photofinish.request import Request
+
+NORM_CALIBRATION_EXAMPLES = 16
+# Layers that compute something else in training mode.
+LEARNING = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
+
+
+@dataclasses.dataclass(frozen=True)
+class Original:
+    """A module in its own types. `in_training` says that the caller had it in training mode."""
+
+    module: torch.nn.Module
+    in_training: bool
+
+
+def model_request(name: str, request: Request) -> ModelRequest:
+    options = [field.name for field in dataclasses.fields(ModelRequest) if field.name != "name"]
+    return ModelRequest(name=name, **{option: getattr(request, option) for option in options})
+
+
+def language_model(name: str, request: Request) -> LanguageModel | None:
+    """`--outputs` asks for one forward pass, even of a model that could generate."""
+    language = None if request.live else registry.find_model(name)[1].language
+    wanted = request.generate or not request.outputs
+    return language(model_request(name, request)) if language and wanted else None
+
+
+def build_model(name: str, request: Request) -> tuple[Model, Source | None]:
+    """Builds a model for inference, in FP32."""
+    model, source, _ = build_with_original(name, request)
+    return model, source
+
+
+def build_with_original(name: str, request: Request) -> tuple[Model, Source | None, Original]:
+    """Builds a model for inference in FP32, and also gives it in the types that it came in."""
+    model, source = _as_given(name, request, hollow=False)
+    learning = any(isinstance(each, LEARNING) and each.training for each in model.module.modules())
+    given = model.module.eval()
+    if saved_in_training(given):
+        raise InputError(f"{name} was saved in training mode; call .eval(), and save it again")
+    for parameter in given.parameters():
+        parameter.requires_grad_(False)
+    # Random weights have no answers to lose, and their batch norms are about to change.
+    module = given.float() if model.random_weights else modules.in_fp32(given)
+    model = dataclasses.replace(model, module=module)
+    if model.random_weights and not (
+        model.task == "tensor" and request.data and not model.examples
+    ):
+        examples = model.calibration or model.examples
+        examples = examples or samples.examples(model.task, NORM_CALIBRATION_EXAMPLES, 2)
+        arrays = preprocessed(list(examples.items[:128]), model.preprocess)
+        modules.calibrate_batch_norm(module, {k: torch.from_numpy(a) for k, a in arrays.items()})
+    return model, source, Original(given, in_training=learning and bool(request.live))
+
+
+def built(name: str, request: Request, hollow: bool = False) -> tuple[Model, Source | None]:
+    """Builds a model in FP32 and eval mode. The weights of a `hollow` one may stay on `meta`."""
+    model, source = _as_given(name, request, hollow)
+    if others := set(modules.float_types(model.module)) - {torch.float32}:
+        print(f"{name} has weights in {type_names(others)}; they become FP32.", file=sys.stderr)
+    model.module.eval().float()
+    return model, source
+
+
+def type_names(dtypes: Iterable[torch.dtype]) -> str:
+    return " and ".join(sorted(str(each).removeprefix("torch.") for each in dtypes))
+
+
+def _as_given(name: str, request: Request, hollow: bool) -> tuple[Model, Source | None]:
+    """Builds a model and loads its weights. A live model may come with its data."""
+    torch.manual_seed(0)
+    asked = model_request(name, request)
+    try:
+        if request.live:
+            model, source = live.take_over(Path(request.live), asked)
+        else:
+            model, source = registry.find_model(name)[1].build(asked), None
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"cannot build {name} ({one_line(error)}); --verbose shows where it failed"
+        ) from error
+    if not hollow:
+        model.module.cpu()
+    if any(map(torch.nn.parameter.is_lazy, model.module.parameters())):
+        raise InputError(f"{name} has lazy layers with no weights yet; call it once on an input")
+    if any(each.startswith("quantized::") for each in graph_operators(model.module)):
+        raise InputError(f"{name} is quantized already, and a baseline is FP32; give the original")
+    if request.weights:
+        if model.checkpoint != request.weights:
+            load_weights(model.module, request.weights, request.allow_pickle)
+        checkpoint = Path(request.weights).name
+        model = dataclasses.replace(model, checkpoint=checkpoint, random_weights=False)
+    if request.outputs:
+        model = dataclasses.replace(model, classifies=request.outputs == "classes")
+    return _with_image_options(model, request), source
+
+
+def _with_image_options(model: Model, request: Request) -> Model:
+    given = {name: getattr(request, name) for name in ("mean", "std", "crop_share")}
+    if not (given := {name: value for name, value in given.items() if value is not None}):
+        return model
+    if not isinstance(model.preprocess, Images):
+        raise InputError(
+            "--mean, --std and --crop-share are for images that photofinish preprocesses itself; "
+            "give --data with images, or leave them out"
+        )
+    images = dataclasses.replace(model.preprocess, **given)
+    if not {len(images.mean), len(images.std)} <= {1, images.shape[0]}:
+        raise InputError(f"--mean and --std take one value, or one for each of {images.shape[0]}")
+    return dataclasses.replace(model, preprocess=images)

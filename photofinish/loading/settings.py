@@ -1,0 +1,78 @@
+"""Carries the settings of the user's own modules from one process to another.
+
+A pickle names a class, and a worker imports it afresh. Without this, the worker would lose
+whatever a script had set since the import, such as `net.Config.temperature = 0.1`.
+"""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from pathlib import PurePath
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from photofinish.system.own_code import own_modules
+
+SCALARS = (type(None), bool, int, float, str, bytes, torch.dtype)
+# Anything larger or deeper is data rather than a setting.
+MAX_ITEMS, MAX_VALUES, MAX_DEPTH = 1000, 2**16, 4
+
+# The values by attribute name, for each module and path of attributes within it.
+Settings = dict[tuple[str, ...], dict[str, Any]]
+
+
+def current_settings() -> Settings:
+    """Collects plain values from own modules, and from their classes and configuration objects."""
+    modules = own_modules()
+    modules.pop("__main__", None)
+
+    def holders(path: tuple[str, ...], holder: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
+        yield path, holder
+        for name, value in _attributes(holder) if len(path) < MAX_DEPTH else ():
+            kind = value if issubclass(type(value), type) else type(value)
+            is_own = kind.__module__ in modules and hasattr(value, "__dict__")
+            if type(value) in (SimpleNamespace, argparse.Namespace) or is_own:
+                yield from holders((*path, name), value)
+
+    found = {
+        path: {name: value for name, value in _attributes(holder) if _is_plain(value)}
+        for name, module in modules.items()
+        for path, holder in holders((name,), module)
+    }
+    return {path: values for path, values in found.items() if values}
+
+
+def apply_settings(settings: Settings) -> None:
+    """Sets the values in those modules that this process has imported."""
+    for (module, *path), values in settings.items():
+        holder: Any = sys.modules.get(module)
+        for name in path:
+            holder = getattr(holder, "__dict__", {}).get(name)
+        if isinstance(holder, type):
+            for name, value in values.items():
+                type.__setattr__(holder, name, value)
+        elif hasattr(holder, "__dict__"):
+            vars(holder).update(values)
+
+
+def _attributes(holder: Any) -> list[tuple[str, Any]]:
+    if issubclass(type(holder), torch.nn.Module):
+        return []
+    return [pair for pair in vars(holder).items() if not str(pair[0]).startswith("__")]
+
+
+def _is_plain(value: Any, depth: int = 0) -> bool:
+    kind = type(value)
+    if kind is torch.Tensor:
+        return value.numel() <= MAX_VALUES and not value.requires_grad
+    if kind is np.ndarray:
+        return value.size <= MAX_VALUES and value.dtype.kind in "fiub"
+    if kind in (list, tuple, set, frozenset, dict):
+        if len(value) > MAX_ITEMS or depth >= MAX_DEPTH:
+            return False
+        items = [*value, *value.values()] if kind is dict else value
+        return all(_is_plain(each, depth + 1) for each in items)
+    return kind in SCALARS or issubclass(kind, PurePath | np.number)

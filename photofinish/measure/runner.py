@@ -1,0 +1,145 @@
+"""One workload inside its worker, as the parent drives it."""
+
+import contextlib
+import json
+import math
+import os
+import pkgutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from photofinish.errors import RowFailure
+from photofinish.measure import clock, profiling
+from photofinish.measure.jobs import Scored
+from photofinish.measure.memory import gpu_uuid, start_meter
+from photofinish.measure.outputs import write_outputs
+from photofinish.measure.splits import Divided
+from photofinish.measure.telemetry import watch
+from photofinish.processes.worker import Call
+from photofinish.results.schema import Memory, Reading
+
+MEMORY_CALLS = 3
+
+
+class Station:
+    """Loads a workload into a fresh worker, with the memory meter running."""
+
+    def __init__(self, workload: Call, artifact: Path, device: str, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self._device = torch.device(device)
+        self._meter = start_meter(self._device)
+        self._held = contextlib.ExitStack()
+        start = time.perf_counter()
+        opened = pkgutil.resolve_name(workload.name)(*workload.args, artifact)
+        self._workload: clock.Workload = self._held.enter_context(opened)
+        self._workload.wait()
+        self._load_s = time.perf_counter() - start
+        self._memory = self._meter.read()
+        self._calls_ms: list[float] = []
+        self._gaps_ms: list[list[list[float]]] = []
+        self._divided = self._workload if isinstance(self._workload, Divided) else None
+        self._stream = self._workload if isinstance(self._workload, clock.Streamed) else None
+
+    def score(self, timeout_s: float, folder: Path) -> Scored:
+        """Runs every scored example; the first calls also give the memory figures."""
+        outputs = write_outputs(self._scored_batches(timeout_s), folder)
+        return Scored(
+            outputs=outputs,
+            memory=self._memory,
+            load_s=self._load_s,
+            first_call_ms=self._calls_ms[0],
+            # Facts that a result file cannot hold fail here, where they cost one row.
+            ran=json.loads(json.dumps(dict(self._workload.ran), allow_nan=False)),
+        )
+
+    def warm_up(self, calls: int | None = None) -> float:
+        """Until times settle, or for exactly so many calls; gives the time of a call."""
+        self._workload.stage(range(clock.ROTATED_BATCHES))
+        if self._stream:
+            self._stream.stream()
+            self._calls_ms.clear()
+        with profiling.marked("warm-up"), self._flowing():
+            if calls is None:
+                return clock.warm_up(self._workload, self._calls_ms)
+            least = 0 if self._calls_ms else 1
+            return min(self._calls_ms + clock.time_calls(self._workload, max(calls, least)))
+
+    def timing(self, dropped: int, calls: int, core: int | None = None) -> list[float]:
+        """The time of a step in each call. This thread starts on `core`, and is free to leave."""
+        if core is not None and core in (allowed := os.sched_getaffinity(0)):
+            os.sched_setaffinity(0, {core})
+            os.sched_setaffinity(0, allowed)
+        samples_ms = []
+        with self._flowing(dropped + calls) as steps:
+            clock.time_calls(self._workload, dropped)
+            for _ in range(calls):
+                with profiling.marked("step"):
+                    samples_ms += clock.time_calls(self._workload, 1)
+        if self._divided:
+            self._gaps_ms.append(self._divided.splits.take()[-calls * steps :])
+        return [each / steps for each in samples_ms]
+
+    def gaps(self) -> list[list[list[float]]]:
+        """Those of the rounds since it was last asked."""
+        found, self._gaps_ms = self._gaps_ms, []
+        return found
+
+    def survey(self) -> Any:
+        return self._workload.survey() if isinstance(self._workload, clock.Surveyed) else None
+
+    def profile(self, stem: Path) -> None:
+        if self._divided:
+            self._divided.shorten()
+        calls = math.ceil(profiling.WINDOW_MS / self.warm_up())
+        with profiling.recorded(stem, self._device):
+            self.timing(0, min(calls, profiling.MOST_CALLS))
+
+    def memory(self) -> Memory:
+        return self._meter.read()
+
+    def watch(self, seconds: float) -> tuple[float | None, list[Reading]]:
+        """The GPU's joules for a step, and its state meanwhile."""
+        with self._flowing() as steps:
+            joules, readings = watch(self._workload, gpu_uuid(self._device), seconds)
+        return joules and joules / steps, readings
+
+    @contextlib.contextmanager
+    def _flowing(self, known_calls: int = 0) -> Iterator[int]:
+        """Gives the steps in a call. Nothing is left running for another worker's turn."""
+        if self._stream is None:
+            yield 1
+            return
+        if known_calls and isinstance(self._stream, clock.Leading):
+            self._stream.announce(self._stream.lead_in + known_calls)
+        clock.time_calls(self._workload, self._stream.lead_in)
+        yield self._stream.steps_per_call
+        self._stream.drain()
+
+    def _scored_batches(self, timeout_s: float) -> Iterator[clock.Outputs]:
+        batches = self._workload.scored_batches
+        unscored = max(clock.LEAST_WARM_CALLS - batches, 0)
+        for call, index in enumerate([0] * unscored + list(range(batches))):
+            self._workload.stage([index])
+            self._calls_ms += clock.time_calls(self._workload, 1)
+            if call < MEMORY_CALLS:
+                self._memory = self._meter.read()
+            if call >= unscored:
+                yield self._workload.outputs()
+            self._give_up_if_hopeless(batches, timeout_s)
+
+    def _give_up_if_hopeless(self, batches: int, timeout_s: float) -> None:
+        done = len(self._calls_ms)
+        settled = done >= 3 or (done == 2 and min(self._calls_ms) > clock.LONG_CALL_MS)
+        if not settled or done > 10:
+            return
+        call_s = min(self._calls_ms) / 1e3
+        if call_s * batches > timeout_s:
+            raise RowFailure(
+                "timeout",
+                f"at {call_s:.3g} s a call, scoring would take {call_s * batches:.0f} s, past the "
+                f"limit of {timeout_s:g} s; raise --timeout or lower --examples",
+            )

@@ -1,0 +1,100 @@
+"""Measures planned rows heat by heat, each with its finals and profiles."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from photofinish.errors import RowFailure
+from photofinish.measure import rounds
+from photofinish.measure.jobs import Job
+from photofinish.measure.paired_group import Effort, Heat
+from photofinish.measure.progress import Progress
+from photofinish.processes.worker import ForkServer
+from photofinish.results import ranking
+from photofinish.results.writer import ResultFile
+from photofinish.storage import cache
+from photofinish.storage.paths import shortest
+
+MOST_FINALS_PER_HEAT = 3
+FINISHED = ("ok", "wrong")
+
+
+def measure(
+    jobs: Sequence[Job],
+    server: ForkServer,
+    file: ResultFile,
+    effort: Effort,
+    progress: Progress,
+    stand_ins: Sequence[Job] = (),
+) -> None:
+    """Adds each job's row to the file, unless it is finished. Each heat's baseline comes first.
+
+    `stand_ins` are baselines of smaller batches that are measured elsewhere.
+    """
+    todo = unfinished(jobs, file)
+    progress.plan([job.row for job in jobs if job.row.id in todo])
+    last_good = {_alike(each): each for each in stand_ins}
+    for _, grouped in itertools.groupby(jobs, key=lambda job: job.row.baseline_id):
+        baseline, *_ = members = list(grouped)
+        stand_in = last_good.get(alike := _alike(baseline))
+        with (
+            cache.scratch() as folder,
+            contextlib.closing(Heat(members, stand_in, server, file, effort, folder)) as heat,
+        ):
+            for job in (job for job in members if job.row.id in todo):
+                progress.start(job.row)
+                row = heat.row(job)
+                file.add_row(row)
+                progress.finish(row)
+        if file.rows[baseline.row.id].status == "ok":
+            last_good[alike] = baseline
+        _hold_finals({job.row.id: job for job in members}, server, file, effort, progress)
+        for job in members if effort.profile else ():
+            if file.rows[job.row.id].status in FINISHED:
+                _profile(job, server, effort, progress)
+
+
+def unfinished(jobs: Sequence[Job], file: ResultFile) -> set[str]:
+    return {job.row.id for job in jobs} - {r.id for r in file.rows.values() if r.status in FINISHED}
+
+
+def _alike(baseline: Job) -> str:
+    return cache.digest(baseline.row.device, baseline.row.params)
+
+
+def _profile(job: Job, server: ForkServer, effort: Effort, progress: Progress) -> None:
+    """In a worker of its own, since a profiler slows the process even after it has stopped."""
+    row = job.row
+    words = f"{row.model[-60:]} {row.name} {row.device} {row.place} {row.setting}"
+    name = "-".join([*re.findall("[A-Za-z0-9]+", words), row.id[:6]])
+    stem = Path(effort.profile or ".").resolve() / name
+    try:
+        built = server.call(job.build, effort.timeout_s)
+        with rounds.load(server, job, built, effort.timeout_s) as worker:
+            worker.ask("profile", stem)
+        progress.note(f"      profile: {shortest(stem)}.json and .txt")
+    except RowFailure as failure:
+        progress.note(f"{row.name} could not be profiled: {failure}")
+
+
+def _hold_finals(
+    jobs: dict[str, Job], server: ForkServer, file: ResultFile, effort: Effort, progress: Progress
+) -> None:
+    """The leader meets each close rival in turn; whoever wins is the leader from then on."""
+    rows = [file.rows[row_id] for row_id in jobs]
+    met = [{final.first, final.second} for final in file.finals if final.first in jobs]
+    while effort.final_pairs and len(met) < MOST_FINALS_PER_HEAT:
+        leaders = ranking.leaders(rows, file.finals, file.limits)
+        rivals = [row for row in leaders[1:] if {leaders[0].id, row.id} not in met]
+        if not rivals:
+            return
+        leader, rival = leaders[0], rivals[0]
+        met.append({leader.id, rival.id})
+        progress.start_final(leader, rival)
+        try:
+            pair = jobs[leader.id], jobs[rival.id]
+            file.add_final(rounds.run_final(server, *pair, effort.final_pairs, effort.timeout_s))
+        except RowFailure as failure:
+            progress.note(f"The final could not be held, so both stay in the lead: {failure}")

@@ -1,0 +1,1 @@
+"""One grammar of options, shared by the command line, sweep files and the Python API."""

@@ -1,0 +1,1 @@
+"""The output check, and the metrics that score a row's answers."""

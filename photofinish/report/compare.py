@@ -1,0 +1,390 @@
+"""What changed between two result files, beyond the noise that they themselves show."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from photofinish.errors import InputError
+from photofinish.report.doubts import Z
+from photofinish.report.intervals import has_width
+from photofinish.report.pick import place
+from photofinish.report.tables import peak_mb
+from photofinish.report.text import escape, figure, listed, rise_interval, table
+from photofinish.report.views import race_of
+from photofinish.results import ranking, stats
+from photofinish.results.schema import Interval, Latency, Limits, Results, Row
+
+# Fresh processes that run the same code differ by about this much.
+MEMORY_NOISE_SHARE, MEMORY_NOISE_MB = 0.05, 16.0
+FAST_PERCENTILE = 10
+# A median that moves further than this from the fast calls is not put down to a busy machine.
+MOST_BUSY = 1.4
+HASHED = {
+    "weights": "the weights",
+    "code": "the model's code",
+    "data": "the data or its labels",
+    "items": "the examples that were scored",
+    "calibration_data": "the calibration examples",
+}
+# The first release lacked two of these hashes, and computed that of the code in another way.
+NOT_IN_FIRST_RELEASE = ("code", "items", "calibration_data")
+# The options of a request that decide which rows a model gets.
+ROW_OPTIONS = (
+    *("backends", "batch_sizes", "devices", "prune", "prune_method", "baseline"),
+    *("prompt_tokens", "new_tokens", "beams", "phase"),
+    *("precisions", "optimizers", "workers", "compile", "fused", "channels_last", "checkpointing"),
+    *("seq_len", "image_size", "processes", "strategies"),
+    *("parameters", "world_sizes", "dtypes", "totals_gb"),
+)
+# A slower prefill hides in a whole request's time, so each phase is judged too.
+PHASES = {"": "latency_ms", " prefill": "prefill_ms", " decode": "token_ms"}
+
+Pair = tuple[Row, Row]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ratio(Interval):
+    """The new time over the old. `firm` is as much of it as every way of looking shows.
+
+    A row that was timed for `one_round` has no interval, and nothing of its ratio is firm.
+    """
+
+    firm: float
+    one_round: bool = False
+
+
+@dataclass(frozen=True)
+class Change:
+    """One row in both files."""
+
+    old: Row
+    new: Row
+    time: Ratio | None
+    regressions: list[str]
+    gains: list[str]
+    unsure: bool = False
+
+
+def matched(old: Results, new: Results) -> list[Pair]:
+    """Pairs the rows. Two runs of one model each are compared whatever the models' names."""
+    alone = _is_of_one_model(old) and _is_of_one_model(new)
+
+    def key(row: Row) -> tuple[object, ...]:
+        return row.scenario, alone or row.model, row.name, row.device, row.place, row.setting
+
+    earlier = {key(row): row for row in old.rows}
+    pairs = [(earlier[key(row)], row) for row in new.rows if key(row) in earlier]
+    shared = any(before.latency_ms or before.estimate_bytes for before, _ in pairs)
+    working = {row.model for row in old.rows if row.status == "ok"}
+    if not shared and (alone or working <= {row.model for row in new.rows}):
+        raise InputError(
+            "the two files have no measured row in common; "
+            "run both with the same models, variants, devices, batch sizes and lengths"
+        )
+    return pairs
+
+
+def _is_of_one_model(results: Results) -> bool:
+    """A model that could not be built has no rows, so the requests count as well."""
+    asked = {str(each) for request in results.requests.values() for each in _models(request)}
+    return len({row.model for row in results.rows}) == 1 and len(asked) <= 1
+
+
+def _models(request: Mapping[str, object]) -> Sequence[object]:
+    models = request.get("models")
+    return models if isinstance(models, list | tuple) else ()
+
+
+def losses(old: Results, new: Results) -> list[str]:
+    """Names the models that worked in OLD and are lost in NEW, and the rows that went missing.
+
+    A row is missing only if NEW asked for the same rows as OLD, so a deliberate subset passes.
+    """
+    alone = _is_of_one_model(old) and _is_of_one_model(new)
+    paired = {before.id for before, _ in matched(old, new)}
+    groups: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in (row for row in old.rows if row.status == "ok"):
+        groups[row.model, row.scenario].append(row)
+    found = []
+    for (model, scenario), rows in groups.items():
+        kept = [r for r in new.rows if r.scenario == scenario and (alone or r.model == model)]
+        if not any(row.status == "ok" for row in kept):
+            found.append(f"{model} is lost: none of its {scenario} rows ran in NEW")
+            continue
+        asked = [_row_options(row, new) for row in kept]
+        missing = [
+            row
+            for row in rows
+            if row.id not in paired
+            and (options := _row_options(row, old)) is not None
+            and options in asked
+            # A search may settle on other batch sizes, so there only a whole variant can be lost.
+            and not (options["batch_sizes"] == "auto" and any(r.name == row.name for r in kept))
+        ]
+        if missing:
+            names = listed(dict.fromkeys(map(place, missing)))
+            found.append(f"{model} has lost {names}, although NEW asked for the same rows")
+    return found
+
+
+def _row_options(row: Row, results: Results) -> dict[str, object] | None:
+    request = results.requests.get(str(row.request))
+    return None if request is None else {key: request.get(key) for key in ROW_OPTIONS}
+
+
+def comparable_here(pairs: Sequence[Pair], old: Results, new: Results) -> list[Pair]:
+    """A rematch has one set of libraries and hardware, and would hide a change of those."""
+    return [
+        pair
+        for pair in pairs
+        if not pair[0].estimates and old.machines[pair[0].machine] == new.machines[pair[1].machine]
+    ]
+
+
+def changes(
+    old: Results,
+    new: Results,
+    percent: float,
+    raced: Mapping[str, Interval] | None = None,
+    f1_drop: float = Limits().max_f1_drop,
+) -> list[Change]:
+    """`raced` has the time ratios of a rematch, by the new row's id."""
+    pairs = matched(old, new)
+    # Many rows would raise a false alarm by chance, so the intervals hold for all together.
+    compared = sum(race_of(row).compared_times for row, _ in pairs)
+    confidence = 1 - (1 - stats.CONFIDENCE) / max(compared, 1)
+    found = []
+    for before, after in pairs:
+        drift = _drift(before, after) if _same_yardstick(before, after, old, new) else 0.0
+        times = {
+            phase: _time_ratio(getattr(before, field), getattr(after, field), drift, confidence)
+            for phase, field in PHASES.items()
+            if getattr(before, field) and getattr(after, field)
+        }
+        if race := (raced or {}).get(after.id):
+            times = {"": Ratio(value=race.value, low=race.low, high=race.high, firm=race.value)}
+        found.append(_judged(before, after, times, percent / 100, old.limits, f1_drop))
+    return found
+
+
+def _time_ratio(old: Latency, new: Latency, drift: float, confidence: float) -> Ratio:
+    """The ratio of the medians. It is firm where the fast calls show it too, and not the yardstick.
+
+    A busy machine only adds time, so what slows a model down must slow its fast calls too.
+    """
+    plain = math.log(new.median / old.median)
+    if (rounds := min(len(old.rounds), len(new.rounds))) < 2:
+        # An older log has no rounds. Its means are of many calls, so they decide as they are.
+        value, once = new.median / old.median, rounds == 1
+        return Ratio(value=value, low=value, high=value, firm=1 if once else value, one_round=once)
+    shape = np.clip(_fast_share(new) / _fast_share(old), 1 / MOST_BUSY, MOST_BUSY)
+    views = [plain, plain - drift, plain + math.log(shape)]
+    welch = stats.unpaired_speedup(new.rounds, old.rounds, confidence)
+    half = math.hypot(math.log(welch.high / welch.value), stats.LEAST_DIFFERENCE)
+    nearest = min(views, key=abs) if min(views) * max(views) > 0 else 0.0
+    low, high = min(plain - half, *views), max(plain + half, *views)
+    return Ratio(
+        value=math.exp(plain), low=math.exp(low), high=math.exp(high), firm=math.exp(nearest)
+    )
+
+
+def _fast_share(latency: Latency) -> float:
+    samples = np.concatenate(latency.rounds)
+    return float(np.percentile(samples, FAST_PERCENTILE) / np.median(samples))
+
+
+def _drift(old: Row, new: Row) -> float:
+    """How much slower the machine was, in so far as this row's rounds move as the yardstick's."""
+    if not (old.latency_ms and new.latency_ms and old.latency_ms.rounds and new.latency_ms.rounds):
+        return 0.0
+    own = [np.log(stats.medians(each.rounds)) for each in (old.latency_ms, new.latency_ms)]
+    theirs = [np.log(row.yardstick_ms) for row in (old, new)]
+    spreads = [float(sum(each.var() for each in side)) for side in (own, theirs)]
+    follows = min(1.0, math.sqrt(spreads[0] / spreads[1])) if spreads[1] else 1.0
+    return float(follows * (np.median(theirs[1]) - np.median(theirs[0])))
+
+
+def _same_yardstick(before: Row, after: Row, old: Results, new: Results) -> bool:
+    """With another CPU, PyTorch or thread count, a slower yardstick is a change like any other."""
+    settings = {
+        (machine.cpu, machine.versions.get("torch"), str(row.params.get("threads")))
+        for row, machine in (
+            (before, old.machines[before.machine]),
+            (after, new.machines[after.machine]),
+        )
+    }
+    return len(settings) == 1 and bool(before.yardstick_ms and after.yardstick_ms)
+
+
+def _judged(
+    before: Row,
+    after: Row,
+    times: Mapping[str, Ratio],
+    share: float,
+    limits: Limits,
+    f1_drop: float,
+) -> Change:
+    worse: list[str] = []
+    better: list[str] = []
+    faults = [ranking.why_unsound(row, limits) for row in (before, after)]
+    if faults[1] and (not faults[0] or (before.status == "ok" and after.status != "ok")):
+        worse.append(f"now {'not sound' if after.status == 'ok' else after.status}: {faults[1]}")
+    elif faults[0] and not faults[1]:
+        better.append("now passes" if ranking.why_unchecked(after, limits) else "now sound")
+    unchecked = ranking.why_unchecked(after, limits)
+    if unchecked and ranking.state_of(before, limits) == "sound" and _same_examples(before, after):
+        worse.append(f"now not checked: {unchecked}")
+    for phase, ratio in times.items():
+        how = phase and f"{phase} ({ratio.value - 1:+.0%})"
+        worse += [f"slower{how}"] * (ratio.low > 1 and ratio.firm > 1 + share)
+        better += [f"faster{how}"] * (ratio.high < 1 and 1 / ratio.firm > 1 + share)
+    time, slower = times.get(""), "slower" in worse
+    was, now = (row.quality.perplexity if row.quality else None for row in (before, after))
+    if was and now and _same_examples(before, after):
+        worse += ["higher perplexity"] * (now / was > 1 + limits.max_perplexity_rise)
+        better += ["lower perplexity"] * (was / now > 1 + limits.max_perplexity_rise)
+    if (peak := peak_mb(before)) and (new_peak := peak_mb(after)):
+        noise = max(peak * max(share, MEMORY_NOISE_SHARE), MEMORY_NOISE_MB)
+        worse += ["more memory"] * (new_peak - peak > noise)
+        better += ["less memory"] * (peak - new_peak > noise)
+    if (gain := _f1_beyond_noise(before, after, f1_drop)) != 0:
+        (better if gain > 0 else worse).append("higher F1" if gain > 0 else "lower F1")
+    unsure = bool(time and not slower and time.high > 1 + 2 * max(share, stats.LEAST_DIFFERENCE))
+    return Change(before, after, time, worse, better, unsure or bool(time and time.one_round))
+
+
+def _same_examples(before: Row, after: Row) -> bool:
+    """Whether both rows scored the same files, whatever their preprocessing and labels.
+
+    Where a row has no hash of its examples, the data's name and their number decide.
+    """
+    old, new = before.params, after.params
+    if old.get("items") and new.get("items"):
+        return bool(old["items"] == new["items"])
+    counts = {row.quality.examples if row.quality else None for row in (before, after)}
+    named_alike = bool(old.get("dataset")) and old["dataset"] == new.get("dataset")
+    return old.get("data") == new.get("data") or (named_alike and len(counts) == 1)
+
+
+def _f1_beyond_noise(before: Row, after: Row, limit: float) -> float:
+    """On the same examples F1 has no noise. On others, it has that of two samples."""
+    scores = [
+        (quality.f1, max(quality.examples, 1))
+        for quality in (before.quality, after.quality)
+        if quality and quality.f1 is not None
+    ]
+    if len(scores) < 2:
+        return 0
+    alike = _same_examples(before, after)
+    noise = 0 if alike else Z * math.sqrt(sum(max(f1 * (1 - f1), 0) / n for f1, n in scores))
+    gain = scores[1][0] - scores[0][0]
+    return gain if abs(gain) > max(limit, noise) + ranking.ROUNDING else 0
+
+
+def report(found: Sequence[Change], old: Results, new: Results, rematched: bool) -> str:
+    worse = [each for each in found if each.regressions]
+    unsure = [each.time for each in found if each.unsure and each.time]
+    lost = losses(old, new)
+    gone = sum(row.status == "ok" for row in old.rows) - sum(c.old.status == "ok" for c in found)
+    verdicts = [f"{len(worse)} of {len(found)} rows regressed"] if worse else []
+    verdicts += map(escape, lost)
+    if not verdicts:
+        doubt = f" shown, but {len(unsure)} row(s) are too noisy to tell" if unsure else ""
+        verdicts.append(f"No regression{doubt}")
+    if gone:
+        verdicts.append(f"NEW lacks {gone} of OLD's rows")
+    lines = [f"**{'; '.join(verdicts)}.**"]
+    score = " or ".join(sorted({_score(each.new)[0] for each in found}))
+    memory = "estimated MB" if all(each.new.estimates for each in found) else "MB above idle"
+    headers = ["model", "row", "median ms", "change in time", memory, score, "finding"]
+    if found:
+        lines.append(table(headers, [_cells(each) for each in found], ["left"] * len(headers)))
+    notes = list(dict.fromkeys(_differences(found, old, new)))
+    if rematched:
+        alike = len(comparable_here([(c.old, c.new) for c in found], old, new)) == len(found)
+        notes.append(
+            "The changes in time are from a rematch."
+            if alike
+            else "A rematch would hide the change of libraries or hardware, so the files decide."
+        )
+    if once := sum(each.one_round for each in unsure):
+        notes.append(
+            f"{once} row(s) were timed for one round, which gives no interval; raise "
+            "--iterations, or add --rematch."
+        )
+    if highs := [each.high for each in unsure if not each.one_round]:
+        cure = "give --rematch more pairs" if rematched else "add --rematch to race old against new"
+        notes.append(
+            f"In {len(highs)} row(s) the noise could hide a slowdown, of up to "
+            f"{max(highs) - 1:.0%}; {cure}, or use a quieter machine."
+        )
+    return "\n\n".join(filter(None, [*lines, "\n".join(f"- {escape(n)}" for n in notes)])) + "\n"
+
+
+def _score(row: Row) -> tuple[str, float | None]:
+    race = race_of(row)
+    return race.score, race.value(row.quality) if row.quality else None
+
+
+def _cells(change: Change) -> list[str]:
+    def both(values: Sequence[float | None], show: Callable[[float], str] = figure) -> str:
+        shown = ["–" if value is None else show(value) for value in values]
+        return "" if shown == ["–", "–"] else " → ".join(shown)
+
+    rows, time = (change.old, change.new), change.time
+    finding = ", ".join([*(f"**{escape(each)}**" for each in change.regressions), *change.gains])
+    return [
+        escape(" → ".join(dict.fromkeys(row.model for row in rows))),
+        escape(", ".join(filter(None, [place(change.new), change.new.setting]))),
+        both([row.latency_ms.median if row.latency_ms else None for row in rows]),
+        _change_in_time(time) if time else "",
+        both([peak_mb(row) for row in rows]),
+        both([_score(row)[1] for row in rows], "{:.4f}".format),
+        finding or ("too noisy to tell" if change.unsure else "no change"),
+    ]
+
+
+def _change_in_time(time: Ratio) -> str:
+    text = f"{time.value - 1:+.1%}"
+    return f"{text} ({rise_interval(time)})" if has_width(time) else text
+
+
+def _differences(found: Sequence[Change], old: Results, new: Results) -> Iterator[str]:
+    for change in found:
+        machines = old.machines[change.old.machine], new.machines[change.new.machine]
+        before, after = (
+            vars(replace(machine, versions={})) | machine.versions | row.params
+            for machine, row in zip(machines, (change.old, change.new), strict=True)
+        )
+        across_releases = ("items" in before) != ("items" in after)
+        for key in (key for key in before | after if before.get(key) != after.get(key)):
+            if across_releases and key in NOT_IN_FIRST_RELEASE:
+                continue
+            if key == "data" and "items" in before and "items" in after:
+                if before["items"] == after["items"]:
+                    yield (
+                        f"{change.new.model} was scored on the same examples, but their "
+                        "preprocessing or labels differ."
+                    )
+            elif key == "data" and _same_examples(change.old, change.new):
+                yield (
+                    f"{change.new.model} differs in the data, its preprocessing or its labels. "
+                    "The data's name and size are the same, so the scores are compared as those "
+                    "of the same examples."
+                )
+            elif key in HASHED:
+                yield f"{change.new.model} differs in {HASHED[key]}."
+            elif key != "unreadable":
+                was, now = before.get(key), after.get(key)
+                yield f"The environment differs: {key} was {was}, and is {now}."
+    paired = {"OLD": {each.old.id for each in found}, "NEW": {each.new.id for each in found}}
+    for (name, ids), results in zip(paired.items(), (old, new), strict=True):
+        if alone := [row for row in results.rows if row.id not in ids]:
+            yield f"{len(alone)} row(s) are only in {name}, such as {_with_model(alone[0])}."
+
+
+def _with_model(row: Row) -> str:
+    return f"{place(row)} of {row.model}"

@@ -1,0 +1,1 @@
+"""The result format, its writer, and the statistics and ranking that rows are read with."""

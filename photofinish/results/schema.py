@@ -1,0 +1,453 @@
+"""The result format, as values. `docs/results.md` describes each field."""
+
+from __future__ import annotations
+
+import json
+import math
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from photofinish.errors import InputError
+from photofinish.results.older_logs import from_older_log, is_older_log
+
+FORMAT = 1
+MB = 2**20
+MOST_FILE_MB = 512
+SETTINGS = {"training": "training", "copyout": "copy-out"}
+LENGTHS = ("prompt_tokens", "new_tokens", "beams", "phase")
+RECIPE = ("precision", "compile", "graphs", "fused", "channels_last", "checkpointing", "workers")
+SPREAD = ("strategy", "world_size")
+PHASES = ("data", "transfer", "forward", "backward", "optimizer")
+CATEGORIES = (
+    *("parameters", "buffers", "gradients", "activations"),
+    *("temporaries", "optimizer", "kv_cache", "other"),
+)
+Bound = Literal[
+    "input", "launch", "compute", "bandwidth", "optimizer", "capacity", "throttled", "communication"
+]
+Status = Literal["ok", "wrong", "unavailable", "failed", "oom", "timeout"]
+# Checked on reading, so that a report can divide by any of them and take their logarithms.
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Size = Annotated[int, msgspec.Meta(ge=1, le=2**32)]
+Amount = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
+Positive = Annotated[float, msgspec.Meta(ge=1e-30, le=1e30)]
+Samples = Annotated[list[Positive], msgspec.Meta(min_length=1)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    cpu: str
+    cpu_features: list[str] = field(default_factory=list)
+    cores: Count | None = None
+    gpu: str | None = None
+    gpu_memory_mb: Count | None = None
+    system: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What a row may lose and still be sound. `typed` names the limits that the user gave."""
+
+    max_f1_drop: Amount = 0.01
+    min_agreement: Amount = 0.99
+    min_cosine: Amount = 0.99
+    max_output_error: Amount = 0.1
+    max_perplexity_rise: Amount = 0.02
+    typed: tuple[str, ...] = ()
+
+    def with_options(self, options: Mapping[str, Any]) -> Limits:
+        """Replaces each limit that the options give, and records that it was typed."""
+        names = (each.name for each in fields(self))
+        given = {name: options[name] for name in names if options.get(name) is not None}
+        return replace(self, **given, typed=tuple(sorted({*self.typed, *given})))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Interval:
+    """An estimate with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Latency:
+    median: Positive
+    p95: Amount | None = None
+    p99: Amount | None = None
+    rounds: list[Samples] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speedup(Interval):
+    value: Positive
+    low: Positive
+    high: Positive
+    round_ratios: list[Amount] = field(default_factory=list)
+    paired: bool = True
+    baseline_ms: Amount | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    max_allocated: Amount | None = None
+    process_peak: Amount | None = None
+    idle: Amount | None = None
+    kv_cache: Amount | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quality:
+    """How near a row's answers stay to the reference's.
+
+    `cosine` is set only where it decides, and `least_cosine` wherever it was measured. The
+    `further_` figures cover a classifier's outputs other than its scores. `unchecked` says why
+    nearness to the baseline shows nothing, as for a model that draws random numbers.
+    """
+
+    examples: Count
+    accuracy: Amount | None = None
+    f1: Amount | None = None
+    agreement: Amount | None = None
+    f1_change: Interval | None = None
+    output_error: float | None = None
+    cosine: Amount | None = None
+    beats_chance: bool | None = None
+    perplexity: float | None = None
+    perplexity_ratio: Interval | None = None
+    same_tokens: Amount | None = None
+    losses: list[float | None] = field(default_factory=list)
+    least_cosine: Amount | None = None
+    further_error: float | None = None
+    further_cosine: Amount | None = None
+    unchecked: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sketch:
+    """One output on the first `examples`, folded into a few sums that keep its distances.
+
+    Values as large as `cutoff` are masks, and count as zero. `scale` is the distance between
+    two sketches at which the output error is 1, and `noise` the error that the same model may
+    show against itself.
+    """
+
+    examples: Size
+    scale: Positive
+    cutoff: float | None = None
+    noise: Amount = 0
+    sums: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ceilings:
+    """The device's measured limits, and the shares of them that decode and prefill reach."""
+
+    bandwidth_gb_s: Amount
+    tflops: Amount | None = None
+    decode_share: Amount | None = None
+    prefill_share: Amount | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """What goes with a row's `estimate_bytes`. `guessed` says why it is no more than a guess."""
+
+    reserved_bytes: Count | None = None
+    modules: dict[str, dict[str, Count]] = field(default_factory=dict)
+    attention: list[str] = field(default_factory=list)
+    guessed: str | None = None
+    gpu: str | None = None
+    capacity_bytes: Count | None = None
+    fits: bool | None = None
+    largest_batch: Count | None = None
+    roofline_ms: Amount | None = None
+    operators_ms: Amount | None = None
+    timed_on: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """An eager step's, with the device's measured ceilings and the least times that they allow."""
+
+    flops: Count
+    bytes: Count
+    operators: Count
+    tflops: Amount | None = None
+    bandwidth_gb_s: Amount
+    compute_ms: Amount
+    memory_ms: Amount
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """A GPU's state at one moment. `throttle` names what holds its clock down."""
+
+    time_s: Amount
+    utilization: Amount | None = None
+    power_w: Amount | None = None
+    temperature_c: Amount | None = None
+    clock_mhz: Amount | None = None
+    top_clock_mhz: Amount | None = None
+    memory_clock_mhz: Amount | None = None
+    throttle: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Advice:
+    """A remedy that was tried: its `gain` in samples a second, or why it is of no use."""
+
+    action: str
+    backend: str
+    batch_size: Size
+    throughput: Amount | None = None
+    gain: Interval | None = None
+    failure: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    bound: Bound
+    evidence: list[str]
+    advice: list[Advice] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rank:
+    """One of a row's processes. `alone_ms` is its step with nothing sent or received."""
+
+    host: str
+    alone_ms: Amount
+    memory_mb: Memory
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scaling:
+    """`efficiency` is a rank's throughput over that of the same variant in one plain process."""
+
+    efficiency: Interval | None = None
+    exposed_ms: Amount
+    exposed_share: Interval
+    slowest_rank: Count
+    ranks: list[Rank]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    id: str
+    baseline_id: str
+    machine: str
+    node: str | None = None
+    params: dict[str, Any] = field(default_factory=dict)
+    scenario: str
+    model: str
+    backend: str
+    device: str
+    batch_size: Size
+    status: Status
+    reason: str | None = None
+    latency_ms: Latency | None = None
+    throughput: Amount | None = None
+    speedup: Speedup | None = None
+    memory_mb: Memory | None = None
+    quality: Quality | None = None
+    build_s: Amount | None = None
+    build_cached: bool | None = None
+    load_s: Amount | None = None
+    first_call_ms: Amount | None = None
+    energy_j: Amount | None = None
+    ttft_ms: Amount | None = None
+    prefill_ms: Latency | None = None
+    prefill_tokens_per_s: Amount | None = None
+    token_ms: Latency | None = None
+    decode_tokens_per_s: Amount | None = None
+    decode_speedup: Speedup | None = None
+    joules_per_token: Amount | None = None
+    ceilings: Ceilings | None = None
+    phases_ms: dict[str, Amount] | None = None
+    tokens_per_s: Amount | None = None
+    epoch_s: Amount | None = None
+    scaling: Scaling | None = None
+    bytes: Count | None = None
+    gb_per_s: Amount | None = None
+    share_of_copy: Amount | None = None
+    gpu_ms: Amount | None = None
+    cpu_ms: Amount | None = None
+    parameters: Count | None = None
+    estimate_bytes: dict[str, Count] | None = None
+    estimate: Estimate | None = None
+    work: Work | None = None
+    mfu: Amount | None = None
+    telemetry: list[Reading] = field(default_factory=list)
+    diagnosis: Diagnosis | None = None
+    warmup_calls: Count | None = None
+    waited_share: Amount | None = None
+    yardstick_ms: list[Positive] = field(default_factory=list)
+    request: str | None = None
+    ran: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    outputs: list[Sketch] = field(default_factory=list)
+    reference: list[Sketch] = field(default_factory=list)
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.id == self.baseline_id
+
+    @property
+    def name(self) -> str:
+        """The variant, and what tells the row from others of that variant."""
+        if self.estimates:
+            return ", ".join(filter(None, [self.backend, str(self.params.get("case") or "")]))
+        pruning = self.params.get("pruning")
+        return f"{self.backend} pruned {pruning}" if pruning else self.backend
+
+    @property
+    def place(self) -> str:
+        """What tells its heat from the others of that model, setting and device."""
+        return str(self.params.get("layout") or f"batch {self.batch_size}")
+
+    @property
+    def processes(self) -> int:
+        count = not self.estimates and "strategy" in self.params and self.params.get("world_size")
+        return count if type(count) is int and 0 < count < 2**32 else 1
+
+    @property
+    def samples(self) -> int:
+        """Those of a call, over all its processes."""
+        return self.batch_size * self.processes
+
+    def shared_out(self, rounds_ms: list[list[float]]) -> list[list[float]]:
+        """Its calls' times for each batch, of which every process takes one."""
+        count = self.processes
+        return [[sample / count for sample in each] for each in rounds_ms]
+
+    @property
+    def estimates(self) -> bool:
+        """Whether its figures are all predicted, and none is measured."""
+        return self.scenario == "estimate"
+
+    @property
+    def setting(self) -> str:
+        """What sets a model's rows in separate tables, in words; for inference, nothing."""
+        if self.estimates:
+            return f"{self.params.get('of')}, estimated"
+        if "prompt_tokens" in self.params:
+            return lengths_in_words(self.params)
+        return SETTINGS.get(self.scenario, "")
+
+    @property
+    def settled(self) -> list[Reading]:
+        """The later half of the telemetry, since the driver's figures lag behind."""
+        return self.telemetry[len(self.telemetry) // 2 :]
+
+    def typical(self, quantity: str) -> float | None:
+        values = [value for each in self.settled if (value := getattr(each, quantity)) is not None]
+        return statistics.median(values) if values else None
+
+
+def lengths_in_words(params: Mapping[str, Any]) -> str:
+    prompt, new, beams, phase = (params.get(key) for key in LENGTHS)
+    words = [f"{prompt} prompt + {new} new tokens"]
+    words += [f"{beams} beams"] * (beams not in (None, 1))
+    return ", ".join(words + [f"{phase} alone"] * (phase not in (None, "both")))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Final(Interval):
+    """Two rows in fresh pairs of workers. The interval is on `first`'s speed over `second`'s."""
+
+    first: str
+    second: str
+    pair_ratios: list[Amount]
+    winner: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    batch_size: Size
+    throughput: Amount
+    process_peak: Amount | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    """The baseline over growing batches. `limit` says why none larger than `largest` was run."""
+
+    model: str
+    device: str
+    probes: list[Probe]
+    knee: Count
+    largest: Count
+    limit: str
+    setting: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Results:
+    format: int = FORMAT
+    created: str | None = None
+    limits: Limits = Limits()
+    machines: dict[str, Machine] = field(default_factory=dict)
+    finals: list[Final] = field(default_factory=list)
+    searches: list[Search] = field(default_factory=list)
+    requests: dict[str, dict[str, Any]] = field(default_factory=dict)
+    rows: list[Row]
+
+
+def read_results(path: Path) -> Results:
+    """Fields that this version does not know are passed over."""
+    if (size_mb := path.stat().st_size / MB) > MOST_FILE_MB:
+        raise InputError(
+            f"{path} has {size_mb:,.0f} MB, and a result file may have {MOST_FILE_MB}; "
+            "give each model of a sweep its own `out`"
+        )
+    try:
+        document = _document(path.read_bytes())
+        found = document.get("format") if isinstance(document, dict) else None
+        if isinstance(found, int) and found > FORMAT:
+            raise InputError(
+                f"{path} has result format {found}, and this photofinish reads up to {FORMAT}; "
+                "upgrade photofinish"
+            )
+        if is_older_log(document):
+            document = from_older_log(document)
+        elif found != FORMAT:
+            raise ValueError('it has no "format" number')
+        results = msgspec.convert(document, Results)
+        for row in results.rows:
+            _check_row(row, results)
+    except (ValueError, OverflowError, RecursionError, msgspec.ValidationError) as error:
+        raise InputError(
+            f"{path} is not a photofinish result file ({error}); "
+            "give a JSON file that `photofinish run` wrote"
+        ) from error
+    return results
+
+
+def _document(content: bytes) -> Any:
+    try:
+        return msgspec.json.decode(content)
+    except msgspec.DecodeError:
+        # Five times slower, but it takes an older log's NaN and a file name that is not Unicode.
+        return json.loads(content, parse_float=_finite, parse_constant=_finite)
+
+
+def _finite(text: str) -> float | str:
+    return value if math.isfinite(value := float(text)) else text
+
+
+def _check_row(row: Row, results: Results) -> None:
+    if row.machine not in results.machines:
+        raise ValueError(f"row {row.id} names the unknown machine {row.machine}")
+    rise = row.quality.perplexity_ratio if row.quality else None
+    if rise and min(rise.value, rise.low, rise.high) <= 0:
+        raise ValueError(f"row {row.id} has a perplexity ratio of zero or less")
+    if row.estimate_bytes is not None and not row.estimate_bytes.get("total"):
+        raise ValueError(f"row {row.id} has an estimate with no total")

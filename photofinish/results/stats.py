@@ -1,0 +1,145 @@
+"""From samples to figures. Ratios are averaged as logarithms, so A over B mirrors B over A."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy import stats
+
+from photofinish.report.intervals import has_width
+from photofinish.results.schema import Final, Interval, Latency, Speedup
+
+Rounds = Sequence[Sequence[float]]
+
+CONFIDENCE = 0.95
+# A percentile needs this many samples beyond it.
+TAIL_SAMPLES = 5
+# Steady differences between two processes of the same code reach this size.
+LEAST_DIFFERENCE = 0.02
+WIDEST_FINAL = 1.03
+# Ratios are kept to five digits, so even identical ones are known no better than this.
+MIN_MARGIN = 1e-4
+# Now and then a process is steadily a tenth slower, so this share of the pairs goes at each end.
+# With so few left, the interval covers 95% only if it is asked for a little more.
+TRIMMED_SHARE, TRIMMED_ALPHA = 0.2, 0.03
+
+
+def latency(rounds: Rounds) -> Latency:
+    samples = np.concatenate(rounds)
+
+    def percentile(percent: int) -> float | None:
+        enough = len(samples) * (100 - percent) >= 100 * TAIL_SAMPLES
+        return digits(np.percentile(samples, percent)) if enough else None
+
+    return Latency(
+        median=digits(np.median(samples)),
+        p95=percentile(95),
+        p99=percentile(99),
+        rounds=[[digits(sample, 4) for sample in each] for each in rounds],
+    )
+
+
+def round_ratios(baseline: Rounds, variant: Rounds) -> list[float]:
+    return [digits(ratio) for ratio in medians(baseline) / medians(variant)]
+
+
+def typical_ratio(baseline: Rounds, variant: Rounds) -> float:
+    """The mean of the middle half of the rounds, so that a disturbed turn does not count."""
+    return digits(np.exp(stats.trim_mean(np.log(round_ratios(baseline, variant)), 0.25)))
+
+
+def ratio_interval(ratios: Sequence[float], min_margin: float = MIN_MARGIN) -> Interval:
+    """Returns the geometric mean with Student's interval, at least `min_margin` to each side.
+
+    A single ratio has no interval, which is stored as bounds that equal the value.
+    """
+    logs = np.log(ratios)
+    if len(logs) == 1:
+        return _without_interval(logs[0])
+    half = stats.t.ppf((1 + CONFIDENCE) / 2, len(logs) - 1) * logs.std(ddof=1) / len(logs) ** 0.5
+    return _around(logs.mean(), half, min_margin)
+
+
+def share_saved(ratios: Sequence[float]) -> Interval:
+    """Returns the share of time that ratios below 1 save, which cannot be less than nothing.
+
+    Where noise puts the mean above 1, the interval keeps its margin and starts from zero.
+    """
+    left = ratio_interval(ratios)
+    value = max(1 - left.value, 0)
+    low, high = max(1 - left.high, 0), value + left.value - left.low
+    return Interval(value=round(value, 5), low=round(low, 5), high=round(high, 5))
+
+
+def paired_speedup(baseline: Rounds, variant: Rounds) -> Speedup:
+    ratios = round_ratios(baseline, variant)
+    interval = ratio_interval(ratios)
+    return Speedup(**vars(interval), round_ratios=ratios, baseline_ms=latency(baseline).median)
+
+
+def unpaired_speedup(baseline: Rounds, variant: Rounds, confidence: float = CONFIDENCE) -> Speedup:
+    """Welch's interval, for rounds that did not take turns."""
+    ours, theirs = np.log(medians(variant)), np.log(medians(baseline))
+    change = theirs.mean() - ours.mean()
+    if min(len(ours), len(theirs)) == 1:
+        interval = _without_interval(change)
+    elif np.ptp(ours) == np.ptp(theirs) == 0:
+        interval = _around(change, 0)
+    else:
+        bounds = stats.ttest_ind(theirs, ours, equal_var=False).confidence_interval(confidence)
+        interval = _around(change, bounds.high - change)
+    return Speedup(**vars(interval), paired=False, baseline_ms=latency(baseline).median)
+
+
+def across_processes(speedup: Speedup) -> Speedup:
+    """Adds to an interval over rounds what no round shows: how fresh processes would differ."""
+    if not has_width(speedup):
+        return speedup
+    margin = np.exp(np.hypot(np.log(speedup.high / speedup.low) / 2, LEAST_DIFFERENCE))
+    return replace(speedup, low=digits(speedup.value / margin), high=digits(speedup.value * margin))
+
+
+def disagree(pair_ratios: Sequence[float]) -> bool:
+    interval = ratio_interval(pair_ratios)
+    return interval.high > WIDEST_FINAL * interval.value
+
+
+def decide_final(first: str, second: str, pair_ratios: list[float], trimmed: bool = False) -> Final:
+    interval = ratio_interval(pair_ratios)
+    if trimmed:
+        limits = (TRIMMED_SHARE, TRIMMED_SHARE)
+        bounds = stats.mstats.trimmed_mean_ci(np.log(pair_ratios), limits, alpha=TRIMMED_ALPHA)
+        interval = _around(np.mean(bounds), np.ptp(bounds) / 2)
+    if not has_width(interval):
+        winner = None
+    elif interval.low > 1 and interval.value >= 1 + LEAST_DIFFERENCE:
+        winner = first
+    elif interval.high < 1 and 1 / interval.value >= 1 + LEAST_DIFFERENCE:
+        winner = second
+    else:
+        winner = None
+    return Final(
+        **vars(interval), first=first, second=second, pair_ratios=pair_ratios, winner=winner
+    )
+
+
+def digits(value: float | np.floating, significant: int = 5) -> float:
+    return float(f"{value:.{significant}g}")
+
+
+def medians(rounds: Rounds) -> np.ndarray:
+    return np.array([np.median(each) for each in rounds])
+
+
+def _around(log: float, half_width: float, min_margin: float = MIN_MARGIN) -> Interval:
+    half_width = max(half_width, np.log1p(max(min_margin, MIN_MARGIN)))
+    return _from_logs(log, log - half_width, log + half_width)
+
+
+def _without_interval(log: float) -> Interval:
+    return _from_logs(log, log, log)
+
+
+def _from_logs(*logs: float) -> Interval:
+    value, low, high = (digits(ratio) for ratio in np.exp(logs))
+    return Interval(value=value, low=low, high=high)

@@ -1,0 +1,194 @@
+"""The file that a run keeps current: always whole, and written by one run at a time."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from photofinish.errors import InputError
+from photofinish.results.schema import (
+    FORMAT,
+    MB,
+    MOST_FILE_MB,
+    Final,
+    Limits,
+    Machine,
+    Results,
+    Row,
+    read_results,
+)
+from photofinish.storage.growing_file import GrowingFile
+from photofinish.storage.paths import draft_of, results_folder
+
+MACHINE_ID = "m1"
+CLAIM = ".photofinish-lock"
+
+
+class ResultFile:
+    def __init__(self, path: Path, start: Results) -> None:
+        self.path = path
+        self.rows = {row.id: row for row in start.rows}
+        self.finals = list(start.finals)
+        self.limits = start.limits
+        self.machines = start.machines
+        self.searches = start.searches
+        self.requests = start.requests
+        self._start, self._file, self._machine_is_set = start, GrowingFile(path), False
+        # Each row and final is encoded once, so that saving stays cheap in a long run.
+        self._rows = {row.id: _line(row) for row in start.rows}
+        self._finals = list(map(_line, start.finals))
+
+    @property
+    def results(self) -> Results:
+        return dataclasses.replace(
+            self._start, limits=self.limits, finals=self.finals, rows=list(self.rows.values())
+        )
+
+    def set_machine(self, machine: Machine) -> None:
+        """A run adds rows only to a file of its own machine, whose GPU it may leave unused."""
+        if self._machine_is_set and not machine.gpu:
+            return
+        self.machines.setdefault(MACHINE_ID, machine)
+        for known in (each for each in self.machines.values() if each != machine):
+            old, new = (vars(each) | each.versions for each in (known, machine))
+            key = next(k for k in old | new if k != "versions" and old.get(k) != new.get(k))
+            raise InputError(
+                f"{self.path} was measured with {key} {old.get(key)}, and this run has "
+                f"{new.get(key)}; leave out --resume and write to another file"
+            )
+        self._machine_is_set = True
+
+    def id_of(self, machine: Machine) -> str:
+        """For a cluster's node. Machines that are alike share an id."""
+        ids = (f"m{number}" for number in itertools.count(1))
+        return next(each for each in ids if self.machines.setdefault(each, machine) == machine)
+
+    def add_row(self, row: Row) -> None:
+        self.add([row])
+
+    def add_final(self, final: Final) -> None:
+        self.add(finals=[final])
+
+    def add(
+        self, rows: Sequence[Row] = (), finals: Sequence[Final] = (), instead_of: Sequence[Row] = ()
+    ) -> None:
+        """All in one save. The rows that they replace go with their finals."""
+        if gone := {row.id for row in instead_of}:
+            for row_id in gone - {row.id for row in rows}:
+                del self.rows[row_id], self._rows[row_id]
+            kept = [place for place, final in enumerate(self.finals) if final.first not in gone]
+            self.finals = [self.finals[place] for place in kept]
+            self._finals = [self._finals[place] for place in kept]
+        self._rows |= {row.id: _line(row) for row in rows}
+        self.rows |= {row.id: row for row in rows}
+        self.finals += finals
+        self._finals += map(_line, finals)
+        self._save()
+
+    def _save(self) -> None:
+        """What changes often comes last."""
+        head = {"format": FORMAT, "created": self._start.created, "limits": self.limits}
+        tail = {"searches": self.searches, "requests": self.requests}
+        parts = [
+            _encode(head | {"machines": self.machines})[:-1] + b',"rows":[',
+            *_listed(list(self._rows.values())),
+            b'\n],"finals":[',
+            *_listed(self._finals),
+            b"\n]," + _encode(tail)[1:] + b"\n",
+        ]
+        if sum(map(len, parts)) > MOST_FILE_MB * MB:
+            raise OSError(
+                f"{self.path} would pass {MOST_FILE_MB} MB, the most for a result file; "
+                "measure the rest into another --out"
+            )
+        try:
+            self._file.save(parts)
+        except OSError as error:
+            raise OSError(f"cannot save {self.path} ({error.strerror}); make room") from error
+
+
+@contextlib.contextmanager
+def open_result_file(
+    path: Path | None, *, resume: bool = False, overwrite: bool = False, resumable: bool = True
+) -> Iterator[ResultFile]:
+    """Claims the file and proves it writable. Nothing is written until the first row."""
+    if path is None:
+        name = f"run-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}.json"
+        path = newest_run() if resume else results_folder() / name
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give --out a file, such as {path / 'run.json'}")
+    path = path.resolve()
+    with _claimed(path):
+        if path.exists() and not (resume or overwrite):
+            going_on = "--resume to go on with it or " * resumable
+            raise InputError(f"{path} exists; add {going_on}--overwrite to replace it")
+        if resume and path.exists():
+            start = read_results(path)
+        else:
+            created = datetime.now(UTC).isoformat(timespec="seconds")
+            start = Results(created=created, limits=Limits(), rows=[])
+        yield ResultFile(path, start)
+
+
+@contextlib.contextmanager
+def _claimed(path: Path) -> Iterator[None]:
+    """The lock lies beside the file, so that runs with different caches see it too."""
+    claim = FileLock(path.with_name(f".{path.name}{CLAIM}"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for left in path.parent.glob(f".*{CLAIM}"):
+            with contextlib.suppress(OSError), FileLock(left, timeout=0):
+                _clear_up(left)
+        # Another run may be trying it for a moment, as above.
+        claim.acquire(timeout=0.5)
+    except Timeout:
+        raise InputError(f"another run is writing {path}; wait, or give another --out") from None
+    except OSError as error:
+        raise _unwritable(path, error) from error
+    try:
+        try:
+            draft_of(path).write_bytes(b"\n")
+            draft_of(path).unlink()
+        except OSError as error:
+            raise _unwritable(path, error) from error
+        yield
+    finally:
+        _clear_up(Path(claim.lock_file))
+        claim.release()
+
+
+def _clear_up(claim: Path) -> None:
+    """Removes a claim that this process holds, with the drafts of its run."""
+    GrowingFile(claim.with_name(claim.name[1:].removesuffix(CLAIM))).tidy()
+    claim.unlink(missing_ok=True)
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(f"cannot write to {path.parent} ({error.strerror}); give --out another place")
+
+
+def newest_run() -> Path:
+    runs = list(results_folder().glob("run-*.json"))
+    if not runs:
+        raise InputError(
+            f"there is no run in {results_folder()}; name a result file, or run a benchmark first"
+        )
+    return max(runs, key=lambda path: path.stat().st_mtime)
+
+
+def _encode(value: object) -> bytes:
+    return json.dumps(value, default=vars, separators=(",", ":"), allow_nan=False).encode()
+
+
+def _line(value: Row | Final) -> bytes:
+    return b",\n" + _encode(value)
+
+
+def _listed(lines: list[bytes]) -> list[bytes]:
+    return [line[1:] for line in lines[:1]] + lines[1:]

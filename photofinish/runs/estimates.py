@@ -1,0 +1,71 @@
+"""`photofinish estimate`: a row for each case of a sweep, from traces on fake tensors."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from photofinish.errors import InputError
+from photofinish.estimation.estimator import SCENARIO, Estimator
+from photofinish.estimation.worker_handle import Tracing
+from photofinish.measure.progress import Progress
+from photofinish.processes.worker import ForkServer
+from photofinish.request import Destination, Request
+from photofinish.results.writer import ResultFile
+from photofinish.runs.run import check
+
+ONLY_TRAINING = ("optimizers", "loss", "learning_rate", "fused", "checkpointing")
+MOST_TRACES = 256
+
+
+def estimate(
+    request: Request, destination: Destination, server: ForkServer, file: ResultFile
+) -> Iterator[tuple[str, str]]:
+    """Yields the scenario and each model's name as soon as its rows are in the file."""
+    _refuse(request, destination)
+    timed = destination.time_operators
+    if request.devices == ("auto",) and (destination.gpu or not timed):
+        request = replace(request, devices=("cuda",))
+    # Only operator timing touches a GPU, even where there is one.
+    names, devices, machine = check(
+        request if timed else replace(request, devices=("cpu",)), server
+    )
+    (device,) = devices if timed else request.devices
+    if timed and device != "cpu" and not machine.gpu:
+        raise InputError("--time-operators needs the GPU itself; leave it out, or use --device cpu")
+    file.set_machine(machine)
+    estimator = Estimator(request, destination, device, machine, server)
+    sweeps = (dict.fromkeys(each or [0]) for each in (request.seq_len, request.image_size))
+    shaped = [
+        replace(
+            request, seq_len=(length,) if length else None, image_size=(side,) if side else None
+        )
+        for length, side in itertools.product(*sweeps)
+    ]
+    for name in names:
+        with contextlib.closing(Progress()) as progress:
+            progress.note(f"Estimating {name}")
+            for each in shaped:
+                with contextlib.closing(Tracing(name, each, server)) as tracing:
+                    for row in estimator.rows(name, tracing, progress):
+                        file.add_row(row)
+        yield SCENARIO, name
+
+
+def _refuse(request: Request, destination: Destination) -> None:
+    flags = request.flags_among(ONLY_TRAINING)
+    flags += ["--world-sizes"] * (destination.world_sizes != (1,))
+    if flags and not request.train:
+        raise InputError(f"{', '.join(flags)} is for training; add --train")
+    if destination.strategies and max(destination.world_sizes) == 1:
+        raise InputError("--strategy needs several GPUs; add --world-sizes, such as 8")
+    if len(request.devices) > 1 or (destination.gpu and request.devices == ("cpu",)):
+        raise InputError("an estimate is for one device; give --device cpu, or --gpu NAME")
+    sweeps = (
+        *(request.batch_sizes, request.precisions, request.optimizers, request.seq_len),
+        *(request.image_size, request.prompt_tokens, request.new_tokens, request.fused),
+        *(request.checkpointing, request.channels_last),
+    )
+    if (count := math.prod(len(set(each or [0])) for each in sweeps)) > MOST_TRACES:
+        raise InputError(f"that makes {count:,} cases, and {MOST_TRACES} is the most; sweep less")

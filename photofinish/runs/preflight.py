@@ -1,0 +1,95 @@
+"""Planned rows, estimated before they run: what cannot fit is skipped, and the rest is told."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from photofinish.errors import InputError, RowFailure
+from photofinish.estimation.allocator import Peak, peak_of
+from photofinish.estimation.figures import with_memory
+from photofinish.estimation.roofline import work_of
+from photofinish.estimation.trace import Hardware, Trace
+from photofinish.measure.jobs import Job
+from photofinish.measure.paired_group import Effort
+from photofinish.measure.progress import Progress
+from photofinish.measure.schedule import unfinished
+from photofinish.processes.worker import Call, ForkServer
+from photofinish.report.text import figure
+from photofinish.results.schema import MB, Row
+from photofinish.results.stats import digits
+from photofinish.results.writer import ResultFile
+from photofinish.runs.ceilings import BANDWIDTH, Ceiling, DeviceCeilings
+from photofinish.storage.cache import digest
+
+# Past the error of any estimate that is not marked as guessed.
+CLEARLY = 1.1
+LONGEST_S = 60.0
+
+
+def foreseen(
+    jobs: Sequence[Job], server: ForkServer, file: ResultFile, effort: Effort, progress: Progress
+) -> list[Job]:
+    """A model that does not run on fake tensors is measured all the same."""
+    seer, todo = _Seer(server, effort), unfinished(jobs, file)
+    found, least = list(jobs), 1
+    for place, job in enumerate(jobs):
+        row = job.row
+        if job.twin and row.status == "ok" and row.id in todo and row.batch_size >= least:
+            try:
+                found[place] = seer.told(job, job.twin)
+            except (InputError, RowFailure) as error:
+                if not row.is_baseline:
+                    continue
+                sizes = "at batch 1" if row.batch_size == 1 else f"from batch {row.batch_size} on"
+                progress.note(f"{row.model} cannot be estimated or diagnosed {sizes}: {error}")
+                if row.batch_size > 1:
+                    break
+                # A batch of one can fail by itself, as in a batch norm that is learning.
+                least = 2
+    return found
+
+
+def _with_work(trace: Trace, row: Row, ceiling: Ceiling) -> Row:
+    """Adds the step's work under the ceilings and, once the row has been timed, its MFU."""
+    kinds = {each.arithmetic for each in trace.operators if each.flops}
+    work = work_of(trace, ceiling(BANDWIDTH), {kind: ceiling(kind) for kind in kinds})
+    mfu = None
+    if row.latency_ms and work.tflops:
+        mfu = digits(work.flops / row.latency_ms.median / 1e9 / work.tflops, 3)
+    return replace(row, work=work, mfu=mfu)
+
+
+class _Seer:
+    """Makes each trace and its peak once, and shares the ceilings among the rows."""
+
+    def __init__(self, server: ForkServer, effort: Effort) -> None:
+        self._server, self._effort = server, effort
+        self._traces: dict[str, tuple[Trace, Peak]] = {}
+        self._hardware: Callable[[str], Hardware] = functools.cache(
+            lambda device: self._call("photofinish.estimation.row_traces:hardware_of", device)
+        )
+        self._ceilings = DeviceCeilings(server, min(effort.timeout_s, LONGEST_S))
+
+    def told(self, job: Job, twin: Call) -> Job:
+        row, hardware = job.row, self._hardware(job.row.device)
+        if (key := digest(twin)) not in self._traces:
+            trace = self._call(twin.name, *twin.args, hardware)
+            self._traces[key] = trace, peak_of(trace.blocks, hardware)
+        trace, peak = self._traces[key]
+        if job.least_share == 1:
+            row = with_memory(row, trace, peak, hardware)
+        needed, room = peak.total * job.least_share, hardware.capacity_bytes
+        if room and needed > CLEARLY * room and not (self._effort.force or trace.guessed):
+            reason = (
+                f"skipped, since it needs {'about' if job.least_share == 1 else 'over'} "
+                f"{figure(needed / MB)} MB and the device has {figure(room / MB)}; --force tries it"
+            )
+            return replace(job, row=replace(row, status="oom", reason=reason))
+        if job.diagnosed:
+            row = _with_work(trace, row, functools.partial(self._ceilings.best, job))
+            job = self._ceilings.rechecking(job, functools.partial(_with_work, trace))
+        return replace(job, row=row)
+
+    def _call(self, name: str, *args: object) -> Any:
+        return self._server.call(Call(name, args), min(self._effort.timeout_s, LONGEST_S))

@@ -1,0 +1,34 @@
+"""Plans that are too large, refused before anything is built."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from photofinish.errors import InputError
+from photofinish.request import MOST_ROWS, Request
+
+SWEPT = (
+    *("models", "devices", "batch_sizes", "prompt_tokens", "new_tokens", "precisions", "workers"),
+    *("compile", "fused", "channels_last", "checkpointing", "processes", "strategies"),
+    *("parameters", "world_sizes", "dtypes", "totals_gb"),
+)
+# So few cases stay under the limit with any variants, whose names take imports to learn.
+FEW_CASES = 25
+
+
+def refuse_too_many(requests: Sequence[Request]) -> None:
+    if FEW_CASES < (count := sum(map(_cases, requests))) <= MOST_ROWS:
+        from photofinish.runs.dry_run import lines_of
+
+        lines = itertools.chain.from_iterable(map(lines_of, requests))
+        count = len(list(itertools.islice(lines, MOST_ROWS + 1)))
+    if count > MOST_ROWS:
+        raise InputError(
+            f"that makes over {MOST_ROWS:,} rows, the most for one run; "
+            "sweep less, or split it into several runs"
+        )
+
+
+def _cases(request: Request) -> int:
+    swept = (getattr(request, name) for name in SWEPT)
+    return math.prod(len(set(each)) for each in swept if isinstance(each, tuple))

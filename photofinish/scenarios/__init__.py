@@ -1,0 +1,1 @@
+"""What photofinish can measure. Each scenario is a package, and none imports another."""

@@ -1,0 +1,1 @@
+"""The scenario of `photofinish copyout`: FSDP's copy after an all-gather."""

@@ -1,0 +1,100 @@
+"""The layouts that a copy-out is measured on, and their jobs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from photofinish.measure.jobs import Job, Outputs, Timed, planned_row
+from photofinish.processes.worker import Call
+from photofinish.request import Request
+from photofinish.results import stats
+from photofinish.results.schema import Quality, Row
+from photofinish.scenarios.copyout.layouts import CEILING, Layout
+from photofinish.storage.cache import digest
+
+SCENARIO = "copyout"
+# A method that makes a view of each shard takes seconds a call at this many.
+MOST_PIECES = 2**20
+BY_PIECE = ("split-cat", "foreach")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    """`lacks` says why a device cannot run a method."""
+
+    name: str
+    layouts: dict[str, list[Layout]]
+    methods: list[str]
+    lacks: dict[tuple[str, str], str | None]
+    notes: Sequence[str] = ()
+    fixed_batch_size: int = 1
+    example_bytes: int = 0
+
+    @property
+    def devices(self) -> list[str]:
+        return list(self.layouts)
+
+
+def plan(
+    prepared: Prepared,
+    request: Request,
+    threads: int,
+    sizes: Mapping[str, Sequence[int]],
+    request_id: str | None = None,
+) -> list[Job]:
+    """The baseline is the plain copy, so that each share of it comes from paired rounds."""
+
+    def job(device: str, layout: Layout, method: str) -> Job:
+        params = {"threads": threads} | layout.params
+        place = (SCENARIO, prepared.name, device, params)
+        reason = prepared.lacks[device, method]
+        if method in BY_PIECE and (pieces := len(layout.shards) * layout.world_size) > MOST_PIECES:
+            reason = f"it would make {pieces:,} views in each call, and {MOST_PIECES:,} is the most"
+        row = planned_row(
+            reason,
+            id=digest(place, method),
+            baseline_id=digest(place, CEILING),
+            params=params,
+            scenario=SCENARIO,
+            model=prepared.name,
+            backend=method,
+            device=device,
+            batch_size=1,
+            bytes=layout.bytes,
+            request=request_id,
+        )
+        return Job(
+            row=row,
+            threads=threads,
+            build=Call("photofinish.measure.jobs:Built"),
+            workload=Call(
+                "photofinish.scenarios.copyout.workload:open_workload", (layout, method, device)
+            ),
+            judge=judge,
+            figures=figures,
+            stands_alone=True,
+            watch_s=0,
+        )
+
+    return [
+        job(device, layout, method)
+        for device, layouts in prepared.layouts.items()
+        for layout in layouts
+        for method in prepared.methods
+    ]
+
+
+def judge(outputs: Outputs, *_: Outputs) -> tuple[Quality, str | None]:
+    right = outputs[0][:]
+    fault = f"{(right == 0).sum()} of its {len(right)} outputs do not hold the gathered bytes"
+    return Quality(examples=len(right)), None if right.all() else fault
+
+
+def figures(row: Row, timed: Timed, _: Timed | None) -> Row:
+    cpu_ms, gpu_ms = timed.survey or (stats.latency(timed.calls_ms).median, None)
+    return replace(
+        row,
+        gb_per_s=stats.digits((row.bytes or 0) * (row.throughput or 0) / 1e9, 4),
+        share_of_copy=row.speedup.value if row.speedup else None,
+        cpu_ms=stats.digits(cpu_ms, 4),
+        gpu_ms=gpu_ms and stats.digits(gpu_ms, 4),
+    )

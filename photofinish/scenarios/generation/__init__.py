@@ -1,0 +1,1 @@
+"""The scenario of `photofinish generate`: a language model's prefill and decode."""

@@ -1,0 +1,135 @@
+"""What a short trial shows of a model: its linear layers, and the work that a token takes."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from photofinish.loading.language_models import windows_of
+from photofinish.scenarios.generation.loops import Generate, cached_tensors
+from photofinish.scenarios.generation.specs import Lengths
+
+NEW_TOKENS = 6
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's: the width of all its heads, a token's bytes in its cache, and its reach."""
+
+    width: int
+    token_bytes: float
+    window: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey:
+    """Layers go by name. Each of the `groups` reads one input, whose `input_sizes` its first has.
+
+    `prompt` and `step` count the weights that multiply each prompt token and each new one, and
+    `first` those that prefill uses only once. `counted` is false where they are not all in layers
+    that every token passes, as in a mixture of experts. The cross cache is for one token.
+    """
+
+    groups: list[list[str]]
+    input_sizes: dict[str, Tensor]
+    prompt: int
+    first: int
+    step: dict[str, int]
+    counted: bool
+    attention: list[Attention]
+    encoder_decoder: bool
+    cross_cache_bytes: float
+
+    def prefill_flops(self, batch_size: int, lengths: Lengths) -> int | None:
+        """Of the products with weights, and of attention, which a causal model needs half of."""
+        tokens = lengths.prompt_tokens
+        attention = (2 if self.encoder_decoder else 1) * sum(
+            (tokens**2 - round(max(tokens - each.window, 0)) ** 2) * each.width
+            for each in self.attention
+        )
+        products = tokens * self.prompt + self.first + attention
+        return 2 * batch_size * products if self.counted else None
+
+    def bytes_per_step(
+        self, batch_size: int, lengths: Lengths, sizes: Mapping[str, int], kv_bytes: int
+    ) -> int | None:
+        """Each weight once, at `sizes` bytes, and the cache as it is halfway through."""
+        cache = lengths.prompt_tokens * self.cross_cache_bytes
+        for each in self.attention:
+            made = min(lengths.new_tokens / 2, each.window)
+            given = 0 if self.encoder_decoder else min(lengths.prompt_tokens, each.window - made)
+            cache += (lengths.beams * made + given) * each.token_bytes
+        weights = sum(count * sizes[name] for name, count in self.step.items())
+        return weights + min(round(batch_size * cache), kv_bytes) if self.counted else None
+
+
+def survey(model: Any, tokens: Sequence[int]) -> Survey:
+    layers = {m: name for name, m in model.named_modules() if _is_product(m)}
+    # For each new token, the layers that ran and their inputs.
+    passes: list[list[tuple[Any, Tensor]]] = [[]]
+    hooks = [
+        layer.register_forward_pre_hook(lambda layer, args: passes[-1].append((layer, args[0])))
+        for layer in layers
+    ]
+    ids = torch.tensor([tokens], device=model.device)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    output = Generate(model).generate(inputs, NEW_TOKENS, lambda _: passes.append([]))
+    for hook in hooks:
+        hook.remove()
+
+    seen = defaultdict(list)
+    for layer, given in (call for calls in passes for call in calls):
+        seen[layers[layer]].append(given.reshape(-1, given.shape[-1]).float().abs())
+    step: Counter[str] = Counter()
+    for layer, _ in passes[1]:
+        step[layers[layer]] += layer.weight.numel()
+    head, encodes = model.get_output_embeddings(), bool(model.config.is_encoder_decoder)
+    on_prompt = [(m is not head and x.numel() > x.shape[-1], m.weight) for m, x in passes[0]]
+    cache = getattr(output, "past_key_values", None)
+    cross = getattr(cache, "cross_attention_cache", None)
+    cross_bytes = sum(each.nbytes for each in cached_tensors(cross))
+    own = list(cached_tensors(getattr(cache, "self_attention_cache", cache)))
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 0)
+    windows = windows_of(config)
+    windows = windows if 2 * len(windows) == len(own) else [None] * (len(own) // 2)
+    return Survey(
+        groups=_groups(passes[0], layers),
+        input_sizes={name: torch.cat(rows).mean(0) for name, rows in seen.items()},
+        prompt=sum(weight.numel() for each_token, weight in on_prompt if each_token),
+        first=sum(weight.numel() for each_token, weight in on_prompt if not each_token),
+        step=dict(step),
+        counted=bool(own) and not any("expert" in name for name, _ in model.named_parameters()),
+        attention=[
+            Attention(heads * k.shape[-1], (k.nbytes + v.nbytes) / k.shape[-2], window or math.inf)
+            for k, v, window in zip(own[::2], own[1::2], windows, strict=True)
+        ],
+        encoder_decoder=encodes,
+        cross_cache_bytes=cross_bytes / len(tokens),
+    )
+
+
+def _is_product(layer: nn.Module) -> bool:
+    """A subclass with a `forward` of its own may do more, as a router of experts does."""
+    plain = type(layer).forward in (nn.Linear.forward, Conv1D.forward)
+    return plain or type(layer).__name__ == "FalconLinear"
+
+
+def _groups(calls: Sequence[tuple[Any, Tensor]], names: Mapping[Any, str]) -> list[list[str]]:
+    """Layers of one module that run once each, one after another, on the very same tensor."""
+    counts = Counter(layer for layer, _ in calls)
+    groups: list[list[str]] = []
+    last = None
+    for layer, given in calls:
+        place = (names[layer].rpartition(".")[0], id(given)) if counts[layer] == 1 else None
+        if place and place == last:
+            groups[-1].append(names[layer])
+        elif [names[layer]] not in groups:
+            groups.append([names[layer]])
+        last = place
+    return groups

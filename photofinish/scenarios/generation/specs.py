@@ -1,0 +1,65 @@
+"""What preparing a language model makes of a request. These values cross between processes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from photofinish.interfaces import LanguageModel
+from photofinish.request import Entrant
+from photofinish.results.schema import Ceilings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lengths:
+    """`phase` is `both`, or `prefill` or `decode` for that alone."""
+
+    prompt_tokens: int
+    new_tokens: int
+    beams: int = 1
+    phase: str = "both"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    model: LanguageModel
+    folder: str
+    random_weights: bool
+    trust_remote_code: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    """`tokens_file` holds the text, whose first `windows` of `window` tokens give the perplexity.
+
+    `baselines` are by device, and `ceilings` by device and variant.
+    """
+
+    name: str
+    source: Source
+    tokens_file: Path
+    windows: int
+    window: int
+    calibration: list[int]
+    sweep: list[Lengths]
+    entrants: list[Entrant]
+    baselines: dict[str, Entrant]
+    ceilings: dict[tuple[str, str], Ceilings]
+    params: dict[str, Any]
+    notes: list[str]
+    example_bytes: int
+    fixed_batch_size: int | None = None
+
+    @property
+    def devices(self) -> list[str]:
+        return list(self.baselines)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    """One row's share of a run, as its worker needs it."""
+
+    prepared: Prepared
+    variant: str
+    device: str
+    batch_size: int
+    lengths: Lengths

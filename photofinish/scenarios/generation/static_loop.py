@@ -1,0 +1,95 @@
+"""Greedy and beam search on a static cache. All state is on the device, so the host never waits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from photofinish.errors import Unavailable
+from photofinish.interfaces import Step
+from photofinish.scenarios.generation import t5
+from photofinish.scenarios.generation.causal import Causal
+from photofinish.scenarios.generation.loops import Run, Watch
+from photofinish.scenarios.generation.specs import Lengths
+
+Stepper = Causal | t5.T5
+
+
+def stepper_for(model: Any) -> Stepper:
+    if not model.config.is_encoder_decoder:
+        return Causal(model)
+    if model.config.model_type in t5.MODEL_TYPES:
+        return t5.T5(model)
+    raise Unavailable(
+        "of the encoder-decoders, the static cache knows only T5 and mT5; "
+        "the eager variants and dynamic-int8 run the others through generate"
+    )
+
+
+class StaticLoop:
+    """`steps` are prefill and, if there is more than one token, decode. A backend may wrap them."""
+
+    def __init__(self, stepper: Stepper, batch_size: int, lengths: Lengths) -> None:
+        self._stepper, self._beams = stepper, lengths.beams
+        sizes = lengths.prompt_tokens, lengths.new_tokens
+        self._places = stepper.allocate(batch_size, lengths.beams, *sizes)
+        self.kv_bytes = sum(slot.nbytes for slot in stepper.slots)
+        rows = self._places.rows
+        self._ids = rows.new_zeros(batch_size, lengths.prompt_tokens)
+        self._lengths = rows.new_ones(batch_size)
+        self._tokens, self._written = torch.zeros_like(rows), rows.new_zeros(1)
+        self._history = rows.new_zeros(len(rows), self._places.capacity)
+        self._scores = rows.new_zeros(batch_size, lengths.beams, dtype=torch.float32)
+        self.steps: list[Step] = [self._prefill, self._decode][: lengths.new_tokens]
+
+    def request(self, ids: Tensor, lengths: Tensor, prefilled: bool = False) -> Run:
+        def read() -> Tensor:
+            self._ids[:, : ids.shape[1]] = ids
+            self._lengths.copy_(lengths)
+            return self.steps[0]()
+
+        def resume() -> Tensor:
+            self._begin()
+            self._go_on_from(self._stepper.rewind(self._ids, self._lengths))
+            return self.steps[1]()
+
+        def run(count: int, watch: Watch) -> Tensor:
+            for step in [resume if prefilled else read, *self.steps[1:] * (count - 1)]:
+                if (forced := watch(step())) is not None:
+                    self._go_on_from(forced[:, None])
+            return self._history[:: self._beams, :count]
+
+        if prefilled:
+            read()
+        return run
+
+    def _prefill(self) -> Tensor:
+        self._begin()
+        return self._choose(self._stepper.prefill(self._ids, self._lengths))
+
+    def _decode(self) -> Tensor:
+        return self._choose(self._stepper.decode(self._tokens))
+
+    def _begin(self) -> None:
+        """The beams are all alike at first, so only one of them may be continued."""
+        self._written.zero_()
+        self._scores.fill_(-torch.inf)[:, 0].zero_()
+
+    def _go_on_from(self, tokens: Tensor) -> None:
+        self._tokens.view(-1, self._beams).copy_(tokens)
+
+    def _choose(self, logits: Tensor) -> Tensor:
+        if self._beams == 1:
+            torch.argmax(logits, 1, out=self._tokens)
+        else:
+            sums = logits.log_softmax(1, torch.float32) + self._scores.view(-1, 1)
+            scores, best = sums.view(len(self._scores), -1).topk(self._beams)
+            firsts = self._places.rows[:: self._beams, None]
+            parents = (firsts + best // logits.shape[1]).flatten()
+            self._scores.copy_(scores)
+            self._go_on_from(best % logits.shape[1])
+            self._history.copy_(self._history[parents])
+            self._places.follow(parents)
+        self._history.index_copy_(1, self._written, self._tokens[:, None])
+        self._written += 1
+        return logits[:: self._beams]

@@ -1,0 +1,147 @@
+"""A generation row inside its worker. A step is one request: prefill, then every new token."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from photofinish import registry
+from photofinish.loading.language_models import DTYPES, load_model
+from photofinish.measure.clock import Outputs
+from photofinish.measure.profiling import marked
+from photofinish.measure.splits import Splits
+from photofinish.scenarios.generation import scoring
+from photofinish.scenarios.generation.engine import Engine
+from photofinish.scenarios.generation.loops import Loop, Run
+from photofinish.scenarios.generation.specs import Cell, Lengths
+from photofinish.scenarios.generation.variants import decoding_of
+
+PROFILED_TOKENS = 8
+STAND_IN_SEQUENCES = 8
+
+
+@contextlib.contextmanager
+def open_workload(cell: Cell, artifact: Path) -> Iterator["Generation"]:
+    os.chdir(cell.prepared.source.folder)
+    with torch.no_grad():
+        yield Generation(cell)
+
+
+class Generation:
+    scored_batches = 1
+
+    def __init__(self, cell: Cell) -> None:
+        self._cell, self._device = cell, torch.device(cell.device)
+        if self._device.type == "cuda":
+            self._device = torch.device("cuda", torch.cuda.current_device())
+        prepared, decoding = cell.prepared, decoding_of(cell.variant, self._device)
+        model = load_model(prepared.source, DTYPES[decoding.loads], self._device)
+        self._engine = Engine(model, decoding, prepared.calibration)
+        self._text = torch.from_numpy(np.load(prepared.tokens_file))
+        self._count = cell.lengths.new_tokens
+        self._loops: dict[tuple[Lengths, int], Loop] = {}
+        self._loop(cell.lengths)
+        self._kv_bytes = 0
+        self.splits = Splits(self._device)
+
+    @property
+    def ran(self) -> dict[str, Any]:
+        cell, found = self._cell, self._engine.survey
+        work = cell.batch_size, cell.lengths
+        return {
+            "precision": registry.variants()[cell.variant][1].precision,
+            **self._engine.ran,
+            "kv_cache_bytes": self._kv_bytes,
+            "prefill_flops": found.prefill_flops(*work),
+            "bytes_per_step": found.bytes_per_step(
+                *work, self._engine.weight_sizes, self._kv_bytes
+            ),
+        }
+
+    def stage(self, batches: Iterable[int]) -> None:
+        """The cache holds one batch, so decode alone keeps to the first."""
+        cell, lengths = self._cell, self._cell.lengths
+        alone, size = lengths.phase == "decode", cell.batch_size
+        self._staged: Iterator[Run] = iter(())
+        full = torch.full((size,), lengths.prompt_tokens, device=self._device)
+        staged = []
+        for index in itertools.islice(batches, 1 if alone else None):
+            ids = scoring.excerpts(self._text, torch.arange(size) + index * size, int(full[0]))
+            staged.append(self._loop(lengths).request(ids.to(self._device), full, alone))
+        self._staged = itertools.cycle(staged)
+
+    def step(self) -> None:
+        run = next(self._staged)
+        self.splits.begin()
+        with contextlib.closing(ranges := self._ranges()):
+            next(ranges)
+
+            def watch(_: Tensor) -> None:
+                self.splits.mark()
+                next(ranges, None)
+
+            self._tokens = run(self._count, watch)
+
+    def wait(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def shorten(self) -> None:
+        self._count = min(self._count, PROFILED_TOKENS)
+
+    def outputs(self) -> Outputs:
+        """In the order of `quality.Answers`."""
+        cell, loop = self._cell, self._loop(self._cell.lengths)
+        tokens = self._tokens[: scoring.MOST_CHECKED].cpu().clone()
+        if (made := len(self.splits.take()[-1]) + 1) != self._count:
+            raise ValueError(f"it made {made} tokens, and {self._count} were asked for")
+        self._kv_bytes = loop.kv_bytes
+        sizes = cell.batch_size, cell.lengths.prompt_tokens, cell.lengths.new_tokens
+        padded = scoring.force_padded(loop, self._text, *sizes, self._device)
+        losses, guesses = torch.empty(0), padded.guesses[: scoring.MOST_CHECKED].flatten()
+        del loop
+        if cell.prepared.windows:
+            losses, guesses = self._score_text()
+        return [each.numpy() for each in (tokens, padded.logits, guesses, losses)]
+
+    def _score_text(self) -> tuple[Tensor, Tensor]:
+        """A causal model is given one token of each window, and an encoder its first half."""
+        prepared, lengths = self._cell.prepared, self._cell.lengths
+        width = prepared.window
+        given = width // 2 if self._engine.survey.encoder_decoder else 1
+        windows = self._text[: prepared.windows * width].view(-1, width)
+        size = self._cell.batch_size
+        room = lengths.new_tokens + (lengths.prompt_tokens - 1 if given == 1 else 0)
+        if lengths.new_tokens == 1 or lengths.prompt_tokens < given or room < width - given:
+            # The timed cache is too short for a window, so a longer one stands in for a while.
+            self._staged = iter(())
+            lengths = replace(lengths, prompt_tokens=given, new_tokens=width - given)
+            size = min(size, len(windows), STAND_IN_SEQUENCES)
+        loop = self._loop(lengths, size)
+        return scoring.force_windows(loop, windows, size, given, self._device)
+
+    def _loop(self, lengths: Lengths, batch_size: int | None = None) -> Loop:
+        size = batch_size or self._cell.batch_size
+        if (lengths, size) not in self._loops:
+            self._loops.clear()
+            self._loops[lengths, size] = self._engine.loop(size, lengths)
+        return self._loops[lengths, size]
+
+    def _ranges(self) -> Any:
+        """Stays inside the range of one token after another."""
+        prefills = self._cell.lengths.phase != "decode"
+        if prefills:
+            with marked("prefill"):
+                yield
+        if self._count > prefills:
+            with marked("decode"):
+                for _ in range(self._count - prefills):
+                    with marked("token"):
+                        yield

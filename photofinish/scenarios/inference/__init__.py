@@ -1,0 +1,1 @@
+"""The scenario of `photofinish run`: one forward pass over a batch."""

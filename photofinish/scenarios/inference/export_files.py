@@ -1,0 +1,154 @@
+"""The workers' part of an export: writing its files."""
+
+import dataclasses
+import inspect
+import itertools
+import json
+import re
+import shutil
+import textwrap
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+from photofinish.datasets.images import as_rgb
+from photofinish.datasets.labels import class_names
+from photofinish.datasets.store import readable
+from photofinish.errors import InputError
+from photofinish.interfaces import Model
+from photofinish.loading.pickling import own_code_included
+from photofinish.report.text import escape, figure, one_line
+from photofinish.results.schema import Machine, Row
+from photofinish.scenarios.inference import workload
+from photofinish.scenarios.inference.export_check import write_batches
+from photofinish.scenarios.inference.specs import CHECKED_EXAMPLES, Cell
+
+EXPORT_FORMAT = 1
+TEMPLATE = Path(__file__).with_name("predict.py.in")
+PICKLED_PREPROCESS = '''
+import pickle
+
+
+def preprocess(items):
+    """The model's own function. Like any pickle, it is code: load only one that you trust."""
+    made = pickle.loads((HERE / "preprocess.pkl").read_bytes())(items)
+    floats = {name for name, each in made.items() if "float" in str(getattr(each, "dtype", ""))}
+    made = {k: v.float() if k in floats and hasattr(v, "float") else v for k, v in made.items()}
+    return {k: np.asarray(v, np.float32 if k in floats else None) for k, v in made.items()}
+'''
+READERS = {
+    "image": f'''
+from PIL import Image, ImageOps
+
+
+{inspect.getsource(as_rgb)}
+
+def inputs_of(items):
+    """Each item is an image file's path, or a Pillow image."""
+    images = (each if isinstance(each, Image.Image) else Image.open(each) for each in items)
+    return preprocess([as_rgb(image) for image in images])
+''',
+    "text": "\ninputs_of = preprocess\n",
+    "tensor": "\ninputs_of = preprocess\n",
+}
+
+
+def keep_preprocessing(
+    model: Model, items: Sequence[Any], output_names: list[str], folder: Path
+) -> None:
+    """Stores the model's preprocessing and labels, and items to try them on."""
+    (kept := folder / "preprocessing").mkdir()
+    if hasattr(model.preprocess, "export"):
+        source = model.preprocess.export(kept)
+    else:
+        source = PICKLED_PREPROCESS
+        with own_code_included():
+            (kept / "preprocess.pkl").write_bytes(cloudpickle.dumps(model.preprocess))
+    some = list(itertools.islice(readable(items, {}), CHECKED_EXAMPLES))
+    source = f"OUTPUTS = {output_names!r}\n{source}"
+    (folder / "preprocess.txt").write_text(source + READERS[model.task], "utf-8")
+    if model.classes and model.classifies is not False:
+        names = json.dumps(class_names(model.classes), indent=0, ensure_ascii=False)
+        (kept / "labels.json").write_text(names + "\n", "utf-8")
+    with own_code_included():
+        (folder / "items.pkl").write_bytes(cloudpickle.dumps(some))
+
+
+def pack(cell: Cell, artifact: Path, draft: Path, warnings: Sequence[str]) -> None:
+    """Writes the artifact, the preprocessing and `predict.py` into the folder `draft`."""
+    write_batches(cell)
+    backend, target = workload.target_of(cell)
+    if backend.export is None:
+        raise InputError(f"{cell.variant} cannot be exported; choose another with --backends")
+    scratch = cell.prepared.module_file.parent
+    shutil.copytree(scratch / "preprocessing", draft)
+    with torch.no_grad():
+        loader = backend.export(artifact, target, draft)
+    parts = f"{(scratch / 'preprocess.txt').read_text('utf-8')}\n\n{loader}"
+    # Each part brings its own imports, which belong at the top.
+    imports = re.compile(r"^(?:import|from) [\w.]+(?: import .*| as \w+)?\n", re.MULTILINE)
+    fields = {
+        "IMPORTS": "".join(sorted(set(imports.findall(parts)), key=lambda i: (i[0] == "f", i))),
+        "BATCH_SIZE": str(cell.batch_size),
+        "WARNINGS": "".join(_comment(f"Warning: {each}") for each in warnings),
+        "INPUTS": repr(cell.prepared.inputs.fields),
+        "KEEPS_STATE": str(cell.prepared.behaviour.keeps_state),
+        "SCORES": str(cell.prepared.scores_output),
+        "PARTS": re.sub(r"\n{4,}", "\n\n\n", imports.sub("", parts)).strip(),
+    }
+    source = re.sub(r"@(\w+)@", lambda found: fields[found[1]], TEMPLATE.read_text("utf-8"))
+    (draft / "predict.py").write_text(source, "utf-8")
+
+
+def _comment(text: str) -> str:
+    return "".join(f"# {line}\n" for line in textwrap.wrap(one_line(text), 98))
+
+
+def describe(
+    draft: Path, row: Row, measured_on: Machine, built_on: Machine, checked: dict[str, Any]
+) -> None:
+    latency = f"{figure(row.latency_ms.median)} ms a batch" if row.latency_ms else "no time"
+    hardware = measured_on.cpu if row.device == "cpu" else measured_on.gpu
+    pickled = {"module.pt", "preprocess.pkl"} & {each.name for each in draft.iterdir()}
+    caution = (
+        f"\n\n{' and '.join(sorted(pickled))}: a pickle is code, and needs cloudpickle and the "
+        f"Python and libraries that wrote it, here Python {built_on.versions['python']}."
+    )
+    warnings = "".join(f"\n**Warning.** {escape(each)}\n" for each in checked["warnings"])
+    if checked["not_checked"]:
+        warnings += f"\n**Its quality was not checked:** {escape(checked['not_checked'])}.\n"
+    (draft / "README.md").write_text(
+        f"""# {escape(row.model)} as {escape(row.name)}
+
+For {row.device} at batch {row.batch_size}, where photofinish measured {latency}
+on {escape(hardware)}.
+{warnings}
+```python
+from predict import Predictor
+
+predictor = Predictor()
+outputs = predictor(items)  # image paths, texts or dictionaries of arrays, as the model takes
+```
+
+The outputs are a list, in the order of `predict.OUTPUTS`.
+Or run `python predict.py ITEM...`. The imports at the top of `predict.py` are all that it needs;
+`export.json` has their versions, the measured row and the check.{caution * bool(pickled)}
+""",
+        "utf-8",
+    )
+    facts = {
+        "format": EXPORT_FORMAT,
+        "files": sorted(str(each.relative_to(draft)) for each in draft.rglob("*")),
+        "check": checked,
+        "libraries": {
+            name: version(name) for name in ("numpy", "pillow", "tokenizers", "cloudpickle")
+        },
+        "built_on": dataclasses.asdict(built_on),
+        "measured_on": dataclasses.asdict(measured_on),
+        "row": dataclasses.asdict(row),
+    }
+    (draft / "export.json").write_text(json.dumps(facts) + "\n")

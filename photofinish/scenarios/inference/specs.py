@@ -1,0 +1,86 @@
+"""What preparing a model for inference makes of a request. It crosses between processes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from photofinish.request import Entrant
+from photofinish.results.schema import Sketch
+
+if TYPE_CHECKING:
+    from photofinish.datasets.store import Store
+    from photofinish.quality.distances import Padding
+
+ONNX_BASELINE = "onnx-fp32"
+MODULE_FILE = "module.pt"
+# A row keeps a sketch of its outputs for this many examples, and an export is checked on them.
+CHECKED_EXAMPLES = 24
+
+
+@dataclass(frozen=True, kw_only=True)
+class Behaviour:
+    """What a model's rows must allow for, and the `warnings` that they carry.
+
+    `noise` is the output error between two passes of a random model. `precision` is the coarsest
+    that the given model computes in, and `padding` is by the index of an output.
+    """
+
+    noise: float = 0
+    keeps_state: bool = False
+    precision: str = "fp32"
+    padding: dict[int, Padding] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    """A model and its data, on disk. `inputs` holds `scored` examples, then any probes.
+
+    `weights` say how much each scored example counts. `reference` sketches the outputs of the
+    model as it was given, and `behaviour` is what those calls showed. `pruned` is the same but for
+    the module, and `facts` say what was done to that.
+    """
+
+    name: str
+    module_file: Path
+    import_path: list[str]
+    artifact_key: str
+    baseline: str
+    fixed_batch_size: int | None
+    inputs: Store
+    scored: int
+    labels: list[int] | None
+    weights: list[float] | None
+    reference: list[Sketch]
+    behaviour: Behaviour
+    classifies: bool | None
+    scores_output: int
+    calibration: Store | None
+    calibration_methods: tuple[str, ...]
+    entrants: list[Entrant]
+    params: dict[str, Any]
+    notes: list[str]
+    facts: dict[str, Any] = field(default_factory=dict)
+    pruned: Prepared | None = None
+
+    @property
+    def devices(self) -> list[str]:
+        return list(dict.fromkeys(entrant.device for entrant in self.entrants))
+
+    @property
+    def example_bytes(self) -> int:
+        return self.inputs.example_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    """One row's share of a run, as its workers need it."""
+
+    prepared: Prepared
+    variant: str
+    device: str
+    batch_size: int
+    threads: int
+    include_transfers: bool

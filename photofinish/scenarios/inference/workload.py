@@ -1,0 +1,184 @@
+"""A row inside its workers: building the artifact in one, running it in another."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+import photofinish
+from photofinish import registry
+from photofinish.datasets.store import Store
+from photofinish.interfaces import Backend, Inputs, Target
+from photofinish.loading.modules import Flat, on_host
+from photofinish.loading.user_files import set_import_path
+from photofinish.measure.clock import Outputs
+from photofinish.measure.jobs import Built
+from photofinish.scenarios.inference.frozen import frozen_in_trace
+from photofinish.scenarios.inference.specs import ONNX_BASELINE, Cell, Prepared
+from photofinish.storage import cache
+
+# This file marks a cache entry that was made by tracing the model.
+TRACED = "traced"
+BUILT_IN_FOLDERS = {Path(top, "backends") for top in photofinish.__path__}
+
+
+class Materials:
+    """The `Build` that a backend is given. It remembers the cache entries that it hands out."""
+
+    def __init__(self, prepared: Prepared, backend: Backend) -> None:
+        self.entries: dict[Path, cache.Entry] = {}
+        self.calibration_methods = methods = prepared.calibration_methods
+        store = prepared.calibration
+        self.calibration_id = cache.digest(store.digest, methods) if store else None
+        self.onnx = prepared.baseline == ONNX_BASELINE
+        self.fixed_batch_size = prepared.fixed_batch_size
+        self._prepared = prepared
+        self._code = cache.digest_files(_source_files(backend))
+
+    def module(self) -> torch.nn.Module:
+        return torch.load(self._prepared.module_file, weights_only=False)
+
+    def batch(self, size: int) -> Inputs:
+        return read_batch(self._prepared.inputs, 0, self.fixed_batch_size or size)
+
+    def calibration(self, batch_size: int) -> Iterator[Inputs]:
+        if (store := self._prepared.calibration) is None:
+            raise RuntimeError("only a variant that `calibrates` gets calibration examples")
+        size = self.fixed_batch_size or batch_size
+        return (read_batch(store, start, size) for start in range(0, store.count, size))
+
+    def cached(self, name: str, make: Callable[[Path], object], **key: object) -> Path:
+        def watched(folder: Path) -> None:
+            traces = Flat.traces
+            make(folder)
+            if Flat.traces > traces:
+                (folder / TRACED).touch()
+
+        entry = cache.entry(name, (self._prepared.artifact_key, self._code, key), watched)
+        self.entries.setdefault(entry.folder, entry)
+        return entry.folder
+
+
+def _source_files(backend: Backend) -> Iterable[Path]:
+    """Lists the files beside a backend, and for a built-in one also the helpers below it.
+
+    A plug-in may lie in `site-packages` or a whole project, which are too large to search.
+    """
+    source = Path(inspect.getfile(backend.build))
+    built_in = next((each for each in source.parents if each in BUILT_IN_FOLDERS), None)
+    return built_in.rglob("*.py") if built_in else source.parent.glob("*.py")
+
+
+def build(cell: Cell) -> Built:
+    torch.set_num_threads(cell.threads)
+    backend, target = target_of(cell)
+    materials = Materials(cell.prepared, backend)
+    traces = Flat.traces
+    with torch.no_grad():
+        artifact = backend.build(materials, target)
+    entries = materials.entries.values()
+    traced = Flat.traces > traces or any((entry.folder / TRACED).exists() for entry in entries)
+    warning, fault = _frozen(cell.prepared, materials) if traced else (None, None)
+    return Built(
+        artifact=artifact,
+        build_s=sum(entry.build_s for entry in entries),
+        cached=bool(entries) and all(entry.reused for entry in entries),
+        warnings=(warning,) if warning else (),
+        # Scaled images are not what preprocessing gives, so for them it stays a warning.
+        fault=fault if cell.prepared.params["task"] == "tensor" else None,
+    )
+
+
+def _frozen(prepared: Prepared, materials: Materials) -> tuple[str | None, str | None]:
+    """Finds what tracing this model freezes, once for all variants that trace it."""
+    repeatable = not (prepared.behaviour.noise or prepared.behaviour.keeps_state)
+
+    @torch.no_grad()
+    def make(folder: Path) -> None:
+        found = frozen_in_trace(materials.module(), materials.batch(2), repeatable)
+        (folder / "frozen.json").write_text(json.dumps(found))
+
+    code = cache.digest_files([Path(inspect.getfile(frozen_in_trace))])
+    folder = cache.entry("frozen", (prepared.artifact_key, code), make).folder
+    warning, fault = json.loads((folder / "frozen.json").read_text())
+    return warning, fault
+
+
+@contextlib.contextmanager
+def open_workload(cell: Cell, artifact: Path) -> Iterator["Inference"]:
+    with torch.inference_mode():
+        yield Inference(cell, artifact)
+
+
+class Inference:
+    def __init__(self, cell: Cell, artifact: Path) -> None:
+        backend, target = target_of(cell)
+        loaded = backend.load(artifact, target)
+        self.ran = {"precision": target.variant.precision, **cell.prepared.facts, **loaded.ran}
+        self.scored_batches = math.ceil(cell.prepared.inputs.count / cell.batch_size)
+        self._function = loaded.function
+        self._cell = cell
+        self._device = target.device
+        self._transfers = cell.include_transfers and target.device.type != "cpu"
+        self._staged: Iterator[tuple[int, Inputs]] = iter(())
+        self._index = 0
+        self._outputs: Sequence[torch.Tensor] = ()
+
+    def stage(self, batches: Iterable[int]) -> None:
+        # What was staged goes first, so that the peak holds one batch and never two.
+        self._staged, self._outputs = iter(()), ()
+        size = self._cell.batch_size
+        place = torch.device("cpu") if self._transfers else self._device
+        read = functools.partial(read_batch, self._cell.prepared.inputs, size=size)
+        self._staged = itertools.cycle([(i, _moved(read(i * size), place)) for i in batches])
+
+    def step(self) -> None:
+        self._index, inputs = next(self._staged)
+        if self._transfers:
+            self._outputs = [each.cpu() for each in self._function(_moved(inputs, self._device))]
+        else:
+            self._outputs = self._function(inputs)
+
+    def wait(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def outputs(self) -> Outputs:
+        size = self._cell.batch_size
+        real = self._cell.prepared.inputs.count - self._index * size
+        if self._outputs and (shape := tuple(self._outputs[0].shape))[:1] != (size,):
+            raise ValueError(
+                f"the first output has shape {shape}; it must begin with the batch size"
+            )
+        return [on_host(each, size, real) for each in self._outputs]
+
+
+def target_of(cell: Cell) -> tuple[Backend, Target]:
+    set_import_path(cell.prepared.import_path)
+    backend, variant = registry.variants()[cell.variant]
+    device = torch.device(cell.device)
+    if device.type == "cuda":
+        device = torch.device("cuda", device.index or 0)
+        torch.cuda.set_device(device)
+    example = _moved(read_batch(cell.prepared.inputs, 0, cell.batch_size), device)
+    return backend, Target(
+        variant=variant,
+        device=device,
+        batch_size=cell.batch_size,
+        threads=cell.threads,
+        example=example,
+    )
+
+
+def read_batch(store: Store, start: int, size: int) -> Inputs:
+    return {name: torch.from_numpy(array) for name, array in store.read(start, size).items()}
+
+
+def _moved(inputs: Inputs, device: torch.device) -> Inputs:
+    return {name: tensor.to(device) for name, tensor in inputs.items()}

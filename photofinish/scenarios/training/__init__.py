@@ -1,0 +1,1 @@
+"""The scenario of `photofinish train`: one training step."""

@@ -1,0 +1,165 @@
+"""Work done once for training, in a worker: build the model and its lesson, and store them."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from photofinish.errors import InputError
+from photofinish.interfaces import LanguageModel
+from photofinish.loading import modules, pickling
+from photofinish.loading.builder import built
+from photofinish.loading.hub import fetching
+from photofinish.loading.language_models import (
+    DTYPES,
+    load_as_stored,
+    load_config,
+    load_model,
+    source_of,
+    type_name,
+    weights_id,
+)
+from photofinish.loading.user_files import set_import_path
+from photofinish.processes import torchrun
+from photofinish.request import Request
+from photofinish.scenarios.generation.specs import Source
+from photofinish.scenarios.training import training_setup as lessons
+from photofinish.scenarios.training.recipes import Recipe, recipes_for
+from photofinish.scenarios.training.specs import Place, Prepared
+from photofinish.scenarios.training.step import placed
+from photofinish.scenarios.training.training_setup import Lesson
+from photofinish.storage import cache
+from photofinish.system import compiler
+from photofinish.system.machine import cpu_flags, missing_device
+
+MOST_CPU_PROCESSES = 64
+NOT_FOR_LANGUAGE = (
+    *("text_column", "label_column", "label_map", "input_shape", "inputs", "outputs"),
+    *("mean", "std", "crop_share", "weights", "image_size"),
+)
+
+
+def prepare(
+    name: str,
+    language: LanguageModel | None,
+    request: Request,
+    devices: Sequence[str],
+    folder: Path,
+) -> Prepared:
+    imported_before, fixed_batch_size = set(sys.modules), None
+    module_file, lesson_file = folder / "module.pt", folder / "lesson.pt"
+    source = source_of(language, request) if language else None
+    if source:
+        module, lesson = language_lesson(name, source, request)
+        params: dict[str, Any] = {
+            "weights": weights_id(source, module),
+            "checkpoint": source.model.checkpoint,
+        }
+        random_weights = source.random_weights
+    else:
+        model, examples = built(name, with_shape(request))
+        module, lesson = model.module, lessons.for_model(name, model, examples, request, folder)
+        pickling.save(module, module_file)
+        code = modules.code_hash(module, set(sys.modules) - imported_before)
+        params = {
+            "weights": modules.weights_hash(module),
+            "code": code,
+            "checkpoint": model.checkpoint,
+        }
+        random_weights, fixed_batch_size = model.random_weights, model.batch_size
+    lessons.check_learns(name, module)
+    pickling.save(lesson, lesson_file)
+    first, _ = lesson.data.first(2)
+    convolutional = sum(isinstance(each, nn.Conv2d) for each in module.modules()) > 1
+    return Prepared(
+        name=name,
+        source=source,
+        module_file=module_file,
+        lesson_file=lesson_file,
+        import_path=sys.path,
+        folder=str(Path.cwd()),
+        places={device: _place(device, request, convolutional) for device in devices},
+        convolutional=convolutional,
+        params=params
+        | lesson.facts
+        | {
+            "data": cache.digest([each.flatten()[:4096].tolist() for each in first.values()]),
+            "random_weights": random_weights,
+            "parameters": sum(each.numel() for each in module.parameters()),
+        },
+        notes=list(lesson.notes),
+        example_bytes=sum(each[0].nbytes for each in first.values()),
+        fixed_batch_size=fixed_batch_size,
+    )
+
+
+def with_shape(request: Request) -> Request:
+    """`--seq-len` and `--image-size` are short for an `--input-shape`."""
+    if len(flags := request.flags_among(["input_shape", "seq_len", "image_size"])) > 1:
+        raise InputError(f"{' and '.join(flags)} each set the input's shape; give one of them")
+    images = request.image_size and (3, *request.image_size * 2)
+    return replace(request, input_shape=request.input_shape or request.seq_len or images)
+
+
+def check_language_flags(name: str, request: Request) -> None:
+    if flags := request.flags_among(NOT_FOR_LANGUAGE):
+        raise InputError(f"{name} is a language model, so leave out {', '.join(flags)}")
+
+
+def language_lesson(name: str, source: Source, request: Request) -> tuple[nn.Module, Lesson]:
+    """With random weights the module is on the meta device."""
+    check_language_flags(name, request)
+    with fetching(source.model.checkpoint):
+        lesson = lessons.for_language(name, source, load_config(source, offline=False), request)
+        module = load_as_stored(source)
+    if module.dtype != torch.float32:
+        note = f"{name} is stored in {type_name(module.dtype)}, and its baseline trains in FP32."
+        lesson = replace(lesson, notes=[*lesson.notes, note])
+    return _learning(module.float()), lesson
+
+
+def stored(prepared: Prepared, recipe: Recipe, device: torch.device) -> tuple[nn.Module, Lesson]:
+    """The module and its lesson, in a later worker. For the meta device no weight is read."""
+    os.chdir(prepared.folder)
+    set_import_path(prepared.import_path)
+    lesson = torch.load(prepared.lesson_file, weights_only=False)
+    if source := prepared.source:
+        source = replace(source, random_weights=source.random_weights or device.type == "meta")
+        return _learning(load_model(source, DTYPES[recipe.weights], device)), lesson
+    module = torch.load(prepared.module_file, weights_only=False, mmap=device.type == "meta")
+    if device.type != "meta":
+        module._apply(lambda tensor: placed(tensor, recipe).to(device))
+    return module, lesson
+
+
+def _learning(model: Any) -> nn.Module:
+    model.config.use_cache = False
+    return model.requires_grad_(True)
+
+
+def _place(device: str, request: Request, convolutional: bool) -> Place:
+    on_gpu = device != "cpu"
+    lacks = {
+        "": missing_device(device),
+        "compile": compiler.why_unavailable("cuda" if on_gpu else "cpu"),
+    }
+    narrow = "bf16" if {"avx512_bf16", "amx_bf16", "bf16"} & set(cpu_flags()) else None
+    if not on_gpu:
+        lacks |= {"tf32": "TF32 exists only on a GPU", "graphs": "CUDA graphs need a GPU"}
+    elif lacks[""] or torch.cuda.get_device_capability(device) >= (8, 0):
+        narrow = "bf16"
+    else:
+        too_old = "it needs a GPU of compute capability 8.0 or more"
+        lacks, narrow = lacks | dict.fromkeys(("tf32", "bf16", "pure-bf16"), too_old), "fp16"
+    gpus = on_gpu and torch.cuda.device_count() - (torch.device(device).index or 0)
+    return Place(
+        recipes=recipes_for(request, on_gpu, convolutional),
+        lacks={what: why for what, why in lacks.items() if why},
+        narrow=narrow,
+        most_processes=torchrun.world_size() or (gpus if on_gpu else MOST_CPU_PROCESSES),
+    )

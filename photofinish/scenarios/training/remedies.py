@@ -1,0 +1,64 @@
+"""What may help a training step, for each thing that can hold it back."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from photofinish.measure.diagnosis import HELPED_BY_A_LARGER_BATCH, LARGER, best_larger
+from photofinish.measure.jobs import Job
+from photofinish.request import MOST_BATCH_SIZE
+from photofinish.results.schema import Bound, Row
+from photofinish.results.writer import ResultFile
+from photofinish.scenarios.training import plan
+from photofinish.scenarios.training.recipes import Recipe
+from photofinish.scenarios.training.specs import Prepared
+
+MOST_WORKERS_TRIED = 8
+GROWTH = 8
+
+
+def trials(
+    bound: Bound, job: Job, prepared: Prepared, file: ResultFile
+) -> Iterator[tuple[str, Row | Job]]:
+    """In words, each with a row that shows it, or with a baseline's job changed so."""
+    row, threads = job.row, job.threads
+    larger = best_larger(row, file.rows.values())
+    if bound == "communication" and larger:
+        yield LARGER, larger
+    if not row.is_baseline:
+        return
+    for action, recipe in _remedies(bound, prepared, row.device, threads):
+        if not plan.why_unavailable(prepared, recipe, row.device):
+            yield action, plan.job(prepared, recipe, row.device, row.batch_size, threads, None)
+    if bound in HELPED_BY_A_LARGER_BATCH and not prepared.fixed_batch_size:
+        size = larger.batch_size if larger else min(GROWTH * row.batch_size, MOST_BATCH_SIZE)
+        recipe = prepared.places[row.device].recipes[0]
+        yield LARGER, plan.job(prepared, recipe, row.device, size, threads, None)
+
+
+def _remedies(
+    bound: str, prepared: Prepared, device: str, cores: int
+) -> Iterator[tuple[str, Recipe]]:
+    place = prepared.places[device]
+    now = place.recipes[0]
+    if bound == "input":
+        workers = max(2 * now.workers, min(cores, MOST_WORKERS_TRIED), 2)
+        yield f"give the DataLoader {workers} workers", replace(now, workers=workers)
+    if bound in ("launch", "optimizer"):
+        yield "use the fused optimizer", replace(now, fused=True)
+    if bound == "launch":
+        action = 'compile with mode="reduce-overhead", which replays CUDA graphs'
+        yield action, replace(now, compile=True, graphs=True)
+    if bound == "compute":
+        yield "allow TF32 in matrix products", replace(now, precision="tf32")
+    if bound == "compute" and prepared.convolutional and not place.narrow:
+        yield "use channels-last convolutions", replace(now, channels_last=True)
+    if bound == "bandwidth":
+        yield "compile, which fuses element-wise operators", replace(now, compile=True)
+    if bound == "capacity":
+        yield "checkpoint the activations", replace(now, checkpointing=True)
+    if bound in ("compute", "bandwidth", "capacity") and place.narrow:
+        layout = ", with channels-last convolutions" * prepared.convolutional
+        yield (
+            f"train under {place.narrow.upper()} autocast{layout}",
+            replace(now, precision=place.narrow, channels_last=prepared.convolutional),
+        )

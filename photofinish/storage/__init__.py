@@ -1,0 +1,1 @@
+"""Where files go, the cache of artifacts, and files that are replaced atomically."""

@@ -1,0 +1,1 @@
+"""The machine, its packages and its compiler, and what can run on them."""

@@ -1,0 +1,87 @@
+"""What exists and what can run here. The parent asks through a worker."""
+
+import json
+from collections.abc import Sequence
+
+from tabulate import tabulate
+
+from photofinish import registry
+from photofinish.storage.paths import cache_folder
+from photofinish.system import machine
+
+
+def why_unavailable(name: str, device: str) -> str | None:
+    backend, variant = registry.variants()[name]
+    kind = device_type(device)
+    if kind not in variant.devices:
+        reason = f"it runs on {' or '.join(variant.devices)} only"
+        absent = machine.missing_device(variant.devices[0])
+        return f"{reason}, and {absent}" if absent else f"{reason}, not on {kind}"
+    return machine.missing_device(device) or (
+        backend.unavailable(variant, kind) if backend.unavailable else None
+    )
+
+
+def device_type(device: str) -> str:
+    return device.partition(":")[0]
+
+
+def listing() -> str:
+    models = [(each.name, ", ".join(each.aliases), each.about) for each in registry.models()]
+    variants = [
+        (
+            name,
+            ", ".join(variant.devices),
+            ", ".join(variant.default_on),
+            (", ".join(variant.generates_on) or "if asked") if backend.decoding else "no",
+        )
+        for name, (backend, variant) in registry.variants().items()
+    ]
+    return "\n\n".join(
+        [
+            _table(models, ["model", "also", "what it is"]),
+            _table(variants, ["variant", "runs on", "by default on", "generates on"]),
+        ]
+    )
+
+
+def names() -> str:
+    """As JSON, what a dry run needs to know of the plug-ins and of this machine."""
+    models = {
+        alias.lower(): (each.name, bool(each.language))
+        for each in registry.models()
+        if not each.matches
+        for alias in (each.name, *each.aliases)
+    }
+    fields = ("name", "precision", "devices", "default_on", "generates_on")
+    variants = [{key: getattr(v, key) for key in fields} for _, v in registry.variants().values()]
+    auto = "cpu" if machine.missing_device("cuda") else "cuda"
+    return json.dumps({"models": models, "variants": variants, "auto": auto})
+
+
+def diagnosis() -> str:
+    found = machine.describe("cuda")
+    facts = [
+        ("system", found.system),
+        ("CPU", f"{found.cpu}, {found.cores} usable cores ({', '.join(found.cpu_features)})"),
+        ("GPU", found.gpu or f"none: {machine.missing_device('cuda')}"),
+        ("cache", str(cache_folder())),
+        *found.versions.items(),
+    ]
+    checks = [
+        (name, device, why_unavailable(name, device) or "ready")
+        for name, (_, variant) in registry.variants().items()
+        for device in variant.devices
+        if device == "cpu" or found.gpu or variant.devices == (device,)
+    ]
+    parts = [_table(facts, ["this machine", ""]), _table(checks, ["variant", "device", "state"])]
+    if {"onnxruntime", "onnxruntime-gpu"} <= set(found.versions):
+        parts.append(
+            "onnxruntime and onnxruntime-gpu overwrite each other's files: "
+            "`pip uninstall onnxruntime onnxruntime-gpu`, then install one of them."
+        )
+    return "\n\n".join(parts)
+
+
+def _table(rows: Sequence[Sequence[object]], headers: Sequence[str]) -> str:
+    return tabulate(rows, headers, disable_numparse=True)
