@@ -43,7 +43,7 @@ VARIANTS = (
     ),
 )
 RUNTIMES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
-LEAST_VERSIONS = {"tensorrt": 11, "tensorrt_rtx": 1}
+MIN_VERSIONS = {"tensorrt": 11, "tensorrt_rtx": 1}
 DIALECT = Dialect(signed=True, scale_type=np.float16)
 ENGINE_FILE = "model.engine"
 
@@ -60,8 +60,8 @@ def unavailable(variant: Variant, device: str) -> str | None:
         version = importlib.import_module(name).__version__
     except (ImportError, OSError) as error:
         return f"{RUNTIMES[name]} does not load ({one_line(error, 120)}); {cure}"
-    if int(version.partition(".")[0]) < LEAST_VERSIONS[name]:
-        return f"{RUNTIMES[name]} {version} is older than {LEAST_VERSIONS[name]}; {cure}"
+    if int(version.partition(".")[0]) < MIN_VERSIONS[name]:
+        return f"{RUNTIMES[name]} {version} is older than {MIN_VERSIONS[name]}; {cure}"
     return None
 
 

@@ -53,19 +53,19 @@ VARIANTS = (
         calibrates=lambda _: True,
     ),
 )
-LEAST_CAPABILITY = {"int8": (8, 0), "fp8": (8, 9)}
-MOST_KINDS_OF_BLOCK = 64
+MIN_CAPABILITY = {"int8": (8, 0), "fp8": (8, 9)}
+MAX_KINDS_OF_BLOCK = 64
 
 
 def unavailable(variant: Variant, device: str) -> str | None:
-    gpus = range(torch.cuda.device_count() if variant.precision in LEAST_CAPABILITY else 0)
+    gpus = range(torch.cuda.device_count() if variant.precision in MIN_CAPABILITY else 0)
     if (reasons := [_too_old(variant, gpu) for gpu in gpus]) and all(reasons):
         return reasons[0]
     return why_unavailable(device)
 
 
 def _too_old(variant: Variant, gpu: int) -> str | None:
-    least, found = LEAST_CAPABILITY[variant.precision], torch.cuda.get_device_capability(gpu)
+    least, found = MIN_CAPABILITY[variant.precision], torch.cuda.get_device_capability(gpu)
     if found >= least:
         return None
     needed = f"{variant.precision.upper()} products need compute capability"
@@ -74,7 +74,7 @@ def _too_old(variant: Variant, gpu: int) -> str | None:
 
 def build(build: Build, target: Target) -> Path:
     """Compiled code lives in Inductor's own cache, which compiling once fills."""
-    eight_bit = target.variant.precision in LEAST_CAPABILITY
+    eight_bit = target.variant.precision in MIN_CAPABILITY
     if eight_bit and (reason := _too_old(target.variant, target.device.index)):
         raise Unavailable(reason)
     tuned = build_scaled(build, target) if eight_bit else build_tuned(build, target)
@@ -95,7 +95,7 @@ def load(artifact: Path, target: Target) -> Loaded:
 def _compile(artifact: Path, target: Target) -> Loaded:
     config.freezing = True
     config.freezing_discard_parameters = True
-    if target.variant.precision in LEAST_CAPABILITY:
+    if target.variant.precision in MIN_CAPABILITY:
         avoid_fused_encoder()
     tuned, facts = load_module(artifact, target)
     on_gpu = target.device.type == "cuda"
@@ -112,11 +112,11 @@ def _compile(artifact: Path, target: Target) -> Loaded:
 
 def decoding(variant: Variant, device: torch.device) -> Decoding:
     """Block by block, so that all blocks of one kind share their code. 8 bits are weights only."""
-    on_gpu, eight_bit = device.type == "cuda", variant.precision in LEAST_CAPABILITY
+    on_gpu, eight_bit = device.type == "cuda", variant.precision in MIN_CAPABILITY
 
     def compile_block(block: torch.nn.Module) -> None:
         config.compile_threads = 1
-        torch._dynamo.config.recompile_limit = MOST_KINDS_OF_BLOCK
+        torch._dynamo.config.recompile_limit = MAX_KINDS_OF_BLOCK
         block.compile(dynamic=False)
 
     narrow = {"quantization": "weights only"} if eight_bit else {}
@@ -133,7 +133,7 @@ def export(artifact: Path, target: Target, folder: Path) -> str:
     """Kernels are compiled where the export first runs."""
     lines = ["from torch._inductor import config", ""]
     lines += ["config.freezing = config.freezing_discard_parameters = True"]
-    if target.variant.precision in LEAST_CAPABILITY:
+    if target.variant.precision in MIN_CAPABILITY:
         lines += ["torch.backends.mha.set_fastpath_enabled(False)"]
     if target.device.type == "cpu":
         lines += ["module = torch.compile(module, dynamic=False)", CALL_MODULE]

@@ -39,7 +39,7 @@ VARIANTS = (
 )
 MODEL_FILE = "model.pt"
 ENGINE, QUANTIZE = "tensorrt::execute_engine", "tensorrt::quantize_op"
-# Tracing adds these to pass sizes around; they compute nothing.
+# TracingWorker adds these to pass sizes around; they compute nothing.
 BOOKKEEPING = ("aten::size", "aten::Int", "aten::__getitem__")
 # The host must read a value to go on from these, so no CUDA graph can hold them.
 NEEDS_HOST = re.compile(

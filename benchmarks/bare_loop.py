@@ -12,7 +12,7 @@ from benchmarks.harness import device_parser, finish, planned
 from benchmarks.plain_gpu import model_and_inputs
 from photofinish.measure import rounds
 from photofinish.measure.jobs import Job, Timed
-from photofinish.measure.paired_group import Effort
+from photofinish.measure.paired_group import MeasureOptions
 from photofinish.processes.worker import Call, ForkServer
 from photofinish.report.text import figure
 from photofinish.request import Request
@@ -59,7 +59,7 @@ class Bare:
 
 
 def check(server: ForkServer, job: Job, folder: Path) -> list[object]:
-    row, timeout_s = job.row, Effort.timeout_s
+    row, timeout_s = job.row, MeasureOptions.timeout_s
     ours = rounds.load(server, job, server.call(job.build), timeout_s)
     with ours, server.spawn(timeout_s) as bare:
         ours.ask("score", timeout_s, folder / row.id)

@@ -19,7 +19,7 @@ from typing import Any
 
 from benchmarks.harness import device_parser, finish, planned
 from photofinish.measure.jobs import Job
-from photofinish.measure.paired_group import Effort, Heat
+from photofinish.measure.paired_group import MeasureOptions, PairedGroup
 from photofinish.measure.rounds import run_final
 from photofinish.processes.worker import Call, ForkServer
 from photofinish.report.text import ratio
@@ -28,7 +28,7 @@ from photofinish.results.writer import open_result_file
 from photofinish.storage import cache
 
 CHECKS = ("quiet", "bursts", "planted", "rows")
-SLOWDOWN, MOST_FALSE, LEAST_FOUND = 0.05, 0.08, 0.9
+SLOWDOWN, MAX_FALSE, MIN_FOUND = 0.05, 0.08, 0.9
 BURST_S = 0.05, 1.0
 
 
@@ -79,15 +79,19 @@ def slowed(job: Job, name: str, share: float) -> Job:
 
 
 def finals(server: ForkServer, job: Job, check: str, times: int) -> list[object]:
-    planted, effort = check == "planted", Effort()
+    planted, measure_options = check == "planted", MeasureOptions()
     sides = slowed(job, "first", 0), slowed(job, "second", SLOWDOWN * planted)
     held = []
     with bursts() if check == "bursts" else contextlib.nullcontext():
         for _ in range(times):
-            held.append(final := run_final(server, *sides, effort.final_pairs, effort.timeout_s))
+            held.append(
+                final := run_final(
+                    server, *sides, measure_options.final_pairs, measure_options.timeout_s
+                )
+            )
             print(check, ratio(final), final.winner, final.pair_ratios, flush=True)
     count = sum(each.winner == "first" if planted else bool(each.winner) for each in held)
-    met = count >= LEAST_FOUND * times if planted else count <= MOST_FALSE * times
+    met = count >= MIN_FOUND * times if planted else count <= MAX_FALSE * times
     middle = statistics.median(each.value for each in held)
     pairs = statistics.mean(len(each.pair_ratios) for each in held)
     return [check, f"{count} of {times}", f"{middle:.3f}", f"{pairs:.1f}", met]
@@ -99,15 +103,15 @@ def rows(server: ForkServer, job: Job, times: int) -> list[object]:
         file.rows[job.row.id] = job.row
         for _ in range(times):
             with contextlib.closing(
-                Heat([job, twin], None, server, file, Effort(), folder)
-            ) as heat:
-                row = heat.row(twin)
+                PairedGroup([job, twin], None, server, file, MeasureOptions(), folder)
+            ) as group:
+                row = group.row(twin)
             assert row.speedup, row.reason
             found.append(row.speedup)
             print("rows", ratio(row.speedup), row.speedup.round_ratios, flush=True)
     count = sum(not each.low <= 1 <= each.high for each in found)
     middle = statistics.median(each.value for each in found)
-    return ["rows", f"{count} of {times}", f"{middle:.3f}", "1", count <= MOST_FALSE * times]
+    return ["rows", f"{count} of {times}", f"{middle:.3f}", "1", count <= MAX_FALSE * times]
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from benchmarks.harness import finish
 from photofinish.estimation import gpus
 from photofinish.estimation.allocator import peak_of
 from photofinish.estimation.trace import Case
-from photofinish.measure.paired_group import Effort
+from photofinish.measure.paired_group import MeasureOptions
 from photofinish.processes.worker import Call, ForkServer
 from photofinish.report.text import figure
 from photofinish.request import Destination, Request
@@ -51,7 +51,9 @@ CASES = [
     _case("llama3-1b", 4, "mixed", seq_len=(1024,), optimizers=("adam",)),
 ]
 CNNS = ("resnet50",)
-EFFORT = Effort(least_rounds=3, row_budget_ms=0, final_pairs=0, conditions=False, foresight=False)
+EFFORT = MeasureOptions(
+    min_rounds=3, row_budget_ms=0, final_pairs=0, conditions=False, preflight=False
+)
 
 
 def estimates(server: ForkServer, destination: Destination, out: Path) -> list[Row]:
@@ -109,14 +111,14 @@ def errors(predicted: list[Row], timed: list[Row], measured: list[Row]) -> None:
 def cost_of(model: str) -> tuple[int, float, float]:
     """In a worker: the parameters, the seconds of one estimate, and the process's peak in GB."""
     from photofinish import registry
-    from photofinish.estimation.weightless_model import Subject
+    from photofinish.estimation.weightless_model import WeightlessModel
 
     registry.load_plugins()
     request = Request(models=(model,), train=True, seq_len=(1024,))
     hardware = gpus.on_gpu(gpus.GPUS[gpus.USUAL].capability, None)
     start = time.perf_counter()
     with cache.scratch() as folder:
-        subject = Subject(model, request, folder, hollow=True)
+        subject = WeightlessModel(model, request, folder, weightless=True)
         trace = subject.trace(0, Case(recipe=Recipe(), batch_size=4, hardware=hardware))
     peak_of(trace.blocks, hardware)
     seconds = time.perf_counter() - start

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.harness import finish, measured
 from photofinish.processes.worker import Call, ForkServer
-from photofinish.report.sections import Heat, sections
+from photofinish.report.sections import RowGroup, sections
 from photofinish.report.text import figure
 from photofinish.request import Request
 from photofinish.results.schema import Row
@@ -26,8 +26,8 @@ def ceiling_tflops(server: ForkServer, precision: str) -> float:
     return server.call(Call("benchmarks.ceilings:peak_tflops", (precision.replace("int", "fp"),)))
 
 
-def compare(server: ForkServer, heat: Heat) -> list[object]:
-    model = heat.rows[0].model
+def compare(server: ForkServer, group: RowGroup) -> list[object]:
+    model = group.rows[0].model
     flops = BATCH_SIZE * server.call(Call("benchmarks.ceilings:flops_per_example", (model,)))
 
     def ms(row: Row) -> float:
@@ -35,7 +35,7 @@ def compare(server: ForkServer, heat: Heat) -> list[object]:
         return row.latency_ms.median
 
     def best(bits: str) -> tuple[float, str]:
-        rows = (r for r in heat.rows if r.status == "ok" and r.ran["precision"].endswith(bits))
+        rows = (r for r in group.rows if r.status == "ok" and r.ran["precision"].endswith(bits))
         row = min(rows, key=ms)
         tflops, ceiling = flops / ms(row) / 1e9, ceiling_tflops(server, row.ran["precision"])
         share = f"{tflops:.0f} of {ceiling:.0f} TFLOP/s, {tflops / ceiling:.0%}"
@@ -63,7 +63,7 @@ def main() -> None:
     )
     with ForkServer() as server:
         found = sections(measured(server, request, args.out, finals=False))
-        lines = [compare(server, *section.heats) for section in found]
+        lines = [compare(server, *section.groups) for section in found]
     finish(HEADERS, lines)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.harness import finish, measured
 from photofinish.processes.worker import Call, ForkServer
-from photofinish.report.sections import Heat, sections
+from photofinish.report.sections import RowGroup, sections
 from photofinish.report.text import figure
 from photofinish.request import Request
 
@@ -26,8 +26,8 @@ HEADERS = [
 ]
 
 
-def compare(server: ForkServer, heat: Heat) -> list[object]:
-    baseline, best = heat.rows[0], heat.leaders[0]
+def compare(server: ForkServer, group: RowGroup) -> list[object]:
+    baseline, best = group.rows[0], group.leaders[0]
     assert baseline.latency_ms and best.latency_ms and best.speedup
 
     def plain(way: str) -> list[float]:
@@ -61,7 +61,7 @@ def main() -> None:
     )
     with ForkServer() as server:
         found = sections(measured(server, request, args.out))
-        lines = [compare(server, heat) for section in found for heat in section.heats]
+        lines = [compare(server, group) for section in found for group in section.groups]
     finish(HEADERS, lines)
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.harness import finish
-from photofinish.measure.paired_group import Effort
+from photofinish.measure.paired_group import MeasureOptions
 from photofinish.processes.worker import ForkServer
-from photofinish.report.sections import Heat, sections
+from photofinish.report.sections import RowGroup, sections
 from photofinish.report.text import figure, percent
 from photofinish.request import MADE_UP, Request
 from photofinish.results.writer import open_result_file
@@ -20,15 +20,15 @@ REQUESTS = [
     replace(USUAL, parameters=(150,), totals_gb=(0.2,), world_sizes=(8,), dtypes=("mixed",)),
     replace(USUAL, backends=None, parameters=(9, 150), world_sizes=(8,), dtypes=("mixed",)),
 ]
-EFFORT = Effort(least_rounds=6, row_budget_ms=0, final_pairs=0, conditions=False)
-LEAST_SHARE, FROM_BYTES = 0.9, 0.199e9
+EFFORT = MeasureOptions(min_rounds=6, row_budget_ms=0, final_pairs=0, conditions=False)
+MIN_MEMORY_SHARE, FROM_BYTES = 0.9, 0.199e9
 
 
-def line(heat: Heat) -> list[object]:
-    rows = {row.backend: row for row in heat.rows}
+def line(group: RowGroup) -> list[object]:
+    rows = {row.backend: row for row in group.rows}
     ours, fused = rows["triton"], rows["fused"]
     assert ours.status == fused.status == "ok", ours.reason or fused.reason
-    fast = ours.bytes < FROM_BYTES or ours.share_of_copy >= LEAST_SHARE
+    fast = ours.bytes < FROM_BYTES or ours.share_of_copy >= MIN_MEMORY_SHARE
     return [
         ours.place,
         figure(rows["plain-copy"].gb_per_s),
@@ -45,7 +45,7 @@ def main() -> None:
         for request in REQUESTS:
             list(run(request, EFFORT, server, file))
     (section,) = sections(file.results)
-    finish(["layout", "plain copy, GB/s", "fused", "ours"], list(map(line, section.heats)))
+    finish(["layout", "plain copy, GB/s", "fused", "ours"], list(map(line, section.groups)))
 
 
 if __name__ == "__main__":

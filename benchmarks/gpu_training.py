@@ -20,7 +20,7 @@ def main() -> None:
     out = parser.parse_args().out
     with ForkServer() as server:
         (section,) = sections(measured(server, REQUEST, out, finals=False, advice=False))
-    best = section.heats[0].leaders[0]
+    best = section.groups[0].leaders[0]
     finish(
         ["best variant", "speed-up"], [[best.name, ratio(best.speedup), best.speedup.value >= 2]]
     )

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from tabulate import tabulate
 
 from photofinish.measure.jobs import Job
-from photofinish.measure.paired_group import Effort
+from photofinish.measure.paired_group import MeasureOptions
 from photofinish.processes.worker import ForkServer
 from photofinish.request import Request
 from photofinish.results.schema import Results
@@ -37,20 +37,22 @@ def measured(
     request: Request,
     out: Path | None = None,
     finals: bool = True,
-    rounds: int = Effort.least_rounds,
+    rounds: int = MeasureOptions.min_rounds,
     **more: Any,
 ) -> Results:
     with (
         cache.scratch() as folder,
         open_result_file(out or folder / "rows.json", overwrite=True) as file,
     ):
-        effort = Effort(least_rounds=rounds, final_pairs=Effort.final_pairs * finals, **more)
-        list(run(request, effort, server, file))
+        measure_options = MeasureOptions(
+            min_rounds=rounds, final_pairs=MeasureOptions.final_pairs * finals, **more
+        )
+        list(run(request, measure_options, server, file))
         return file.results
 
 
 def finish(headers: Sequence[str], lines: Sequence[Sequence[object]]) -> NoReturn:
-    """The last cell of each line says whether it met its target."""
+    """The last spec of each line says whether it met its target."""
     shown = [[*line[:-1], "met" if line[-1] else "MISSED"] for line in lines]
     print(tabulate(shown, [*headers, "target"], "pipe", disable_numparse=True))
     sys.exit(0 if all(line[-1] for line in lines) else 1)

@@ -1,6 +1,6 @@
 """A sweep of 10,000 rows: listing it, saving it row by row, and reporting it.
 
-The rows are copies of a real heat of the quickest model, so saving weighs as much as it can.
+The rows are copies of a real group of the quickest model, so saving weighs as much as it can.
 """
 
 import subprocess
@@ -38,14 +38,14 @@ def listing_s(path: Path) -> float:
     return seconds
 
 
-def saving_s(path: Path, heat: Results) -> float:
-    """As in a run, each heat has a final, and its baseline is saved again with its diagnosis."""
+def saving_s(path: Path, group: Results) -> float:
+    """As in a run, each group has a final, and its baseline is saved again with its diagnosis."""
     start = time.perf_counter()
     with open_result_file(path) as file:
-        file.set_machine(heat.machines["m1"])
+        file.set_machine(group.machines["m1"])
         for model, size in ((f"m{model}", size) for model in range(MODELS) for size in SIZES):
             place = {"model": model, "batch_size": size, "baseline_id": f"{model}-{size}-0"}
-            rows = [replace(r, id=f"{model}-{size}-{n}", **place) for n, r in enumerate(heat.rows)]
+            rows = [replace(r, id=f"{model}-{size}-{n}", **place) for n, r in enumerate(group.rows)]
             for row in (replace(rows[0], diagnosis=None), *rows[1:], rows[0]):
                 file.add_row(row)
             pair = {"first": rows[1].id, "second": rows[2].id, "pair_ratios": [1.0] * 5}
@@ -59,11 +59,11 @@ def main() -> None:
         names(server)
         measured(server, request, finals=False)
         start = time.perf_counter()
-        heat = measured(server, replace(request, batch_sizes=(1, 2)), finals=False)
-        run_s = (time.perf_counter() - start) / len(heat.rows) * ROWS
-        heat = replace(heat, rows=heat.rows[: len(BACKENDS)])
+        group = measured(server, replace(request, batch_sizes=(1, 2)), finals=False)
+        run_s = (time.perf_counter() - start) / len(group.rows) * ROWS
+        group = replace(group, rows=group.rows[: len(BACKENDS)])
         listed_s = listing_s(folder / "sweep.toml")
-        saved_s = saving_s(path := folder / "rows.json", heat)
+        saved_s = saving_s(path := folder / "rows.json", group)
         share = f"{figure(saved_s)} s of {figure(run_s)}, or {saved_s / run_s:.2%}"
         lines = [
             ["listing (under 2 s)", f"{figure(listed_s)} s", listed_s < 2],

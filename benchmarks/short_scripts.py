@@ -10,52 +10,52 @@ import onnxruntime
 import torch
 
 from benchmarks.plain_gpu import Batch, graphed
-from photofinish.scenarios.inference.specs import Cell
+from photofinish.scenarios.inference.specs import RowSpec
 
 Script = Callable[[Batch], object]
 
 
-def module(artifact: Path, cell: Cell, example: Batch) -> Script:
-    loaded = torch.load(artifact / "module.pt", cell.device, weights_only=False)
+def module(artifact: Path, spec: RowSpec, example: Batch) -> Script:
+    loaded = torch.load(artifact / "module.pt", spec.device, weights_only=False)
     return lambda batch: loaded(*batch.values())
 
 
-def torchscript(artifact: Path, cell: Cell, example: Batch) -> Script:
+def torchscript(artifact: Path, spec: RowSpec, example: Batch) -> Script:
     loaded = torch.jit.load(artifact / "model.pt")
     return lambda batch: loaded(*batch.values())
 
 
-def captured(artifact: Path, cell: Cell, example: Batch) -> Script:
-    loaded = torch.load(artifact / "module.pt", cell.device, weights_only=False)
-    forward = loaded.module if cell.device == "cuda" else loaded
-    if cell.variant.startswith("compile"):
+def captured(artifact: Path, spec: RowSpec, example: Batch) -> Script:
+    loaded = torch.load(artifact / "module.pt", spec.device, weights_only=False)
+    forward = loaded.module if spec.device == "cuda" else loaded
+    if spec.variant.startswith("compile"):
         config = torch._inductor.config
         config.freezing = config.freezing_discard_parameters = True
         config.compile_threads = 1
         forward = torch.compile(forward, dynamic=False)
-    if cell.device == "cpu":
+    if spec.device == "cpu":
         return lambda batch: forward(*batch.values())
     return graphed(lambda **batch: forward(*batch.values()), loaded.buffers_for(example))
 
 
-def onnx(artifact: Path, cell: Cell, example: Batch) -> Script:
+def onnx(artifact: Path, spec: RowSpec, example: Batch) -> Script:
     facts = json.loads((artifact / "facts.json").read_text())
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = cell.threads
+    options.intra_op_num_threads = spec.threads
     file = artifact.with_name(facts["graph"]) / "model.onnx"
     session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
     names = [each.name for each in session.get_inputs()]
     return lambda batch: session.run(None, {name: batch[name].numpy() for name in names})
 
 
-def open_vino(artifact: Path, cell: Cell, example: Batch) -> Script:
+def open_vino(artifact: Path, spec: RowSpec, example: Batch) -> Script:
     import openvino
 
     model = openvino.Core().read_model(artifact / "model.xml")
     names = [each.any_name for each in model.inputs]
     model.reshape({name: list(example[name].shape) for name in names})
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": cell.threads}
-    if cell.variant.endswith("fp32"):
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": spec.threads}
+    if spec.variant.endswith("fp32"):
         settings["INFERENCE_PRECISION_HINT"] = "f32"
     compiled = openvino.compile_model(model, "CPU", settings)
     return lambda batch: compiled([batch[name].numpy() for name in names])
@@ -72,14 +72,14 @@ class Timed:
     """A script under a clock of its own. It takes turns as a row does."""
 
     @torch.inference_mode()
-    def __init__(self, artifact: Path, cell: Cell) -> None:
-        torch.set_num_threads(cell.threads)
-        torch.backends.cudnn.benchmark = cell.variant != "eager-fp32"
-        size = cell.batch_size
-        stored = [cell.prepared.inputs.read(index * size, size) for index in range(4)]
-        batches = [{k: torch.tensor(v, device=cell.device) for k, v in b.items()} for b in stored]
-        self._call = SCRIPTS[cell.device][cell.variant.split("-")[0]](artifact, cell, batches[0])
-        self._wait = torch.cuda.synchronize if cell.device == "cuda" else lambda: None
+    def __init__(self, artifact: Path, spec: RowSpec) -> None:
+        torch.set_num_threads(spec.threads)
+        torch.backends.cudnn.benchmark = spec.variant != "eager-fp32"
+        size = spec.batch_size
+        stored = [spec.prepared.inputs.read(index * size, size) for index in range(4)]
+        batches = [{k: torch.tensor(v, device=spec.device) for k, v in b.items()} for b in stored]
+        self._call = SCRIPTS[spec.device][spec.variant.split("-")[0]](artifact, spec, batches[0])
+        self._wait = torch.cuda.synchronize if spec.device == "cuda" else lambda: None
         self._batches = itertools.cycle(batches)
 
     def warm_up(self) -> float:

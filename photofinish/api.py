@@ -17,7 +17,7 @@ from photofinish.interfaces import Model
 from photofinish.processes import torchrun
 from photofinish.processes.worker import ForkServer
 from photofinish.report.markdown import report
-from photofinish.report.pick import Pick, Wishes, pick
+from photofinish.report.pick import Pick, PickOptions, pick
 from photofinish.report.records import records
 from photofinish.report.sections import Section, sections
 from photofinish.report.views import one_model, refuse_unusable_limits
@@ -50,7 +50,7 @@ class Benchmark:
         results = dataclasses.replace(
             self._results, limits=self._results.limits.with_options(vars(args))
         )
-        chosen = pick(one_model(sections(results), vars(args)), parser.applied(Wishes(), args))
+        chosen = pick(one_model(sections(results), vars(args)), parser.applied(PickOptions(), args))
         if not (args.export and chosen.row):
             return chosen
         from photofinish.runs.export import export
@@ -195,7 +195,7 @@ def _measured(command: str, subject: _Subject, options: dict[str, Any]) -> Bench
             if measures:
                 file.limits = file.limits.with_options(vars(args))
                 check = _live_check(subject, request)
-                list(run.run(request, parser.effort_of(args), server, file, check))
+                list(run.run(request, parser.measure_options_of(args), server, file, check))
             else:
                 destination = parser.applied(Destination(), args)
                 list(estimates.estimate(request, destination, server, file))
@@ -254,7 +254,7 @@ def _handed_over(
     from photofinish.scenarios.training import live_objects
 
     # Some more than are scored, to calibrate on.
-    most = (scored := request.most_examples()) and scored + 64
+    most = (scored := request.max_examples()) and scored + 64
     model = live.Live(subject.model, subject.preprocess, subject.classes)
     live.hand_over(model, subject.data, subject.labels, most, folder, not request.train)
     if request.train:

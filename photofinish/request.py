@@ -14,14 +14,14 @@ from photofinish.results.schema import Results
 BASELINE = "eager-fp32"
 BATCH_SIZES = (1, 16, 32, 64)
 TRAINING_BATCH_SIZES = (8, 32)
-MOST_BATCH_SIZE = 65536
-MOST_EXAMPLE_VALUES = 2**26
-MOST_ROWS = 20_000
-MOST_WORKERS = 64
+MAX_BATCH_SIZE = 65536
+MAX_EXAMPLE_VALUES = 2**26
+MAX_ROWS = 20_000
+MAX_WORKERS = 64
 STRATEGIES = ("ddp", "fsdp")
 EXAMPLES = 512
 TOKENS = 128
-MOST_PROCESSES = 4096
+MAX_PROCESSES = 4096
 # What a copy-out's rows are of where no model gives the shapes.
 MADE_UP = "synthetic"
 FLAGS = {
@@ -31,10 +31,10 @@ FLAGS = {
 
 
 def check_example(name: str, shape: Sequence[int]) -> None:
-    if not 0 < (count := math.prod(shape)) <= MOST_EXAMPLE_VALUES:
+    if not 0 < (count := math.prod(shape)) <= MAX_EXAMPLE_VALUES:
         raise InputError(
             f"{name} has {count:,} values in one example, and may have from 1 to "
-            f"{MOST_EXAMPLE_VALUES:,}; give its shape without the batch, or a smaller one"
+            f"{MAX_EXAMPLE_VALUES:,}; give its shape without the batch, or a smaller one"
         )
 
 
@@ -105,7 +105,7 @@ class Request:
     sample_every_class: bool = True
     encoding: str | None = None
 
-    def most_examples(self, usual: int = EXAMPLES) -> int | None:
+    def max_examples(self, usual: int = EXAMPLES) -> int | None:
         return None if self.examples == "all" else self.examples or usual
 
     @property
@@ -152,7 +152,7 @@ class Origin:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entrant:
+class PlannedVariant:
     variant: str
     precision: Precision
     device: str

@@ -17,7 +17,7 @@ from hypothesis import settings
 import photofinish
 from photofinish import registry
 from photofinish.loading.sampling import choose
-from photofinish.measure.paired_group import Effort
+from photofinish.measure.paired_group import MeasureOptions
 from photofinish.processes.worker import ENVIRONMENT, ForkServer
 from photofinish.request import Destination, Request
 from photofinish.results.schema import read_results
@@ -81,10 +81,10 @@ def measure(server, tmp_path):
     def measure(model, *backends, out=None, timeout_s=300, final_pairs=0, via=server, **options):
         options = {"batch_sizes": (4,), "devices": ("cpu",), "examples": 16} | options
         counts = {key: options.pop(key, None) for key in ("warmup", "iterations", "profile")}
-        counts |= {key: options.pop(key, False) for key in ("foresight", "force", "advice")}
+        counts |= {key: options.pop(key, False) for key in ("preflight", "force", "advice")}
         request = Request(models=(full_name(model),), backends=backends or None, **options)
-        effort = Effort(
-            least_rounds=2,
+        measure_options = MeasureOptions(
+            min_rounds=2,
             row_budget_ms=0,
             final_pairs=final_pairs,
             timeout_s=timeout_s,
@@ -92,7 +92,7 @@ def measure(server, tmp_path):
             **counts,
         )
         with open_result_file(out or next(files), resume=True) as file:
-            list(run(request, effort, via, file))
+            list(run(request, measure_options, via, file))
         return read_results(file.path)
 
     return measure
@@ -118,28 +118,29 @@ def api(server, monkeypatch):
     """The package, with the session's fork server, which spares each test the imports."""
     monkeypatch.setattr("photofinish.api.ForkServer", lambda _: contextlib.nullcontext(server))
     monkeypatch.setattr(
-        "photofinish.measure.paired_group.Effort", functools.partial(Effort, row_budget_ms=0)
+        "photofinish.measure.paired_group.MeasureOptions",
+        functools.partial(MeasureOptions, row_budget_ms=0),
     )
     return photofinish
 
 
 @pytest.fixture
-def materials(server, tmp_path, monkeypatch):
+def build_context(server, tmp_path, monkeypatch):
     """What a variant builds from, here in the test and on the CPU, whatever its devices."""
 
-    def materials(model, variant, batch_size=16, **options):
+    def build_context(model, variant, batch_size=16, **options):
         options |= {"backends": ("calibrated",), "batch_sizes": (batch_size,), "devices": ("cpu",)}
         request = Request(models=(full_name(model),), **options)
         (name,), devices, machine = check(request, server)
         folder = Path(tempfile.mkdtemp(dir=tmp_path))
-        (cell,) = jobs_for(name, request, devices, machine, server, folder)[0].build.args
-        backend, target = workload.target_of(dataclasses.replace(cell, variant=variant))
-        return workload.Materials(cell.prepared, backend), target
+        (spec,) = jobs_for(name, request, devices, machine, server, folder)[0].build.args
+        backend, target = workload.target_of(dataclasses.replace(spec, variant=variant))
+        return workload.BuildContext(spec.prepared, backend), target
 
     monkeypatch.setattr(sys, "path", list(sys.path))
     registry.load_plugins()
     with torch.no_grad():
-        yield materials
+        yield build_context
     # A build has a process to itself, and may change such a setting.
     torch.backends.mha.set_fastpath_enabled(True)
 

@@ -24,7 +24,7 @@ from photofinish.datasets.tables import read_table
 from photofinish.loading.builder import build_model, language_model
 from photofinish.loading.signatures import parse_input
 from photofinish.request import Request
-from photofinish.results.schema import MB, MOST_FILE_MB, read_results
+from photofinish.results.schema import MAX_FILE_MB, MB, read_results
 from photofinish.results.writer import open_result_file
 from photofinish.runs.dry_run import names
 
@@ -205,10 +205,10 @@ def test_an_image_of_too_many_pixels_is_refused_by_its_header(tmp_path, size):
 
 def test_a_result_file_past_the_limit_is_neither_read_nor_written(tmp_path, monkeypatch):
     with (path := tmp_path / "vast.json").open("wb") as file:
-        file.truncate(MOST_FILE_MB * MB + 1)
+        file.truncate(MAX_FILE_MB * MB + 1)
     with pytest.raises(InputError, match="may have 512"):
         read_results(path)
-    monkeypatch.setattr("photofinish.results.writer.MOST_FILE_MB", 1)
+    monkeypatch.setattr("photofinish.results.writer.MAX_FILE_MB", 1)
     with open_result_file(path := tmp_path / "out.json") as file:
         file.add_row(row("base"))
         with pytest.raises(OSError, match="another --out"):

@@ -98,7 +98,7 @@ def test_rows_have_their_bytes_and_their_share_of_a_plain_copy(measure, tmp_path
     assert fused.gb_per_s == pytest.approx(fused.bytes / fused.latency_ms.median / 1e6, rel=1e-3)
     assert fused.share_of_copy == fused.speedup.value
     (section,) = sections(found)
-    assert section.heats[0].leaders == [fused]
+    assert section.groups[0].leaders == [fused]
     for kind in ("markdown", "html", "csv"):
         assert main(["report", str(out), "--format", kind]) == 0
         assert "3 parameters, 8 ranks, mixed, 0.001 GB" in capsys.readouterr().out

@@ -6,7 +6,7 @@ import pytest
 import torch
 from language import CALIBRATION, TEXTS, TRAINED, as_one_batch, load, one_by_one
 from photofinish.backends._quant.dynamic_linear import DynamicLinear
-from photofinish.backends._quant.weight_only import NarrowLinear
+from photofinish.backends._quant.weight_only import WeightOnlyLinear
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
@@ -192,7 +192,7 @@ def test_attention_to_the_cache_is_plain_attention_to_the_part_in_use(
 def test_8_bit_weights_give_nearly_the_same_product_for_any_count_of_rows(device, precision, error):
     torch.manual_seed(0)
     linear = nn.Linear(2600, 301, device=device, dtype=torch.bfloat16)
-    narrow = NarrowLinear(linear, precision)
+    narrow = WeightOnlyLinear(linear, precision)
     assert narrow.weight.itemsize == 1
     for count in (1, 5, 70, 300):
         rows = torch.randn(count, 1, 2600, device=device, dtype=torch.bfloat16)

@@ -16,7 +16,7 @@ from rows import results, row
 from photofinish.measure.diagnosis import diagnose
 from photofinish.processes.worker import Call
 from photofinish.report.markdown import report
-from photofinish.report.pick import Wishes, pick
+from photofinish.report.pick import PickOptions, pick
 from photofinish.report.sections import sections
 from photofinish.results.schema import Interval, Latency, Memory, Rank, Scaling, read_results
 from photofinish.results.stats import medians
@@ -136,7 +136,7 @@ def test_a_longer_step_wins_on_throughput_if_it_has_more_ranks_and_costs_more_gp
     }
     rows = row("base", **common), row("ddp4", 3.0, **four | common)
     (section,) = sections(results(*rows), prices={"": 2.0})
-    chosen = pick(section, Wishes())
+    chosen = pick(section, PickOptions())
     assert (chosen.backend, chosen.tied, "1,000 samples/s" in str(chosen)) == ("ddp4", [], True)
     assert list(map(section.cost_per_epoch, rows)) == pytest.approx([2, 8])
 

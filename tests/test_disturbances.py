@@ -9,7 +9,7 @@ from rows import results, row
 from photofinish.report.disturbances import warnings
 from photofinish.report.markdown import report
 from photofinish.report.page import page
-from photofinish.report.pick import Wishes, pick
+from photofinish.report.pick import PickOptions, pick
 from photofinish.report.sections import sections
 from photofinish.results.schema import Reading, Speedup
 
@@ -33,7 +33,7 @@ def section_with(**fields):
 )
 def test_every_report_warns_of_a_disturbed_row_and_says_what_to_do(figures, cause, cure):
     section = section_with(**figures)
-    for text in (report([section]), page([section]), repr(pick(section, Wishes()))):
+    for text in (report([section]), page([section]), repr(pick(section, PickOptions()))):
         assert cause in text
         assert cure in text
 
@@ -41,14 +41,14 @@ def test_every_report_warns_of_a_disturbed_row_and_says_what_to_do(figures, caus
 def test_a_wide_interval_is_noise():
     rough = replace(row("fast"), speedup=Speedup(value=2, low=1.6, high=2.5))
     (section,) = sections(results(row("base"), rough))
-    (warning,) = warnings(section.heats)
+    (warning,) = warnings(section.groups)
     assert "noisy" in warning
     assert "Raise --rounds" in warning
 
 
 def test_a_gpu_at_its_power_cap_and_a_short_wait_are_normal():
     section = section_with(telemetry=held("power cap", 1700), waited_share=0.03)
-    assert list(warnings(section.heats)) == []
+    assert list(warnings(section.groups)) == []
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells how long threads wait")
@@ -61,4 +61,4 @@ def test_programs_that_take_the_cores_are_noticed(measure):
         for each in hogs:
             each.kill()
             each.wait()
-    assert any("The machine was busy" in each for each in warnings(sections(found)[0].heats))
+    assert any("The machine was busy" in each for each in warnings(sections(found)[0].groups))

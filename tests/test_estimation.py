@@ -11,7 +11,7 @@ from photofinish.cli.commands import main
 from photofinish.estimation import gpus
 from photofinish.estimation.allocator import CachingAllocator
 from photofinish.estimation.attention import kernel_for
-from photofinish.estimation.values import MOST_INTEGERS
+from photofinish.estimation.values import MAX_INTEGERS
 from photofinish.processes.worker import Call
 from photofinish.results.schema import MB
 
@@ -103,7 +103,7 @@ def test_the_largest_batch_holds_where_its_masks_are_too_large_to_follow(estimat
     folder = language.folder("gpt2", tmp_path, max_position_embeddings=2048)
     options = {"train": True, "seq_len": (2048,), "precisions": ("bf16",)}
     half, whole = (estimated(folder, memory_gb=size, **options)[0].estimate for size in (40, 80))
-    assert half.largest_batch * 2048 < MOST_INTEGERS < whole.largest_batch * 2048
+    assert half.largest_batch * 2048 < MAX_INTEGERS < whole.largest_batch * 2048
     assert whole.largest_batch / half.largest_batch == pytest.approx(2, rel=0.1)
 
 
@@ -153,7 +153,7 @@ def test_an_estimate_says_when_it_is_a_guess(estimated):
 
 
 def test_a_row_that_cannot_fit_is_skipped_unless_it_is_forced(measure):
-    options = {"batch_sizes": (1, 4096), "foresight": True}
+    options = {"batch_sizes": (1, 4096), "preflight": True}
     small, skipped = measure(":a_gigabyte_an_example", "eager-fp32", **options).rows
     assert (small.status, round(small.estimate_bytes["total"] / 2**30)) == ("ok", 1)
     assert (skipped.status, skipped.diagnosis.bound) == ("oom", "capacity")

@@ -17,7 +17,7 @@ from photofinish.loading import texts
 from photofinish.measure.jobs import Timed
 from photofinish.report import compare
 from photofinish.report.markdown import report
-from photofinish.report.pick import Wishes, pick
+from photofinish.report.pick import PickOptions, pick
 from photofinish.report.records import to_csv
 from photofinish.report.sections import sections
 from photofinish.results.schema import Ceilings, Interval, Latency, Limits, Quality
@@ -239,8 +239,8 @@ def test_graphs_are_ranked_by_their_own_times_whatever_the_baseline_did_meanwhil
 
     rows = [graphed("wide", 5.2, 19), graphed("int8", 3.25, 15), graphed("fp8", 3.43, 18)]
     (section,) = sections(results(generated("base"), *rows))
-    assert [each.backend for each in section.heats[0].leaders] == ["int8", "fp8"]
-    assert pick(section, Wishes()).lost == []
+    assert [each.backend for each in section.groups[0].leaders] == ["int8", "fp8"]
+    assert pick(section, PickOptions()).lost == []
 
 
 def test_a_rematch_overrules_what_the_files_say_of_a_phase():

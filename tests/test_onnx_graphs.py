@@ -9,6 +9,7 @@ import pytest
 import torch
 from photofinish.backends import onnx_runtime, tensor_rt
 from photofinish.backends._common.artifacts import read_facts
+from photofinish.backends._onnx import graphs
 from photofinish.backends._onnx.export import export
 from photofinish.backends._onnx.graphs import runner
 from photofinish.backends._onnx.precision import dynamic_int8_graph
@@ -39,27 +40,27 @@ def test_a_transformer_runs_on_fused_kernels_and_narrows_to_its_class_token(meas
 
 
 @pytest.mark.parametrize("model", [":tiny_bert", ":tiny_gpt2", ":torch_encoder"])
-def test_fused_attention_keeps_masks_right_in_fp16_too(materials, model):
+def test_fused_attention_keeps_masks_right_in_fp16_too(build_context, model):
     """Padded, causal and absent masks. The CUDA provider is given this graph."""
-    build, target = materials(model, "onnx-fp16")
+    build, target = build_context(model, "onnx-fp16")
     graph = onnx_runtime.graph_for(build, target)
     operators = [node.op_type for node in onnx.load(graph / "model.onnx").graph.node]
     assert ("MultiHeadAttention" in operators, "Softmax" in operators) == (True, False)
     assert 1e-5 < error(build, graph) < 0.01
 
 
-def test_reading_one_feature_is_not_taken_for_reading_one_token(materials):
-    build, target = materials(":reads_one_feature", "onnx-fp32")
+def test_reading_one_feature_is_not_taken_for_reading_one_token(build_context):
+    build, target = build_context(":reads_one_feature", "onnx-fp32")
     graph = export(build, target)
     assert read_facts(graph)["narrowed_products"] == 0
     assert error(build, graph) < 1e-5
 
 
-def test_a_model_over_2_gb_runs_from_external_data(materials, monkeypatch, tmp_path, request):
+def test_a_model_over_2_gb_runs_from_external_data(build_context, monkeypatch, tmp_path, request):
     """Trap 19."""
     request.addfinalizer(lambda: shutil.rmtree(tmp_path))
     monkeypatch.setenv("PHOTOFINISH_CACHE", str(tmp_path / "cache"))
-    build, target = materials(":embedding_of_2_gb", "onnx-fp32")
+    build, target = build_context(":embedding_of_2_gb", "onnx-fp32")
     inputs = build.batch(16)
     expected = build.module()(*inputs.values())[0]
     artifact = onnx_runtime.build(build, target)
@@ -67,12 +68,12 @@ def test_a_model_over_2_gb_runs_from_external_data(materials, monkeypatch, tmp_p
     assert (export(build, target) / "model.onnx.data").stat().st_size > 2**31
 
 
-def test_every_rewrite_reads_and_writes_external_data(materials, monkeypatch, tmp_path):
+def test_every_rewrite_reads_and_writes_external_data(build_context, monkeypatch, tmp_path):
     """Trap 19 at a small size, since gigabytes take minutes."""
     monkeypatch.setenv("PHOTOFINISH_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(graphs, "MOST_INLINE_BYTES", 0)
+    monkeypatch.setattr(graphs, "MAX_INLINE_BYTES", 0)
     for variant in ("onnx-fp16", "onnx-int8", "tensorrt-int8"):
-        build, target = materials(":tiny_bert", variant)
+        build, target = build_context(":tiny_bert", variant)
         graph_for = tensor_rt.graph_for if "tensorrt" in variant else onnx_runtime.graph_for
         graph = graph_for(build, target)
         assert (graph / "model.onnx.data").stat().st_size > 8000

@@ -6,14 +6,14 @@ from scipy.stats import binomtest
 
 from photofinish.cli.commands import main
 from photofinish.errors import RowFailure
-from photofinish.report.pick import Wishes, pick
+from photofinish.report.pick import PickOptions, pick
 from photofinish.report.sections import sections
 from photofinish.results.schema import Interval, Latency, Memory, Probe, Quality
 from photofinish.runs.batch_search import search
 
 
-def picked(*rows, finals=(), **wishes):
-    return pick(sections(results(*rows, finals=finals))[0], Wishes(**wishes))
+def picked(*rows, finals=(), **pick_options):
+    return pick(sections(results(*rows, finals=finals))[0], PickOptions(**pick_options))
 
 
 def scored(count, low=0.0, **fields):

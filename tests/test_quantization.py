@@ -82,17 +82,17 @@ def test_the_method_can_be_forced_and_is_then_a_parameter_of_the_rows(measure):
     assert 0.8 * best.ran["calibration_error"] <= forced.ran["calibration_error"]
 
 
-def test_the_choice_does_not_depend_on_the_scored_examples(materials, monkeypatch, tmp_path):
+def test_the_choice_does_not_depend_on_the_scored_examples(build_context, monkeypatch, tmp_path):
     chosen = []
     for model in ("one_fragile_layer", "one_fragile_layer_on_huge_examples"):
         monkeypatch.setenv("PHOTOFINISH_CACHE", str(tmp_path / model))
-        build, target = materials(f":{model}", "compile-int8")
+        build, target = build_context(f":{model}", "compile-int8")
         chosen.append(load_module(scaled_linear.build_scaled(build, target), target)[1])
     assert chosen[0] == chosen[1]
 
 
-def test_a_fragile_layer_stays_in_floating_point(materials):
-    build, target = materials(":one_fragile_layer", "compile-int8")
+def test_a_fragile_layer_stays_in_floating_point(build_context):
+    build, target = build_context(":one_fragile_layer", "compile-int8")
     tuned, facts = load_module(scaled_linear.build_scaled(build, target), target)
     floating = [i for i, each in enumerate(tuned.module.model.layers) if len(each.weight)]
     assert (floating, facts["spared_inputs"], facts["quantized_share"]) == ([2], 1, 7 / 8)
@@ -100,9 +100,9 @@ def test_a_fragile_layer_stays_in_floating_point(materials):
 
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
 @pytest.mark.parametrize("batch_size", [1, 64])
-def test_scaled_products_keep_a_transformer_s_outputs(materials, precision, batch_size):
+def test_scaled_products_keep_a_transformer_s_outputs(build_context, precision, batch_size):
     """On the CPU's versions of the products; `test_gpu.py` compiles them."""
-    build, target = materials("digits-vit", f"compile-{precision}")
+    build, target = build_context("digits-vit", f"compile-{precision}")
     tuned, facts = load_module(scaled_linear.build_scaled(build, target), target)
     assert (facts["quantized_ops"], facts["merged_layers"], facts["patch_products"]) == (8, 6, 1)
     products = [each for each in tuned.modules() if isinstance(each, scaled_linear.Product)]
@@ -114,17 +114,17 @@ def test_scaled_products_keep_a_transformer_s_outputs(materials, precision, batc
     assert 0.005 < error < 0.1
 
 
-def test_a_merged_product_can_be_viewed_at_every_batch_size(materials):
+def test_a_merged_product_can_be_viewed_at_every_batch_size(build_context):
     for batch_size in (1, 4):
-        build, target = materials(":flattens_its_query", "compile-fp8", batch_size)
+        build, target = build_context(":flattens_its_query", "compile-fp8", batch_size)
         tuned, facts = load_module(scaled_linear.build_scaled(build, target), target)
         assert facts["merged_layers"] == 2
         assert tuned(*target.example.values())[0].shape == (batch_size, 16)
 
 
-def test_convolutions_alone_give_no_8_bit_compile_row(materials):
+def test_convolutions_alone_give_no_8_bit_compile_row(build_context):
     with pytest.raises(Unavailable, match="no layer that this runtime runs in FP8"):
-        scaled_linear.build_scaled(*materials(":convolutions_only", "compile-fp8"))
+        scaled_linear.build_scaled(*build_context(":convolutions_only", "compile-fp8"))
 
 
 def test_the_fast_gelu_is_as_near_as_it_says():

@@ -104,16 +104,16 @@ def test_a_parcel_holds_what_a_request_needs_and_its_paths_lead_there(tmp_path, 
     (tmp_path / "code/loop").symlink_to(tmp_path)
     models = ("../code/package/net.py:build", str(tmp_path / "graphs/net.onnx"), "resnet18")
     request = Request(models=models, data="../data/table.csv", folder=str(tmp_path / "here"))
-    packed, paths = bundle.parcel_of(request)
-    bundle.pack(paths, tmp_path / "parcel.tar")
+    packed, paths = bundle.bundle_of(request)
+    bundle.pack(paths, tmp_path / "bundle.tar")
     # Before Python 3.11.4, this method takes no filter.
     monkeypatch.delattr("tarfile.TarFile.extractall")
-    bundle.unpack(tmp_path / "parcel.tar", root := tmp_path / "node")
+    bundle.unpack(tmp_path / "bundle.tar", root := tmp_path / "node")
     there, copy = packed.unpacked(root), root / tmp_path.relative_to("/")
     assert {str(f.relative_to(copy)) for f in root.rglob("*") if f.is_file()} == set(wanted)
     assert (copy / "data/table.csv").read_text() == "image,label\nphotos/a.png,1"
     assert Path(there.folder, there.models[1]).samefile(copy / "graphs/net.onnx")
     assert (there.models[::2], packed.spelled) == (models[::2], {there.models[1]: models[1]})
-    monkeypatch.setattr(bundle, "MOST_BESIDE_FILES", 2)
+    monkeypatch.setattr(bundle, "MAX_BESIDE_FILES", 2)
     with pytest.raises(InputError, match="a folder of their own"):
-        bundle.parcel_of(request)
+        bundle.bundle_of(request)

@@ -14,7 +14,7 @@ from photofinish.cli import measuring
 from photofinish.cli.commands import main
 from photofinish.report.markdown import report
 from photofinish.report.page import fragment, page
-from photofinish.report.pick import Wishes, pick
+from photofinish.report.pick import PickOptions, pick
 from photofinish.report.records import records
 from photofinish.report.sections import sections
 from photofinish.report.text import f1_interval, percent, ratio, rise_interval
@@ -74,7 +74,9 @@ def test_a_row_has_one_of_three_states_and_a_reason(quality, params, typed, stat
     assert (record["state"], record["sound"]) == (state, state == "sound")
     assert reason in (record["reason"] or "")
     assert (record["reason"] or "") in report(found)
-    assert pick(found[0], Wishes()).to_dict()["state"] == (None if state == "not sound" else state)
+    assert pick(found[0], PickOptions()).to_dict()["state"] == (
+        None if state == "not sound" else state
+    )
 
 
 def test_a_copy_whose_bytes_were_all_compared_is_sound():
@@ -86,7 +88,7 @@ def test_a_copy_whose_bytes_were_all_compared_is_sound():
 def test_no_report_calls_a_row_with_random_weights_sound():
     stored = read_results(path := ROOT / "results/generation-gpu-llama.json")
     found = sections(stored)
-    chosen = pick(found[0], Wishes())
+    chosen = pick(found[0], PickOptions())
     closing = measuring._closing(found, [ResultFile(path, stored)])
     for text in (report(found), closing, visible(page(found * 2)), fragment(found), str(chosen)):
         assert "not checked: the weights are random" in text
@@ -118,7 +120,7 @@ def test_a_warning_appears_once_with_its_rows_and_leads_the_winners_doubts():
         assert text.count(warning) == 1
         assert f"{warning} This concerns a and b at batch 4." in text
     assert [each["warnings"] for each in records(found)] == [None, warning, warning]
-    assert pick(found[0], Wishes()).doubts[0] == warning
+    assert pick(found[0], PickOptions()).doubts[0] == warning
 
 
 def test_a_stored_f1_interval_of_no_width_gets_the_rule_of_three_everywhere(capsys):
@@ -157,4 +159,4 @@ def test_one_round_has_no_interval_and_its_winner_is_doubted():
         "95% interval on the change in F1", ""
     )
     assert records(found)[1]["speedup_low"] is None
-    assert "no difference in speed is certain" in str(pick(found[0], Wishes()))
+    assert "no difference in speed is certain" in str(pick(found[0], PickOptions()))

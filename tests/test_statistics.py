@@ -42,7 +42,7 @@ def test_turns_are_balanced_and_drop_the_calls_after_a_switch():
             return [1.0] * calls
 
     runners = [rounds.Runner(Recorder("A"), 10.0), rounds.Runner(Recorder("B"), 100.0)]
-    first, second = rounds.take_turns(runners, least_rounds=5)
+    first, second = rounds.take_turns(runners, min_rounds=5)
     assert "".join(name for name, _ in log) == "ABBA" * 3
     assert min(dropped for _, dropped in log) >= 1
     assert (np.shape(first), np.shape(second)) == ((6, 10), (6, 1))

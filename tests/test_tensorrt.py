@@ -32,9 +32,9 @@ def rtx():
 @pytest.mark.parametrize("precision", ERRORS)
 @pytest.mark.parametrize("model", PRODUCTS)
 def test_engines_build_from_graphs_that_give_the_right_numbers(
-    materials, rtx, tmp_path, model, precision
+    build_context, rtx, tmp_path, model, precision
 ):
-    build, target = materials(model, f"tensorrt-{precision}")
+    build, target = build_context(model, f"tensorrt-{precision}")
     graph = tensor_rt.graph_for(build, target)
     tensor_rt.build_engine(rtx, graph, target, RTX_4090, tmp_path)
     facts = read_facts(tmp_path)
@@ -58,8 +58,8 @@ def test_engines_build_from_graphs_that_give_the_right_numbers(
 
 
 @pytest.mark.parametrize("model", ["digits", "digits-vit", ":residual"])
-def test_every_product_with_weights_in_the_int8_graph_is_quantized(materials, model):
-    build, target = materials(model, "tensorrt-int8")
+def test_every_product_with_weights_in_the_int8_graph_is_quantized(build_context, model):
+    build, target = build_context(model, "tensorrt-int8")
     graph = onnx.load(tensor_rt.graph_for(build, target) / "model.onnx").graph
     weights = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
     made_by = {node.output[0]: node for node in graph.node}
@@ -78,14 +78,16 @@ def test_every_product_with_weights_in_the_int8_graph_is_quantized(materials, mo
     assert quantized == sum(isinstance(each, layers) for each in build.module().modules())
 
 
-def test_an_engine_for_a_gpu_before_ampere_claims_no_tf32(materials, rtx, tmp_path):
-    build, target = materials(":convolutions_only", "tensorrt-fp32")
+def test_an_engine_for_a_gpu_before_ampere_claims_no_tf32(build_context, rtx, tmp_path):
+    build, target = build_context(":convolutions_only", "tensorrt-fp32")
     tensor_rt.build_engine(rtx, tensor_rt.graph_for(build, target), target, T4, tmp_path)
     assert read_facts(tmp_path)["tf32"] is False
 
 
-def test_a_recurrent_model_is_not_captured_and_an_h100_is_no_rtx_target(materials, rtx, tmp_path):
-    build, target = materials("lstm", "tensorrt-fp32", examples=2)
+def test_a_recurrent_model_is_not_captured_and_an_h100_is_no_rtx_target(
+    build_context, rtx, tmp_path
+):
+    build, target = build_context("lstm", "tensorrt-fp32", examples=2)
     graph = tensor_rt.graph_for(build, target)
     with pytest.raises(Unavailable, match=r"capability 9\.0.*setup\.sh tensorrt"):
         tensor_rt.build_engine(rtx, graph, target, (9, 0), tmp_path)
@@ -94,9 +96,11 @@ def test_a_recurrent_model_is_not_captured_and_an_h100_is_no_rtx_target(material
 
 
 @pytest.mark.parametrize(("model", "layers"), [("digits", 2), (":tiny_bert", 8)])
-def test_modelopt_exports_the_shared_calibration_as_quantize_operators(materials, model, layers):
+def test_modelopt_exports_the_shared_calibration_as_quantize_operators(
+    build_context, model, layers
+):
     pytest.importorskip("modelopt", reason="nvidia-modelopt is not installed")
-    build, target = materials(model, "torchtrt-int8")
+    build, target = build_context(model, "torchtrt-int8")
     module, facts = torch_tensor_rt.prepared_module(build, target)
     tensors = list(buffers_like(target.example, torch.float16).values())
     program = torch_tensor_rt.exported(module, tensors, "int8")

@@ -21,7 +21,7 @@ OPSET = 18
 MODEL_FILE = "model.onnx"
 DATA_FILE = "model.onnx.data"
 # One file holds less than 2 GiB, and the nodes need some of that.
-MOST_INLINE_BYTES = 2**31 - 2**27
+MAX_INLINE_BYTES = 2**31 - 2**27
 # What these do next depends on values that the host must read, so no CUDA graph can hold them.
 ASK_THE_HOST = {"If", "Loop", "Scan", "NonZero", "NonMaxSuppression", "Unique", "Compress"}
 ASK_THE_HOST |= {"LSTM", "GRU", "RNN"}
@@ -37,7 +37,7 @@ def save(model: ir.Model, folder: Path) -> None:
     passes.TopologicalSortPass()(model)
     passes.RemoveUnusedNodesPass()(model)
     weights = (each.const_value for each in model.graph.initializers.values())
-    large = sum(each.nbytes for each in weights if each is not None) > MOST_INLINE_BYTES
+    large = sum(each.nbytes for each in weights if each is not None) > MAX_INLINE_BYTES
     if not large:
         ir.external_data.load_to_model(model)
     ir.save(model, folder / MODEL_FILE, external_data=DATA_FILE if large else None)

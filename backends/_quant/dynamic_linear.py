@@ -8,7 +8,7 @@ from photofinish.system.machine import cpu_flags
 
 # An input channel this many times the median would take all of an activation's 8 bits.
 OUTLIER_FACTOR = 8
-MOST_OUTLIERS = 16
+MAX_OUTLIERS = 16
 
 
 class DynamicLinear(nn.Module):
@@ -20,7 +20,7 @@ class DynamicLinear(nn.Module):
     def __init__(self, layer: Layer) -> None:
         super().__init__()
         weight, sizes = layer.linear.weight.detach(), layer.input_sizes
-        largest = sizes.topk(min(MOST_OUTLIERS, len(sizes) // 8))
+        largest = sizes.topk(min(MAX_OUTLIERS, len(sizes) // 8))
         self.outliers = largest.indices[largest.values > OUTLIER_FACTOR * sizes.median()]
         self.outlier_weight = weight[:, self.outliers].T.contiguous()
         self.bias = None if layer.linear.bias is None else layer.linear.bias.detach().clone()

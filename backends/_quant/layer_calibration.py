@@ -19,7 +19,7 @@ from . import calibration
 DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 LARGEST = {"int8": 127.0, "fp8": 448.0}
 # A layer that multiplies less than this share of the costliest gains nothing, and adds error.
-LEAST_WORK = 0.02
+MIN_WORK = 0.02
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def _groups(module: nn.Module, layers: Mapping[str, Any], batch: Inputs) -> dict
     _watch(module, layers, batch, note)
     by_input = defaultdict(list)
     for name, tensors in read.items():
-        if work[name] >= LEAST_WORK * max(work.values()):
+        if work[name] >= MIN_WORK * max(work.values()):
             by_input[tuple(map(id, tensors))].append(name)
     return {names[0]: names for names in by_input.values()}
 

@@ -8,15 +8,15 @@ from photofinish import Layer
 from .layer_calibration import LARGEST, to_8_bits
 
 # With more rows than this the products bind, and widening the weights first costs little.
-MOST_ROWS = 256
+MAX_ROWS = 256
 
 
 def narrowed(layer: Layer, precision: str) -> nn.Module | None:
     """The output layer stays: its errors go straight into the logits, and it is often shared."""
-    return None if layer.is_output else NarrowLinear(layer.linear, precision)
+    return None if layer.is_output else WeightOnlyLinear(layer.linear, precision)
 
 
-class NarrowLinear(nn.Module):
+class WeightOnlyLinear(nn.Module):
     weight: Tensor
     scale: Tensor
 
@@ -30,7 +30,7 @@ class NarrowLinear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, input.shape[-1])
-        if rows.is_cuda and len(rows) <= MOST_ROWS:
+        if rows.is_cuda and len(rows) <= MAX_ROWS:
             out = narrow_product(rows, self.weight, self.scale)
         else:
             out = (rows @ self.weight.to(rows.dtype).T * self.scale).to(rows.dtype)

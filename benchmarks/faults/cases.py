@@ -15,7 +15,7 @@ from PIL import Image
 
 from benchmarks.faults.model import build
 from benchmarks.faults.sites import MODEL, OPTIONS, ROWS, Ended, Site
-from photofinish.results.schema import MB, MOST_FILE_MB, read_results
+from photofinish.results.schema import MAX_FILE_MB, MB, read_results
 
 REFUSAL_S = 30
 
@@ -128,7 +128,7 @@ def past_limit(site: Site, limit: str) -> str:
     (photos := site.folder / "photos/cat").mkdir(parents=True)
     Image.new("1", (12_000, 12_000)).save(photos / "vast.png")
     with (vast := site.folder / "vast.json").open("wb") as file:
-        file.truncate(MOST_FILE_MB * MB + 1)
+        file.truncate(MAX_FILE_MB * MB + 1)
     run, sizes = ["run", "cnn", "--out", site.out], ",".join(map(str, range(1, 5000)))
     words, stated = {
         "batch size": ([*run, "--batch-sizes=65537"], "65536"),

@@ -44,8 +44,8 @@ ADVISED = replace(
     name="optimum-benchmark, process launcher",
     commands=functools.partial(optimum_benchmark, launcher="process"),
 )
-LEAST_SOONER = 5
-MOST_SLOWER = 1.05
+MIN_SOONER = 5
+MAX_SLOWER = 1.05
 ROUNDS = 6
 TIMEOUT_S = 600
 
@@ -99,9 +99,9 @@ def best_backends(results: Results) -> dict[int, str]:
         if reason := ranking.why_unsound(row, results.limits):
             print(f"  not sound: {row.name} at batch {row.batch_size} {reason}")
     sizes = {row.batch_size for row in results.rows}
-    heats = {size: [row for row in results.rows if row.batch_size == size] for size in sizes}
+    groups = {size: [row for row in results.rows if row.batch_size == size] for size in sizes}
     return {
-        size: ranking.leaders(rows, [], results.limits)[0].backend for size, rows in heats.items()
+        size: ranking.leaders(rows, [], results.limits)[0].backend for size, rows in groups.items()
     }
 
 
@@ -129,9 +129,11 @@ def races(
                 with held(python, peer.main, command.arguments, folder) as process:
                     for backend, size in command.cells:
                         print(f"  {peer.name}: {backend} at batch {size}", file=sys.stderr)
-                        entrants = [jobs[b, size] for b in dict.fromkeys([backend, best[size]])]
+                        planned_variants = [
+                            jobs[b, size] for b in dict.fromkeys([backend, best[size]])
+                        ]
                         with process.next_cell(sweep.warmup) as runner:
-                            theirs, *ours = race(server, runner, entrants, sweep.warmup)
+                            theirs, *ours = race(server, runner, planned_variants, sweep.warmup)
                         yield Race(
                             peer=peer.name,
                             model=model,
@@ -155,8 +157,8 @@ def grouped(found: Sequence[Race], *fields: str) -> dict[tuple, list[Race]]:
 def latency_targets(found: Sequence[Race]) -> Iterator[list[object]]:
     for (peer, model, backend), cells in grouped(found, "peer", "model", "backend").items():
         overall = stats.ratio_interval([each.same.value for each in cells])
-        claim = f"{model} {backend}: ours ÷ theirs at most {MOST_SLOWER}"
-        yield [peer, claim, ratio(overall), overall.value <= MOST_SLOWER]
+        claim = f"{model} {backend}: ours ÷ theirs at most {MAX_SLOWER}"
+        yield [peer, claim, ratio(overall), overall.value <= MAX_SLOWER]
     for (peer, model, size), cells in grouped(found, "peer", "model", "batch_size").items():
         # All of them met the same row of ours, so the closest is their best, whatever the drift.
         rival = max(cells, key=lambda each: each.best.value)
@@ -251,8 +253,8 @@ def main() -> None:
     print("ONNX Runtime's script has no ResNet and no OpenVINO, and warms up with one call.")
     show_cells(found)
     sooner = sum(seconds[ADVISED.name].values()) / sum(seconds["photofinish"].values())
-    claim = f"cold sweep, process launcher: theirs ÷ ours at least {LEAST_SOONER}"
-    lines = [[OPTIMUM.name, claim, f"{figure(sooner)}×", sooner >= LEAST_SOONER]]
+    claim = f"cold sweep, process launcher: theirs ÷ ours at least {MIN_SOONER}"
+    lines = [[OPTIMUM.name, claim, f"{figure(sooner)}×", sooner >= MIN_SOONER]]
     finish(["peer", "claim", "measured"], [*lines, *latency_targets(found)])
 
 

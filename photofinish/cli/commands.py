@@ -16,7 +16,7 @@ from photofinish.cli.parser import applied, parser
 from photofinish.errors import InputError, RowFailure
 from photofinish.processes.worker import Call, ForkServer
 from photofinish.report.markdown import START, report, update_between_markers
-from photofinish.report.pick import Wishes, pick
+from photofinish.report.pick import PickOptions, pick
 from photofinish.report.records import to_csv
 from photofinish.report.sections import Section, sections
 from photofinish.report.views import matching, one_model, refuse_unusable_limits
@@ -110,7 +110,7 @@ def _pick(args: argparse.Namespace) -> int:
     found = matching(sections(results := _read(path, args)), vars(args))
     if args.export or args.json:
         found = [one_model(found, vars(args))]
-    picks = [pick(section, applied(Wishes(), args)) for section in found]
+    picks = [pick(section, applied(PickOptions(), args)) for section in found]
     if not args.json:
         print("\n\n".join(map(str, picks)), flush=True)
     if args.export and picks[0].row:

@@ -129,7 +129,9 @@ def _here(work: Sequence[_Entry], verbose: bool) -> Generator[Done, None, None]:
                 destination = parser.applied(Destination(), each.args)
                 models = estimates.estimate(each.request, destination, server, each.file)
             else:
-                models = run.run(each.request, parser.effort_of(each.args), server, each.file)
+                models = run.run(
+                    each.request, parser.measure_options_of(each.args), server, each.file
+                )
             try:
                 yield from ((each.file, *done) for done in models)
             except (InputError, RowFailure) as error:
@@ -149,7 +151,7 @@ def _on_ray(work: Sequence[_Entry], address: str, verbose: bool) -> Generator[Do
         raise InputError(
             "with --ray, estimates are made on this machine; give them their own `out`"
         )
-    runs = [(each.request, parser.effort_of(each.args), each.file) for each in there]
+    runs = [(each.request, parser.measure_options_of(each.args), each.file) for each in there]
     with connected(address, verbose) as environment:
         from photofinish.cluster.sweep import spread
 
@@ -192,9 +194,9 @@ def _closing(done: Sequence[Section], files: Sequence[ResultFile]) -> str:
     mixed = not all(each.checked for each in raced)
     for section in raced:
         flag = " (random weights)" if section.random_weights else ""
-        for heat in section.heats:
-            state = "; sound" if mixed and heat.leaders and not heat.unchecked else ""
-            lines.append(f"{section.name}{flag} on {verdict(heat)}{state}")
+        for group in section.groups:
+            state = "; sound" if mixed and group.leaders and not group.unchecked else ""
+            lines.append(f"{section.name}{flag} on {verdict(group)}{state}")
     paths = [str(shortest(file.path)) for file in files]
     program = [str(shortest(Path(sys.executable))), "-m", "photofinish"]
     exports = "; --export DIR writes it out" * any(race_of(each).exports for each in raced)

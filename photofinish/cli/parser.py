@@ -19,9 +19,9 @@ from photofinish.options import values
 from photofinish.processes import torchrun
 from photofinish.request import (
     MADE_UP,
-    MOST_BATCH_SIZE,
-    MOST_PROCESSES,
-    MOST_WORKERS,
+    MAX_BATCH_SIZE,
+    MAX_PROCESSES,
+    MAX_WORKERS,
     STRATEGIES,
     Request,
     check_example,
@@ -31,11 +31,11 @@ from photofinish.scenarios.copyout.layouts import DTYPES
 from photofinish.scenarios.training.recipes import ESTIMATED, PRECISIONS, PURE
 
 if TYPE_CHECKING:
-    from photofinish.measure.paired_group import Effort
+    from photofinish.measure.paired_group import MeasureOptions
 
 Settings = TypeVar("Settings")
 BASELINES = ["eager-fp32", "eager-fp16", "eager-bf16"]
-TOKENS = values.wholes(1, values.MOST_TOKENS)
+TOKENS = values.wholes(1, values.MAX_TOKENS)
 
 
 class _Raising(argparse.ArgumentParser):
@@ -96,10 +96,10 @@ def request_of(args: argparse.Namespace) -> Request:
     return dataclasses.replace(request, models=request.models or (MADE_UP,))
 
 
-def effort_of(args: argparse.Namespace) -> Effort:
-    from photofinish.measure.paired_group import Effort
+def measure_options_of(args: argparse.Namespace) -> MeasureOptions:
+    from photofinish.measure.paired_group import MeasureOptions
 
-    return applied(Effort(typed_limits=Limits().with_options(vars(args)).typed), args)
+    return applied(MeasureOptions(typed_limits=Limits().with_options(vars(args)).typed), args)
 
 
 @functools.cache
@@ -173,7 +173,7 @@ def _model_options(command: argparse.ArgumentParser) -> None:
     add("--label-map", type=values.label_map, metavar="A=0,B=1|FILE", help="from labels to classes")
     add(
         "--input-shape",
-        type=values.wholes(1, MOST_BATCH_SIZE),
+        type=values.wholes(1, MAX_BATCH_SIZE),
         metavar="C,H,W",
         help="one input's shape, or its tokens",
     )
@@ -250,7 +250,7 @@ def _timing_options(run: argparse.ArgumentParser) -> None:
     add("--backends", type=values.words, metavar="A,B", help="variants, wildcards or `all`")
     add(
         "--rounds",
-        dest="least_rounds",
+        dest="min_rounds",
         type=values.whole(1, 10_000),
         metavar="N",
         help="at least; default: 5",
@@ -284,12 +284,12 @@ def _train_options(train: argparse.ArgumentParser) -> None:
     add = train.add_argument
     known = values.among([*PRECISIONS, "mixed", *PURE])
     add("--precisions", type=known, metavar="A,B", help="fp32, tf32; fp16 and bf16 are autocast")
-    add("--workers", type=values.wholes(0, MOST_WORKERS), metavar="N,N", help="of the DataLoader")
+    add("--workers", type=values.wholes(0, MAX_WORKERS), metavar="N,N", help="of the DataLoader")
     _step_options(train, several=False)
     _switch(train, "--compile", "torch.compile")
     add("--epoch-samples", type=values.whole(1, 10**12), metavar="N", help="default: the data's")
     add("--no-advice", dest="advice", action="store_false", help="diagnose, but try no remedy")
-    counts = values.wholes(1, MOST_PROCESSES)
+    counts = values.wholes(1, MAX_PROCESSES)
     add("--processes", type=counts, metavar="N,N", help="that train together, each on a batch")
     _strategy_option(train, "ddp")
 
@@ -322,7 +322,7 @@ def _estimate_options(estimate: argparse.ArgumentParser) -> None:
     add("--train", action="store_true", help="a training step; default: inference or generation")
     add(
         "--batch-sizes",
-        type=values.wholes(1, MOST_BATCH_SIZE),
+        type=values.wholes(1, MAX_BATCH_SIZE),
         metavar="N,N",
         help="as for run or train",
     )
@@ -408,12 +408,12 @@ def _pick_options(pick: argparse.ArgumentParser) -> None:
         choices=["inference", "generation", "training"],
         help="likewise",
     )
-    add("--batch-size", type=values.whole(1, MOST_BATCH_SIZE), metavar="N", help="default: any")
+    add("--batch-size", type=values.whole(1, MAX_BATCH_SIZE), metavar="N", help="default: any")
     add("--device", type=str.lower, metavar="DEVICE", help="default: any")
     for flag in ("--prompt-tokens", "--new-tokens", "--beams"):
         add(
             flag,
-            type=values.whole(1, values.MOST_TOKENS),
+            type=values.whole(1, values.MAX_TOKENS),
             metavar="N",
             help="where the file has several",
         )

@@ -16,7 +16,7 @@ from photofinish.report.text import listed
 from photofinish.results.schema import Limits
 
 COMMANDS = ("run", "generate", "train", "copyout", "estimate")
-MOST_CHARACTERS = 2**20
+MAX_CHARACTERS = 2**20
 OF_THE_WHOLE_RUN = ("help", "resume", "overwrite", "verbose")
 NAMED_PATHS = ("data", "calibration_data", "weights", "tokenizer")
 
@@ -49,12 +49,12 @@ def read_sweep(path: Path, given: Mapping[str, Any], only: str | None) -> list[a
 def _document(path: Path) -> dict[str, Any]:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MOST_CHARACTERS + 1)
+            text = file.read(MAX_CHARACTERS + 1)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not text in UTF-8; save it in that encoding") from error
-    if len(text) > MOST_CHARACTERS:
+    if len(text) > MAX_CHARACTERS:
         raise InputError(
-            f"{path} is over {MOST_CHARACTERS >> 20} MB, too large for a sweep; split it"
+            f"{path} is over {MAX_CHARACTERS >> 20} MB, too large for a sweep; split it"
         )
     try:
         return _spelled_alike(tomllib.loads(text), str(path))

@@ -1,1 +1,1 @@
-"""Sweeps on Ray: it places an agent on each GPU or node, and agents measure whole heats."""
+"""Sweeps on Ray: it places an agent on each GPU or node, and agents measure whole groups."""

@@ -1,4 +1,4 @@
-"""What Ray runs on a GPU or a node: the parent of a run there, for one heat at a time."""
+"""What Ray runs on a GPU or a node: the parent of a run there, for one group at a time."""
 
 import contextlib
 import os
@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import ray
 
 from photofinish import __version__
-from photofinish.cluster.bundle import Parcel, unpack
+from photofinish.cluster.bundle import FileBundle, unpack
 from photofinish.errors import InputError, RowFailure
 from photofinish.measure.jobs import Job
-from photofinish.measure.paired_group import Effort
+from photofinish.measure.paired_group import MeasureOptions
 from photofinish.measure.progress import Progress
 from photofinish.processes.worker import ForkServer
 from photofinish.request import Request
@@ -29,13 +29,13 @@ from photofinish.storage import cache
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
-    """One model of a request on one device. `chunks` are its parcel's, in Ray's object store."""
+    """One model of a request on one device. `chunks` are its bundle's, in Ray's object store."""
 
-    parcel: Parcel
+    bundle: FileBundle
     chunks: tuple[Any, ...]
     model: str
     device: str
-    effort: Effort
+    measure_options: MeasureOptions
     request_id: str
 
     @property
@@ -57,7 +57,7 @@ class Outline(NamedTuple):
     notes: Sequence[str]
 
 
-def heat_of(row: Row) -> tuple[str, ...]:
+def group_of(row: Row) -> tuple[str, ...]:
     """The same on every machine, which an id is not."""
     return row.scenario, row.model, row.device, row.setting, row.place
 
@@ -87,27 +87,29 @@ class Agent:
                 if request.batch_sizes == "auto" and not prepared.fixed_batch_size:
                     threads = threads_for(request, ready.machine)
                     sizes = searched_sizes(
-                        prepared, request, threads, server, file, order.effort, progress
+                        prepared, request, threads, server, file, order.measure_options, progress
                     )[order.device]
                 rows = [job.row for job in _jobs(order, ready, sizes)]
                 return Outline(replace(file.results, rows=rows), prepared.notes)
         except (InputError, RowFailure) as error:
             return error
 
-    def heat(
-        self, order: Order, planned: Row, least_size: int, earlier: Results
+    def group(
+        self, order: Order, planned: Row, min_size: int, earlier: Results
     ) -> Results | Exception:
         """That of the planned row. Earlier rows of it are kept if they are of a like machine."""
         try:
             with self._turn(order, earlier) as (ready, server, file, progress):
-                jobs = _jobs(order, ready, sorted({least_size, planned.batch_size}))
-                own = [job for job in jobs if heat_of(job.row) == heat_of(planned)]
+                jobs = _jobs(order, ready, sorted({min_size, planned.batch_size}))
+                own = [job for job in jobs if group_of(job.row) == group_of(planned)]
                 smaller = [
                     job
                     for job in jobs
                     if job.row.is_baseline and job.row.batch_size < planned.batch_size
                 ]
-                complete(own, ready.prepared, server, file, order.effort, progress, smaller)
+                complete(
+                    own, ready.prepared, server, file, order.measure_options, progress, smaller
+                )
                 return file.results
         except (InputError, RowFailure) as error:
             return error
@@ -134,12 +136,12 @@ class Agent:
             if list(earlier.machines.values()) != [ready.machine]:
                 earlier = replace(earlier, rows=[], finals=[])
             start = replace(earlier, machines={MACHINE_ID: ready.machine})
-            file = ResultFile(stack.enter_context(cache.scratch()) / "heat.json", start)
+            file = ResultFile(stack.enter_context(cache.scratch()) / "group.json", start)
             yield ready, self._server, file, stack.enter_context(contextlib.closing(Progress()))
 
     def _prepare(self, order: Order, server: ForkServer) -> _Ready:
         self._for_model.close()
-        request = order.parcel.unpacked(self._root(order.chunks))
+        request = order.bundle.unpacked(self._root(order.chunks))
         _, devices, machine = check(request, server)
         if order.device != "cpu" and not machine.gpu:
             raise RowFailure("failed", f"PyTorch cannot use the GPU of {socket.gethostname()}")
@@ -147,14 +149,14 @@ class Agent:
         folder = self._for_model.enter_context(cache.scratch())
         (name,), _, _ = check(replace(request, models=(order.model,)), server)
         prepared = prepare(
-            name, request, devices, machine, server, folder, False, order.effort.timeout_s
+            name, request, devices, machine, server, folder, False, order.measure_options.timeout_s
         )
-        return _Ready(request, _as_spelled(prepared, order.parcel.spelled), machine)
+        return _Ready(request, _as_spelled(prepared, order.bundle.spelled), machine)
 
     def _root(self, chunks: tuple[Any, ...]) -> Path:
         if chunks not in self._roots:
             folder = self._lasting.enter_context(cache.scratch())
-            with (archive := folder / "parcel.tar").open("wb") as file:
+            with (archive := folder / "bundle.tar").open("wb") as file:
                 file.writelines(map(ray.get, chunks))
             unpack(archive, folder / "root")
             archive.unlink()

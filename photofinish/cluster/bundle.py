@@ -16,12 +16,12 @@ from photofinish.request import Request
 
 PATHS = ("data", "calibration_data", "weights", "tokenizer", "loss", "models", "optimizers")
 # Of what goes along with a Python file without being named.
-MOST_BESIDE_BYTES, MOST_BESIDE_FILES = 2**31, 100_000
+MAX_BESIDE_BYTES, MAX_BESIDE_FILES = 2**31, 100_000
 LEFT_BEHIND = ("__pycache__", "node_modules")
 
 
 @dataclass(frozen=True)
-class Parcel:
+class FileBundle:
     """`request` has relative paths only, and `spelled` gives each as the user wrote it."""
 
     request: Request
@@ -57,7 +57,7 @@ def unpack(archive: Path, root: Path) -> None:
                 path.chmod(member.mode & 0o755 | 0o600)
 
 
-def parcel_of(request: Request) -> tuple[Parcel, tuple[Path, ...]]:
+def bundle_of(request: Request) -> tuple[FileBundle, tuple[Path, ...]]:
     """Also the files and folders to pack."""
     folder = Path(request.folder or ".").resolve()
     spelled: dict[str, str] = {}
@@ -84,8 +84,8 @@ def parcel_of(request: Request) -> tuple[Parcel, tuple[Path, ...]]:
         for path, option in named.items()
         for each in _needed(path, option, set(named), request.encoding)
     ]
-    parcel = Parcel(replace(request, folder=str(folder), **changed), spelled)
-    return parcel, tuple(dict.fromkeys(paths))
+    bundle = FileBundle(replace(request, folder=str(folder), **changed), spelled)
+    return bundle, tuple(dict.fromkeys(paths))
 
 
 def _each(change: Callable[[str], str], value: Any) -> Any:
@@ -120,10 +120,10 @@ def _limited(file: Path, beside: Iterator[Path]) -> Iterator[Path]:
     size = 0
     for count, path in enumerate(beside):
         size += path.stat().st_size
-        if size > MOST_BESIDE_BYTES or count > MOST_BESIDE_FILES:
+        if size > MAX_BESIDE_BYTES or count > MAX_BESIDE_FILES:
             raise InputError(
                 f"the folder of {file} goes to the nodes with it, and holds over "
-                f"{MOST_BESIDE_BYTES >> 30} GB or {MOST_BESIDE_FILES:,} files; "
+                f"{MAX_BESIDE_BYTES >> 30} GB or {MAX_BESIDE_FILES:,} files; "
                 "put the model and what it needs in a folder of their own"
             )
         yield path

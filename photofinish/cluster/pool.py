@@ -16,7 +16,7 @@ from photofinish.cluster.agent import Agent, Order
 from photofinish.errors import InputError, RowFailure, one_line
 from photofinish.measure.progress import Progress
 
-MOST_LOSSES = 3
+MAX_LOSSES = 3
 LOOK_S, MAX_WITHOUT_AGENTS_S, CLOSING_S = 2.0, 60.0, 10.0
 
 
@@ -141,13 +141,13 @@ class Pool:
         cause = "it or its agent died" if died else one_line(getattr(error, "cause", error))
         if task is None:
             self._false_starts[slot] += 1
-            if self._false_starts[slot] >= MOST_LOSSES and slot in slots(self._gpus):
+            if self._false_starts[slot] >= MAX_LOSSES and slot in slots(self._gpus):
                 raise InputError(
                     f"no agent starts on {slot.name} ({str(error).strip().splitlines()[-1]}); "
                     "install photofinish on every node"
                 )
             time.sleep(LOOK_S)
-        elif (losses := task.losses + 1) < MOST_LOSSES:
+        elif (losses := task.losses + 1) < MAX_LOSSES:
             self._progress.note(f"Lost work on {slot.name} ({cause}); it will be run again.")
             task.losses = losses
             self.tasks.appendleft(task)

@@ -1,4 +1,4 @@
-"""Spreads requests over a cluster, heat by heat, and gathers their rows into result files."""
+"""Spreads requests over a cluster, group by group, and gathers their rows into result files."""
 
 import collections
 import contextlib
@@ -10,11 +10,11 @@ from typing import Any
 
 import ray
 
-from photofinish.cluster.agent import Order, Outline, heat_of
-from photofinish.cluster.bundle import pack, parcel_of
+from photofinish.cluster.agent import Order, Outline, group_of
+from photofinish.cluster.bundle import bundle_of, pack
 from photofinish.cluster.pool import Pool, Task, slots
 from photofinish.errors import InputError, RowFailure
-from photofinish.measure.paired_group import Effort
+from photofinish.measure.paired_group import MeasureOptions
 from photofinish.measure.progress import Progress
 from photofinish.measure.schedule import FINISHED
 from photofinish.request import Request
@@ -22,7 +22,7 @@ from photofinish.results.schema import Results, Row
 from photofinish.results.writer import MACHINE_ID, ResultFile
 from photofinish.runs.planning import refuse_mixing
 from photofinish.runs.run import record
-from photofinish.scenarios.training.recipes import most_processes
+from photofinish.scenarios.training.recipes import max_processes
 from photofinish.storage import cache
 from photofinish.storage.paths import data_folder, shortest
 
@@ -30,7 +30,7 @@ CHUNK_BYTES = 2**26
 
 
 def spread(
-    runs: Sequence[tuple[Request, Effort, ResultFile]],
+    runs: Sequence[tuple[Request, MeasureOptions, ResultFile]],
     environment: Mapping[str, str],
     verbose: bool,
 ) -> Iterator[tuple[ResultFile, str, str]]:
@@ -40,21 +40,21 @@ def spread(
     """
     orders: dict[int, list[tuple[Order, ResultFile]]] = collections.defaultdict(list)
     sent = functools.cache(_sent)
-    for request, effort, file in runs:
-        parcel, paths = parcel_of(replace(request, devices=_devices(request, effort)))
+    for request, measure_options, file in runs:
+        bundle, paths = bundle_of(replace(request, devices=_devices(request, measure_options)))
         order = functools.partial(
             Order,
-            parcel=parcel,
+            bundle=bundle,
             chunks=sent(paths),
-            effort=effort,
+            measure_options=measure_options,
             request_id=record(request, file),
         )
-        for device in parcel.request.devices:
-            gpus = 0 if device == "cpu" else most_processes(request)
+        for device in bundle.request.devices:
+            gpus = 0 if device == "cpu" else max_processes(request)
             if not any(slots(gpus)):
                 wanted = f"{gpus} GPU(s) and a CPU" if gpus else "a CPU"
                 raise InputError(f"no node of the cluster has {wanted}; see `ray status`")
-            models = dict.fromkeys(parcel.request.models)
+            models = dict.fromkeys(bundle.request.models)
             orders[gpus] += [(order(model=model, device=device), file) for model in models]
     with contextlib.closing(Progress()) as progress:
         gatherer = _Gatherer(progress)
@@ -68,8 +68,8 @@ def spread(
         raise gatherer.refused[0]
 
 
-def _devices(request: Request, effort: Effort) -> tuple[str, ...]:
-    if effort.profile:
+def _devices(request: Request, measure_options: MeasureOptions) -> tuple[str, ...]:
+    if measure_options.profile:
         raise InputError("profiles would stay on the nodes; leave out --profile or --ray")
     if any(":" in each for each in request.devices):
         raise InputError("on a cluster, Ray chooses the GPU; give --device cuda")
@@ -86,13 +86,13 @@ def _note_unsent_data(requests: Sequence[Request], progress: Progress) -> None:
 
 def _sent(paths: tuple[Path, ...]) -> tuple[Any, ...]:
     with cache.scratch() as folder:
-        pack(paths, archive := folder / "parcel.tar")
+        pack(paths, archive := folder / "bundle.tar")
         with archive.open("rb") as file:
             return tuple(map(ray.put, iter(functools.partial(file.read, CHUNK_BYTES), b"")))
 
 
 class _Gatherer:
-    """A heat's rows enter a file all at once, so a lost node leaves none to be doubled."""
+    """A group's rows enter a file all at once, so a lost node leaves none to be doubled."""
 
     def __init__(self, progress: Progress) -> None:
         self.models: dict[tuple[ResultFile, str, str], None] = {}
@@ -106,40 +106,40 @@ class _Gatherer:
                     raise found
                 for note in found.notes:
                     self._progress.note(f"{model}: {note}")
-                pool.tasks += self._heats(order, found.planned, file)
+                pool.tasks += self._groups(order, found.planned, file)
             except (InputError, RowFailure) as error:
                 self._progress.note(f"Leaving out {model}: {error}")
                 self.refused.append(error)
 
-        model = order.parcel.spelled.get(order.model, order.model)
+        model = order.bundle.spelled.get(order.model, order.model)
         self._progress.note(f"Preparing {model} for {order.device}")
         known = Results(searches=file.searches, rows=[])
         return Task(order=order, start=lambda at: at.outline.remote(order, known), finish=finish)
 
-    def _heats(self, order: Order, outline: Results, file: ResultFile) -> list[Task]:
+    def _groups(self, order: Order, outline: Results, file: ResultFile) -> list[Task]:
         _refuse_mixing(outline, file)
         file.searches += [
             each
             for each in outline.searches
             if each not in file.searches and each.device == order.device
         ]
-        planned, stored = _by_heat(outline.rows), _by_heat(file.results.rows)
-        least_size, first = min(row.batch_size for row in outline.rows), outline.rows[0]
+        planned, stored = _by_group(outline.rows), _by_group(file.results.rows)
+        min_size, first = min(row.batch_size for row in outline.rows), outline.rows[0]
         self.models[file, first.scenario, first.model] = None
         tasks = [
-            self._heat(order, replace(outline, rows=rows), least_size, file)
-            for heat, rows in planned.items()
-            if not _is_finished(rows, stored.get(heat, []))
+            self._group(order, replace(outline, rows=rows), min_size, file)
+            for group, rows in planned.items()
+            if not _is_finished(rows, stored.get(group, []))
         ]
         self._count += len(tasks)
         return tasks
 
-    def _heat(self, order: Order, planned: Results, least_size: int, file: ResultFile) -> Task:
+    def _group(self, order: Order, planned: Results, min_size: int, file: ResultFile) -> Task:
         first = planned.rows[0]
 
         def stored() -> list[Row]:
             rows = file.rows.values()
-            return [r for r in rows if r.model == first.model and heat_of(r) == heat_of(first)]
+            return [r for r in rows if r.model == first.model and group_of(r) == group_of(first)]
 
         def start(agent: Any) -> Any:
             ids = {row.id for row in stored()}
@@ -149,7 +149,7 @@ class _Gatherer:
                 finals=[final for final in file.finals if final.first in ids],
                 rows=stored(),
             )
-            return agent.heat.remote(order, first, least_size, earlier)
+            return agent.group.remote(order, first, min_size, earlier)
 
         def finish(found: Results | Exception, node: str) -> None:
             if isinstance(found, Exception):
@@ -169,11 +169,11 @@ class _Gatherer:
         return Task(order=order, start=start, finish=finish)
 
 
-def _by_heat(rows: Sequence[Row]) -> dict[tuple[str, ...], list[Row]]:
-    heats = collections.defaultdict(list)
+def _by_group(rows: Sequence[Row]) -> dict[tuple[str, ...], list[Row]]:
+    groups = collections.defaultdict(list)
     for row in rows:
-        heats[heat_of(row)].append(row)
-    return heats
+        groups[group_of(row)].append(row)
+    return groups
 
 
 def _is_finished(planned: Sequence[Row], stored: Sequence[Row]) -> bool:

@@ -14,9 +14,9 @@ SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", "
 SUFFIXES |= {".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".jp2", ".tga"}
 # Pillow cannot decode these. They count as examples all the same, so that they get named.
 SUFFIXES |= {".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".arw", ".dcm", ".svg"}
-MOST_PIXELS = 100_000_000
+MAX_PIXELS = 100_000_000
 # Resizing a sliver by its short side would make it vast.
-MOST_ASPECT = 1000
+MAX_ASPECT = 1000
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ def read_image(file: Path | Encoded) -> Image.Image:
         with Image.open(file if isinstance(file, Path) else io.BytesIO(file.content)) as opened:
             # Known from the header, before any pixel is decoded.
             short, long = sorted(opened.size)
-            if short * long > MOST_PIXELS or long > MOST_ASPECT * short:
+            if short * long > MAX_PIXELS or long > MAX_ASPECT * short:
                 raise Image.DecompressionBombError
             return as_rgb(opened)
     except Image.DecompressionBombError:
         raise InputError(
-            f"{name}: an image may have {MOST_PIXELS:,} pixels, with one side up to "
-            f"{MOST_ASPECT:,} times the other; scale it down or crop it"
+            f"{name}: an image may have {MAX_PIXELS:,} pixels, with one side up to "
+            f"{MAX_ASPECT:,} times the other; scale it down or crop it"
         ) from None
     except (OSError, ValueError, SyntaxError) as error:
         unknown = isinstance(error, Image.UnidentifiedImageError)

@@ -11,10 +11,10 @@ from photofinish.estimation.trace import Block, Hardware
 from photofinish.results.schema import CATEGORIES, MB
 
 # As in c10/cuda/CUDACachingAllocator.cpp.
-LEAST_BLOCK, SMALL, SMALL_SEGMENT = 512, MB, 2 * MB
+MIN_BLOCK, SMALL, SMALL_SEGMENT = 512, MB, 2 * MB
 LARGE, MIDDLE_SEGMENT, LARGE_ROUNDING = 10 * MB, 20 * MB, 2 * MB
 STEPS = 3
-MOST_MODULES = 12
+MAX_MODULES = 12
 REST = "the rest"
 
 
@@ -42,10 +42,10 @@ class Peak:
             sizes[_group(block)][block.category] += block.size
         rest = sizes.pop("", collections.Counter())
         ranked = sorted(sizes, key=lambda name: -sizes[name].total())
-        for name in ranked[MOST_MODULES:]:
+        for name in ranked[MAX_MODULES:]:
             rest += sizes[name]
         rest["other"] += self.total - sum(block.size for block in self.live)
-        return {name: dict(sizes[name]) for name in ranked[:MOST_MODULES]} | {REST: dict(rest)}
+        return {name: dict(sizes[name]) for name in ranked[:MAX_MODULES]} | {REST: dict(rest)}
 
 
 def peak_of(blocks: Sequence[Block], hardware: Hardware) -> Peak:
@@ -95,7 +95,7 @@ class CachingAllocator:
 
     def allocate(self, wanted: int) -> tuple[int, int]:
         """The block's address and size. A rest too small to split off stays part of it."""
-        size = _rounded(wanted, LEAST_BLOCK)
+        size = _rounded(wanted, MIN_BLOCK)
         free = self._free[small := size <= SMALL]
         if (place := bisect.bisect_left(free, (size, -math.inf))) < len(free):
             room, address = free[place]

@@ -12,7 +12,7 @@ from photofinish.estimation.figures import with_memory
 from photofinish.estimation.largest import largest_batch
 from photofinish.estimation.sharding import on_one_rank
 from photofinish.estimation.trace import Case, Hardware, Outline, Trace
-from photofinish.estimation.worker_handle import Tracing
+from photofinish.estimation.worker_handle import TracingWorker
 from photofinish.measure.progress import Progress
 from photofinish.processes.worker import Call, ForkServer
 from photofinish.request import STRATEGIES, Destination, Request
@@ -48,7 +48,7 @@ class Estimator:
             for strategy in (destination.strategies or STRATEGIES if count > 1 else [None])
         ]
 
-    def rows(self, name: str, tracing: Tracing, progress: Progress) -> Iterator[Row]:
+    def rows(self, name: str, tracing: TracingWorker, progress: Progress) -> Iterator[Row]:
         precisions = (ESTIMATED[each] for each in self._request.precisions or ["fp32"])
         if self._gpu and self._hardware.capability < (8, 0):
             precisions = ("fp16" if each == "bf16" else each for each in precisions)
@@ -59,7 +59,7 @@ class Estimator:
                 for rank in self._ranks:
                     yield from self._series(name, tracing, place, recipe, rank, trace, progress)
 
-    def _trace(self, tracing: Tracing, place: int, recipe: Recipe, size: int) -> Trace:
+    def _trace(self, tracing: TracingWorker, place: int, recipe: Recipe, size: int) -> Trace:
         timed = bool(self._timed_on)
         case = Case(recipe=recipe, batch_size=size, hardware=self._hardware, timed=timed)
         return tracing.trace(place, case)
@@ -67,7 +67,7 @@ class Estimator:
     def _series(
         self,
         name: str,
-        tracing: Tracing,
+        tracing: TracingWorker,
         place: int,
         recipe: Recipe,
         rank: Rank,

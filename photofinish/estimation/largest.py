@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from photofinish.estimation.allocator import Peak
 from photofinish.estimation.trace import Trace
-from photofinish.request import MOST_BATCH_SIZE
+from photofinish.request import MAX_BATCH_SIZE
 
 TOLERANCE = 0.002
 
@@ -41,8 +41,8 @@ def largest_batch(
 
 def _last(fits: Callable[[int], bool]) -> int:
     high = 2
-    while high <= MOST_BATCH_SIZE and fits(high):
+    while high <= MAX_BATCH_SIZE and fits(high):
         high *= 2
     low = high // 2 if high > 2 else 0
-    sizes = range(low + 1, min(high, MOST_BATCH_SIZE + 1))
+    sizes = range(low + 1, min(high, MAX_BATCH_SIZE + 1))
     return low + bisect.bisect_left(sizes, True, key=lambda size: not fits(size))

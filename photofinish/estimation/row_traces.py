@@ -12,13 +12,13 @@ from photofinish.estimation.trace import Case, Hardware, Trace
 from photofinish.loading.language_models import load_model
 from photofinish.loading.user_files import set_import_path
 from photofinish.results.schema import MB
-from photofinish.scenarios.generation.specs import Cell as Generating
-from photofinish.scenarios.inference.specs import Cell as Inferring
+from photofinish.scenarios.generation.specs import RowSpec as Generating
+from photofinish.scenarios.inference.specs import RowSpec as Inferring
 from photofinish.scenarios.inference.workload import read_batch
 from photofinish.scenarios.training.batches import DISTINCT_EXAMPLES
 from photofinish.scenarios.training.prepare import stored
 from photofinish.scenarios.training.recipes import ESTIMATED, Recipe
-from photofinish.scenarios.training.specs import Cell as Training
+from photofinish.scenarios.training.specs import RowSpec as Training
 
 
 def hardware_of(device: str) -> Hardware:
@@ -28,27 +28,27 @@ def hardware_of(device: str) -> Hardware:
     return gpus.on_gpu((found.major, found.minor), found.total_memory / MB)
 
 
-def inference(cell: Inferring, hardware: Hardware) -> Trace:
+def inference(spec: Inferring, hardware: Hardware) -> Trace:
     fake_gpu.hide_gpus()
-    set_import_path(cell.prepared.import_path)
-    flat = torch.load(cell.prepared.module_file, weights_only=False, mmap=True)
-    example = read_batch(cell.prepared.inputs, 0, min(cell.batch_size, DISTINCT_EXAMPLES))
-    case = Case(recipe=Recipe(), batch_size=cell.batch_size, hardware=hardware)
+    set_import_path(spec.prepared.import_path)
+    flat = torch.load(spec.prepared.module_file, weights_only=False, mmap=True)
+    example = read_batch(spec.prepared.inputs, 0, min(spec.batch_size, DISTINCT_EXAMPLES))
+    case = Case(recipe=Recipe(), batch_size=spec.batch_size, hardware=hardware)
     return steps.inference(flat.model, example, case)
 
 
-def generation(cell: Generating, hardware: Hardware) -> Trace:
+def generation(spec: Generating, hardware: Hardware) -> Trace:
     fake_gpu.hide_gpus()
-    os.chdir(cell.prepared.source.folder)
-    source = replace(cell.prepared.source, random_weights=True)
+    os.chdir(spec.prepared.source.folder)
+    source = replace(spec.prepared.source, random_weights=True)
     model = load_model(source, torch.float32, fake_gpu.META)
-    recipe = Recipe(precision=ESTIMATED[cell.prepared.baselines[cell.device].precision])
-    case = Case(recipe=recipe, batch_size=cell.batch_size, hardware=hardware)
-    return steps.generation(model, cell.lengths, case)
+    recipe = Recipe(precision=ESTIMATED[spec.prepared.baselines[spec.device].precision])
+    case = Case(recipe=recipe, batch_size=spec.batch_size, hardware=hardware)
+    return steps.generation(model, spec.lengths, case)
 
 
-def training(cell: Training, hardware: Hardware) -> Trace:
+def training(spec: Training, hardware: Hardware) -> Trace:
     fake_gpu.hide_gpus()
-    case = Case(recipe=cell.recipe.alone, batch_size=cell.batch_size, hardware=hardware)
-    trace = steps.training(*stored(cell.prepared, cell.recipe, fake_gpu.META), case)
-    return replace(trace, blocks=on_one_rank(trace, cell.recipe.strategy, cell.recipe.processes))
+    case = Case(recipe=spec.recipe.alone, batch_size=spec.batch_size, hardware=hardware)
+    trace = steps.training(*stored(spec.prepared, spec.recipe, fake_gpu.META), case)
+    return replace(trace, blocks=on_one_rank(trace, spec.recipe.strategy, spec.recipe.processes))

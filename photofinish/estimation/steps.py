@@ -23,16 +23,16 @@ from photofinish.scenarios.generation.loops import cached_tensors
 from photofinish.scenarios.generation.specs import Lengths
 from photofinish.scenarios.training.batches import DISTINCT_EXAMPLES
 from photofinish.scenarios.training.step import Trainer, autocast, placed
-from photofinish.scenarios.training.training_setup import Lesson
+from photofinish.scenarios.training.training_setup import TrainingSetup
 
 
-def training(module: nn.Module, lesson: Lesson, case: Case) -> Trace:
-    example = lesson.data.first(min(case.batch_size, DISTINCT_EXAMPLES))
+def training(module: nn.Module, setup: TrainingSetup, case: Case) -> Trace:
+    example = setup.data.first(min(case.batch_size, DISTINCT_EXAMPLES))
     with _Twin(module, case) as twin:
         tracer = twin.tracer
-        if isinstance(lesson.loss, nn.Module):
-            lesson = dataclasses.replace(lesson, loss=twin.of(lesson.loss))
-        trainer = Trainer(twin.module, lesson, case.recipe, tracer.device)
+        if isinstance(setup.loss, nn.Module):
+            setup = dataclasses.replace(setup, loss=twin.of(setup.loss))
+        trainer = Trainer(twin.module, setup, case.recipe, tracer.device)
 
         @contextlib.contextmanager
         def phase(name: str) -> Iterator[None]:

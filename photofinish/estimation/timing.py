@@ -16,7 +16,7 @@ from photofinish.estimation.operators import Shape, by_name, is_attention
 from photofinish.estimation.roofline import Cost
 from photofinish.measure.splits import burst
 
-BURSTS, MOST_CALLS, BURST_MS = 3, 20, 4.0
+BURSTS, MAX_CALLS, BURST_MS = 3, 20, 4.0
 
 
 def costs_of(calls: Iterable[bytes], device: str, threads: int) -> dict[bytes, Cost | str]:
@@ -78,7 +78,7 @@ def _real(item: Any, device: torch.device) -> Any:
 def _cost(run: Callable[[], object], device: torch.device) -> Cost:
     run()
     trial = Cost(*burst(run, 1, 1.0, device))
-    calls = min(max(int(BURST_MS / max(trial)), 1), MOST_CALLS)
+    calls = min(max(int(BURST_MS / max(trial)), 1), MAX_CALLS)
     bursts = [burst(run, calls, 2 * calls * trial.host_ms, device) for _ in range(BURSTS)]
     host_ms, device_ms = map(statistics.median, zip(*bursts, strict=True))
     return Cost(host_ms if device.type == "cuda" else 0.0, device_ms)

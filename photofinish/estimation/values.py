@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._pytree import tree_leaves, tree_map
 
-MOST_INTEGERS, MOST_FLOATS = 2**22, 2**16
+MAX_INTEGERS, MAX_FLOATS = 2**22, 2**16
 CPU = torch.device("cpu")
 
 
@@ -22,7 +22,7 @@ def tensors_of(tree: Any) -> list[Tensor]:
 
 
 def is_small(tensor: Tensor) -> bool:
-    return tensor.numel() <= (MOST_FLOATS if tensor.is_floating_point() else MOST_INTEGERS)
+    return tensor.numel() <= (MAX_FLOATS if tensor.is_floating_point() else MAX_INTEGERS)
 
 
 def remember(fake: Tensor, value: Tensor | None) -> None:

@@ -25,16 +25,15 @@ from photofinish.loading.sampling import choose
 from photofinish.request import Request
 from photofinish.results.schema import LENGTHS, lengths_in_words
 from photofinish.scenarios.generation.prepare import sweep_of
-from photofinish.scenarios.training import objective
-from photofinish.scenarios.training import training_setup as lessons
+from photofinish.scenarios.training import objective, training_setup
 from photofinish.scenarios.training.batches import DISTINCT_EXAMPLES
-from photofinish.scenarios.training.prepare import check_language_flags, language_lesson, with_shape
+from photofinish.scenarios.training.prepare import check_language_flags, language_setup, with_shape
 
 
-class Subject:
-    """The request has one length or image size at most. Unless `hollow`, weights are made."""
+class WeightlessModel:
+    """The request has one length or image size at most. Unless `weightless`, weights are made."""
 
-    def __init__(self, name: str, request: Request, folder: Path, hollow: bool) -> None:
+    def __init__(self, name: str, request: Request, folder: Path, weightless: bool) -> None:
         fake_gpu.hide_gpus()
         os.chdir(request.folder or ".")
         self._name = name
@@ -47,13 +46,11 @@ class Subject:
         elif flags := request.flags_among(LENGTHS):
             raise InputError(f"{', '.join(flags)} is for generating text; give --seq-len instead")
         elif language:
-            self._module, self._lesson = language_lesson(
-                name, source_of(language, request), request
-            )
+            self._module, self._setup = language_setup(name, source_of(language, request), request)
             self._training(request)
         else:
-            with _weightless() if hollow else contextlib.nullcontext():
-                self._plain(with_shape(request), folder, hollow)
+            with _weightless() if weightless else contextlib.nullcontext():
+                self._plain(with_shape(request), folder, weightless)
 
     def outlines(self) -> list[Outline]:
         return self._outlines
@@ -65,7 +62,7 @@ class Subject:
             return steps.generation(self._module, self._sweep[place], case)
         if outline.of == "inference":
             return steps.inference(self._module, self._example, case)
-        return steps.training(self._module, self._lessons[place], case)
+        return steps.training(self._module, self._setups[place], case)
 
     def _generating(self, language: LanguageModel, request: Request) -> None:
         check_language_flags(self._name, request)
@@ -79,12 +76,12 @@ class Subject:
         for lengths in map(vars, self._sweep):
             self._outline("generation", lengths | {"case": lengths_in_words(lengths)})
 
-    def _plain(self, request: Request, folder: Path, hollow: bool) -> None:
-        model, source = built(self._name, request, hollow)
+    def _plain(self, request: Request, folder: Path, weightless: bool) -> None:
+        model, source = built(self._name, request, weightless)
         self._module, self._fixed = model.module, model.batch_size
         check_has_layers(self._name, model.module)
         if request.train:
-            self._lesson = lessons.for_model(self._name, model, source, request, folder)
+            self._setup = training_setup.for_model(self._name, model, source, request, folder)
             self._training(request)
             return
         chosen = choose(model, request, False, folder, source)
@@ -95,13 +92,13 @@ class Subject:
         self._outline("inference", {"input_shapes": shapes, "case": _in_words(shapes)})
 
     def _training(self, request: Request) -> None:
-        lessons.check_learns(self._name, self._module)
-        lesson, self._lessons = self._lesson, [self._lesson]
+        training_setup.check_learns(self._name, self._module)
+        setup, self._setups = self._setup, [self._setup]
         for given in (request.optimizers or ())[1:]:
             make = objective.optimizer_for(given, request.learning_rate)
-            facts = lesson.facts | {"optimizer": objective.title(given)}
-            self._lessons.append(replace(lesson, optimizer=make, facts=facts))
-        for each in self._lessons:
+            facts = setup.facts | {"optimizer": objective.title(given)}
+            self._setups.append(replace(setup, optimizer=make, facts=facts))
+        for each in self._setups:
             params = {key: each.facts[key] for key in ("input_shapes", "optimizer", "loss")}
             case = f"{_in_words(params['input_shapes'])}, {params['optimizer']}"
             self._outline("training", params | {"case": case})

@@ -9,23 +9,23 @@ from photofinish.processes.worker import Call, ForkServer, Worker
 from photofinish.request import Request
 from photofinish.storage import cache
 
-MOST_REAL_PARAMETERS = 2**28
+MAX_REAL_PARAMETERS = 2**28
 
 
-class Tracing:
+class TracingWorker:
     """A model that runs while it is being built needs its weights, and is built again with them."""
 
     def __init__(self, name: str, request: Request, server: ForkServer) -> None:
         self._name, self._request, self._server = name, request, server
         self._held = contextlib.ExitStack()
         self._worker: Worker | None = None
-        self._hollow = True
+        self._weightless_build = True
         try:
             self.outlines: list[Outline] = self._ask("outlines")
         except (InputError, RowFailure) as error:
             if "meta" not in str(error).lower():
                 raise
-            self._hollow = False
+            self._weightless_build = False
             self.outlines = self._ask("outlines")
 
     def trace(self, place: int, case: Case) -> Trace:
@@ -33,9 +33,9 @@ class Tracing:
             return self._ask("trace", place, case)
         except RowFailure:
             # Only a trial run shows whether a model takes a dictionary, or one batch size alone.
-            if not self._hollow or self.outlines[place].parameters > MOST_REAL_PARAMETERS:
+            if not self._weightless_build or self.outlines[place].parameters > MAX_REAL_PARAMETERS:
                 raise
-        self._hollow = False
+        self._weightless_build = False
         self.outlines = self._ask("outlines")
         return self._ask("trace", place, case)
 
@@ -48,9 +48,9 @@ class Tracing:
             if not (self._worker and self._worker.alive):
                 folder = self._held.enter_context(cache.scratch())
                 self._worker = self._held.enter_context(self._server.spawn())
-                arguments = (self._name, self._request, folder, self._hollow)
+                arguments = (self._name, self._request, folder, self._weightless_build)
                 self._worker.keep(
-                    Call("photofinish.estimation.weightless_model:Subject", arguments)
+                    Call("photofinish.estimation.weightless_model:WeightlessModel", arguments)
                 )
             return self._worker.ask(method, *args)
         except BaseException:

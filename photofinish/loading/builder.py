@@ -52,7 +52,7 @@ def build_model(name: str, request: Request) -> tuple[Model, Source | None]:
 
 def build_with_original(name: str, request: Request) -> tuple[Model, Source | None, Original]:
     """Builds a model for inference in FP32, and also gives it in the types that it came in."""
-    model, source = _as_given(name, request, hollow=False)
+    model, source = _as_given(name, request, weightless=False)
     learning = any(isinstance(each, LEARNING) and each.training for each in model.module.modules())
     given = model.module.eval()
     if saved_in_training(given):
@@ -72,9 +72,9 @@ def build_with_original(name: str, request: Request) -> tuple[Model, Source | No
     return model, source, Original(given, in_training=learning and bool(request.live))
 
 
-def built(name: str, request: Request, hollow: bool = False) -> tuple[Model, Source | None]:
-    """Builds a model in FP32 and eval mode. The weights of a `hollow` one may stay on `meta`."""
-    model, source = _as_given(name, request, hollow)
+def built(name: str, request: Request, weightless: bool = False) -> tuple[Model, Source | None]:
+    """Builds a model in FP32 and eval mode. A `weightless` one may stay on the `meta` device."""
+    model, source = _as_given(name, request, weightless)
     if others := set(modules.float_types(model.module)) - {torch.float32}:
         print(f"{name} has weights in {type_names(others)}; they become FP32.", file=sys.stderr)
     model.module.eval().float()
@@ -85,7 +85,7 @@ def type_names(dtypes: Iterable[torch.dtype]) -> str:
     return " and ".join(sorted(str(each).removeprefix("torch.") for each in dtypes))
 
 
-def _as_given(name: str, request: Request, hollow: bool) -> tuple[Model, Source | None]:
+def _as_given(name: str, request: Request, weightless: bool) -> tuple[Model, Source | None]:
     """Builds a model and loads its weights. A live model may come with its data."""
     torch.manual_seed(0)
     asked = model_request(name, request)
@@ -100,7 +100,7 @@ def _as_given(name: str, request: Request, hollow: bool) -> tuple[Model, Source 
         raise InputError(
             f"cannot build {name} ({one_line(error)}); --verbose shows where it failed"
         ) from error
-    if not hollow:
+    if not weightless:
         model.module.cpu()
     if any(map(torch.nn.parameter.is_lazy, model.module.parameters())):
         raise InputError(f"{name} has lazy layers with no weights yet; call it once on an input")

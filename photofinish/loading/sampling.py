@@ -67,7 +67,7 @@ def choose(
     calibration = None
     if calibrate:
         calibration = _separate_calibration(model, request, scratch, stand_ins=source is None)
-    size = request.most_examples() or len(order)
+    size = request.max_examples() or len(order)
     counts = _class_counts(source, known, request) if request.sample_every_class else None
     if counts and request.examples is None:
         size = max(size, len(counts))

@@ -20,7 +20,7 @@ from photofinish.interfaces import Model, ModelRequest, Task
 from photofinish.request import Request
 from photofinish.storage.paths import data_folder
 
-MOST_NAMED = 100
+MAX_NAMED = 100
 
 
 def check_exists(data: str) -> None:
@@ -151,7 +151,7 @@ def nothing_readable(name: str, first_fault: str) -> InputError:
 
 def named_faults(faults: Sequence[str]) -> dict[str, object] | None:
     """As a row's params hold them."""
-    return {"count": len(faults), "named": list(faults[:MOST_NAMED])} if faults else None
+    return {"count": len(faults), "named": list(faults[:MAX_NAMED])} if faults else None
 
 
 def from_here(faults: Iterable[str]) -> list[str]:

@@ -9,10 +9,10 @@ from photofinish.errors import InputError
 
 SAMPLE = "a built-in sample text"
 NOT_TEXT = {*TABLES, ".npz", ".npy"} - {".txt"}
-MOST_CHARACTERS = 2**24
+MAX_CHARACTERS = 2**24
 # No text has more on average, so reading this many for each token wanted is enough.
 CHARACTERS_PER_TOKEN = 32
-LEAST_TOKENS = 16
+MIN_TOKENS = 16
 CALIBRATION = (
     "Nobody knows who planted the orchard, but the oldest trees were already tall when the farm "
     "was sold. In spring the owners open the gate to visitors, and in autumn they press cider."
@@ -26,18 +26,18 @@ def read_tokens(
     path = Path(data).expanduser() if data else Path(__file__).with_name("sample.txt")
     if not path.is_file() or suffix_of(path) in NOT_TEXT:
         raise InputError(f"{data} is not a plain text file; a language model is scored on one")
-    enough = (wanted or MOST_CHARACTERS) * CHARACTERS_PER_TOKEN
+    enough = (wanted or MAX_CHARACTERS) * CHARACTERS_PER_TOKEN
     with open_text(path, encoding if data else None) as file:
-        text = file.read(min(enough, MOST_CHARACTERS + 1))
+        text = file.read(min(enough, MAX_CHARACTERS + 1))
     if "\0" in text:
         raise InputError(f"{data} {wrong_encoding(encoding)}")
-    if len(text) > MOST_CHARACTERS:
+    if len(text) > MAX_CHARACTERS:
         raise InputError(
-            f"at most {MOST_CHARACTERS:,} characters of {data} can be scored; lower --examples"
+            f"at most {MAX_CHARACTERS:,} characters of {data} can be scored; lower --examples"
         )
     tokens = tokenize(text, tokenizer) if text.strip() else []
-    if len(tokens) < LEAST_TOKENS:
-        raise InputError(f"{data} has {len(tokens)} tokens; give a text of {LEAST_TOKENS} or more")
+    if len(tokens) < MIN_TOKENS:
+        raise InputError(f"{data} has {len(tokens)} tokens; give a text of {MIN_TOKENS} or more")
     return tokens
 
 

@@ -65,6 +65,6 @@ def measured(device: str, threads: int, kind: str) -> float:
 
 def _fastest_ms(function: Callable[[], object], device: torch.device) -> float:
     workload = Repeated(function, device)
-    samples_ms = clock.time_calls(workload, clock.LEAST_WARM_CALLS)
+    samples_ms = clock.time_calls(workload, clock.MIN_WARM_CALLS)
     samples_ms += clock.time_calls(workload, math.floor(SPAN_MS / min(samples_ms)))
     return min(samples_ms) / REPEATS[device.type]

@@ -12,7 +12,7 @@ Outputs = list[np.ndarray]
 # Beside a call this long, cold caches and sleeping threads do not show, so none is spent on them.
 LONG_CALL_MS = 250.0
 # Runtimes plan their memory and optimize their graph during the first two calls.
-LEAST_WARM_CALLS = 2
+MIN_WARM_CALLS = 2
 ROTATED_BATCHES = 4
 WINDOW_MS = 50.0
 WARM_UP_LIMIT_MS = 2000.0
@@ -85,7 +85,7 @@ def time_calls(workload: Workload, calls: int) -> list[float]:
 
 def warm_up(workload: Workload, earlier_ms: list[float]) -> float:
     """Calls until a window of calls is no faster than the one before; gives the time of a call."""
-    earlier_ms = earlier_ms + time_calls(workload, LEAST_WARM_CALLS - len(earlier_ms))
+    earlier_ms = earlier_ms + time_calls(workload, MIN_WARM_CALLS - len(earlier_ms))
     call_ms = earlier_ms[-1]
     previous_ms, spent_ms = float("inf"), 0.0
     while call_ms < LONG_CALL_MS and spent_ms < WARM_UP_LIMIT_MS:

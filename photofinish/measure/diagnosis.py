@@ -8,7 +8,7 @@ from photofinish.report.text import figure
 from photofinish.results.schema import Bound, Diagnosis, Row
 
 # Shares of a step.
-INPUT_SHARE, OPTIMIZER_SHARE, LEAST_BUSY, LEAST_WORK = 0.2, 1 / 3, 0.6, 0.25
+INPUT_SHARE, OPTIMIZER_SHARE, MIN_BUSY, MIN_WORK = 0.2, 1 / 3, 0.6, 0.25
 COMMUNICATION_SHARE = 0.25
 # An operator with less work than this costs more to launch than to run.
 TINY_OPERATOR_MS = 0.005
@@ -58,10 +58,10 @@ def _causes(row: Row, step_ms: float) -> Iterator[tuple[Bound, list[str]]]:
         exposed = part(row.scaling.exposed_ms)
         yield "communication", [f"communication that no work hides takes {exposed}"]
     least_ms = work.compute_ms + work.memory_ms if work else 0
-    tiny = work and least_ms < min(LEAST_WORK * step_ms, TINY_OPERATOR_MS * work.operators)
+    tiny = work and least_ms < min(MIN_WORK * step_ms, TINY_OPERATOR_MS * work.operators)
     if (optimizer_ms := phases.get("optimizer", 0)) >= OPTIMIZER_SHARE * step_ms and not tiny:
         yield "optimizer", [f"the optimizer takes {part(optimizer_ms)}", *use]
-    idle = busy is not None and busy < LEAST_BUSY
+    idle = busy is not None and busy < MIN_BUSY
     if work is None:
         if idle:
             yield "launch", use
@@ -77,7 +77,7 @@ def _causes(row: Row, step_ms: float) -> Iterator[tuple[Bound, list[str]]]:
     ]
     if max(work.compute_ms, work.memory_ms) > step_ms:
         shares.append(UNTRUSTED)
-    if least_ms < LEAST_WORK * step_ms:
+    if least_ms < MIN_WORK * step_ms:
         shares.append("the rest of the step goes to kernels that run far below both ceilings")
     # A cache or a compiler saves traffic, but never arithmetic.
     computes = work.compute_ms >= min(work.memory_ms, step_ms / 2)

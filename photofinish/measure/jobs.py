@@ -12,7 +12,7 @@ from photofinish.results.writer import MACHINE_ID
 
 Outputs = list[OnDisk]
 # No runtime or precision is taken to need less than this share of the baseline's memory.
-LEAST_SHARE = 0.1
+MIN_MEMORY_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Job:
     A row that `stands_alone` is judged by its own outputs where its baseline has none.
 
     `twin`, with the hardware as a last argument, traces an eager step on fake tensors. The row
-    takes at least `least_share` of that step's memory; at 1 it is that step. A row that is
+    takes at least `min_memory_share` of that step's memory; at 1 it is that step. A row that is
     `diagnosed` does that step's work. `watch_s` is how long a GPU's state is read.
     `team` starts a row of several processes, and gives its worker and the workload to open there.
     """
@@ -52,7 +52,7 @@ class Job:
     sketch: Callable[[Outputs], list[Sketch]] | None = None
     stands_alone: bool = False
     twin: Call | None = None
-    least_share: float = 1
+    min_memory_share: float = 1
     diagnosed: bool = False
     watch_s: float = 1.0
     team: Callable[[ForkServer, float], tuple[Worker, Call]] | None = None

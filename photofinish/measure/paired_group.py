@@ -1,4 +1,4 @@
-"""One heat: a baseline, and the variants that are checked and timed against it."""
+"""One group: a baseline, and the variants that are checked and timed against it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,29 +15,29 @@ from photofinish.results.writer import ResultFile
 
 
 @dataclass(frozen=True, kw_only=True)
-class Effort:
+class MeasureOptions:
     """`conditions` adds the yardstick to a CPU's rows, and the energy and state to a GPU's.
 
     `warmup` and `iterations` fix a row's counts of calls. `profile` is a folder for traces.
-    With `foresight`, rows are estimated first, and skipped if they cannot fit, but for `force`.
+    With `preflight`, rows are estimated first, and skipped if they cannot fit, but for `force`.
     With `advice`, the remedies of a training baseline are tried.
     """
 
     conditions: bool = True
-    least_rounds: int = 5
+    min_rounds: int = 5
     row_budget_ms: float = 3000.0
     final_pairs: int = 5
     timeout_s: float = 600.0
     warmup: int | None = None
     iterations: int | None = None
     profile: Path | None = None
-    foresight: bool = True
+    preflight: bool = True
     force: bool = False
     advice: bool = True
     typed_limits: tuple[str, ...] = ()
 
 
-class Heat:
+class PairedGroup:
     """Keeps the baseline's worker, suspended, for one variant after another.
 
     `stand_in`, the baseline of a smaller batch, gives the reference where this one cannot run.
@@ -50,7 +50,7 @@ class Heat:
         stand_in: Job | None,
         server: ForkServer,
         file: ResultFile,
-        effort: Effort,
+        measure_options: MeasureOptions,
         folder: Path,
     ) -> None:
         self._folder = folder
@@ -61,7 +61,7 @@ class Heat:
         self._reference: Outputs | None = None
         self._server = server
         self._file = file
-        self._effort = effort
+        self._measure_options = measure_options
         self._partner: rounds.Runner | None = None
         self._yardstick: rounds.Runner | None = None
 
@@ -155,8 +155,12 @@ class Heat:
 
     def _take_turns(self, job: Job, runners: Sequence[rounds.Runner]) -> tuple[list[Timed], Row]:
         """The job's runner is last. Its row gets the CPU's speed meanwhile, or the GPU's state."""
-        effort, on_cpu = self._effort, job.row.device == "cpu"
-        if on_cpu and effort.conditions and not (self._yardstick and self._yardstick.worker.alive):
+        measure_options, on_cpu = self._measure_options, job.row.device == "cpu"
+        if (
+            on_cpu
+            and measure_options.conditions
+            and not (self._yardstick and self._yardstick.worker.alive)
+        ):
             self._yardstick = rounds.start_yardstick(self._server, job.threads)
         if self._partner and self._partner.worker.alive:
             # It may still hold those of a variant that failed in mid-race.
@@ -164,33 +168,33 @@ class Heat:
         before_ns = runners[-1].worker.scheduled_ns()
         samples = rounds.take_turns(
             runners,
-            effort.least_rounds,
-            effort.row_budget_ms,
+            measure_options.min_rounds,
+            measure_options.row_budget_ms,
             self._yardstick,
-            effort.iterations,
+            measure_options.iterations,
             same_core=True,
         )
         waited_share = _waited_share(before_ns, runners[-1].worker.scheduled_ns())
         timed = [Timed(own, _ask(r, "gaps")) for r, own in zip(runners, samples, strict=False)]
         timed[-1] = replace(timed[-1], survey=_ask(runners[-1], "survey"))
-        row = replace(job.row, warmup_calls=effort.warmup, waited_share=waited_share)
+        row = replace(job.row, warmup_calls=measure_options.warmup, waited_share=waited_share)
         if self._yardstick:
             medians = [stats.digits(each, 4) for each in stats.medians(samples[-1])]
             return timed, replace(row, yardstick_ms=medians)
-        if not effort.conditions:
+        if not measure_options.conditions:
             return timed, row
         joules, readings = _ask(runners[-1], "watch", job.watch_s)
         energy_j = joules and stats.digits(joules / row.batch_size, 3)
         return timed, replace(row, energy_j=energy_j, telemetry=readings)
 
     def _enter(self, job: Job) -> tuple[rounds.Runner, Built, Scored]:
-        timeout_s = self._effort.timeout_s
+        timeout_s = self._measure_options.timeout_s
         built = self._server.call(job.build, timeout_s)
         worker = rounds.load(self._server, job, built, timeout_s)
         # Only outputs that others are held against outlast their row.
         kept = job.row.is_baseline or job.checked_against == job.row.id
         scored = worker.ask("score", timeout_s, self._folder / (job.row.id if kept else "latest"))
-        return rounds.warm(worker, self._effort.warmup), built, scored
+        return rounds.warm(worker, self._measure_options.warmup), built, scored
 
 
 def _waited_share(before_ns: tuple[int, int], after_ns: tuple[int, int]) -> float | None:

@@ -8,7 +8,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 WINDOW_MS = 100.0
-MOST_CALLS = 10
+MAX_CALLS = 10
 TOP_OPERATORS = 30
 
 

@@ -15,11 +15,11 @@ from photofinish.results.schema import Final
 TURN_MS = 100.0
 YARDSTICK_TURN_MS = 20.0
 AFTER_SWITCH_MS = 20.0
-MOST_CALLS_PER_TURN = 100
-MOST_ROUNDS = 20
+MAX_CALLS_PER_TURN = 100
+MAX_ROUNDS = 20
 PAIR_BUDGET_MS = 1000.0
 # A shared CPU changes its speed within tens of milliseconds, which only turns this short cancel.
-FINAL_TURN_MS, FINAL_AFTER_SWITCH_MS, MOST_FINAL_ROUNDS = 5.0, 2.0, 100
+FINAL_TURN_MS, FINAL_AFTER_SWITCH_MS, MAX_FINAL_ROUNDS = 5.0, 2.0, 100
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,14 @@ class Runner:
 
     @property
     def calls(self) -> int:
-        return min(math.ceil(self.turn_ms / self.call_ms), MOST_CALLS_PER_TURN)
+        return min(math.ceil(self.turn_ms / self.call_ms), MAX_CALLS_PER_TURN)
 
 
 def load(server: ForkServer, job: Job, built: Built, timeout_s: float) -> Worker:
     team = job.team and job.team(server, timeout_s)
     worker, workload = team or (server.spawn(timeout_s), job.workload)
     arguments = (workload, built.artifact, job.row.device, job.threads)
-    worker.keep(Call("photofinish.measure.runner:Station", arguments))
+    worker.keep(Call("photofinish.measure.runner:WorkloadRunner", arguments))
     return worker
 
 
@@ -56,17 +56,17 @@ def warm(worker: Worker, calls: int | None = None) -> Runner:
 def start_yardstick(server: ForkServer, threads: int) -> Runner:
     worker = server.spawn()
     arguments = (Call("photofinish.measure.yardstick:open_workload"), Path(), "cpu", threads)
-    worker.keep(Call("photofinish.measure.runner:Station", arguments))
+    worker.keep(Call("photofinish.measure.runner:WorkloadRunner", arguments))
     return replace(warm(worker), turn_ms=YARDSTICK_TURN_MS)
 
 
 def take_turns(
     runners: Sequence[Runner],
-    least_rounds: int,
+    min_rounds: int,
     budget_ms: float = 0,
     between: Runner | None = None,
     iterations: int | None = None,
-    most_rounds: int = MOST_ROUNDS,
+    max_rounds: int = MAX_ROUNDS,
     same_core: bool = False,
 ) -> list[list[list[float]]]:
     """Each runner's rounds of samples, in the order AB, BA, AB, ...; then those of `between`.
@@ -76,9 +76,9 @@ def take_turns(
     each turn starts where the last one ended, since two cores can differ steadily in speed.
     """
     round_ms = sum((each.dropped + each.calls) * each.call_ms for each in runners)
-    rounds = max(least_rounds, 2, min(int(budget_ms / round_ms), most_rounds))
+    rounds = max(min_rounds, 2, min(int(budget_ms / round_ms), max_rounds))
     rounds += rounds % len(runners)
-    rounds = min(iterations, max(rounds, MOST_ROUNDS)) if iterations else rounds
+    rounds = min(iterations, max(rounds, MAX_ROUNDS)) if iterations else rounds
     turns: list[tuple[Runner, list[list[float]]]] = [(each, []) for each in runners]
     extra: list[tuple[Runner, list[list[float]]]] = [(between, [])] if between else []
     order, core = list(turns), None
@@ -99,19 +99,19 @@ def run_final(server: ForkServer, first: Job, second: Job, pairs: int, timeout_s
     Pairs that disagree are followed by as many again. Their spread decides that, and not who
     leads, so the second look gives luck no second chance (Stein's two stages).
     """
-    entrants = [(job, server.call(job.build, timeout_s)) for job in (first, second)]
+    planned_variants = [(job, server.call(job.build, timeout_s)) for job in (first, second)]
 
     def ratio(pair: int) -> float:
         direction = -1 if pair % 2 else 1
         with contextlib.ExitStack() as stack:
             runners = [
                 warm(stack.enter_context(load(server, job, built, timeout_s)))
-                for job, built in entrants[::direction]
+                for job, built in planned_variants[::direction]
             ]
             if first.row.device == "cpu":
                 runners = list(map(_in_short_turns, runners))
             of_first, of_second = take_turns(
-                runners, 2, PAIR_BUDGET_MS, most_rounds=MOST_FINAL_ROUNDS, same_core=True
+                runners, 2, PAIR_BUDGET_MS, max_rounds=MAX_FINAL_ROUNDS, same_core=True
             )[::direction]
         return stats.typical_ratio(second.row.shared_out(of_second), first.row.shared_out(of_first))
 

@@ -25,7 +25,7 @@ from photofinish.results.schema import Memory, Reading
 MEMORY_CALLS = 3
 
 
-class Station:
+class WorkloadRunner:
     """Loads a workload into a fresh worker, with the memory meter running."""
 
     def __init__(self, workload: Call, artifact: Path, device: str, threads: int) -> None:
@@ -96,7 +96,7 @@ class Station:
             self._divided.shorten()
         calls = math.ceil(profiling.WINDOW_MS / self.warm_up())
         with profiling.recorded(stem, self._device):
-            self.timing(0, min(calls, profiling.MOST_CALLS))
+            self.timing(0, min(calls, profiling.MAX_CALLS))
 
     def memory(self) -> Memory:
         return self._meter.read()
@@ -121,7 +121,7 @@ class Station:
 
     def _scored_batches(self, timeout_s: float) -> Iterator[clock.Outputs]:
         batches = self._workload.scored_batches
-        unscored = max(clock.LEAST_WARM_CALLS - batches, 0)
+        unscored = max(clock.MIN_WARM_CALLS - batches, 0)
         for call, index in enumerate([0] * unscored + list(range(batches))):
             self._workload.stage([index])
             self._calls_ms += clock.time_calls(self._workload, 1)

@@ -1,4 +1,4 @@
-"""Measures planned rows heat by heat, each with its finals and profiles."""
+"""Measures planned rows group by group, each with its finals and profiles."""
 
 import contextlib
 import itertools
@@ -9,7 +9,7 @@ from pathlib import Path
 from photofinish.errors import RowFailure
 from photofinish.measure import rounds
 from photofinish.measure.jobs import Job
-from photofinish.measure.paired_group import Effort, Heat
+from photofinish.measure.paired_group import MeasureOptions, PairedGroup
 from photofinish.measure.progress import Progress
 from photofinish.processes.worker import ForkServer
 from photofinish.results import ranking
@@ -17,7 +17,7 @@ from photofinish.results.writer import ResultFile
 from photofinish.storage import cache
 from photofinish.storage.paths import shortest
 
-MOST_FINALS_PER_HEAT = 3
+MAX_FINALS_PER_GROUP = 3
 FINISHED = ("ok", "wrong")
 
 
@@ -25,11 +25,11 @@ def measure(
     jobs: Sequence[Job],
     server: ForkServer,
     file: ResultFile,
-    effort: Effort,
+    measure_options: MeasureOptions,
     progress: Progress,
     stand_ins: Sequence[Job] = (),
 ) -> None:
-    """Adds each job's row to the file, unless it is finished. Each heat's baseline comes first.
+    """Adds each job's row to the file, unless it is finished. Each group's baseline comes first.
 
     `stand_ins` are baselines of smaller batches that are measured elsewhere.
     """
@@ -41,19 +41,21 @@ def measure(
         stand_in = last_good.get(alike := _alike(baseline))
         with (
             cache.scratch() as folder,
-            contextlib.closing(Heat(members, stand_in, server, file, effort, folder)) as heat,
+            contextlib.closing(
+                PairedGroup(members, stand_in, server, file, measure_options, folder)
+            ) as group,
         ):
             for job in (job for job in members if job.row.id in todo):
                 progress.start(job.row)
-                row = heat.row(job)
+                row = group.row(job)
                 file.add_row(row)
                 progress.finish(row)
         if file.rows[baseline.row.id].status == "ok":
             last_good[alike] = baseline
-        _hold_finals({job.row.id: job for job in members}, server, file, effort, progress)
-        for job in members if effort.profile else ():
+        _hold_finals({job.row.id: job for job in members}, server, file, measure_options, progress)
+        for job in members if measure_options.profile else ():
             if file.rows[job.row.id].status in FINISHED:
-                _profile(job, server, effort, progress)
+                _profile(job, server, measure_options, progress)
 
 
 def unfinished(jobs: Sequence[Job], file: ResultFile) -> set[str]:
@@ -64,15 +66,17 @@ def _alike(baseline: Job) -> str:
     return cache.digest(baseline.row.device, baseline.row.params)
 
 
-def _profile(job: Job, server: ForkServer, effort: Effort, progress: Progress) -> None:
+def _profile(
+    job: Job, server: ForkServer, measure_options: MeasureOptions, progress: Progress
+) -> None:
     """In a worker of its own, since a profiler slows the process even after it has stopped."""
     row = job.row
     words = f"{row.model[-60:]} {row.name} {row.device} {row.place} {row.setting}"
     name = "-".join([*re.findall("[A-Za-z0-9]+", words), row.id[:6]])
-    stem = Path(effort.profile or ".").resolve() / name
+    stem = Path(measure_options.profile or ".").resolve() / name
     try:
-        built = server.call(job.build, effort.timeout_s)
-        with rounds.load(server, job, built, effort.timeout_s) as worker:
+        built = server.call(job.build, measure_options.timeout_s)
+        with rounds.load(server, job, built, measure_options.timeout_s) as worker:
             worker.ask("profile", stem)
         progress.note(f"      profile: {shortest(stem)}.json and .txt")
     except RowFailure as failure:
@@ -80,12 +84,16 @@ def _profile(job: Job, server: ForkServer, effort: Effort, progress: Progress) -
 
 
 def _hold_finals(
-    jobs: dict[str, Job], server: ForkServer, file: ResultFile, effort: Effort, progress: Progress
+    jobs: dict[str, Job],
+    server: ForkServer,
+    file: ResultFile,
+    measure_options: MeasureOptions,
+    progress: Progress,
 ) -> None:
     """The leader meets each close rival in turn; whoever wins is the leader from then on."""
     rows = [file.rows[row_id] for row_id in jobs]
     met = [{final.first, final.second} for final in file.finals if final.first in jobs]
-    while effort.final_pairs and len(met) < MOST_FINALS_PER_HEAT:
+    while measure_options.final_pairs and len(met) < MAX_FINALS_PER_GROUP:
         leaders = ranking.leaders(rows, file.finals, file.limits)
         rivals = [row for row in leaders[1:] if {leaders[0].id, row.id} not in met]
         if not rivals:
@@ -95,6 +103,10 @@ def _hold_finals(
         progress.start_final(leader, rival)
         try:
             pair = jobs[leader.id], jobs[rival.id]
-            file.add_final(rounds.run_final(server, *pair, effort.final_pairs, effort.timeout_s))
+            file.add_final(
+                rounds.run_final(
+                    server, *pair, measure_options.final_pairs, measure_options.timeout_s
+                )
+            )
         except RowFailure as failure:
             progress.note(f"The final could not be held, so both stay in the lead: {failure}")

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from photofinish.interfaces import CALIBRATION_METHODS
-from photofinish.request import MOST_BATCH_SIZE
+from photofinish.request import MAX_BATCH_SIZE
 
-MOST_TOKENS = 2**20
+MAX_TOKENS = 2**20
 POSITIONS = {"off": False, "false": False, "on": True, "true": True}
 # A class may be called `[UNK]`, which starts no JSON list.
 JSON_START = re.compile(r"\s*(\{|\[(?![A-Za-z]))")
@@ -48,7 +48,7 @@ def real(least: float, most: float) -> Callable[[str], float]:
 
 
 def sizes(text: str) -> tuple[int, ...] | str:
-    return "auto" if text.strip().lower() == "auto" else wholes(1, MOST_BATCH_SIZE)(text)
+    return "auto" if text.strip().lower() == "auto" else wholes(1, MAX_BATCH_SIZE)(text)
 
 
 def reals(least: float, most: float = 1e6) -> Callable[[str], tuple[float, ...]]:

@@ -6,7 +6,7 @@ from photofinish.errors import RowFailure
 from photofinish.processes.worker import Call, ForkServer
 
 
-class LocalCrew:
+class LocalRanks:
     def __init__(self, server: ForkServer, calls: Mapping[int, Call]) -> None:
         self._workers = {rank: server.spawn() for rank in calls}
         self._failures: list[RowFailure] = []

@@ -66,7 +66,7 @@ def leading() -> Iterator[None]:
             post(None)
 
 
-class RemoteCrew:
+class RemoteRanks:
     def __init__(self, team: str, order: dict[str, Any]) -> None:
         self._team = team
         post(order | {"team": team})

@@ -45,7 +45,7 @@ GLANCE_S = 0.25
 MIN_PROGRESS_BYTES = 2**20
 
 
-class Crew(Protocol):
+class OtherRanks(Protocol):
     """Processes that work with a worker, and fail and end with it."""
 
     def failures(self) -> list[RowFailure]: ...
@@ -146,7 +146,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         self._timeout_s = timeout_s
         self._oom_kills = 0
         self._patient = False
-        self.crew: Crew | None = None
+        self.other_ranks: OtherRanks | None = None
 
     @property
     def alive(self) -> bool:
@@ -208,8 +208,8 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         if not self.alive:
             return None
         self._channel.close()
-        if self.crew:
-            self.crew.close()
+        if self.other_ranks:
+            self.other_ranks.close()
         return self._server.end(self.pid)
 
     def __exit__(self, *exception: object) -> None:
@@ -241,7 +241,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             self._channel.send((*request, keep))
 
     def _answers_in_time(self) -> bool:
-        if not self.crew:
+        if not self.other_ranks:
             written = self._written_bytes() if self._patient else 0
             while not self._channel.poll(self._timeout_s):
                 before, written = written, self._written_bytes() if self._patient else 0
@@ -250,7 +250,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             return True
         deadline = time.monotonic() + (self._timeout_s or math.inf)
         while not self._channel.poll(GLANCE_S):
-            if self.crew.failures() or time.monotonic() > deadline:
+            if self.other_ranks.failures() or time.monotonic() > deadline:
                 return False
         return True
 
@@ -268,10 +268,12 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 
     def _cause(self, own: Exception) -> Exception:
         """When one rank fails, the others lose their connections, which explains nothing."""
-        if not (self.crew and self.alive):
+        if not (self.other_ranks and self.alive):
             return own
         time.sleep(3 * GLANCE_S)
-        return min([*self.crew.failures(), own], key=lambda each: not isinstance(each, WorkerDied))
+        return min(
+            [*self.other_ranks.failures(), own], key=lambda each: not isinstance(each, WorkerDied)
+        )
 
 
 def _death(exit_code: int, memory_ran_out: bool) -> RowFailure:

@@ -19,17 +19,17 @@ from photofinish.report.plotting import (
     plain,
     sizes_axis,
 )
-from photofinish.report.sections import LOWER_IS_BETTER, Heat, Section, eligible_variant
+from photofinish.report.sections import LOWER_IS_BETTER, RowGroup, Section, eligible_variant
 from photofinish.report.tables import peak_mb
 from photofinish.report.views import race_of
 from photofinish.results.schema import Row
 
-MOST_OUTLIERS = 12
+MAX_OUTLIERS = 12
 
 
-def heat_charts(section: Section, heat: Heat) -> list[Chart]:
+def group_charts(section: Section, group: RowGroup) -> list[Chart]:
     """For one device and batch size."""
-    rows = [row for row in heat.rows if row.latency_ms]
+    rows = [row for row in group.rows if row.latency_ms]
     makers = [_speedups, *[_trade_off] * bool(race_of(section).scored), _distributions]
     found = [*(make(section, rows) for make in makers), *step_charts.for_heat(section, rows)]
     return [chart for chart in found if chart["data"]]
@@ -53,7 +53,7 @@ def machines_chart(sections: Sequence[Section]) -> Chart:
     """The sections are of one model."""
     traces = []
     for section, device in ((each, device) for each in sections for device in each.devices):
-        best = [h.leaders[0] for h in section.heats if h.leaders and h.rows[0].device == device]
+        best = [h.leaders[0] for h in section.groups if h.leaders and h.rows[0].device == device]
         where = f", {section.rows[0].machine}" * section.one_of_several_machines
         trace = {
             "x": [row.batch_size for row in best],
@@ -180,7 +180,7 @@ def _box(samples: np.ndarray) -> Chart:
     q1, median, q3 = np.interp(np.array([0.25, 0.5, 0.75]) * (count - 1), ranks, samples).tolist()
     inside = (samples >= q1 - 1.5 * (q3 - q1)) & (samples <= q3 + 1.5 * (q3 - q1))
     within, outliers = samples[inside], samples[~inside]
-    kept = np.linspace(0, len(outliers) - 1, min(len(outliers), MOST_OUTLIERS)).round().astype(int)
+    kept = np.linspace(0, len(outliers) - 1, min(len(outliers), MAX_OUTLIERS)).round().astype(int)
     # Plotly draws no box for an empty sample; the median in it is no outlier, and does not show.
     figures = {"q1": q1, "median": median, "q3": q3, "x": [median, *outliers[kept].tolist()]}
     figures |= {"lowerfence": float(within[0]), "upperfence": float(within[-1])}

@@ -21,7 +21,7 @@ from photofinish.results.schema import Interval, Latency, Limits, Results, Row
 MEMORY_NOISE_SHARE, MEMORY_NOISE_MB = 0.05, 16.0
 FAST_PERCENTILE = 10
 # A median that moves further than this from the fast calls is not put down to a busy machine.
-MOST_BUSY = 1.4
+MAX_BUSY = 1.4
 HASHED = {
     "weights": "the weights",
     "code": "the model's code",
@@ -180,10 +180,10 @@ def _time_ratio(old: Latency, new: Latency, drift: float, confidence: float) -> 
         # An older log has no rounds. Its means are of many calls, so they decide as they are.
         value, once = new.median / old.median, rounds == 1
         return Ratio(value=value, low=value, high=value, firm=1 if once else value, one_round=once)
-    shape = np.clip(_fast_share(new) / _fast_share(old), 1 / MOST_BUSY, MOST_BUSY)
+    shape = np.clip(_fast_share(new) / _fast_share(old), 1 / MAX_BUSY, MAX_BUSY)
     views = [plain, plain - drift, plain + math.log(shape)]
     welch = stats.unpaired_speedup(new.rounds, old.rounds, confidence)
-    half = math.hypot(math.log(welch.high / welch.value), stats.LEAST_DIFFERENCE)
+    half = math.hypot(math.log(welch.high / welch.value), stats.MIN_DIFFERENCE)
     nearest = min(views, key=abs) if min(views) * max(views) > 0 else 0.0
     low, high = min(plain - half, *views), max(plain + half, *views)
     return Ratio(
@@ -252,7 +252,7 @@ def _judged(
         better += ["less memory"] * (peak - new_peak > noise)
     if (gain := _f1_beyond_noise(before, after, f1_drop)) != 0:
         (better if gain > 0 else worse).append("higher F1" if gain > 0 else "lower F1")
-    unsure = bool(time and not slower and time.high > 1 + 2 * max(share, stats.LEAST_DIFFERENCE))
+    unsure = bool(time and not slower and time.high > 1 + 2 * max(share, stats.MIN_DIFFERENCE))
     return Change(before, after, time, worse, better, unsure or bool(time and time.one_round))
 
 

@@ -4,20 +4,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from photofinish.report.intervals import has_width
-from photofinish.report.sections import Heat, Section, eligible_variant
-from photofinish.report.steps import LEAST_GAIN, diagnoses
+from photofinish.report.sections import RowGroup, Section, eligible_variant
+from photofinish.report.steps import MIN_GAIN, diagnoses
 from photofinish.report.tables import UNSOUND, peak_mb, smallest
 from photofinish.report.text import escape, f1_interval, figure, listed, ratio, rise_interval, span
 from photofinish.report.views import race_of
 from photofinish.results.schema import Row
 
 
-def verdict(heat: Heat) -> str:
-    """Names the winner of a heat and says how sure that is, as plain text."""
-    place = f"{heat.rows[0].device}, batch {heat.rows[0].batch_size}"
-    if not heat.leaders or not (latency := heat.leaders[0].latency_ms):
+def verdict(group: RowGroup) -> str:
+    """Names the winner of a group and says how sure that is, as plain text."""
+    place = f"{group.rows[0].device}, batch {group.rows[0].batch_size}"
+    if not group.leaders or not (latency := group.leaders[0].latency_ms):
         return f"{place}: no sound variant"
-    winner, *tied = heat.leaders
+    winner, *tied = group.leaders
     text = f"{place}: {winner.name}, {figure(latency.median)} ms"
     if winner.speedup and not winner.is_baseline:
         text += f", {ratio(winner.speedup)} the baseline"
@@ -25,22 +25,22 @@ def verdict(heat: Heat) -> str:
         text += f", {rate}"
     outcomes = {
         other: final.winner
-        for final in heat.finals
+        for final in group.finals
         for one, other in ((final.first, final.second), (final.second, final.first))
         if one == winner.id
     }
     rivals = {
-        "beat {} in the final": [row for row in heat.rows if outcomes.get(row.id) == winner.id],
+        "beat {} in the final": [row for row in group.rows if outcomes.get(row.id) == winner.id],
         "too close to call with {}": [row for row in tied if row.id in outcomes],
         "close to {}, with no final to settle it": [row for row in tied if row.id not in outcomes],
     }
     for phrase, rows in rivals.items():
         text += f"; {phrase.format(listed(row.name for row in rows))}" if rows else ""
-    return f"{text}; not checked: {heat.unchecked}" if heat.unchecked else text
+    return f"{text}; not checked: {group.unchecked}" if group.unchecked else text
 
 
 def conclusions(section: Section) -> str:
-    speed = [f"  - {escape(verdict(heat))}" for heat in section.heats]
+    speed = [f"  - {escape(verdict(group))}" for group in section.groups]
     lines = [f"- Speed. The fastest {eligible_variant([section])}:", *speed]
     return "\n".join(lines + [f"- {topic}. {escape(text)}" for topic, text in findings(section)])
 
@@ -110,14 +110,14 @@ def _searches(section: Section) -> Iterator[str]:
 
 
 def _memory(section: Section) -> Iterator[str]:
-    measured = [heat for heat in section.heats if smallest(section, heat)]
-    for heat in {heat.rows[0].device: heat for heat in measured}.values():
-        row = smallest(section, heat)[0]
+    measured = [group for group in section.groups if smallest(section, group)]
+    for group in {group.rows[0].device: group for group in measured}.values():
+        row = smallest(section, group)[0]
         text = (
             f"On {row.device} at batch {row.batch_size}, the {eligible_variant([section])} that "
             f"takes least is {row.name}, with {figure(peak_mb(row) or 0)} MB"
         )
-        if not row.is_baseline and heat.baseline and (baseline := peak_mb(heat.baseline)):
+        if not row.is_baseline and group.baseline and (baseline := peak_mb(group.baseline)):
             text += f" against the baseline's {figure(baseline)} MB"
         yield f"{text}."
 
@@ -166,7 +166,7 @@ def _pruning(section: Section) -> Iterator[str]:
             if row.speedup
             and (twin := twins.get((row.baseline_id, row.backend)))
             and has_width(row.speedup)
-            and row.speedup.low > twin.high * LEAST_GAIN
+            and row.speedup.low > twin.high * MIN_GAIN
         ]
         nothing = "Nothing got faster: no pruned row is clearly ahead of its unpruned twin."
         yield text + (f"Faster than unpruned: {listed(gains)}." if gains else nothing)

@@ -3,28 +3,28 @@
 from collections.abc import Iterator, Sequence
 
 from photofinish.report.ceilings import untrusted
-from photofinish.report.sections import Heat
+from photofinish.report.sections import RowGroup
 from photofinish.report.text import figure, listed, span
 from photofinish.results.schema import Row
 
 DRIFT = 1.10
-MOST_WAITED = 0.10
+MAX_WAITED = 0.10
 # From one end of a speed-up's interval to the other.
 WIDEST = 1.3
 # Any large product brings a GPU to its power cap, so that counts only with a clock this low.
 LOW_CLOCK_SHARE = 0.6
 SEVERE = {"thermal", "hardware thermal", "hardware slowdown", "power brake"}
-MOST_NAMED = 4
+MAX_NAMED = 4
 
 
-def warnings(heats: Sequence[Heat]) -> Iterator[str]:
-    rows = [row for heat in heats for row in heat.rows if row.status == "ok"]
+def warnings(groups: Sequence[RowGroup]) -> Iterator[str]:
+    rows = [row for group in groups for row in group.rows if row.status == "ok"]
     if throttled := [row for row in rows if throttling(row)]:
         yield (
             f"The GPU was throttled for {_named(throttled)}: {throttling(throttled[0])}. "
             "Let it cool, see what nvidia-smi -q -d PERFORMANCE says, and measure again."
         )
-    if crowded := [row for row in rows if (row.waited_share or 0) > MOST_WAITED]:
+    if crowded := [row for row in rows if (row.waited_share or 0) > MAX_WAITED]:
         shares = span([row.waited_share or 0 for row in crowded], "{:.0%}".format)
         yield (
             f"The machine was busy: threads waited for a core {shares} of the time for "
@@ -41,9 +41,9 @@ def warnings(heats: Sequence[Heat]) -> Iterator[str]:
             f"Only one round was timed for {_named(once)}, so there is no interval and no "
             "difference in speed is certain. Raise --iterations."
         )
-    if sentence := untrusted(row for heat in heats for row in heat.rows):
+    if sentence := untrusted(row for group in groups for row in group.rows):
         yield sentence
-    if spans := list(filter(None, map(_drift, heats))):
+    if spans := list(filter(None, map(_drift, groups))):
         yield (
             f"The machine drifted: from row to row the baseline took {listed(spans)}. The "
             "speed-ups allow for that and these times do not; a quieter machine gives steadier "
@@ -63,16 +63,16 @@ def throttling(row: Row) -> str | None:
     return f"the GPU's clock is held down{at} ({listed(sorted(reasons))})"
 
 
-def _drift(heat: Heat) -> str | None:
+def _drift(group: RowGroup) -> str | None:
     """Where times in one column were taken under conditions too unlike to compare."""
-    times_ms = [r.speedup.baseline_ms for r in heat.rows if r.speedup and r.speedup.baseline_ms]
-    if heat.baseline and heat.baseline.latency_ms:
-        times_ms.append(heat.baseline.latency_ms.median)
+    times_ms = [r.speedup.baseline_ms for r in group.rows if r.speedup and r.speedup.baseline_ms]
+    if group.baseline and group.baseline.latency_ms:
+        times_ms.append(group.baseline.latency_ms.median)
     if not times_ms or max(times_ms) <= DRIFT * min(times_ms):
         return None
-    return f"{figure(min(times_ms))} to {figure(max(times_ms))} ms at {heat.rows[0].place}"
+    return f"{figure(min(times_ms))} to {figure(max(times_ms))} ms at {group.rows[0].place}"
 
 
 def _named(rows: Sequence[Row]) -> str:
-    names = [f"{row.name} ({row.place})" for row in rows[:MOST_NAMED]]
-    return listed(names + [f"{len(rows) - MOST_NAMED} more"] * (len(rows) > MOST_NAMED))
+    names = [f"{row.name} ({row.place})" for row in rows[:MAX_NAMED]]
+    return listed(names + [f"{len(rows) - MAX_NAMED} more"] * (len(rows) > MAX_NAMED))

@@ -13,7 +13,7 @@ from photofinish.results import ranking
 from photofinish.results.schema import Row
 
 Z = statistics.NormalDist().inv_cdf(0.975)
-LEAST_TOKENS = 64
+MIN_TOKENS = 64
 
 
 def doubts(winner: Row, rows: Sequence[Row], section: Section, p99_limited: bool) -> Iterator[str]:
@@ -31,7 +31,7 @@ def doubts(winner: Row, rows: Sequence[Row], section: Section, p99_limited: bool
     if p99_limited and winner.latency_ms and winner.latency_ms.p99 is None:
         count = sum(map(len, winner.latency_ms.rounds))
         yield f"{count} calls are too few for a p99, so the slowest stands in; raise --rounds."
-    yield from warnings([h for h in section.heats if any(row is winner for row in h.rows)])
+    yield from warnings([h for h in section.groups if any(row is winner for row in h.rows)])
     if section.unreadable:
         yield f"{section.unreadable[0]} unreadable example(s) were left out."
     if broken := [row for row in rows if row.status in ("failed", "oom", "timeout")]:
@@ -44,7 +44,7 @@ def _doubts_of_quality(winner: Row, section: Section) -> Iterator[str]:
     if quality is None or (count := quality.examples) < 1:
         return
     if rise := quality.perplexity_ratio:
-        if count < LEAST_TOKENS:
+        if count < MIN_TOKENS:
             yield f"{count} tokens are too few to vouch for the perplexity; give a longer text."
         elif (
             not winner.is_baseline and rise.high - 1 > limits.max_perplexity_rise + ranking.ROUNDING

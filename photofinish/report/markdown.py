@@ -47,7 +47,7 @@ def _body(section: Section) -> str:
     facts = " ".join(f"{name}: {escape(value)}." for name, value in setting.facts(section).items())
     environment = f"**Environment.** {escape(setting.environment(section.machine))}"
     warned = [f"**Warning.** {escape(text)}" for text in row_warnings(section)]
-    warned += map(escape, warnings(section.heats))
+    warned += map(escape, warnings(section.groups))
     if sheet := sheet_of(section):
         remarks = "\n".join(f"- {escape(text)}" for text in sheet.remarks(section))
         parts = [facts, *map(str, sheet.tables(section)), remarks, *warned]

@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 from photofinish.report import charts, conclusions, estimates, setting, steps
 from photofinish.report.disturbances import warnings
 from photofinish.report.intervals import has_width
-from photofinish.report.pick import Pick, Wishes, describe, pick
+from photofinish.report.pick import Pick, PickOptions, describe, pick
 from photofinish.report.records import records
 from photofinish.report.sections import Section
 from photofinish.report.text import duration, figure, ratio
@@ -96,7 +96,9 @@ def _environment() -> jinja2.Environment:
 
 def _picks(section: Section) -> list[Pick]:
     """For the usual objective, and for any other that gives another row."""
-    first, *others = (pick(section, Wishes(objective=each)) for each in race_of(section).objectives)
+    first, *others = (
+        pick(section, PickOptions(objective=each)) for each in race_of(section).objectives
+    )
     return [first, *(each for each in others if each.row != first.row)]
 
 
@@ -104,7 +106,7 @@ def _table(section: Section) -> dict[str, Any]:
     """Each cell is a value to sort by and a text to show. Columns with no value are left out."""
     found = records([section])
     columns = [each for each in COLUMNS if any(record[each[0]] is not None for record in found)]
-    leaders = {row.id for heat in section.heats for row in heat.leaders}
+    leaders = {row.id for group in section.groups for row in group.leaders}
     lines = []
     for row, record in zip(section.rows, found, strict=True):
         cells = {

@@ -10,7 +10,7 @@ from typing import Any
 from photofinish.errors import InputError
 from photofinish.report.doubts import doubts
 from photofinish.report.intervals import has_width
-from photofinish.report.sections import Heat, Section
+from photofinish.report.sections import RowGroup, Section
 from photofinish.report.tables import peak_mb
 from photofinish.report.text import duration, f1_interval, figure, listed, one_line, ratio
 from photofinish.report.views import race_of
@@ -19,7 +19,7 @@ from photofinish.results.schema import Row
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class PickOptions:
     objective: str | None = None
     batch_size: int | None = None
     device: str | None = None
@@ -145,15 +145,17 @@ class Pick:
         }
 
 
-def pick(section: Section, wishes: Wishes) -> Pick:
+def pick(section: Section, pick_options: PickOptions) -> Pick:
     """Within a batch size, paired speed-ups and finals rank the rows; across sizes, their times."""
-    objective = wishes.objective or race_of(section).objectives[0]
-    heats = _wanted_heats(section, wishes)
-    rows = [row for heat in heats for row in heat.rows]
-    refusals = {row.id: why for row in rows if (why := _refusal(row, section, wishes))}
+    objective = pick_options.objective or race_of(section).objectives[0]
+    groups = _wanted_groups(section, pick_options)
+    rows = [row for group in groups for row in group.rows]
+    refusals = {row.id: why for row in rows if (why := _refusal(row, section, pick_options))}
     fronts = [
-        ranking.leaders([r for r in heat.rows if r.id not in refusals], heat.finals, section.limits)
-        for heat in heats
+        ranking.leaders(
+            [r for r in group.rows if r.id not in refusals], group.finals, section.limits
+        )
+        for group in groups
     ]
 
     def cost(row: Row) -> float:
@@ -174,8 +176,8 @@ def pick(section: Section, wishes: Wishes) -> Pick:
         objective=objective,
         row=winner,
         tied=tied,
-        lost=[(r, refusals.get(r.id) or _outranked(r, heats)) for r in sorted(lost, key=cost)],
-        doubts=list(doubts(winner, rows, section, bool(wishes.max_p99_ms))) if winner else [],
+        lost=[(r, refusals.get(r.id) or _outranked(r, groups)) for r in sorted(lost, key=cost)],
+        doubts=list(doubts(winner, rows, section, bool(pick_options.max_p99_ms))) if winner else [],
         states={row.id: section.state(row) for row in rows},
         unchecked=section.why_unchecked(winner) if winner else None,
     )
@@ -196,34 +198,35 @@ def _speed(row: Row) -> str:
     return f"{figure(median)} ms, {figure(row.samples * 1e3 / median)} samples/s"
 
 
-def _wanted_heats(section: Section, wishes: Wishes) -> list[Heat]:
-    heats = [
-        heat
-        for heat in section.heats
-        if wishes.batch_size in (None, heat.rows[0].batch_size)
-        and wishes.device in (None, heat.rows[0].device, heat.rows[0].device.partition(":")[0])
+def _wanted_groups(section: Section, pick_options: PickOptions) -> list[RowGroup]:
+    groups = [
+        group
+        for group in section.groups
+        if pick_options.batch_size in (None, group.rows[0].batch_size)
+        and pick_options.device
+        in (None, group.rows[0].device, group.rows[0].device.partition(":")[0])
     ]
-    if not heats:
-        found = listed(f"{h.rows[0].batch_size} on {h.rows[0].device}" for h in section.heats)
+    if not groups:
+        found = listed(f"{h.rows[0].batch_size} on {h.rows[0].device}" for h in section.groups)
         raise InputError(f"{section.model} was measured at batch {found}; ask for one of those")
     names = {row.backend for row in section.rows}
-    if wishes.backends and not any(_is_allowed(name, wishes) for name in names):
+    if pick_options.backends and not any(_is_allowed(name, pick_options) for name in names):
         raise InputError(
             f"{section.model} was run on {listed(sorted(names))}; ask for one of those"
         )
-    return heats
+    return groups
 
 
-def _is_allowed(backend: str, wishes: Wishes) -> bool:
-    patterns = ("*" if each == "all" else each for each in wishes.backends or ["all"])
+def _is_allowed(backend: str, pick_options: PickOptions) -> bool:
+    patterns = ("*" if each == "all" else each for each in pick_options.backends or ["all"])
     return any(fnmatch.fnmatch(backend.lower(), each.lower()) for each in patterns)
 
 
-def _refusal(row: Row, section: Section, wishes: Wishes) -> str | None:
+def _refusal(row: Row, section: Section, pick_options: PickOptions) -> str | None:
     """What is not known cannot be shown to meet a limit."""
     if reason := section.why_unsound(row):
         return reason if row.status == "ok" else f"{row.status}: {reason}"
-    if not _is_allowed(row.backend, wishes):
+    if not _is_allowed(row.backend, pick_options):
         return "is not among the backends asked for"
     if (latency := row.latency_ms) is None:
         return "has no time"
@@ -231,16 +234,21 @@ def _refusal(row: Row, section: Section, wishes: Wishes) -> str | None:
     on_gpu = section.from_older_log and row.device != "cpu"
     logged = row.memory_mb.max_allocated if on_gpu and row.memory_mb else None
     checks = (
-        ("median latency", latency.median, wishes.max_latency_ms, "ms"),
-        (tail, latency.p99 or max(map(max, latency.rounds), default=None), wishes.max_p99_ms, "ms"),
-        ("time to the first token", row.ttft_ms, wishes.max_ttft_ms, "ms"),
+        ("median latency", latency.median, pick_options.max_latency_ms, "ms"),
+        (
+            tail,
+            latency.p99 or max(map(max, latency.rounds), default=None),
+            pick_options.max_p99_ms,
+            "ms",
+        ),
+        ("time to the first token", row.ttft_ms, pick_options.max_ttft_ms, "ms"),
         (
             "time per token",
             row.token_ms.median if row.token_ms else None,
-            wishes.max_token_ms,
+            pick_options.max_token_ms,
             "ms",
         ),
-        ("peak memory", peak_mb(row) or logged, wishes.max_memory_mb, "MB"),
+        ("peak memory", peak_mb(row) or logged, pick_options.max_memory_mb, "MB"),
     )
     for name, value, limit, unit in checks:
         if limit is not None and (value is None or value > limit):
@@ -256,10 +264,10 @@ def _outruns(row: Row, winner: Row) -> bool:
     return row.speedup.value > winner.speedup.value and not by_time
 
 
-def _outranked(row: Row, heats: Sequence[Heat]) -> str:
-    for heat in heats:
-        for final in heat.finals:
+def _outranked(row: Row, groups: Sequence[RowGroup]) -> str:
+    for group in groups:
+        for final in group.finals:
             if row.id in (final.first, final.second) and final.winner not in (None, row.id):
-                names = (each.name for each in heat.rows if each.id == final.winner)
+                names = (each.name for each in group.rows if each.id == final.winner)
                 return f"lost the final to {next(names, 'another row')}"
     return "its paired speed-up is lower, so it owes its time to the machine's drift"

@@ -21,7 +21,7 @@ SCORES = {
 
 
 @dataclass(frozen=True)
-class Heat:
+class RowGroup:
     """The rows of one device and batch size. `leaders` has the winner first, then any ties.
 
     `unchecked` says why the winner's quality was not checked, if it was not.
@@ -44,7 +44,7 @@ class Section:
     model: str
     machine: Machine
     limits: Limits
-    heats: list[Heat]
+    groups: list[RowGroup]
     searches: list[Search]
     source: str
     prices: Mapping[str, float]
@@ -52,15 +52,15 @@ class Section:
 
     @functools.cached_property
     def rows(self) -> list[Row]:
-        return [row for heat in self.heats for row in heat.rows]
+        return [row for group in self.groups for row in group.rows]
 
     @functools.cached_property
     def devices(self) -> list[str]:
-        return list(dict.fromkeys(heat.rows[0].device for heat in self.heats))
+        return list(dict.fromkeys(group.rows[0].device for group in self.groups))
 
     @property
     def scenario(self) -> str:
-        return self.heats[0].rows[0].scenario
+        return self.groups[0].rows[0].scenario
 
     @functools.cached_property
     def labels(self) -> list[str]:
@@ -80,11 +80,11 @@ class Section:
 
     @property
     def random_weights(self) -> bool:
-        return bool(self.heats[0].rows[0].params.get("random_weights"))
+        return bool(self.groups[0].rows[0].params.get("random_weights"))
 
     @property
     def from_older_log(self) -> bool:
-        return bool(self.heats[0].rows[0].params.get("older_log"))
+        return bool(self.groups[0].rows[0].params.get("older_log"))
 
     @property
     def has_intervals(self) -> bool:
@@ -94,7 +94,7 @@ class Section:
 
     @property
     def unreadable(self) -> tuple[int, list[str]] | None:
-        match self.heats[0].rows[0].params.get("unreadable"):
+        match self.groups[0].rows[0].params.get("unreadable"):
             case {"count": int(count), "named": list(named)}:
                 return count, named
         return None
@@ -164,8 +164,8 @@ def sections(
 ) -> list[Section]:
     grouped: dict[tuple[str, str, str], dict[tuple[str, int, str], list[Row]]] = defaultdict(dict)
     for row in map(with_quality_intervals, results.rows):
-        heats = grouped[row.model, row.machine, row.setting]
-        heats.setdefault((row.device, row.batch_size, row.place), []).append(row)
+        groups = grouped[row.model, row.machine, row.setting]
+        groups.setdefault((row.device, row.batch_size, row.place), []).append(row)
     finals = defaultdict(list)
     for number, final in enumerate(results.finals):
         finals[final.first].append(number)
@@ -175,13 +175,13 @@ def sections(
             model,
             results.machines[machine],
             results.limits,
-            [_heat(heats[place], finals, results) for place in sorted(heats, key=_gpu_first)],
+            [_group(groups[place], finals, results) for place in sorted(groups, key=_gpu_first)],
             [s for s in results.searches if (s.model, s.setting) == (model, setting) and s.probes],
             source,
             prices or {},
             several,
         )
-        for (model, machine, setting), heats in grouped.items()
+        for (model, machine, setting), groups in grouped.items()
     ]
 
 
@@ -189,12 +189,12 @@ def _gpu_first(place: tuple[str, int, str]) -> tuple[bool, str, int]:
     return place[0] == "cpu", *place[:2]
 
 
-def _heat(rows: list[Row], numbers: Mapping[str, list[int]], results: Results) -> Heat:
+def _group(rows: list[Row], numbers: Mapping[str, list[int]], results: Results) -> RowGroup:
     """`numbers` are the places of the finals in which each row is the first."""
     finals = [results.finals[each] for each in sorted(n for r in rows for n in numbers[r.id])]
     leaders = ranking.leaders(rows, finals, results.limits)
     unchecked = ranking.why_unchecked(leaders[0], results.limits) if leaders else None
-    return Heat(rows, leaders, finals, unchecked)
+    return RowGroup(rows, leaders, finals, unchecked)
 
 
 def eligible_variant(found: Iterable[Section]) -> str:

@@ -5,7 +5,7 @@ from photofinish.report.text import figure, listed
 from photofinish.report.views import race_of, sheet_of
 from photofinish.results.schema import Machine
 
-MOST_NAMED = 10
+MAX_NAMED = 10
 
 
 def title(section: Section) -> str:
@@ -76,7 +76,7 @@ def _ceilings(section: Section) -> str:
 
 
 def _unreadable(count: int, named: list[str]) -> str:
-    shown = named[:MOST_NAMED]
+    shown = named[:MAX_NAMED]
     more = [f"{count - len(shown)} more"] if count > len(shown) or not shown else []
     return f"{count} ({listed([*shown, *more])})"
 

@@ -9,7 +9,7 @@ from photofinish.report.text import Table, figure, filled, listed, percent, rati
 from photofinish.results.schema import Advice, Interval, Row, Scaling
 
 # Two processes with the same code can differ by this much, whatever their intervals say.
-LEAST_GAIN = 1.05
+MIN_GAIN = 1.05
 OUTSIDE_THE_MODEL = ("input", "throttled", "communication")
 
 
@@ -59,7 +59,7 @@ def _helps(advice: Advice) -> bool:
 
 
 def _is_clear(gain: Interval) -> bool:
-    return has_width(gain) and gain.low > 1 and gain.value > LEAST_GAIN
+    return has_width(gain) and gain.low > 1 and gain.value > MIN_GAIN
 
 
 def _outcome(advice: Advice, row: Row) -> str:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from photofinish.report.scenarios.view import Race
-from photofinish.report.sections import Heat, Section
+from photofinish.report.sections import RowGroup, Section
 from photofinish.report.text import escape, figure, ratio, table
 from photofinish.results.schema import MB, Row
 
@@ -24,7 +24,7 @@ def summary(section: Section, race: Race) -> str:
     interval = " (95% interval)" if section.has_intervals else ""
     time = "end-to-end latency" if race.whole else "time per sample"
     title = f"Speed-up over the baseline{interval}, and {time}"
-    return grid(section, title, cell, lambda heat: heat.leaders)
+    return grid(section, title, cell, lambda group: group.leaders)
 
 
 def memory(section: Section) -> str:
@@ -45,7 +45,7 @@ def memory(section: Section) -> str:
         title += " (and PyTorch's max_memory_allocated)"
     if any(row.memory_mb and row.memory_mb.kv_cache for row in section.rows):
         title += ", and the KV cache's part of it"
-    return grid(section, title, cell, lambda heat: smallest(section, heat))
+    return grid(section, title, cell, lambda group: smallest(section, group))
 
 
 def running_costs(section: Section, race: Race) -> list[str]:
@@ -70,10 +70,10 @@ def peak_mb(row: Row) -> float | None:
     return row.memory_mb.process_peak if row.memory_mb else None
 
 
-def smallest(section: Section, heat: Heat) -> list[Row]:
+def smallest(section: Section, group: RowGroup) -> list[Row]:
     """Returns the row that can win and takes least memory, then those that tie with it."""
-    peaks = {row.id: peak for row in heat.rows if (peak := peak_mb(row))}
-    rows = [row for row in heat.rows if row.id in peaks and not section.why_unsound(row)]
+    peaks = {row.id: peak for row in group.rows if (peak := peak_mb(row))}
+    rows = [row for row in group.rows if row.id in peaks and not section.why_unsound(row)]
     rows.sort(key=lambda row: peaks[row.id])
     return [row for row in rows if peaks[row.id] <= peaks[rows[0].id] * MEMORY_TIE]
 
@@ -82,13 +82,13 @@ def grid(
     section: Section,
     title: str,
     cell: Callable[[Row], str | None],
-    best: Callable[[Heat], list[Row]] = lambda _: [],
+    best: Callable[[RowGroup], list[Row]] = lambda _: [],
 ) -> str:
     sizes = sorted({row.batch_size for row in section.rows})
     lines: dict[str, dict[int, str]] = defaultdict(dict)
-    for heat in section.heats:
-        marked = {row.id for row in best(heat)}
-        for row in heat.rows:
+    for group in section.groups:
+        marked = {row.id for row in best(group)}
+        for row in group.rows:
             text = cell(row)
             if text is None:
                 text = "unknown" if row.status == "ok" else row.status

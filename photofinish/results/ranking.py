@@ -151,9 +151,9 @@ def _has_scores(quality: Quality) -> bool:
     return any(each is not None for each in scores)
 
 
-def leaders(heat: Sequence[Row], finals: Sequence[Final], limits: Limits) -> list[Row]:
+def leaders(group: Sequence[Row], finals: Sequence[Final], limits: Limits) -> list[Row]:
     """Returns the fastest row that can win among rows with one baseline, then its near ties."""
-    racing = (row for row in heat if row.latency_ms and not row.ran.get("ceiling"))
+    racing = (row for row in group if row.latency_ms and not row.ran.get("ceiling"))
     eligible = [row for row in racing if not why_unsound(row, limits)]
     ids = {row.id for row in eligible}
     held = [final for final in finals if {final.first, final.second} <= ids]

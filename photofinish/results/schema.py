@@ -17,7 +17,7 @@ from photofinish.results.older_logs import from_older_log, is_older_log
 
 FORMAT = 1
 MB = 2**20
-MOST_FILE_MB = 512
+MAX_FILE_MB = 512
 SETTINGS = {"training": "training", "copyout": "copy-out"}
 LENGTHS = ("prompt_tokens", "new_tokens", "beams", "phase")
 RECIPE = ("precision", "compile", "graphs", "fused", "channels_last", "checkpointing", "workers")
@@ -310,7 +310,7 @@ class Row:
 
     @property
     def place(self) -> str:
-        """What tells its heat from the others of that model, setting and device."""
+        """What tells its group from the others of that model, setting and device."""
         return str(self.params.get("layout") or f"batch {self.batch_size}")
 
     @property
@@ -403,9 +403,9 @@ class Results:
 
 def read_results(path: Path) -> Results:
     """Fields that this version does not know are passed over."""
-    if (size_mb := path.stat().st_size / MB) > MOST_FILE_MB:
+    if (size_mb := path.stat().st_size / MB) > MAX_FILE_MB:
         raise InputError(
-            f"{path} has {size_mb:,.0f} MB, and a result file may have {MOST_FILE_MB}; "
+            f"{path} has {size_mb:,.0f} MB, and a result file may have {MAX_FILE_MB}; "
             "give each model of a sweep its own `out`"
         )
     try:

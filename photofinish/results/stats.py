@@ -15,7 +15,7 @@ CONFIDENCE = 0.95
 # A percentile needs this many samples beyond it.
 TAIL_SAMPLES = 5
 # Steady differences between two processes of the same code reach this size.
-LEAST_DIFFERENCE = 0.02
+MIN_DIFFERENCE = 0.02
 WIDEST_FINAL = 1.03
 # Ratios are kept to five digits, so even identical ones are known no better than this.
 MIN_MARGIN = 1e-4
@@ -95,7 +95,7 @@ def across_processes(speedup: Speedup) -> Speedup:
     """Adds to an interval over rounds what no round shows: how fresh processes would differ."""
     if not has_width(speedup):
         return speedup
-    margin = np.exp(np.hypot(np.log(speedup.high / speedup.low) / 2, LEAST_DIFFERENCE))
+    margin = np.exp(np.hypot(np.log(speedup.high / speedup.low) / 2, MIN_DIFFERENCE))
     return replace(speedup, low=digits(speedup.value / margin), high=digits(speedup.value * margin))
 
 
@@ -112,9 +112,9 @@ def decide_final(first: str, second: str, pair_ratios: list[float], trimmed: boo
         interval = _around(np.mean(bounds), np.ptp(bounds) / 2)
     if not has_width(interval):
         winner = None
-    elif interval.low > 1 and interval.value >= 1 + LEAST_DIFFERENCE:
+    elif interval.low > 1 and interval.value >= 1 + MIN_DIFFERENCE:
         winner = first
-    elif interval.high < 1 and 1 / interval.value >= 1 + LEAST_DIFFERENCE:
+    elif interval.high < 1 and 1 / interval.value >= 1 + MIN_DIFFERENCE:
         winner = second
     else:
         winner = None

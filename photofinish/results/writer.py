@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 from photofinish.errors import InputError
 from photofinish.results.schema import (
     FORMAT,
+    MAX_FILE_MB,
     MB,
-    MOST_FILE_MB,
     Final,
     Limits,
     Machine,
@@ -102,9 +102,9 @@ class ResultFile:
             *_listed(self._finals),
             b"\n]," + _encode(tail)[1:] + b"\n",
         ]
-        if sum(map(len, parts)) > MOST_FILE_MB * MB:
+        if sum(map(len, parts)) > MAX_FILE_MB * MB:
             raise OSError(
-                f"{self.path} would pass {MOST_FILE_MB} MB, the most for a result file; "
+                f"{self.path} would pass {MAX_FILE_MB} MB, the most for a result file; "
                 "measure the rest into another --out"
             )
         try:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from photofinish.measure.diagnosis import diagnose
 from photofinish.measure.jobs import Job
-from photofinish.measure.paired_group import Effort, Heat
+from photofinish.measure.paired_group import MeasureOptions, PairedGroup
 from photofinish.measure.progress import Progress
 from photofinish.processes.worker import ForkServer
 from photofinish.results import ranking, stats
@@ -29,7 +29,7 @@ def add_diagnoses(
     prepared: Prepared,
     server: ForkServer,
     file: ResultFile,
-    effort: Effort,
+    measure_options: MeasureOptions,
     progress: Progress,
 ) -> None:
     """A remedy that the run has not measured is tried now, and does not become a row."""
@@ -41,12 +41,12 @@ def add_diagnoses(
             return file.rows[job.row.id]
         progress.note(f"      trying {job.row.name} at batch {job.row.batch_size}")
         members = [job] if job.row.is_baseline else [baseline, job]
-        plain = replace(effort, conditions=False)
+        plain = replace(measure_options, conditions=False)
         with (
             cache.scratch() as folder,
-            contextlib.closing(Heat(members, None, server, file, plain, folder)) as heat,
+            contextlib.closing(PairedGroup(members, None, server, file, plain, folder)) as group,
         ):
-            return heat.row(job)
+            return group.row(job)
 
     for job in (each for each in jobs if each.diagnosed):
         row = file.rows[job.row.id]
@@ -58,7 +58,7 @@ def add_diagnoses(
         advice = [
             _advice(action, tried(job, each), row, file.limits)
             for action, each in trials.items()
-            if effort.advice or isinstance(each, Row)
+            if measure_options.advice or isinstance(each, Row)
         ]
         file.add_row(replace(row, diagnosis=replace(found, advice=advice)))
 

@@ -10,11 +10,11 @@ from photofinish.errors import RowFailure
 from photofinish.measure import rounds
 from photofinish.measure.clock import ROTATED_BATCHES
 from photofinish.measure.jobs import Job
-from photofinish.measure.paired_group import Effort
+from photofinish.measure.paired_group import MeasureOptions
 from photofinish.measure.progress import Progress
 from photofinish.processes.worker import ForkServer
 from photofinish.report.text import figure
-from photofinish.request import MOST_BATCH_SIZE, Request
+from photofinish.request import MAX_BATCH_SIZE, Request
 from photofinish.results import stats
 from photofinish.results.schema import MB, Probe, Search
 from photofinish.results.writer import ResultFile
@@ -24,7 +24,7 @@ from photofinish.runs.scenarios import Prepared
 KNEE_SHARE = 0.9
 LONGEST_CALL_S = 2.0
 # Generating is slow at any size, so a call may always grow to this many times that of the least.
-LEAST_GROWTH = 3
+MIN_GROWTH = 3
 # The gap between a size that runs and one that does not is halved this often.
 REFINEMENTS = 3
 # The host must hold a variant beside the baseline, and is never driven into running out.
@@ -37,7 +37,7 @@ def searched_sizes(
     threads: int,
     server: ForkServer,
     file: ResultFile,
-    effort: Effort,
+    measure_options: MeasureOptions,
     progress: Progress,
 ) -> dict[str, list[int]]:
     """By device: the least, the knee and the largest. A search in the file is not made again."""
@@ -52,7 +52,7 @@ def searched_sizes(
 
         def probe(size: int, earlier: Sequence[Probe]) -> Probe:
             _refuse_if_too_large(job := baseline(size), prepared, earlier)
-            return _probe(job, server, effort.timeout_s)
+            return _probe(job, server, measure_options.timeout_s)
 
         place = (prepared.name, device, setting := baseline(1).row.setting)
         found = next((s for s in file.searches if (s.model, s.device, s.setting) == place), None)
@@ -76,8 +76,8 @@ def search(
     """Doubles the size until `probe` fails or, unless `patient`, a call is too long."""
     probes: list[Probe] = []
     size, too_large, refinements = least, 0, 0
-    limit = f"{MOST_BATCH_SIZE:,} is the most that is tried"
-    while size <= MOST_BATCH_SIZE and refinements <= REFINEMENTS:
+    limit = f"{MAX_BATCH_SIZE:,} is the most that is tried"
+    while size <= MAX_BATCH_SIZE and refinements <= REFINEMENTS:
         try:
             probes.append(probe(size, probes))
         except RowFailure as failure:
@@ -85,7 +85,7 @@ def search(
         if not probes:
             return None
         largest = probes[-1].batch_size
-        longest_s = max(LONGEST_CALL_S, LEAST_GROWTH * least / probes[0].throughput)
+        longest_s = max(LONGEST_CALL_S, MIN_GROWTH * least / probes[0].throughput)
         if not (too_large or patient) and (call_s := largest / probes[-1].throughput) > longest_s:
             limit = f"larger ones may fit, but a call takes {figure(call_s)} s already"
             break

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from photofinish.errors import InputError
 from photofinish.estimation.estimator import SCENARIO, Estimator
-from photofinish.estimation.worker_handle import Tracing
+from photofinish.estimation.worker_handle import TracingWorker
 from photofinish.measure.progress import Progress
 from photofinish.processes.worker import ForkServer
 from photofinish.request import Destination, Request
@@ -16,7 +16,7 @@ from photofinish.results.writer import ResultFile
 from photofinish.runs.run import check
 
 ONLY_TRAINING = ("optimizers", "loss", "learning_rate", "fused", "checkpointing")
-MOST_TRACES = 256
+MAX_TRACES = 256
 
 
 def estimate(
@@ -47,7 +47,7 @@ def estimate(
         with contextlib.closing(Progress()) as progress:
             progress.note(f"Estimating {name}")
             for each in shaped:
-                with contextlib.closing(Tracing(name, each, server)) as tracing:
+                with contextlib.closing(TracingWorker(name, each, server)) as tracing:
                     for row in estimator.rows(name, tracing, progress):
                         file.add_row(row)
         yield SCENARIO, name
@@ -67,5 +67,5 @@ def _refuse(request: Request, destination: Destination) -> None:
         *(request.image_size, request.prompt_tokens, request.new_tokens, request.fused),
         *(request.checkpointing, request.channels_last),
     )
-    if (count := math.prod(len(set(each or [0])) for each in sweeps)) > MOST_TRACES:
-        raise InputError(f"that makes {count:,} cases, and {MOST_TRACES} is the most; sweep less")
+    if (count := math.prod(len(set(each or [0])) for each in sweeps)) > MAX_TRACES:
+        raise InputError(f"that makes {count:,} cases, and {MAX_TRACES} is the most; sweep less")

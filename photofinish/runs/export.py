@@ -106,7 +106,7 @@ def export(
     ):
         baseline = next(each for each in origin.results.rows if each.id == row.baseline_id)
         (job, baseline_job), machine = rebuild([row, baseline], origin, server, scratch, True)
-        (cell,), draft = job.build.args, Path(beside, "export")
+        (spec,), draft = job.build.args, Path(beside, "export")
         built = server.call(job.build, TIMEOUT_S)
         if built.fault:
             raise RowFailure("failed", f"{row.name} is wrong, so none was written: {built.fault}")
@@ -115,12 +115,12 @@ def export(
         if not row.outputs:
             measured = _scored_again(row, job, baseline_job, server, scratch)
             warnings.append(UNCOMPARED)
-        server.call(Call(f"{PACKING}:pack", (cell, built.artifact, draft, warnings)), TIMEOUT_S)
-        _try_out(draft, scratch, cell.prepared.import_path)
+        server.call(Call(f"{PACKING}:pack", (spec, built.artifact, draft, warnings)), TIMEOUT_S)
+        _try_out(draft, scratch, spec.prepared.import_path)
         measured_on = origin.results.machines[row.machine]
         same_machine = replace(machine, cores=None) == replace(measured_on, cores=None)
         verify = Call(
-            "photofinish.scenarios.inference.export_check:verify", (cell, measured, same_machine)
+            "photofinish.scenarios.inference.export_check:verify", (spec, measured, same_machine)
         )
         checked = server.call(verify, TIMEOUT_S) | {
             "same_machine": same_machine,

@@ -11,7 +11,7 @@ from photofinish.estimation.figures import with_memory
 from photofinish.estimation.roofline import work_of
 from photofinish.estimation.trace import Hardware, Trace
 from photofinish.measure.jobs import Job
-from photofinish.measure.paired_group import Effort
+from photofinish.measure.paired_group import MeasureOptions
 from photofinish.measure.progress import Progress
 from photofinish.measure.schedule import unfinished
 from photofinish.processes.worker import Call, ForkServer
@@ -27,17 +27,21 @@ CLEARLY = 1.1
 LONGEST_S = 60.0
 
 
-def foreseen(
-    jobs: Sequence[Job], server: ForkServer, file: ResultFile, effort: Effort, progress: Progress
+def run_preflight(
+    jobs: Sequence[Job],
+    server: ForkServer,
+    file: ResultFile,
+    measure_options: MeasureOptions,
+    progress: Progress,
 ) -> list[Job]:
     """A model that does not run on fake tensors is measured all the same."""
-    seer, todo = _Seer(server, effort), unfinished(jobs, file)
+    preflight, todo = _Preflight(server, measure_options), unfinished(jobs, file)
     found, least = list(jobs), 1
     for place, job in enumerate(jobs):
         row = job.row
         if job.twin and row.status == "ok" and row.id in todo and row.batch_size >= least:
             try:
-                found[place] = seer.told(job, job.twin)
+                found[place] = preflight.told(job, job.twin)
             except (InputError, RowFailure) as error:
                 if not row.is_baseline:
                     continue
@@ -60,16 +64,16 @@ def _with_work(trace: Trace, row: Row, ceiling: Ceiling) -> Row:
     return replace(row, work=work, mfu=mfu)
 
 
-class _Seer:
+class _Preflight:
     """Makes each trace and its peak once, and shares the ceilings among the rows."""
 
-    def __init__(self, server: ForkServer, effort: Effort) -> None:
-        self._server, self._effort = server, effort
+    def __init__(self, server: ForkServer, measure_options: MeasureOptions) -> None:
+        self._server, self._measure_options = server, measure_options
         self._traces: dict[str, tuple[Trace, Peak]] = {}
         self._hardware: Callable[[str], Hardware] = functools.cache(
             lambda device: self._call("photofinish.estimation.row_traces:hardware_of", device)
         )
-        self._ceilings = DeviceCeilings(server, min(effort.timeout_s, LONGEST_S))
+        self._ceilings = DeviceCeilings(server, min(measure_options.timeout_s, LONGEST_S))
 
     def told(self, job: Job, twin: Call) -> Job:
         row, hardware = job.row, self._hardware(job.row.device)
@@ -77,12 +81,12 @@ class _Seer:
             trace = self._call(twin.name, *twin.args, hardware)
             self._traces[key] = trace, peak_of(trace.blocks, hardware)
         trace, peak = self._traces[key]
-        if job.least_share == 1:
+        if job.min_memory_share == 1:
             row = with_memory(row, trace, peak, hardware)
-        needed, room = peak.total * job.least_share, hardware.capacity_bytes
-        if room and needed > CLEARLY * room and not (self._effort.force or trace.guessed):
+        needed, room = peak.total * job.min_memory_share, hardware.capacity_bytes
+        if room and needed > CLEARLY * room and not (self._measure_options.force or trace.guessed):
             reason = (
-                f"skipped, since it needs {'about' if job.least_share == 1 else 'over'} "
+                f"skipped, since it needs {'about' if job.min_memory_share == 1 else 'over'} "
                 f"{figure(needed / MB)} MB and the device has {figure(room / MB)}; --force tries it"
             )
             return replace(job, row=replace(row, status="oom", reason=reason))
@@ -92,4 +96,4 @@ class _Seer:
         return replace(job, row=row)
 
     def _call(self, name: str, *args: object) -> Any:
-        return self._server.call(Call(name, args), min(self._effort.timeout_s, LONGEST_S))
+        return self._server.call(Call(name, args), min(self._measure_options.timeout_s, LONGEST_S))

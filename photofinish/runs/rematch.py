@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 from photofinish.measure import rounds
-from photofinish.measure.paired_group import Effort
+from photofinish.measure.paired_group import MeasureOptions
 from photofinish.measure.progress import Progress
 from photofinish.processes.worker import ForkServer
 from photofinish.request import Origin
@@ -30,5 +30,7 @@ def rematch(
             ]
             for old, new in zip(*sides, strict=True):
                 progress.start_final(old.row, new.row)
-                ratios[new.row.id] = rounds.run_final(server, old, new, count, Effort().timeout_s)
+                ratios[new.row.id] = rounds.run_final(
+                    server, old, new, count, MeasureOptions().timeout_s
+                )
     return ratios

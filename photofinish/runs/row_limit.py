@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from photofinish.errors import InputError
-from photofinish.request import MOST_ROWS, Request
+from photofinish.request import MAX_ROWS, Request
 
 SWEPT = (
     *("models", "devices", "batch_sizes", "prompt_tokens", "new_tokens", "precisions", "workers"),
@@ -17,14 +17,14 @@ FEW_CASES = 25
 
 
 def refuse_too_many(requests: Sequence[Request]) -> None:
-    if FEW_CASES < (count := sum(map(_cases, requests))) <= MOST_ROWS:
+    if FEW_CASES < (count := sum(map(_cases, requests))) <= MAX_ROWS:
         from photofinish.runs.dry_run import lines_of
 
         lines = itertools.chain.from_iterable(map(lines_of, requests))
-        count = len(list(itertools.islice(lines, MOST_ROWS + 1)))
-    if count > MOST_ROWS:
+        count = len(list(itertools.islice(lines, MAX_ROWS + 1)))
+    if count > MAX_ROWS:
         raise InputError(
-            f"that makes over {MOST_ROWS:,} rows, the most for one run; "
+            f"that makes over {MAX_ROWS:,} rows, the most for one run; "
             "sweep less, or split it into several runs"
         )
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from photofinish.errors import InputError, RowFailure
 from photofinish.measure.jobs import Job
-from photofinish.measure.paired_group import Effort
+from photofinish.measure.paired_group import MeasureOptions
 from photofinish.measure.progress import Progress
 from photofinish.measure.schedule import measure
 from photofinish.processes.torchrun import world_size
@@ -22,9 +22,9 @@ from photofinish.runs.advice import add_diagnoses, add_efficiencies
 from photofinish.runs.batch_search import searched_sizes
 from photofinish.runs.ceilings import rechecking_generation
 from photofinish.runs.planning import asked_sizes, plan, refuse_mixing
-from photofinish.runs.preflight import foreseen
+from photofinish.runs.preflight import run_preflight
 from photofinish.runs.scenarios import Prepared, scenario_of
-from photofinish.scenarios.training.recipes import most_processes
+from photofinish.scenarios.training.recipes import max_processes
 from photofinish.storage import cache
 
 # A short --timeout is meant for rows, so building the model always gets this long.
@@ -33,7 +33,7 @@ MIN_PREPARE_S = 30.0
 
 def run(
     request: Request,
-    effort: Effort,
+    measure_options: MeasureOptions,
     server: ForkServer,
     file: ResultFile,
     check_prepared: Callable[[Any], None] | None = None,
@@ -44,8 +44,8 @@ def run(
     `check_prepared` may refuse a prepared model, as the caller of a live module does.
     """
     names, devices, machine = check(request, server)
-    if effort.profile:
-        effort.profile.mkdir(parents=True, exist_ok=True)
+    if measure_options.profile:
+        measure_options.profile.mkdir(parents=True, exist_ok=True)
     file.set_machine(machine)
     threads, request_id = threads_for(request, machine), record(request, file)
     refused: list[InputError | RowFailure] = []
@@ -54,10 +54,16 @@ def run(
             progress.note(f"Preparing {name}")
             try:
                 prepared = prepare(
-                    name, request, devices, machine, server, folder, timeout_s=effort.timeout_s
+                    name,
+                    request,
+                    devices,
+                    machine,
+                    server,
+                    folder,
+                    timeout_s=measure_options.timeout_s,
                 )
                 if len(names) == 1:
-                    _refuse_unusable_limits(prepared, effort.typed_limits)
+                    _refuse_unusable_limits(prepared, measure_options.typed_limits)
                 if check_prepared:
                     check_prepared(prepared)
             except (InputError, RowFailure) as error:
@@ -70,9 +76,11 @@ def run(
             sizes = asked_sizes(prepared, request)
             refuse_mixing(plan(prepared, request, threads, sizes)[0].row, file.rows.values())
             if request.batch_sizes == "auto" and not prepared.fixed_batch_size:
-                sizes = searched_sizes(prepared, request, threads, server, file, effort, progress)
+                sizes = searched_sizes(
+                    prepared, request, threads, server, file, measure_options, progress
+                )
             jobs = plan(prepared, request, threads, sizes, request_id)
-            complete(jobs, prepared, server, file, effort, progress)
+            complete(jobs, prepared, server, file, measure_options, progress)
         yield scenario_of(prepared).name, name
     if refused:
         raise refused[0]
@@ -93,23 +101,23 @@ def complete(
     prepared: Prepared,
     server: ForkServer,
     file: ResultFile,
-    effort: Effort,
+    measure_options: MeasureOptions,
     progress: Progress,
     stand_ins: Sequence[Job] = (),
 ) -> None:
-    """Estimates, measures and diagnoses whole heats."""
-    if effort.foresight:
-        jobs = foreseen(jobs, server, file, effort, progress)
-    jobs = rechecking_generation(jobs, server, effort.timeout_s)
-    measure(jobs, server, file, effort, progress, stand_ins)
+    """Estimates, measures and diagnoses whole groups."""
+    if measure_options.preflight:
+        jobs = run_preflight(jobs, server, file, measure_options, progress)
+    jobs = rechecking_generation(jobs, server, measure_options.timeout_s)
+    measure(jobs, server, file, measure_options, progress, stand_ins)
     add_efficiencies(jobs, file)
-    add_diagnoses(jobs, prepared, server, file, effort, progress)
+    add_diagnoses(jobs, prepared, server, file, measure_options, progress)
 
 
 def threads_for(request: Request, machine: Machine) -> int:
     """Every process gets what a rank of the largest row does, so that more ranks are more cores."""
     launched = world_size() and request.processes
-    sharing = int(os.environ["LOCAL_WORLD_SIZE"]) if launched else most_processes(request)
+    sharing = int(os.environ["LOCAL_WORLD_SIZE"]) if launched else max_processes(request)
     return request.threads or max((machine.cores or 1) // sharing, 1)
 
 
@@ -139,7 +147,7 @@ def prepare(
     server: ForkServer,
     folder: Path,
     for_export: bool = False,
-    timeout_s: float = 6 * Effort.timeout_s,
+    timeout_s: float = 6 * MeasureOptions.timeout_s,
 ) -> Prepared:
     arguments = (name, request, devices, machine, folder, for_export)
     limit_s = max(timeout_s, MIN_PREPARE_S)

@@ -8,20 +8,20 @@ from typing import Any
 
 from photofinish.errors import InputError, RowFailure
 from photofinish.processes import torchrun
-from photofinish.processes.ranks import LocalCrew
+from photofinish.processes.ranks import LocalRanks
 from photofinish.processes.worker import GLANCE_S, Call, ForkServer
 from photofinish.request import Request
 from photofinish.runs.run import check, prepare
 from photofinish.scenarios.training import launch
 from photofinish.scenarios.training.recipes import Recipe
-from photofinish.scenarios.training.specs import Cell
+from photofinish.scenarios.training.specs import RowSpec
 from photofinish.storage import cache
 
 
 def follow(request: Request, server: ForkServer) -> None:
     """Each rank prepares the model for itself, so the nodes need no shared disk."""
     rank, number = torchrun.rank(), 1
-    crews: dict[str, LocalCrew] = {}
+    teams: dict[str, LocalRanks] = {}
     with contextlib.ExitStack() as folders:
 
         @functools.cache
@@ -33,15 +33,15 @@ def follow(request: Request, server: ForkServer) -> None:
         while (orders := torchrun.posted(number)) != [None]:
             number += len(orders)
             for order in filter(None, orders):
-                if (team := order["team"]) in crews:
-                    crews.pop(team).close()
+                if (team := order["team"]) in teams:
+                    teams.pop(team).close()
                 elif "recipe" in order and rank < order["recipe"]["processes"]:
                     try:
-                        crews[team] = LocalCrew(server, {rank: _call(order, rank, prepared)})
+                        teams[team] = LocalRanks(server, {rank: _call(order, rank, prepared)})
                     except (InputError, RowFailure) as error:
                         torchrun.report(team, RowFailure("failed", f"rank {rank}: {error}"))
-            for team in [team for team, crew in crews.items() if crew.failures()]:
-                torchrun.report(team, crews.pop(team).failures()[0])
+            for team in [team for team, other_ranks in teams.items() if other_ranks.failures()]:
+                torchrun.report(team, teams.pop(team).failures()[0])
             time.sleep(0 if orders else GLANCE_S)
 
 
@@ -52,5 +52,5 @@ def _call(order: dict[str, Any], rank: int, prepared: Callable[[str], Any]) -> C
             f"its {unlike[0]} is not rank 0's; give every node the same files and the same command"
         )
     recipe, size = Recipe(**order["recipe"]), order["batch_size"]
-    cell = Cell(prepared=own, recipe=recipe, device=order["device"], batch_size=size)
-    return launch.following(cell, order["team"], rank, order["threads"])
+    spec = RowSpec(prepared=own, recipe=recipe, device=order["device"], batch_size=size)
+    return launch.following(spec, order["team"], rank, order["threads"])

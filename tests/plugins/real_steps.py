@@ -15,7 +15,7 @@ from photofinish.scenarios.training.batches import Data
 from photofinish.scenarios.training.distributed import join
 from photofinish.scenarios.training.recipes import Recipe
 from photofinish.scenarios.training.step import Trainer
-from photofinish.scenarios.training.training_setup import Lesson
+from photofinish.scenarios.training.training_setup import TrainingSetup
 
 
 def peak_bytes(folder, batch_size, tokens, checkpointing, world_size=1):
@@ -57,7 +57,7 @@ def weights_after_steps(strategy, rank, world_size, store):
     module[0][1].unused = nn.Linear(2, 2)
     whole = torch.randn(3, 2, 8, 5, generator=draws)
     batches = iter([({"input": x}, y) for x, y in whole.chunk(world_size, 2)[rank]])
-    lesson = Lesson(
+    setup = TrainingSetup(
         data=Data(whole[0, 0], lambda rows: ({"input": torch.stack(rows)}, torch.stack(rows))),
         loss=nn.MSELoss(),
         optimizer=functools.partial(torch.optim.SGD, lr=0.5, momentum=0.9),
@@ -66,7 +66,7 @@ def weights_after_steps(strategy, rank, world_size, store):
     if strategy:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         join(cpu, torch.distributed.FileStore(store), rank, world_size)
-    trainer = Trainer(module, lesson, Recipe(strategy=strategy, processes=world_size), cpu)
+    trainer = Trainer(module, setup, Recipe(strategy=strategy, processes=world_size), cpu)
     for _ in range(3):
         trainer.step(batches, contextlib.nullcontext)
     gathered = (each.full_tensor() if strategy == "fsdp" else each for each in module.parameters())

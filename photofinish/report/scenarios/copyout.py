@@ -19,11 +19,11 @@ def tables(section: Section) -> list[Table]:
     def lines(cell: Callable[[Row], str], judged: bool = False) -> list[dict[str, str]]:
         methods = dict.fromkeys((row.name for row in section.rows), "")
         return [
-            {"layout": _layout(section, heat.rows[0])}
+            {"layout": _layout(section, group.rows[0])}
             | methods
-            | {row.name: cell(row) if row.status == "ok" else row.status for row in heat.rows}
-            | {"fastest": listed(r.name for r in heat.leaders) if judged and heat.leaders else ""}
-            for heat in section.heats
+            | {row.name: cell(row) if row.status == "ok" else row.status for row in group.rows}
+            | {"fastest": listed(r.name for r in group.leaders) if judged and group.leaders else ""}
+            for group in section.groups
         ]
 
     times = "GPU ms / CPU ms" if any(row.gpu_ms for row in section.rows) else "CPU ms"
@@ -37,7 +37,7 @@ def tables(section: Section) -> list[Table]:
 def remarks(section: Section) -> Iterator[str]:
     faults = (row for row in section.rows if row.status != "ok")
     yield from dict.fromkeys(f"{section.label(row)}, {row.status}: {row.reason}" for row in faults)
-    if any(len(heat.leaders) > 1 for heat in section.heats):
+    if any(len(group.leaders) > 1 for group in section.groups):
         yield "Where several methods are the fastest, they are too close to call."
 
 
@@ -55,7 +55,7 @@ def charts(section: Section) -> list[Chart]:
         traces += [trace] * bool(rows)
     rates, layouts = axis_of("GB/s", rangemode="tozero"), named_axis() | {"autorange": "reversed"}
     chart = chart_of("Copy-out by method", traces, rates, layouts, legend=True)
-    chart["layout"]["height"] += LINE_HEIGHT * max(len(section.heats) - 8, 0)
+    chart["layout"]["height"] += LINE_HEIGHT * max(len(section.groups) - 8, 0)
     return [chart] if traces else []
 
 

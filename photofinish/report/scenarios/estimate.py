@@ -8,7 +8,7 @@ from photofinish.report.scenarios.view import Sheet
 from photofinish.report.sections import Section
 from photofinish.report.step_charts import memory_parts
 from photofinish.report.text import Table, figure, filled, listed
-from photofinish.request import MOST_BATCH_SIZE
+from photofinish.request import MAX_BATCH_SIZE
 from photofinish.results.schema import MB, Estimate, Row
 
 KERNELS = {
@@ -88,7 +88,7 @@ def charts(section: Section) -> list[Chart]:
 
 
 def _largest(size: int) -> str:
-    return f"{size:,}{' or more' * (size == MOST_BATCH_SIZE)}" if size else "none"
+    return f"{size:,}{' or more' * (size == MAX_BATCH_SIZE)}" if size else "none"
 
 
 def _line(row: Row) -> dict[str, str]:

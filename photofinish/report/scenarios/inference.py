@@ -1,7 +1,7 @@
 """The tables of inference rows: their latency, and F1 or what stands in for it."""
 
 from photofinish.report.scenarios.view import Race
-from photofinish.report.sections import Heat, Section
+from photofinish.report.sections import RowGroup, Section
 from photofinish.report.tables import grid
 from photofinish.report.text import figure
 from photofinish.results.schema import Row
@@ -17,7 +17,7 @@ def latency(section: Section) -> list[str]:
         return figure(row.latency_ms.median) if row.latency_ms else None
 
     title = f"Inference time, {'mean' if section.from_older_log else 'median'} ms per batch"
-    return [grid(section, title, cell, lambda heat: heat.leaders)]
+    return [grid(section, title, cell, lambda group: group.leaders)]
 
 
 def quality(section: Section) -> str:
@@ -36,12 +36,12 @@ def quality(section: Section) -> str:
         }
         return forms.get(kind, "{:.4g}").format(value)
 
-    def best(heat: Heat) -> list[Row]:
+    def best(group: RowGroup) -> list[Row]:
         scores = {
-            r.id: s for r in heat.rows if r.status == "ok" and (s := section.score(r)) is not None
+            r.id: s for r in group.rows if r.status == "ok" and (s := section.score(r)) is not None
         }
         top = max(scores.values(), key=lambda score: sign * score, default=0.0)
-        return [row for row in heat.rows if scores.get(row.id) == top]
+        return [row for row in group.rows if scores.get(row.id) == top]
 
     if kind == "cosine similarity":
         text = grid(section, "Cosine similarity with the baseline (and output error)", cell, best)

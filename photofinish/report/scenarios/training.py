@@ -13,7 +13,7 @@ def phases(section: Section) -> list[str]:
     title = "Samples/s" + " (tokens/s)" * any(row.tokens_per_s for row in section.rows)
     title += ", and the time of an epoch" * any(row.epoch_s for row in section.rows)
     return [
-        grid(section, title, _rates, lambda heat: heat.leaders),
+        grid(section, title, _rates, lambda group: group.leaders),
         grid(section, f"Step, median ms: {' + '.join(PHASES)}", _phases),
     ]
 

@@ -13,7 +13,7 @@ from photofinish.storage.cache import digest
 
 SCENARIO = "copyout"
 # A method that makes a view of each shard takes seconds a call at this many.
-MOST_PIECES = 2**20
+MAX_PIECES = 2**20
 BY_PIECE = ("split-cat", "foreach")
 
 
@@ -47,8 +47,8 @@ def plan(
         params = {"threads": threads} | layout.params
         place = (SCENARIO, prepared.name, device, params)
         reason = prepared.lacks[device, method]
-        if method in BY_PIECE and (pieces := len(layout.shards) * layout.world_size) > MOST_PIECES:
-            reason = f"it would make {pieces:,} views in each call, and {MOST_PIECES:,} is the most"
+        if method in BY_PIECE and (pieces := len(layout.shards) * layout.world_size) > MAX_PIECES:
+            reason = f"it would make {pieces:,} views in each call, and {MAX_PIECES:,} is the most"
         row = planned_row(
             reason,
             id=digest(place, method),

@@ -38,7 +38,7 @@ def _blocks(name: str, request: Request) -> dict[str, list[tuple[int, ...]]]:
             source = source_of(language, request)
             module = load_model(source, torch.float32, torch.device("meta"), offline=False)
     else:
-        module = built(name, request, hollow=True)[0].module
+        module = built(name, request, weightless=True)[0].module
         check_has_layers(name, module)
     firsts: dict[tuple[tuple[int, ...], ...], str] = {}
     for title, block in (repeated_blocks(module) or {"whole model": module}).items():

@@ -16,7 +16,7 @@ from photofinish.measure.splits import burst
 from photofinish.scenarios.copyout.layouts import CEILING, Layout
 from photofinish.scenarios.copyout.methods import method_for
 
-SURVEY_MS, MOST_SURVEYED_CALLS = 50.0, 50
+SURVEY_MS, MAX_SURVEYED_CALLS = 50.0, 50
 
 
 @contextlib.contextmanager
@@ -57,6 +57,6 @@ class CopyOut:
         if self._device.type == "cpu":
             return None
         once = functools.partial(burst, self.step, 1, device=self._device)
-        calls = range(min(math.ceil(SURVEY_MS / max(once(0))), MOST_SURVEYED_CALLS))
+        calls = range(min(math.ceil(SURVEY_MS / max(once(0))), MAX_SURVEYED_CALLS))
         cpu_ms = statistics.median(once(0)[0] for _ in calls)
         return cpu_ms, statistics.median(once(1.2 * cpu_ms + 0.2)[1] for _ in calls)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 TILE_BYTES = 2**14
 # A long cache is split among programs until there are this many, each with a few tiles at least.
-ENOUGH_PROGRAMS, LEAST_TILES = 256, 4
-LEAST_DOT_SIDE = 16
+ENOUGH_PROGRAMS, MIN_TILES = 256, 4
+MIN_DOT_SIDE = 16
 
 
 def attend(
@@ -24,10 +24,10 @@ def attend(
     rows, heads, width = query.shape
     _, kv_heads, capacity, _ = keys.shape
     group_side, width_side = (
-        max(triton.next_power_of_2(each), LEAST_DOT_SIDE) for each in (heads // kv_heads, width)
+        max(triton.next_power_of_2(each), MIN_DOT_SIDE) for each in (heads // kv_heads, width)
     )
-    tile = min(max(TILE_BYTES // width_side // keys.itemsize, LEAST_DOT_SIDE), 128)
-    most = min(ENOUGH_PROGRAMS // (rows * kv_heads), min(capacity, window) // (tile * LEAST_TILES))
+    tile = min(max(TILE_BYTES // width_side // keys.itemsize, MIN_DOT_SIDE), 128)
+    most = min(ENOUGH_PROGRAMS // (rows * kv_heads), min(capacity, window) // (tile * MIN_TILES))
     splits = 1 << max(most, 1).bit_length() - 1
     out = query.new_empty(query.shape)
     parts = sums = out

@@ -27,7 +27,7 @@ class Attention:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Survey:
+class Inspection:
     """Layers go by name. Each of the `groups` reads one input, whose `input_sizes` its first has.
 
     `prompt` and `step` count the weights that multiply each prompt token and each new one, and
@@ -68,7 +68,7 @@ class Survey:
         return weights + min(round(batch_size * cache), kv_bytes) if self.counted else None
 
 
-def survey(model: Any, tokens: Sequence[int]) -> Survey:
+def survey(model: Any, tokens: Sequence[int]) -> Inspection:
     layers = {m: name for name, m in model.named_modules() if _is_product(m)}
     # For each new token, the layers that ran and their inputs.
     passes: list[list[tuple[Any, Tensor]]] = [[]]
@@ -98,7 +98,7 @@ def survey(model: Any, tokens: Sequence[int]) -> Survey:
     heads = getattr(config, "num_attention_heads", 0)
     windows = windows_of(config)
     windows = windows if 2 * len(windows) == len(own) else [None] * (len(own) // 2)
-    return Survey(
+    return Inspection(
         groups=_groups(passes[0], layers),
         input_sizes={name: torch.cat(rows).mean(0) for name, rows in seen.items()},
         prompt=sum(weight.numel() for each_token, weight in on_prompt if each_token),

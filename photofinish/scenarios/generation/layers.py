@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from photofinish.interfaces import Layer
-from photofinish.scenarios.generation.inspection import Survey
+from photofinish.scenarios.generation.inspection import Inspection
 
 Convert = Callable[[Layer], nn.Module | None]
 
 
-def rewrite(model: Any, found: Survey, convert: Convert | None, merge: bool) -> set[str]:
+def rewrite(model: Any, found: Inspection, convert: Convert | None, merge: bool) -> set[str]:
     """Gives the names of the layers that `convert` has replaced."""
     head = model.get_output_embeddings()
     converted: set[str] = set()

@@ -4,12 +4,12 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
-from photofinish.measure.jobs import LEAST_SHARE, Job, planned_row
+from photofinish.measure.jobs import MIN_MEMORY_SHARE, Job, planned_row
 from photofinish.processes.worker import Call
-from photofinish.request import Entrant, Request
+from photofinish.request import PlannedVariant, Request
 from photofinish.scenarios.generation.figures import figures
 from photofinish.scenarios.generation.quality import ERROR_LIMITS, judge
-from photofinish.scenarios.generation.specs import Cell, Lengths, Prepared
+from photofinish.scenarios.generation.specs import Lengths, Prepared, RowSpec
 from photofinish.storage.cache import digest
 
 SCENARIO = "generation"
@@ -25,38 +25,38 @@ def plan(
     """Length by length and from the smallest batch up, each baseline before its variants."""
     settings = {"threads": threads}
 
-    def job(lengths: Lengths, entrant: Entrant, batch_size: int) -> Job:
-        place = (SCENARIO, prepared.name, entrant.device, batch_size)
+    def job(lengths: Lengths, planned_variant: PlannedVariant, batch_size: int) -> Job:
+        place = (SCENARIO, prepared.name, planned_variant.device, batch_size)
         params, baseline = vars(lengths) | settings | prepared.params, prepared.baselines
         row = planned_row(
-            entrant.unavailable,
-            id=digest(place, entrant.variant, params),
-            baseline_id=digest(place, baseline[entrant.device].variant, params),
+            planned_variant.unavailable,
+            id=digest(place, planned_variant.variant, params),
+            baseline_id=digest(place, baseline[planned_variant.device].variant, params),
             params=params,
             scenario=SCENARIO,
             model=prepared.name,
-            backend=entrant.variant,
-            device=entrant.device,
+            backend=planned_variant.variant,
+            device=planned_variant.device,
             batch_size=batch_size,
-            ceilings=prepared.ceilings.get((entrant.device, entrant.variant)),
+            ceilings=prepared.ceilings.get((planned_variant.device, planned_variant.variant)),
             request=request_id,
         )
-        cell = Cell(
+        spec = RowSpec(
             prepared=prepared,
-            variant=entrant.variant,
-            device=entrant.device,
+            variant=planned_variant.variant,
+            device=planned_variant.device,
             batch_size=batch_size,
             lengths=lengths,
         )
-        precisions = (entrant.precision, baseline[entrant.device].precision)
-        eager = dataclasses.replace(cell, variant=baseline[entrant.device].variant)
+        precisions = (planned_variant.precision, baseline[planned_variant.device].precision)
+        eager = dataclasses.replace(spec, variant=baseline[planned_variant.device].variant)
         return Job(
             twin=Call("photofinish.estimation.row_traces:generation", (eager,)),
-            least_share=1 if row.is_baseline else LEAST_SHARE,
+            min_memory_share=1 if row.is_baseline else MIN_MEMORY_SHARE,
             row=row,
             threads=threads,
             build=Call("photofinish.measure.jobs:Built"),
-            workload=Call("photofinish.scenarios.generation.workload:open_workload", (cell,)),
+            workload=Call("photofinish.scenarios.generation.workload:open_workload", (spec,)),
             judge=functools.partial(
                 judge, arithmetic=max(precisions, key=ERROR_LIMITS.__getitem__)
             ),
@@ -64,12 +64,12 @@ def plan(
         )
 
     return [
-        job(lengths, entrant, batch_size)
+        job(lengths, planned_variant, batch_size)
         for lengths in prepared.sweep
         for device, batch_sizes in sizes.items()
         for batch_size in batch_sizes
-        for entrant in prepared.entrants
-        if entrant.device == device
+        for planned_variant in prepared.planned_variants
+        if planned_variant.device == device
     ]
 
 

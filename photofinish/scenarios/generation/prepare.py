@@ -23,7 +23,7 @@ from photofinish.loading.language_models import (
 )
 from photofinish.request import BASELINE, Request
 from photofinish.scenarios.generation.specs import Lengths, Prepared, Source
-from photofinish.scenarios.generation.variants import baseline_on, ceilings_for, entrants_for
+from photofinish.scenarios.generation.variants import baseline_on, ceilings_for, plan_variants
 from photofinish.storage import cache
 
 WINDOW, WINDOWS = 256, 8
@@ -49,11 +49,11 @@ def prepare(
         tokens, calibration = _tokens(source, request, config)
         module = load_as_stored(source)
     window = min(WINDOW, context_of(config) or WINDOW, len(tokens))
-    windows = min(len(tokens) // window, request.most_examples(WINDOWS) or len(tokens))
+    windows = min(len(tokens) // window, request.max_examples(WINDOWS) or len(tokens))
     np.save(tokens_file := folder / "tokens.npy", tokens)
     parameters = module.num_parameters()
     baselines = {device: baseline_on(device, parameters, request.baseline) for device in devices}
-    entrants = entrants_for(request.backends, baselines)
+    planned_variants = plan_variants(request.backends, baselines)
     dataset = Path(request.data).name if request.data else texts.SAMPLE
     params = {
         "weights": weights_id(source, module),
@@ -83,9 +83,9 @@ def prepare(
         window=window,
         calibration=calibration,
         sweep=sweep,
-        entrants=entrants,
-        baselines={on: next(e for e in entrants if e.device == on) for on in devices},
-        ceilings=ceilings_for(entrants),
+        planned_variants=planned_variants,
+        baselines={on: next(e for e in planned_variants if e.device == on) for on in devices},
+        ceilings=ceilings_for(planned_variants),
         params=params,
         notes=notes,
         example_bytes=8 * sweep[-1].prompt_tokens,
@@ -124,7 +124,7 @@ def _tokens(source: Source, request: Request, config: Any) -> tuple[list[int], l
         if len(set(calibration)) < 2 or max(calibration) >= vocabulary:
             raise InputError(f"{place} has no tokenizer that fits the model; give --tokenizer")
         read = functools.partial(texts.read_tokens, tokenizer=tokenizer, encoding=request.encoding)
-        windows = request.most_examples(WINDOWS)
+        windows = request.max_examples(WINDOWS)
         tokens = read(request.data, wanted=windows and windows * WINDOW)
         if request.calibration_data:
             calibration = read(request.calibration_data, wanted=CALIBRATION_TOKENS)

@@ -8,7 +8,7 @@ from torch import Tensor
 from photofinish.scenarios.generation.loops import Loop
 
 LOGITS_KEPT = 256
-MOST_CHECKED = 64
+MAX_CHECKED = 64
 # Prompts start this far apart in the text, which wraps around.
 STRIDE = 97
 
@@ -27,7 +27,7 @@ def force(loop: Loop, ids: Tensor, lengths: Tensor, targets: Tensor) -> Forced:
     def watch(logits: Tensor) -> Tensor:
         right, logits = targets[:, len(steps)], logits.float()
         losses = torch.nn.functional.cross_entropy(logits, right, reduction="none")
-        kept = logits[:MOST_CHECKED, :: max(logits.shape[1] // LOGITS_KEPT, 1)]
+        kept = logits[:MAX_CHECKED, :: max(logits.shape[1] // LOGITS_KEPT, 1)]
         steps.append((losses, logits.argmax(1), kept - kept.mean(1, keepdim=True)))
         return right
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from photofinish.interfaces import LanguageModel
-from photofinish.request import Entrant
+from photofinish.request import PlannedVariant
 from photofinish.results.schema import Ceilings
 
 
@@ -41,8 +41,8 @@ class Prepared:
     window: int
     calibration: list[int]
     sweep: list[Lengths]
-    entrants: list[Entrant]
-    baselines: dict[str, Entrant]
+    planned_variants: list[PlannedVariant]
+    baselines: dict[str, PlannedVariant]
     ceilings: dict[tuple[str, str], Ceilings]
     params: dict[str, Any]
     notes: list[str]
@@ -55,7 +55,7 @@ class Prepared:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cell:
+class RowSpec:
     """One row's share of a run, as its worker needs it."""
 
     prepared: Prepared

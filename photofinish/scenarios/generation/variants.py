@@ -10,13 +10,13 @@ from photofinish import registry
 from photofinish.interfaces import Decoding
 from photofinish.loading.language_models import DTYPES
 from photofinish.measure import ceilings
-from photofinish.request import BASELINE, Entrant
+from photofinish.request import BASELINE, PlannedVariant
 from photofinish.results.schema import Ceilings
 from photofinish.system import doctor
 from photofinish.system.machine import missing_device
 
 # Of a device's memory. The rest is left for the cache and the activations.
-MOST_FOR_WEIGHTS = 0.7
+MAX_FOR_WEIGHTS = 0.7
 NO_GENERATION = "this backend does not generate text; `photofinish list` shows those that do"
 
 
@@ -29,21 +29,23 @@ def baseline_on(device: str, parameters: int, asked: str | None) -> str:
     else:
         properties = torch.cuda.get_device_properties(device)
         total, has_bf16 = properties.total_memory, properties.major >= 8
-    if 4 * parameters <= MOST_FOR_WEIGHTS * total:
+    if 4 * parameters <= MAX_FOR_WEIGHTS * total:
         return BASELINE
     return "eager-bf16" if has_bf16 else "eager-fp16"
 
 
-def entrants_for(patterns: Sequence[str] | None, baselines: Mapping[str, str]) -> list[Entrant]:
+def plan_variants(
+    patterns: Sequence[str] | None, baselines: Mapping[str, str]
+) -> list[PlannedVariant]:
     """Each device's baseline comes first. A variant that was asked for always gets a row."""
     known = registry.variants()
-    entrants = []
+    planned_variants = []
     for device, baseline in baselines.items():
         for name in registry.select_variants([baseline, *(patterns or ["all"])]):
             backend, variant = known[name]
             wanted = registry.enters(variant, device, baselines, bool(patterns), generating=True)
             if name == baseline or wanted:
-                entrant = Entrant(
+                planned_variant = PlannedVariant(
                     variant=name,
                     precision=variant.precision,
                     device=device,
@@ -52,8 +54,8 @@ def entrants_for(patterns: Sequence[str] | None, baselines: Mapping[str, str]) -
                     if backend.decoding
                     else NO_GENERATION,
                 )
-                entrants.append(entrant)
-    return entrants
+                planned_variants.append(planned_variant)
+    return planned_variants
 
 
 def decoding_of(name: str, device: torch.device) -> Decoding:
@@ -63,15 +65,15 @@ def decoding_of(name: str, device: torch.device) -> Decoding:
     return backend.decoding(variant, device)
 
 
-def ceilings_for(entrants: Sequence[Entrant]) -> dict[tuple[str, str], Ceilings]:
+def ceilings_for(planned_variants: Sequence[PlannedVariant]) -> dict[tuple[str, str], Ceilings]:
     """By device and variant. Products in INT8 have no ceiling among the floating-point ones."""
     bandwidth, tflops = functools.cache(ceilings.bandwidth_gb_s), functools.cache(ceilings.tflops)
     found = {}
-    for entrant in (each for each in entrants if not each.unavailable):
-        device = torch.device(entrant.device)
-        loads = decoding_of(entrant.variant, device).loads
-        in_integers = entrant.precision == "int8" and device.type == "cpu"
-        found[entrant.device, entrant.variant] = Ceilings(
+    for planned_variant in (each for each in planned_variants if not each.unavailable):
+        device = torch.device(planned_variant.device)
+        loads = decoding_of(planned_variant.variant, device).loads
+        in_integers = planned_variant.precision == "int8" and device.type == "cpu"
+        found[planned_variant.device, planned_variant.variant] = Ceilings(
             bandwidth_gb_s=bandwidth(device),
             tflops=None if in_integers else tflops(device, DTYPES[loads]),
         )

@@ -20,7 +20,7 @@ from photofinish.measure.splits import Splits
 from photofinish.scenarios.generation import scoring
 from photofinish.scenarios.generation.engine import Engine
 from photofinish.scenarios.generation.loops import Loop, Run
-from photofinish.scenarios.generation.specs import Cell, Lengths
+from photofinish.scenarios.generation.specs import Lengths, RowSpec
 from photofinish.scenarios.generation.variants import decoding_of
 
 PROFILED_TOKENS = 8
@@ -28,35 +28,35 @@ STAND_IN_SEQUENCES = 8
 
 
 @contextlib.contextmanager
-def open_workload(cell: Cell, artifact: Path) -> Iterator["Generation"]:
-    os.chdir(cell.prepared.source.folder)
+def open_workload(spec: RowSpec, artifact: Path) -> Iterator["Generation"]:
+    os.chdir(spec.prepared.source.folder)
     with torch.no_grad():
-        yield Generation(cell)
+        yield Generation(spec)
 
 
 class Generation:
     scored_batches = 1
 
-    def __init__(self, cell: Cell) -> None:
-        self._cell, self._device = cell, torch.device(cell.device)
+    def __init__(self, spec: RowSpec) -> None:
+        self._cell, self._device = spec, torch.device(spec.device)
         if self._device.type == "cuda":
             self._device = torch.device("cuda", torch.cuda.current_device())
-        prepared, decoding = cell.prepared, decoding_of(cell.variant, self._device)
+        prepared, decoding = spec.prepared, decoding_of(spec.variant, self._device)
         model = load_model(prepared.source, DTYPES[decoding.loads], self._device)
         self._engine = Engine(model, decoding, prepared.calibration)
         self._text = torch.from_numpy(np.load(prepared.tokens_file))
-        self._count = cell.lengths.new_tokens
+        self._count = spec.lengths.new_tokens
         self._loops: dict[tuple[Lengths, int], Loop] = {}
-        self._loop(cell.lengths)
+        self._loop(spec.lengths)
         self._kv_bytes = 0
         self.splits = Splits(self._device)
 
     @property
     def ran(self) -> dict[str, Any]:
-        cell, found = self._cell, self._engine.survey
-        work = cell.batch_size, cell.lengths
+        spec, found = self._cell, self._engine.survey
+        work = spec.batch_size, spec.lengths
         return {
-            "precision": registry.variants()[cell.variant][1].precision,
+            "precision": registry.variants()[spec.variant][1].precision,
             **self._engine.ran,
             "kv_cache_bytes": self._kv_bytes,
             "prefill_flops": found.prefill_flops(*work),
@@ -67,8 +67,8 @@ class Generation:
 
     def stage(self, batches: Iterable[int]) -> None:
         """The cache holds one batch, so decode alone keeps to the first."""
-        cell, lengths = self._cell, self._cell.lengths
-        alone, size = lengths.phase == "decode", cell.batch_size
+        spec, lengths = self._cell, self._cell.lengths
+        alone, size = lengths.phase == "decode", spec.batch_size
         self._staged: Iterator[Run] = iter(())
         full = torch.full((size,), lengths.prompt_tokens, device=self._device)
         staged = []
@@ -98,16 +98,16 @@ class Generation:
 
     def outputs(self) -> Outputs:
         """In the order of `quality.Answers`."""
-        cell, loop = self._cell, self._loop(self._cell.lengths)
-        tokens = self._tokens[: scoring.MOST_CHECKED].cpu().clone()
+        spec, loop = self._cell, self._loop(self._cell.lengths)
+        tokens = self._tokens[: scoring.MAX_CHECKED].cpu().clone()
         if (made := len(self.splits.take()[-1]) + 1) != self._count:
             raise ValueError(f"it made {made} tokens, and {self._count} were asked for")
         self._kv_bytes = loop.kv_bytes
-        sizes = cell.batch_size, cell.lengths.prompt_tokens, cell.lengths.new_tokens
+        sizes = spec.batch_size, spec.lengths.prompt_tokens, spec.lengths.new_tokens
         padded = scoring.force_padded(loop, self._text, *sizes, self._device)
-        losses, guesses = torch.empty(0), padded.guesses[: scoring.MOST_CHECKED].flatten()
+        losses, guesses = torch.empty(0), padded.guesses[: scoring.MAX_CHECKED].flatten()
         del loop
-        if cell.prepared.windows:
+        if spec.prepared.windows:
             losses, guesses = self._score_text()
         return [each.numpy() for each in (tokens, padded.logits, guesses, losses)]
 

@@ -10,14 +10,14 @@ from torch import nn
 
 from photofinish.datasets.store import Store
 from photofinish.errors import RowFailure
-from photofinish.measure.clock import LEAST_WARM_CALLS
+from photofinish.measure.clock import MIN_WARM_CALLS
 from photofinish.quality.check import ERROR_LIMITS, NOISE_FACTOR
 from photofinish.quality.distances import error_from_sketch, output_error
 from photofinish.results.schema import Row
 from photofinish.results.stats import digits
 from photofinish.scenarios.inference import reference
 from photofinish.scenarios.inference.plan import arithmetic
-from photofinish.scenarios.inference.specs import CHECKED_EXAMPLES, Cell
+from photofinish.scenarios.inference.specs import CHECKED_EXAMPLES, RowSpec
 from photofinish.scenarios.inference.workload import target_of
 
 EXPECTED_FILE, BATCHES_FILE, ANSWERS_FILE = "expected.pkl", "batches.pkl", "answers.pkl"
@@ -38,27 +38,27 @@ def keep_expected_outputs(
     (folder / EXPECTED_FILE).write_bytes(pickle.dumps(outputs))
 
 
-def write_batches(cell: Cell) -> None:
+def write_batches(spec: RowSpec) -> None:
     """Stores the row's first batches for the export's trial, in the order that it scored them."""
-    store, size = cell.prepared.inputs, cell.batch_size
+    store, size = spec.prepared.inputs, spec.batch_size
     batches = [store.read(start, size) for start in _starts(store, size)]
-    cell.prepared.module_file.with_name(BATCHES_FILE).write_bytes(pickle.dumps(batches))
+    spec.prepared.module_file.with_name(BATCHES_FILE).write_bytes(pickle.dumps(batches))
 
 
-def verify(cell: Cell, row: Row, same_machine: bool) -> dict[str, Any]:
+def verify(spec: RowSpec, row: Row, same_machine: bool) -> dict[str, Any]:
     """Gives the figures of the check, or raises a `RowFailure` if the export fails it."""
-    prepared, behaviour = cell.prepared, cell.prepared.behaviour
+    prepared, behaviour = spec.prepared, spec.prepared.behaviour
     inputs, answers = pickle.loads(prepared.module_file.with_name(ANSWERS_FILE).read_bytes())
     _check_inputs(inputs, prepared.inputs)
-    outputs = _joined(answers, prepared.inputs, cell.batch_size)
-    limit = ERROR_LIMITS[arithmetic(target_of(cell)[1].variant.precision, cell.device)]
+    outputs = _joined(answers, prepared.inputs, spec.batch_size)
+    limit = ERROR_LIMITS[arithmetic(target_of(spec)[1].variant.precision, spec.device)]
     noise = NOISE_FACTOR * behaviour.noise
 
     from_row = math.inf
     if len(outputs) == len(row.outputs):
         from_row = max(map(error_from_sketch, outputs, row.outputs))
     # Other hardware calibrates and rounds in its own way.
-    repeated = MAX_ERROR_ON_CPU if cell.device == "cpu" else MAX_ERROR_ON_GPU
+    repeated = MAX_ERROR_ON_CPU if spec.device == "cpu" else MAX_ERROR_ON_GPU
     cure = "restore the files and settings of that run, or run it again"
     _refuse_past(from_row, (repeated if same_machine else 2 * limit) + noise, "measured row", cure)
 
@@ -90,7 +90,7 @@ def _starts(store: Store, size: int) -> list[int]:
 
 
 def _warm_up_calls(store: Store, size: int) -> int:
-    return max(LEAST_WARM_CALLS - math.ceil(store.count / size), 0)
+    return max(MIN_WARM_CALLS - math.ceil(store.count / size), 0)
 
 
 def _joined(batches: list[list[np.ndarray]], store: Store, size: int) -> list[np.ndarray]:

@@ -25,7 +25,7 @@ from photofinish.report.text import escape, figure, one_line
 from photofinish.results.schema import Machine, Row
 from photofinish.scenarios.inference import workload
 from photofinish.scenarios.inference.export_check import write_batches
-from photofinish.scenarios.inference.specs import CHECKED_EXAMPLES, Cell
+from photofinish.scenarios.inference.specs import CHECKED_EXAMPLES, RowSpec
 
 EXPORT_FORMAT = 1
 TEMPLATE = Path(__file__).with_name("predict.py.in")
@@ -78,13 +78,13 @@ def keep_preprocessing(
         (folder / "items.pkl").write_bytes(cloudpickle.dumps(some))
 
 
-def pack(cell: Cell, artifact: Path, draft: Path, warnings: Sequence[str]) -> None:
+def pack(spec: RowSpec, artifact: Path, draft: Path, warnings: Sequence[str]) -> None:
     """Writes the artifact, the preprocessing and `predict.py` into the folder `draft`."""
-    write_batches(cell)
-    backend, target = workload.target_of(cell)
+    write_batches(spec)
+    backend, target = workload.target_of(spec)
     if backend.export is None:
-        raise InputError(f"{cell.variant} cannot be exported; choose another with --backends")
-    scratch = cell.prepared.module_file.parent
+        raise InputError(f"{spec.variant} cannot be exported; choose another with --backends")
+    scratch = spec.prepared.module_file.parent
     shutil.copytree(scratch / "preprocessing", draft)
     with torch.no_grad():
         loader = backend.export(artifact, target, draft)
@@ -93,11 +93,11 @@ def pack(cell: Cell, artifact: Path, draft: Path, warnings: Sequence[str]) -> No
     imports = re.compile(r"^(?:import|from) [\w.]+(?: import .*| as \w+)?\n", re.MULTILINE)
     fields = {
         "IMPORTS": "".join(sorted(set(imports.findall(parts)), key=lambda i: (i[0] == "f", i))),
-        "BATCH_SIZE": str(cell.batch_size),
+        "BATCH_SIZE": str(spec.batch_size),
         "WARNINGS": "".join(_comment(f"Warning: {each}") for each in warnings),
-        "INPUTS": repr(cell.prepared.inputs.fields),
-        "KEEPS_STATE": str(cell.prepared.behaviour.keeps_state),
-        "SCORES": str(cell.prepared.scores_output),
+        "INPUTS": repr(spec.prepared.inputs.fields),
+        "KEEPS_STATE": str(spec.prepared.behaviour.keeps_state),
+        "SCORES": str(spec.prepared.scores_output),
         "PARTS": re.sub(r"\n{4,}", "\n\n\n", imports.sub("", parts)).strip(),
     }
     source = re.sub(r"@(\w+)@", lambda found: fields[found[1]], TEMPLATE.read_text("utf-8"))

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
-from photofinish.measure.jobs import LEAST_SHARE, Job, Outputs, planned_row, wrong_size
+from photofinish.measure.jobs import MIN_MEMORY_SHARE, Job, Outputs, planned_row, wrong_size
 from photofinish.processes.worker import Call
 from photofinish.quality.check import judge
 from photofinish.quality.distances import sketch
-from photofinish.request import BASELINE, Entrant, Request
+from photofinish.request import BASELINE, PlannedVariant, Request
 from photofinish.results.schema import Quality, Sketch
-from photofinish.scenarios.inference.specs import CHECKED_EXAMPLES, Cell, Prepared
+from photofinish.scenarios.inference.specs import CHECKED_EXAMPLES, Prepared, RowSpec
 from photofinish.storage.cache import digest
 
 SCENARIO = "inference"
@@ -29,55 +29,57 @@ def plan(
     """
     settings = {"threads": threads, "include_transfers": request.include_transfers}
 
-    def job(model: Prepared, entrant: Entrant, batch_size: int) -> Job:
-        place = (SCENARIO, prepared.name, entrant.device, batch_size)
+    def job(model: Prepared, planned_variant: PlannedVariant, batch_size: int) -> Job:
+        place = (SCENARIO, prepared.name, planned_variant.device, batch_size)
         params = settings | model.params
-        reason = wrong_size(prepared.fixed_batch_size, batch_size) or entrant.unavailable
+        reason = wrong_size(prepared.fixed_batch_size, batch_size) or planned_variant.unavailable
         row = planned_row(
             reason,
-            id=digest(place, entrant.variant, params),
+            id=digest(place, planned_variant.variant, params),
             baseline_id=digest(place, prepared.baseline, settings | prepared.params),
             params=params,
             scenario=SCENARIO,
             model=prepared.name,
-            backend=entrant.variant,
-            device=entrant.device,
+            backend=planned_variant.variant,
+            device=planned_variant.device,
             batch_size=batch_size,
             request=request_id,
             warnings=prepared.behaviour.warnings,
-            reference=prepared.reference if entrant.variant == prepared.baseline else [],
+            reference=prepared.reference if planned_variant.variant == prepared.baseline else [],
         )
-        cell = Cell(
+        spec = RowSpec(
             prepared=model,
-            variant=entrant.variant,
-            device=entrant.device,
+            variant=planned_variant.variant,
+            device=planned_variant.device,
             batch_size=batch_size,
             threads=threads,
             include_transfers=request.include_transfers,
         )
-        eager = dataclasses.replace(cell, prepared=prepared, variant=prepared.baseline)
+        eager = dataclasses.replace(spec, prepared=prepared, variant=prepared.baseline)
         traceable = prepared.baseline == BASELINE
         return Job(
             twin=Call("photofinish.estimation.row_traces:inference", (eager,))
             if traceable
             else None,
-            least_share=1 if row.is_baseline else LEAST_SHARE,
+            min_memory_share=1 if row.is_baseline else MIN_MEMORY_SHARE,
             diagnosed=row.is_baseline,
             row=row,
             checked_against=None if model is prepared else digest(place, prepared.baseline, params),
             threads=threads,
-            build=Call("photofinish.scenarios.inference.workload:build", (cell,)),
-            workload=Call("photofinish.scenarios.inference.workload:open_workload", (cell,)),
-            judge=functools.partial(_judge, model, arithmetic(entrant.precision, entrant.device)),
+            build=Call("photofinish.scenarios.inference.workload:build", (spec,)),
+            workload=Call("photofinish.scenarios.inference.workload:open_workload", (spec,)),
+            judge=functools.partial(
+                _judge, model, arithmetic(planned_variant.precision, planned_variant.device)
+            ),
             sketch=functools.partial(_sketches, count=prepared.inputs.count),
         )
 
     return [
-        job(model, entrant, batch_size)
+        job(model, planned_variant, batch_size)
         for device, batch_sizes in sizes.items()
         for batch_size in batch_sizes
-        for entrant in prepared.entrants
-        if entrant.device == device
+        for planned_variant in prepared.planned_variants
+        if planned_variant.device == device
         for model in filter(None, (prepared, prepared.pruned))
     ]
 

@@ -36,7 +36,7 @@ from photofinish.scenarios.inference.reference import (
     take_reference,
 )
 from photofinish.scenarios.inference.specs import MODULE_FILE, Behaviour, Prepared
-from photofinish.scenarios.inference.variants import baseline_of, entrants_for
+from photofinish.scenarios.inference.variants import baseline_of, plan_variants
 from photofinish.scenarios.inference.workload import read_batch
 from photofinish.storage import cache
 
@@ -54,8 +54,8 @@ def prepare(
     imported_before = set(sys.modules)
     model, source, original = build_with_original(name, request)
     code = modules.code_hash(model.module, set(sys.modules) - imported_before)
-    entrants = entrants_for(model, request.backends, devices)
-    calibrate = any(each.calibrated and not each.unavailable for each in entrants)
+    planned_variants = plan_variants(model, request.backends, devices)
+    calibrate = any(each.calibrated and not each.unavailable for each in planned_variants)
     structure = fingerprint(model.module, model.module.parameters())
     with kept_state(model.module):
         chosen = choose(model, request, calibrate, folder, source)
@@ -63,15 +63,17 @@ def prepare(
 
     inputs, scored, labels, calibration = _stores(chosen, request, folder)
     if calibration is None:
-        entrants = [
+        planned_variants = [
             dataclasses.replace(each, unavailable=each.unavailable or NO_CALIBRATION)
             if each.calibrated
             else each
-            for each in entrants
+            for each in planned_variants
         ]
     reference, behaviour, refusal = _study(original, chosen, inputs, request, folder, for_export)
     if refusal:
-        entrants = [dataclasses.replace(each, unavailable=refusal) for each in entrants]
+        planned_variants = [
+            dataclasses.replace(each, unavailable=refusal) for each in planned_variants
+        ]
     output_names = reference.output_names if reference else []
     if for_export:
         keep_preprocessing(model, chosen.scored.items, output_names, folder)
@@ -140,7 +142,7 @@ def prepare(
         scores_output=chosen.scores_output,
         calibration=calibration,
         calibration_methods=request.calibration_methods,
-        entrants=entrants,
+        planned_variants=planned_variants,
         params=params,
         notes=notes,
     )

@@ -17,7 +17,7 @@ CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 # Kernels work in blocks of channels, and an odd width would be slower than the whole layer.
 BLOCK = 16
-MOST_CHANNELS_PERCENT = 90
+MAX_CHANNELS_PERCENT = 90
 
 # A layer that writes channels, any that keep each to itself, and the one layer that reads them.
 Chain = list[str]
@@ -68,7 +68,7 @@ def _remove_channels(module: nn.Module, example: Inputs, wanted: float) -> None:
                 kept[name] *= width / len(layers[chain[0]].weight)
         return sum(layers[name].weight.numel() * (1 - share) for name, share in kept.items())
 
-    possible = [percent for percent in range(MOST_CHANNELS_PERCENT + 1) if removed(percent)]
+    possible = [percent for percent in range(MAX_CHANNELS_PERCENT + 1) if removed(percent)]
     if not possible:
         raise InputError(
             "no channel of this model passes from one convolution or linear layer to just one "

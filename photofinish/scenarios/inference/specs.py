@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from photofinish.request import Entrant
+from photofinish.request import PlannedVariant
 from photofinish.results.schema import Sketch
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Prepared:
     scores_output: int
     calibration: Store | None
     calibration_methods: tuple[str, ...]
-    entrants: list[Entrant]
+    planned_variants: list[PlannedVariant]
     params: dict[str, Any]
     notes: list[str]
     facts: dict[str, Any] = field(default_factory=dict)
@@ -67,7 +67,9 @@ class Prepared:
 
     @property
     def devices(self) -> list[str]:
-        return list(dict.fromkeys(entrant.device for entrant in self.entrants))
+        return list(
+            dict.fromkeys(planned_variant.device for planned_variant in self.planned_variants)
+        )
 
     @property
     def example_bytes(self) -> int:
@@ -75,7 +77,7 @@ class Prepared:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cell:
+class RowSpec:
     """One row's share of a run, as its workers need it."""
 
     prepared: Prepared

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from photofinish import registry
 from photofinish.interfaces import Model
 from photofinish.loading.graph_models import OnnxFile
-from photofinish.request import BASELINE, Entrant
+from photofinish.request import BASELINE, PlannedVariant
 from photofinish.scenarios.inference.specs import ONNX_BASELINE
 from photofinish.system import doctor
 
@@ -14,14 +14,14 @@ def baseline_of(model: Model) -> str:
     return ONNX_BASELINE if isinstance(model.module, OnnxFile) else BASELINE
 
 
-def entrants_for(
+def plan_variants(
     model: Model, patterns: Sequence[str] | None, devices: Sequence[str]
-) -> list[Entrant]:
+) -> list[PlannedVariant]:
     """A variant that was asked for gets a row even where it fits none of the devices."""
     known, baseline = registry.variants(), baseline_of(model)
     asked = registry.select_variants([baseline, *(patterns or ["all"])])
     asked.sort(key=lambda name: known[name][0] is not known[baseline][0])
-    entrants = []
+    planned_variants = []
     for device in devices:
         for name in asked:
             backend, variant = known[name]
@@ -30,12 +30,12 @@ def entrants_for(
             wanted = registry.enters(variant, device, devices, bool(patterns), generating=False)
             if name == baseline or (wanted and suits):
                 refusal = None if takes_it else "it needs a PyTorch model, and this is an ONNX file"
-                entrant = Entrant(
+                planned_variant = PlannedVariant(
                     variant=name,
                     precision=variant.precision,
                     device=device,
                     calibrated=bool(variant.calibrates and variant.calibrates(model.module)),
                     unavailable=refusal or doctor.why_unavailable(name, device),
                 )
-                entrants.append(entrant)
-    return entrants
+                planned_variants.append(planned_variant)
+    return planned_variants

@@ -20,7 +20,7 @@ from photofinish.loading.user_files import set_import_path
 from photofinish.measure.clock import Outputs
 from photofinish.measure.jobs import Built
 from photofinish.scenarios.inference.frozen import frozen_in_trace
-from photofinish.scenarios.inference.specs import ONNX_BASELINE, Cell, Prepared
+from photofinish.scenarios.inference.specs import ONNX_BASELINE, Prepared, RowSpec
 from photofinish.storage import cache
 
 # This file marks a cache entry that was made by tracing the model.
@@ -28,7 +28,7 @@ TRACED = "traced"
 BUILT_IN_FOLDERS = {Path(top, "backends") for top in photofinish.__path__}
 
 
-class Materials:
+class BuildContext:
     """The `Build` that a backend is given. It remembers the cache entries that it hands out."""
 
     def __init__(self, prepared: Prepared, backend: Backend) -> None:
@@ -75,33 +75,33 @@ def _source_files(backend: Backend) -> Iterable[Path]:
     return built_in.rglob("*.py") if built_in else source.parent.glob("*.py")
 
 
-def build(cell: Cell) -> Built:
-    torch.set_num_threads(cell.threads)
-    backend, target = target_of(cell)
-    materials = Materials(cell.prepared, backend)
+def build(spec: RowSpec) -> Built:
+    torch.set_num_threads(spec.threads)
+    backend, target = target_of(spec)
+    build_context = BuildContext(spec.prepared, backend)
     traces = Flat.traces
     with torch.no_grad():
-        artifact = backend.build(materials, target)
-    entries = materials.entries.values()
+        artifact = backend.build(build_context, target)
+    entries = build_context.entries.values()
     traced = Flat.traces > traces or any((entry.folder / TRACED).exists() for entry in entries)
-    warning, fault = _frozen(cell.prepared, materials) if traced else (None, None)
+    warning, fault = _frozen(spec.prepared, build_context) if traced else (None, None)
     return Built(
         artifact=artifact,
         build_s=sum(entry.build_s for entry in entries),
         cached=bool(entries) and all(entry.reused for entry in entries),
         warnings=(warning,) if warning else (),
         # Scaled images are not what preprocessing gives, so for them it stays a warning.
-        fault=fault if cell.prepared.params["task"] == "tensor" else None,
+        fault=fault if spec.prepared.params["task"] == "tensor" else None,
     )
 
 
-def _frozen(prepared: Prepared, materials: Materials) -> tuple[str | None, str | None]:
+def _frozen(prepared: Prepared, build_context: BuildContext) -> tuple[str | None, str | None]:
     """Finds what tracing this model freezes, once for all variants that trace it."""
     repeatable = not (prepared.behaviour.noise or prepared.behaviour.keeps_state)
 
     @torch.no_grad()
     def make(folder: Path) -> None:
-        found = frozen_in_trace(materials.module(), materials.batch(2), repeatable)
+        found = frozen_in_trace(build_context.module(), build_context.batch(2), repeatable)
         (folder / "frozen.json").write_text(json.dumps(found))
 
     code = cache.digest_files([Path(inspect.getfile(frozen_in_trace))])
@@ -111,21 +111,21 @@ def _frozen(prepared: Prepared, materials: Materials) -> tuple[str | None, str |
 
 
 @contextlib.contextmanager
-def open_workload(cell: Cell, artifact: Path) -> Iterator["Inference"]:
+def open_workload(spec: RowSpec, artifact: Path) -> Iterator["Inference"]:
     with torch.inference_mode():
-        yield Inference(cell, artifact)
+        yield Inference(spec, artifact)
 
 
 class Inference:
-    def __init__(self, cell: Cell, artifact: Path) -> None:
-        backend, target = target_of(cell)
+    def __init__(self, spec: RowSpec, artifact: Path) -> None:
+        backend, target = target_of(spec)
         loaded = backend.load(artifact, target)
-        self.ran = {"precision": target.variant.precision, **cell.prepared.facts, **loaded.ran}
-        self.scored_batches = math.ceil(cell.prepared.inputs.count / cell.batch_size)
+        self.ran = {"precision": target.variant.precision, **spec.prepared.facts, **loaded.ran}
+        self.scored_batches = math.ceil(spec.prepared.inputs.count / spec.batch_size)
         self._function = loaded.function
-        self._cell = cell
+        self._cell = spec
         self._device = target.device
-        self._transfers = cell.include_transfers and target.device.type != "cpu"
+        self._transfers = spec.include_transfers and target.device.type != "cpu"
         self._staged: Iterator[tuple[int, Inputs]] = iter(())
         self._index = 0
         self._outputs: Sequence[torch.Tensor] = ()
@@ -159,19 +159,19 @@ class Inference:
         return [on_host(each, size, real) for each in self._outputs]
 
 
-def target_of(cell: Cell) -> tuple[Backend, Target]:
-    set_import_path(cell.prepared.import_path)
-    backend, variant = registry.variants()[cell.variant]
-    device = torch.device(cell.device)
+def target_of(spec: RowSpec) -> tuple[Backend, Target]:
+    set_import_path(spec.prepared.import_path)
+    backend, variant = registry.variants()[spec.variant]
+    device = torch.device(spec.device)
     if device.type == "cuda":
         device = torch.device("cuda", device.index or 0)
         torch.cuda.set_device(device)
-    example = _moved(read_batch(cell.prepared.inputs, 0, cell.batch_size), device)
+    example = _moved(read_batch(spec.prepared.inputs, 0, spec.batch_size), device)
     return backend, Target(
         variant=variant,
         device=device,
-        batch_size=cell.batch_size,
-        threads=cell.threads,
+        batch_size=spec.batch_size,
+        threads=spec.threads,
         example=example,
     )
 

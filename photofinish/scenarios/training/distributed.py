@@ -14,12 +14,12 @@ from torch import distributed
 
 from photofinish.measure import clock
 from photofinish.measure.memory import start_meter
-from photofinish.measure.rounds import MOST_CALLS_PER_TURN, TURN_MS
+from photofinish.measure.rounds import MAX_CALLS_PER_TURN, TURN_MS
 from photofinish.measure.runner import MEMORY_CALLS
 from photofinish.processes import torchrun
 from photofinish.results.schema import Memory
 from photofinish.scenarios.training.figures import Surveyed
-from photofinish.scenarios.training.specs import Cell
+from photofinish.scenarios.training.specs import RowSpec
 from photofinish.scenarios.training.workload import Training
 from photofinish.system.machine import usable_cores
 
@@ -28,19 +28,19 @@ SILENT_TURNS = (False, True, True, False) * 3
 
 
 @contextlib.contextmanager
-def open_workload(cell: Cell, team: str, artifact: Path) -> Iterator["Leader"]:
-    yield Leader(Member(cell, team, 0))
+def open_workload(spec: RowSpec, team: str, artifact: Path) -> Iterator["Leader"]:
+    yield Leader(Member(spec, team, 0))
 
 
-def follow(cell: Cell, team: str, rank: int, threads: int) -> None:
+def follow(spec: RowSpec, team: str, rank: int, threads: int) -> None:
     """Until the worker is ended. Between orders it sleeps."""
     torch.set_num_threads(threads)
-    device = torch.device(cell.device)
+    device = torch.device(spec.device)
     if device.type == "cuda":
         place = int(os.environ["LOCAL_RANK"]) if torchrun.world_size() else rank
         device = torch.device("cuda", (device.index or 0) + place)
     meter = start_meter(device)
-    member, checked = Member(replace(cell, device=str(device)), team, rank), 0
+    member, checked = Member(replace(spec, device=str(device)), team, rank), 0
     while True:
         name, *arguments = member.agree()
         if name == "outputs" and (checked := checked + 1) <= MEMORY_CALLS:
@@ -63,18 +63,18 @@ def join(device: torch.device, store: Any, rank: int, world_size: int) -> None:
 class Member(Training):
     """What every rank does alike."""
 
-    def __init__(self, cell: Cell, team: str, rank: int) -> None:
-        count = cell.recipe.processes
+    def __init__(self, spec: RowSpec, team: str, rank: int) -> None:
+        count = spec.recipe.processes
         if torchrun.world_size():
             store, here = torchrun.connect(team), min(int(os.environ["LOCAL_WORLD_SIZE"]), count)
         else:
-            store, here = distributed.FileStore(str(cell.prepared.lesson_file.parent / team)), count
+            store, here = distributed.FileStore(str(spec.prepared.setup_file.parent / team)), count
             # The first interface is the loopback, which no other machine can reach.
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(variable, socket.if_indextoname(1))
-        join(torch.device(cell.device), store, rank, count)
+        join(torch.device(spec.device), store, rank, count)
         self._orders: Any = distributed.new_group(backend="gloo", timeout=torchrun.PATIENCE)
-        super().__init__(cell, rank)
+        super().__init__(spec, rank)
         self._crowded = here * torch.get_num_threads() > usable_cores()
         self.memory = Memory()
 
@@ -145,7 +145,7 @@ class Leader:
 
     def survey(self) -> list[Surveyed]:
         call_ms = clock.time_calls(self, self.lead_in + 1)[-1]
-        return self._together("survey", min(int(TURN_MS / call_ms) + 1, MOST_CALLS_PER_TURN))
+        return self._together("survey", min(int(TURN_MS / call_ms) + 1, MAX_CALLS_PER_TURN))
 
     def _together(self, name: str, *arguments: Any) -> Any:
         self._own.agree(name, *arguments)

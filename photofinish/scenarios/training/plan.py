@@ -11,12 +11,12 @@ from photofinish.results.schema import RECIPE
 from photofinish.scenarios.training import launch
 from photofinish.scenarios.training.figures import figures, judge
 from photofinish.scenarios.training.recipes import Recipe
-from photofinish.scenarios.training.specs import Cell, Prepared
+from photofinish.scenarios.training.specs import Prepared, RowSpec
 from photofinish.storage.cache import digest
 
 SCENARIO = "training"
 # A compiler saves activations, but never this much.
-LEAST_COMPILED_SHARE = 0.4
+MIN_COMPILED_SHARE = 0.4
 WATCH_S = 2.5
 
 
@@ -64,21 +64,21 @@ def job(
         batch_size=batch_size,
         request=request_id,
     )
-    cell = Cell(prepared=prepared, recipe=recipe, device=device, batch_size=batch_size)
-    eager = replace(cell, recipe=replace(recipe, compile=False, graphs=False, workers=0))
+    spec = RowSpec(prepared=prepared, recipe=recipe, device=device, batch_size=batch_size)
+    eager = replace(spec, recipe=replace(recipe, compile=False, graphs=False, workers=0))
     return Job(
         row=row,
         threads=threads,
         build=Call("photofinish.measure.jobs:Built"),
-        workload=Call("photofinish.scenarios.training.workload:open_workload", (cell,)),
+        workload=Call("photofinish.scenarios.training.workload:open_workload", (spec,)),
         judge=judge,
         stands_alone=True,
         figures=figures,
         twin=Call("photofinish.estimation.row_traces:training", (eager,)),
-        least_share=LEAST_COMPILED_SHARE if recipe.compile else 1,
+        min_memory_share=MIN_COMPILED_SHARE if recipe.compile else 1,
         diagnosed=True,
         watch_s=WATCH_S,
-        team=functools.partial(launch.start, cell, threads) if recipe.strategy else None,
+        team=functools.partial(launch.start, spec, threads) if recipe.strategy else None,
     )
 
 
@@ -89,7 +89,7 @@ def why_unavailable(prepared: Prepared, recipe: Recipe, device: str) -> str | No
         return "synthetic batches have no loader; give --data or --workers"
     needs = ["", recipe.precision, *["compile"] * recipe.compile, *["graphs"] * recipe.graphs]
     place, too_many = prepared.places[device], None
-    if recipe.processes > place.most_processes:
+    if recipe.processes > place.max_processes:
         what = "processes" if device == "cpu" else "GPUs"
-        too_many = f"it needs {recipe.processes} {what}, and this run has {place.most_processes}"
+        too_many = f"it needs {recipe.processes} {what}, and this run has {place.max_processes}"
     return next(filter(None, map(place.lacks.get, needs)), too_many)

@@ -1,4 +1,4 @@
-"""Work done once for training, in a worker: build the model and its lesson, and store them."""
+"""Work done once for training, in a worker: build the model and its setup, and store them."""
 
 import os
 import sys
@@ -28,16 +28,16 @@ from photofinish.loading.user_files import set_import_path
 from photofinish.processes import torchrun
 from photofinish.request import Request
 from photofinish.scenarios.generation.specs import Source
-from photofinish.scenarios.training import training_setup as lessons
+from photofinish.scenarios.training import training_setup
 from photofinish.scenarios.training.recipes import Recipe, recipes_for
 from photofinish.scenarios.training.specs import Place, Prepared
 from photofinish.scenarios.training.step import placed
-from photofinish.scenarios.training.training_setup import Lesson
+from photofinish.scenarios.training.training_setup import TrainingSetup
 from photofinish.storage import cache
 from photofinish.system import compiler
 from photofinish.system.machine import cpu_flags, missing_device
 
-MOST_CPU_PROCESSES = 64
+MAX_CPU_PROCESSES = 64
 NOT_FOR_LANGUAGE = (
     *("text_column", "label_column", "label_map", "input_shape", "inputs", "outputs"),
     *("mean", "std", "crop_share", "weights", "image_size"),
@@ -52,10 +52,10 @@ def prepare(
     folder: Path,
 ) -> Prepared:
     imported_before, fixed_batch_size = set(sys.modules), None
-    module_file, lesson_file = folder / "module.pt", folder / "lesson.pt"
+    module_file, setup_file = folder / "module.pt", folder / "setup.pt"
     source = source_of(language, request) if language else None
     if source:
-        module, lesson = language_lesson(name, source, request)
+        module, setup = language_setup(name, source, request)
         params: dict[str, Any] = {
             "weights": weights_id(source, module),
             "checkpoint": source.model.checkpoint,
@@ -63,7 +63,10 @@ def prepare(
         random_weights = source.random_weights
     else:
         model, examples = built(name, with_shape(request))
-        module, lesson = model.module, lessons.for_model(name, model, examples, request, folder)
+        module, setup = (
+            model.module,
+            training_setup.for_model(name, model, examples, request, folder),
+        )
         pickling.save(module, module_file)
         code = modules.code_hash(module, set(sys.modules) - imported_before)
         params = {
@@ -72,27 +75,27 @@ def prepare(
             "checkpoint": model.checkpoint,
         }
         random_weights, fixed_batch_size = model.random_weights, model.batch_size
-    lessons.check_learns(name, module)
-    pickling.save(lesson, lesson_file)
-    first, _ = lesson.data.first(2)
+    training_setup.check_learns(name, module)
+    pickling.save(setup, setup_file)
+    first, _ = setup.data.first(2)
     convolutional = sum(isinstance(each, nn.Conv2d) for each in module.modules()) > 1
     return Prepared(
         name=name,
         source=source,
         module_file=module_file,
-        lesson_file=lesson_file,
+        setup_file=setup_file,
         import_path=sys.path,
         folder=str(Path.cwd()),
         places={device: _place(device, request, convolutional) for device in devices},
         convolutional=convolutional,
         params=params
-        | lesson.facts
+        | setup.facts
         | {
             "data": cache.digest([each.flatten()[:4096].tolist() for each in first.values()]),
             "random_weights": random_weights,
             "parameters": sum(each.numel() for each in module.parameters()),
         },
-        notes=list(lesson.notes),
+        notes=list(setup.notes),
         example_bytes=sum(each[0].nbytes for each in first.values()),
         fixed_batch_size=fixed_batch_size,
     )
@@ -111,30 +114,34 @@ def check_language_flags(name: str, request: Request) -> None:
         raise InputError(f"{name} is a language model, so leave out {', '.join(flags)}")
 
 
-def language_lesson(name: str, source: Source, request: Request) -> tuple[nn.Module, Lesson]:
+def language_setup(name: str, source: Source, request: Request) -> tuple[nn.Module, TrainingSetup]:
     """With random weights the module is on the meta device."""
     check_language_flags(name, request)
     with fetching(source.model.checkpoint):
-        lesson = lessons.for_language(name, source, load_config(source, offline=False), request)
+        setup = training_setup.for_language(
+            name, source, load_config(source, offline=False), request
+        )
         module = load_as_stored(source)
     if module.dtype != torch.float32:
         note = f"{name} is stored in {type_name(module.dtype)}, and its baseline trains in FP32."
-        lesson = replace(lesson, notes=[*lesson.notes, note])
-    return _learning(module.float()), lesson
+        setup = replace(setup, notes=[*setup.notes, note])
+    return _learning(module.float()), setup
 
 
-def stored(prepared: Prepared, recipe: Recipe, device: torch.device) -> tuple[nn.Module, Lesson]:
-    """The module and its lesson, in a later worker. For the meta device no weight is read."""
+def stored(
+    prepared: Prepared, recipe: Recipe, device: torch.device
+) -> tuple[nn.Module, TrainingSetup]:
+    """The module and its setup, in a later worker. For the meta device no weight is read."""
     os.chdir(prepared.folder)
     set_import_path(prepared.import_path)
-    lesson = torch.load(prepared.lesson_file, weights_only=False)
+    setup = torch.load(prepared.setup_file, weights_only=False)
     if source := prepared.source:
         source = replace(source, random_weights=source.random_weights or device.type == "meta")
-        return _learning(load_model(source, DTYPES[recipe.weights], device)), lesson
+        return _learning(load_model(source, DTYPES[recipe.weights], device)), setup
     module = torch.load(prepared.module_file, weights_only=False, mmap=device.type == "meta")
     if device.type != "meta":
         module._apply(lambda tensor: placed(tensor, recipe).to(device))
-    return module, lesson
+    return module, setup
 
 
 def _learning(model: Any) -> nn.Module:
@@ -161,5 +168,5 @@ def _place(device: str, request: Request, convolutional: bool) -> Place:
         recipes=recipes_for(request, on_gpu, convolutional),
         lacks={what: why for what, why in lacks.items() if why},
         narrow=narrow,
-        most_processes=torchrun.world_size() or (gpus if on_gpu else MOST_CPU_PROCESSES),
+        max_processes=torchrun.world_size() or (gpus if on_gpu else MAX_CPU_PROCESSES),
     )

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from photofinish.errors import InputError
-from photofinish.request import MOST_WORKERS, STRATEGIES, Request
+from photofinish.request import MAX_WORKERS, STRATEGIES, Request
 
 MIXED = ("fp16", "bf16")
 PRECISIONS = ("fp32", "tf32", *MIXED)
@@ -98,7 +98,7 @@ def recipes_for(request: Request, on_gpu: bool, convolutional: bool) -> list[Rec
     return list(dict.fromkeys([baseline(request), *spread]))
 
 
-def most_processes(request: Request) -> int:
+def max_processes(request: Request) -> int:
     recipes = recipes_for(request, False, False) if request.train else [Recipe()]
     return max(each.processes for each in recipes)
 
@@ -119,7 +119,7 @@ def _matching(pattern: str) -> Iterator[Recipe]:
     base, *words = pattern.lower().split("+")
     options: dict[str, Any] = {}
     for word in words:
-        if (count := re.fullmatch("workers([0-9]{1,4})", word)) and int(count[1]) <= MOST_WORKERS:
+        if (count := re.fullmatch("workers([0-9]{1,4})", word)) and int(count[1]) <= MAX_WORKERS:
             options["workers"] = int(count[1])
         elif spread := re.fullmatch(f"({'|'.join(STRATEGIES)})([1-9][0-9]{{0,3}})", word):
             options |= {"strategy": spread[1], "processes": int(spread[2])}
@@ -128,7 +128,7 @@ def _matching(pattern: str) -> Iterator[Recipe]:
         else:
             raise InputError(
                 f"there is no training option +{word}; choose from +{', +'.join(OPTIONS)}, "
-                f"+ddpN, +fsdpN and +workers1 to +workers{MOST_WORKERS}"
+                f"+ddpN, +fsdpN and +workers1 to +workers{MAX_WORKERS}"
             )
     bases = itertools.product((False, True), PURE if "pure" in base else PRECISIONS)
     known = [Recipe(precision=precision, compile=compiled) for compiled, precision in bases]

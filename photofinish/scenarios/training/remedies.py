@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from photofinish.measure.diagnosis import HELPED_BY_A_LARGER_BATCH, LARGER, best_larger
 from photofinish.measure.jobs import Job
-from photofinish.request import MOST_BATCH_SIZE
+from photofinish.request import MAX_BATCH_SIZE
 from photofinish.results.schema import Bound, Row
 from photofinish.results.writer import ResultFile
 from photofinish.scenarios.training import plan
 from photofinish.scenarios.training.recipes import Recipe
 from photofinish.scenarios.training.specs import Prepared
 
-MOST_WORKERS_TRIED = 8
+MAX_WORKERS_TRIED = 8
 GROWTH = 8
 
 
@@ -30,7 +30,7 @@ def trials(
         if not plan.why_unavailable(prepared, recipe, row.device):
             yield action, plan.job(prepared, recipe, row.device, row.batch_size, threads, None)
     if bound in HELPED_BY_A_LARGER_BATCH and not prepared.fixed_batch_size:
-        size = larger.batch_size if larger else min(GROWTH * row.batch_size, MOST_BATCH_SIZE)
+        size = larger.batch_size if larger else min(GROWTH * row.batch_size, MAX_BATCH_SIZE)
         recipe = prepared.places[row.device].recipes[0]
         yield LARGER, plan.job(prepared, recipe, row.device, size, threads, None)
 
@@ -41,7 +41,7 @@ def _remedies(
     place = prepared.places[device]
     now = place.recipes[0]
     if bound == "input":
-        workers = max(2 * now.workers, min(cores, MOST_WORKERS_TRIED), 2)
+        workers = max(2 * now.workers, min(cores, MAX_WORKERS_TRIED), 2)
         yield f"give the DataLoader {workers} workers", replace(now, workers=workers)
     if bound in ("launch", "optimizer"):
         yield "use the fused optimizer", replace(now, fused=True)

@@ -18,7 +18,7 @@ class Place:
     recipes: list[Recipe]
     lacks: dict[str, str]
     narrow: str | None
-    most_processes: int
+    max_processes: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ class Prepared:
     name: str
     source: Source | None
     module_file: Path
-    lesson_file: Path
+    setup_file: Path
     import_path: list[str]
     folder: str
     places: dict[str, Place]
@@ -44,7 +44,7 @@ class Prepared:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cell:
+class RowSpec:
     """One row's share of a run, as its worker needs it."""
 
     prepared: Prepared

@@ -18,7 +18,7 @@ from photofinish.scenarios.training import objective
 from photofinish.scenarios.training.batches import Batch
 from photofinish.scenarios.training.recipes import Recipe
 from photofinish.scenarios.training.strategies import STRATEGIES
-from photofinish.scenarios.training.training_setup import Lesson
+from photofinish.scenarios.training.training_setup import TrainingSetup
 from photofinish.system.compiler import captured_graphs
 
 Phase = Callable[[str], AbstractContextManager[object]]
@@ -47,7 +47,7 @@ class Trainer:
     def __init__(
         self,
         module: nn.Module,
-        lesson: Lesson,
+        setup: TrainingSetup,
         recipe: Recipe,
         device: torch.device,
         probed: int = 2,
@@ -59,7 +59,7 @@ class Trainer:
         torch.backends.cudnn.benchmark = recipe.channels_last
         self._blocks = checkpoint_blocks(module) if recipe.checkpointing else 0
         self.scaler = torch.amp.GradScaler(device.type, enabled=recipe.autocast == "fp16")
-        loss = lesson.loss.to(device) if isinstance(lesson.loss, nn.Module) else lesson.loss
+        loss = setup.loss.to(device) if isinstance(setup.loss, nn.Module) else setup.loss
 
         def forward(inputs: dict[str, Tensor], targets: Any) -> Tensor:
             return loss(module(**inputs), targets)
@@ -68,10 +68,10 @@ class Trainer:
         module.train()
         if recipe.strategy:
             spread = STRATEGIES[recipe.strategy](
-                module, device, lambda: self.loss(self.moved(lesson.data.first(probed)))
+                module, device, lambda: self.loss(self.moved(setup.data.first(probed)))
             )
             module, self.silenced, self._spread_facts = spread.module, spread.silenced, spread.ran
-        self.optimizer = objective.made(lesson.optimizer, module.parameters(), recipe.fused)
+        self.optimizer = objective.made(setup.optimizer, module.parameters(), recipe.fused)
         if recipe.compile:
             # A pool of compiler processes would still be starting up while the row is timed.
             config.compile_threads = 1

@@ -33,7 +33,7 @@ TOKENS = 128
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lesson:
+class TrainingSetup:
     """`facts` go into the rows' params."""
 
     data: Data
@@ -45,14 +45,14 @@ class Lesson:
 
 def for_model(
     name: str, model: Model, source: DataSource | None, request: Request, folder: Path
-) -> Lesson:
+) -> TrainingSetup:
     """Real examples go through a loader that decodes and preprocesses them, as in training."""
     check_has_layers(name, model.module)
     own = live_objects.take_over(Path(request.live)) if request.live else live_objects.Given()
     if own.dataset is not None:
         data, count = live_objects.as_data(own, model)
         facts: dict[str, Any] = {"dataset": type(own.dataset).__name__, "epoch_samples": count}
-        return _lesson(data, model.classifies, own, request, facts)
+        return _setup(data, model.classifies, own, request, facts)
     chosen = choose(model, request, False, folder, source)
     model, examples = chosen.model, chosen.scored
     faults: dict[int, str] = {}
@@ -75,10 +75,10 @@ def for_model(
         "unreadable": sources.named_faults(unreadable),
     }
     notes = [*chosen.notes, *(f"Left out {each}" for each in unreadable)]
-    return _lesson(data, model.classifies, own, request, facts, notes)
+    return _setup(data, model.classifies, own, request, facts, notes)
 
 
-def for_language(name: str, source: Source, config: Any, request: Request) -> Lesson:
+def for_language(name: str, source: Source, config: Any, request: Request) -> TrainingSetup:
     """Each example is a window of text, which is also its own target."""
     context = context_of(config)
     (length,) = request.seq_len or [min(TOKENS, context or TOKENS)]
@@ -96,14 +96,14 @@ def for_language(name: str, source: Source, config: Any, request: Request) -> Le
         tokens = texts.read_tokens(request.data, tokenizer, None, request.encoding)
         facts = {"dataset": Path(request.data).name if request.data else texts.SAMPLE}
         facts["epoch_samples"] = max(len(tokens) // length, 1) if request.data else None
-    count = min(max(len(tokens) // length, 1), request.most_examples() or len(tokens))
+    count = min(max(len(tokens) // length, 1), request.max_examples() or len(tokens))
     windows = torch.from_numpy(np.resize(tokens, (count, length)))
     labelled = not request.loss or config.is_encoder_decoder
     ready = not request.workers and (source.random_weights or not request.data)
     data = Data(windows, functools.partial(_windows, labelled=labelled), ready)
     unused = source.random_weights and request.data
     notes = ["Random weights have no tokenizer, so --data is not read."] * bool(unused)
-    return _lesson(data, None, live_objects.Given(), request, facts, notes)
+    return _setup(data, None, live_objects.Given(), request, facts, notes)
 
 
 def check_learns(name: str, module: nn.Module) -> None:
@@ -111,14 +111,14 @@ def check_learns(name: str, module: nn.Module) -> None:
         raise InputError(f"{name} has no parameter that requires a gradient; unfreeze some")
 
 
-def _lesson(
+def _setup(
     data: Data,
     classifies: bool | None,
     own: live_objects.Given,
     request: Request,
     facts: dict[str, Any],
     notes: Sequence[str] = (),
-) -> Lesson:
+) -> TrainingSetup:
     loss = request.loss if own.loss is None else own.loss
     optimizer = own.optimizer or (request.optimizers or [objective.OPTIMIZER])[0]
     inputs, _ = data.first(2)
@@ -131,7 +131,7 @@ def _lesson(
         "learning_rate": request.learning_rate,
         "epoch_samples": request.epoch_samples or facts.get("epoch_samples"),
     }
-    return Lesson(
+    return TrainingSetup(
         data=data,
         loss=objective.loss_for(loss, classifies),
         optimizer=objective.optimizer_for(optimizer, request.learning_rate),

@@ -16,19 +16,19 @@ from photofinish.measure.splits import Splits
 from photofinish.scenarios.training.batches import Batch
 from photofinish.scenarios.training.figures import CHECKED_STEPS
 from photofinish.scenarios.training.prepare import stored
-from photofinish.scenarios.training.specs import Cell
+from photofinish.scenarios.training.specs import RowSpec
 from photofinish.scenarios.training.step import Trainer
 
 # Loss scaling starts at 2^16 and halves with each step that it has to skip.
-MOST_SKIPPED_STEPS = 24
+MAX_SKIPPED_STEPS = 24
 NOISE_DRAWS = 3
 # A loader holds this many batches ready for each of its workers.
 PREFETCHED = 2
 
 
 @contextlib.contextmanager
-def open_workload(cell: Cell, artifact: Path) -> Iterator["Training"]:
-    yield Training(cell)
+def open_workload(spec: RowSpec, artifact: Path) -> Iterator["Training"]:
+    yield Training(spec)
 
 
 class Training:
@@ -36,12 +36,12 @@ class Training:
 
     scored_batches = CHECKED_STEPS
 
-    def __init__(self, cell: Cell, rank: int = 0) -> None:
-        self._cell, self._device, self._rank = cell, torch.device(cell.device), rank
+    def __init__(self, spec: RowSpec, rank: int = 0) -> None:
+        self._cell, self._device, self._rank = spec, torch.device(spec.device), rank
         self._on_gpu = self._device.type == "cuda"
-        module, lesson = stored(cell.prepared, cell.recipe, self._device)
-        self._data, probed = lesson.data, cell.prepared.fixed_batch_size or 2
-        self._trainer = Trainer(module, lesson, cell.recipe, self._device, probed)
+        module, setup = stored(spec.prepared, spec.recipe, self._device)
+        self._data, probed = setup.data, spec.prepared.fixed_batch_size or 2
+        self._trainer = Trainer(module, setup, spec.recipe, self._device, probed)
         self._batches: Iterator[Batch] = iter(())
         self._ends: list[torch.cuda.Event] = []
         self._checked, self._streaming = 0, False
@@ -94,7 +94,7 @@ class Training:
     def outputs(self) -> Outputs:
         """The loss; and at last, how much the model's own randomness moves it."""
         self._checked += 1
-        for _ in range(MOST_SKIPPED_STEPS):
+        for _ in range(MAX_SKIPPED_STEPS):
             before, self._scale = self._scale, self._trainer.scaler.get_scale()
             if self._scale >= before or not self._loss.isfinite():
                 break
