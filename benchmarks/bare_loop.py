@@ -13,7 +13,8 @@ from benchmarks.plain_gpu import model_and_inputs
 from photofinish.measure import rounds
 from photofinish.measure.jobs import Job, Timed
 from photofinish.measure.paired_group import MeasureOptions
-from photofinish.processes.worker import Call, ForkServer
+from photofinish.processes.remote import Call
+from photofinish.processes.worker import ForkServer
 from photofinish.report.text import figure
 from photofinish.request import Request
 from photofinish.results import stats
@@ -98,7 +99,7 @@ def main() -> None:
                 batch_sizes=(batch_size,),
                 devices=(device,),
                 random_weights=True,
-                train=True,
+                scenario="training",
             )
             with planned(server, request) as jobs:
                 lines += [check(server, job, folder) for job in jobs]

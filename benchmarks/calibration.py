@@ -21,7 +21,8 @@ from benchmarks.harness import device_parser, finish, planned
 from photofinish.measure.jobs import Job
 from photofinish.measure.paired_group import MeasureOptions, PairedGroup
 from photofinish.measure.rounds import run_final
-from photofinish.processes.worker import Call, ForkServer
+from photofinish.processes.remote import Call
+from photofinish.processes.worker import ForkServer
 from photofinish.report.text import ratio
 from photofinish.request import BASELINE, Request
 from photofinish.results.writer import open_result_file

@@ -29,7 +29,7 @@ def main() -> None:
                 batch_sizes=(batch_size,),
                 devices=(device,),
                 input_shape=rows and (rows[device == "cuda"], 8),
-                train=True,
+                scenario="training",
             )
             found = measured(server, request, finals=False).rows[0].diagnosis
             tried = [each for each in found.advice if each.gain and not each.failure]

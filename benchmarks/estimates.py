@@ -20,7 +20,8 @@ from photofinish.estimation import gpus
 from photofinish.estimation.allocator import peak_of
 from photofinish.estimation.trace import Case
 from photofinish.measure.paired_group import MeasureOptions
-from photofinish.processes.worker import Call, ForkServer
+from photofinish.processes.remote import Call
+from photofinish.processes.worker import ForkServer
 from photofinish.report.text import figure
 from photofinish.request import Destination, Request
 from photofinish.results.schema import MB, Row, read_results
@@ -37,7 +38,7 @@ def _case(model: str, batch_size: int, narrow: str, **options: Any) -> Request:
         batch_sizes=(batch_size,),
         precisions=("fp32", narrow),
         checkpointing=(False, True),
-        train=True,
+        scenario="training",
         random_weights=True,
         **options,
     )
@@ -114,7 +115,7 @@ def cost_of(model: str) -> tuple[int, float, float]:
     from photofinish.estimation.weightless_model import WeightlessModel
 
     registry.load_plugins()
-    request = Request(models=(model,), train=True, seq_len=(1024,))
+    request = Request(models=(model,), scenario="training", seq_len=(1024,))
     hardware = gpus.on_gpu(gpus.GPUS[gpus.USUAL].capability, None)
     start = time.perf_counter()
     with cache.scratch() as folder:

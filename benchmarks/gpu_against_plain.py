@@ -9,7 +9,8 @@ import statistics
 from pathlib import Path
 
 from benchmarks.harness import finish, measured
-from photofinish.processes.worker import Call, ForkServer
+from photofinish.processes.remote import Call
+from photofinish.processes.worker import ForkServer
 from photofinish.report.sections import RowGroup, sections
 from photofinish.report.text import figure
 from photofinish.request import Request

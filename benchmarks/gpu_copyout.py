@@ -13,7 +13,9 @@ from photofinish.request import MADE_UP, Request
 from photofinish.results.writer import open_result_file
 from photofinish.runs.run import run
 
-USUAL = Request(models=(MADE_UP,), copyout=True, devices=("cuda",), backends=("fused", "triton"))
+USUAL = Request(
+    models=(MADE_UP,), scenario="copyout", devices=("cuda",), backends=("fused", "triton")
+)
 # The usual sweep, many parameters in few bytes, and every method on two layouts.
 REQUESTS = [
     USUAL,

@@ -10,7 +10,11 @@ from photofinish.report.text import ratio
 from photofinish.request import Request
 
 REQUEST = Request(
-    models=("resnet50",), batch_sizes=(128,), devices=("cuda",), random_weights=True, train=True
+    models=("resnet50",),
+    batch_sizes=(128,),
+    devices=("cuda",),
+    random_weights=True,
+    scenario="training",
 )
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from benchmarks.harness import device_parser, finish, measured, planned
 from benchmarks.known_temporary import TEMPORARY_MB
 from photofinish.measure import rounds
-from photofinish.processes.worker import Call, ForkServer
+from photofinish.processes.remote import Call
+from photofinish.processes.worker import ForkServer
 from photofinish.report.text import figure, ratio
 from photofinish.request import BASELINE, Request
 from photofinish.results import stats

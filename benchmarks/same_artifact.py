@@ -9,7 +9,8 @@ from benchmarks.harness import device_parser, finish, planned
 from photofinish.errors import RowFailure
 from photofinish.measure import rounds
 from photofinish.measure.jobs import Job
-from photofinish.processes.worker import Call, ForkServer
+from photofinish.processes.remote import Call
+from photofinish.processes.worker import ForkServer
 from photofinish.report.text import figure, ratio
 from photofinish.request import Request
 from photofinish.results import stats

@@ -47,6 +47,8 @@ class Request:
     """
 
     models: tuple[str, ...]
+    scenario: str = "inference"
+    metric: str | None = None
     backends: tuple[str, ...] | None = None
     batch_sizes: tuple[int, ...] | Literal["auto"] | None = None
     devices: tuple[str, ...] = ("auto",)
@@ -71,13 +73,11 @@ class Request:
     trust_remote_code: bool = False
     prune: float | None = None
     prune_method: str = "unstructured"
-    generate: bool = False
     prompt_tokens: tuple[int, ...] | None = None
     new_tokens: tuple[int, ...] | None = None
     beams: int | None = None
     phase: str | None = None
     baseline: str | None = None
-    train: bool = False
     precisions: tuple[str, ...] | None = None
     optimizers: tuple[str, ...] | None = None
     loss: str | None = None
@@ -92,7 +92,6 @@ class Request:
     epoch_samples: int | None = None
     processes: tuple[int, ...] | None = None
     strategies: tuple[str, ...] | None = None
-    copyout: bool = False
     parameters: tuple[int, ...] | None = None
     world_sizes: tuple[int, ...] | None = None
     dtypes: tuple[str, ...] | None = None
@@ -104,6 +103,18 @@ class Request:
     # The first release sampled in plain proportion, and its result files are rebuilt that way.
     sample_every_class: bool = True
     encoding: str | None = None
+
+    @property
+    def generate(self) -> bool:
+        return self.scenario == "generation"
+
+    @property
+    def train(self) -> bool:
+        return self.scenario == "training"
+
+    @property
+    def copyout(self) -> bool:
+        return self.scenario == "copyout"
 
     def max_examples(self, usual: int = EXAMPLES) -> int | None:
         return None if self.examples == "all" else self.examples or usual

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from photofinish import InputError
 from photofinish.cli.commands import main
-from photofinish.processes.worker import Call
+from photofinish.processes.remote import Call
 from photofinish.report.sections import sections
 from photofinish.request import MADE_UP, Request
 from photofinish.scenarios.copyout import layouts
@@ -20,7 +20,7 @@ from photofinish.scenarios.copyout.methods import method_for
 from photofinish.scenarios.copyout.plan import judge
 from photofinish.scenarios.copyout.workload import CopyOut
 
-QUICK = {"copyout": True, "batch_sizes": None, "parameters": (3,), "world_sizes": (8,)}
+QUICK = {"scenario": "copyout", "batch_sizes": None, "parameters": (3,), "world_sizes": (8,)}
 SHARDS = st.integers(0, 40) | st.integers(0, 9).map(lambda n: 16 * n) | st.integers(0, 20_000)
 # Each output has a shard's bytes, and begins so many bytes into its allocation.
 OUTPUTS = st.lists(st.tuples(SHARDS, st.sampled_from([16, 16, 16, 8, 3])), min_size=1, max_size=5)
@@ -126,7 +126,7 @@ def test_the_usual_sweep_spans_the_counts_ranks_types_and_totals():
 
 def test_a_models_block_gives_the_shapes_padded_for_the_ranks(server):
     def blocks(**options):
-        request = Request(models=(), copyout=True, dtypes=("bf16",), **options)
+        request = Request(models=(), scenario="copyout", dtypes=("bf16",), **options)
         call = Call(
             "photofinish.scenarios.copyout.prepare:prepare", ("llama2-7b", request, ["cpu"])
         )

@@ -14,7 +14,7 @@ from conftest import ROOT
 from rows import results, row
 
 from photofinish.measure.diagnosis import diagnose
-from photofinish.processes.worker import Call
+from photofinish.processes.remote import Call
 from photofinish.report.markdown import report
 from photofinish.report.pick import PickOptions, pick
 from photofinish.report.sections import sections
@@ -25,7 +25,9 @@ from photofinish.scenarios.training.figures import with_efficiency
 
 @pytest.fixture
 def train(measure):
-    return lambda *arguments, **options: measure(*arguments, train=True, threads=1, **options)
+    return lambda *arguments, **options: measure(
+        *arguments, scenario="training", threads=1, **options
+    )
 
 
 def scaled(share=0.1, low=0.05):

@@ -12,7 +12,7 @@ from photofinish.estimation import gpus
 from photofinish.estimation.allocator import CachingAllocator
 from photofinish.estimation.attention import kernel_for
 from photofinish.estimation.values import MAX_INTEGERS
-from photofinish.processes.worker import Call
+from photofinish.processes.remote import Call
 from photofinish.results.schema import MB
 
 WIDE = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "vocab_size": 2000}
@@ -27,7 +27,7 @@ def really(server, function, *arguments):
 
 
 def test_llama3_1b_has_its_published_size_and_adam_doubles_it(estimated):
-    (row,) = estimated("llama3-1b", train=True, seq_len=(1024,), optimizers=("adam",))
+    (row,) = estimated("llama3-1b", scenario="training", seq_len=(1024,), optimizers=("adam",))
     count, sizes = 1_235_814_400, row.estimate_bytes
     assert (row.parameters, sizes["parameters"], sizes["optimizer"]) == (
         count,
@@ -43,7 +43,7 @@ def test_llama3_1b_has_its_published_size_and_adam_doubles_it(estimated):
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_an_estimate_for_the_cpu_is_what_its_allocator_hands_out(kind, estimated, server, tmp_path):
     folder = language.folder(kind, tmp_path, **WIDE)
-    options = {"train": True, "devices": ("cpu",), "seq_len": (64,), "batch_sizes": (8,)}
+    options = {"scenario": "training", "devices": ("cpu",), "seq_len": (64,), "batch_sizes": (8,)}
     rows = estimated(folder, checkpointing=(False, True), **options)
     real = [really(server, "peak_bytes", folder, 8, 64, each) for each in (False, True)]
     assert totals(rows) == pytest.approx(real, rel=0.02)
@@ -53,7 +53,7 @@ def test_an_estimate_for_the_cpu_is_what_its_allocator_hands_out(kind, estimated
 @pytest.mark.parametrize("batch_size", [1, 16])
 def test_one_rank_of_fsdp_takes_what_fully_shard_does(batch_size, estimated, server, tmp_path):
     folder = language.folder("llama", tmp_path, **WIDE)
-    options = {"train": True, "devices": ("cpu",), "seq_len": (64,), "world_sizes": (1, 8)}
+    options = {"scenario": "training", "devices": ("cpu",), "seq_len": (64,), "world_sizes": (1, 8)}
     alone, ddp, fsdp = totals(rows := estimated(folder, batch_sizes=(batch_size,), **options))
     real = really(server, "peak_bytes", folder, batch_size, 64, False, 8)
     assert fsdp == pytest.approx(real, rel=0.05)
@@ -75,7 +75,7 @@ def test_attention_is_the_named_gpus_and_only_without_fusion_grows_with_the_squa
     estimated, tmp_path
 ):
     folder = language.folder("gpt2", tmp_path, max_position_embeddings=2048)
-    options = {"train": True, "precisions": ("bf16",), "batch_sizes": (1,)}
+    options = {"scenario": "training", "precisions": ("bf16",), "batch_sizes": (1,)}
     found = {}
     for gpu in ("H100", "NVIDIA A100 80GB", "t4"):
         short, long = estimated(folder, gpu=gpu, seq_len=(1024, 2048), **options)
@@ -85,7 +85,7 @@ def test_attention_is_the_named_gpus_and_only_without_fusion_grows_with_the_squa
 
 
 def test_the_largest_batch_fits_and_the_next_does_not(estimated):
-    options = {"train": True, "memory_gb": 2, "image_size": (64,)}
+    options = {"scenario": "training", "memory_gb": 2, "image_size": (64,)}
     (row,) = estimated("resnet18", **options)
     largest = row.estimate.largest_batch
     rows = estimated("resnet18", batch_sizes=(largest, largest + 1), **options)
@@ -101,7 +101,7 @@ def test_a_largest_batch_at_the_end_of_the_search_is_shown_as_such(estimated, tm
 
 def test_the_largest_batch_holds_where_its_masks_are_too_large_to_follow(estimated, tmp_path):
     folder = language.folder("gpt2", tmp_path, max_position_embeddings=2048)
-    options = {"train": True, "seq_len": (2048,), "precisions": ("bf16",)}
+    options = {"scenario": "training", "seq_len": (2048,), "precisions": ("bf16",)}
     half, whole = (estimated(folder, memory_gb=size, **options)[0].estimate for size in (40, 80))
     assert half.largest_batch * 2048 < MAX_INTEGERS < whole.largest_batch * 2048
     assert whole.largest_batch / half.largest_batch == pytest.approx(2, rel=0.1)
@@ -128,7 +128,9 @@ def test_a_large_product_takes_the_time_of_its_arithmetic_and_a_thin_one_of_its_
 
 def test_every_operator_of_a_step_can_be_timed_by_itself(estimated):
     for model in (":tiny_bert", ":residual"):
-        (row,) = estimated(model, train=True, devices=("cpu",), time_operators=True, threads=1)
+        (row,) = estimated(
+            model, scenario="training", devices=("cpu",), time_operators=True, threads=1
+        )
         assert row.estimate.operators_ms > 0
         assert row.estimate.roofline_ms is None
 
@@ -140,7 +142,9 @@ def test_saved_programs_are_estimated_like_their_module(estimated, tmp_path):
     program = torch.export.export(module, (torch.ones(2, 64),), dynamic_shapes=free)
     torch.export.save(program, tmp_path / "a.pt2")
     for name, train in itertools.product(("a.pt", "a.pt2"), (False, True)):
-        (row,) = estimated(str(tmp_path / name), input_shape=(64,), train=train)
+        (row,) = estimated(
+            str(tmp_path / name), input_shape=(64,), scenario="training" if train else "inference"
+        )
         assert row.estimate_bytes["parameters"] == 4 * (65 * 512 + 513 * 4)
         assert row.estimate_bytes["optimizer"] == 2 * train * row.estimate_bytes["parameters"]
 
@@ -177,11 +181,11 @@ def test_a_report_sets_an_estimate_against_a_later_measurement(
     [
         ({"gpu": "h300"}, "there is no GPU 'h300'; choose from h100"),
         ({"world_sizes": (8,)}, "--world-sizes is for training; add --train"),
-        ({"train": True, "strategies": ("fsdp",)}, "needs several GPUs"),
+        ({"scenario": "training", "strategies": ("fsdp",)}, "needs several GPUs"),
         ({"gpu": "h100", "devices": ("cpu",)}, "an estimate is for one device"),
         ({"batch_sizes": tuple(range(1, 300))}, "299 cases, and 256 is the most"),
         ({"new_tokens": (4,)}, "--new-tokens is for generating text"),
-        ({"train": True, "optimizers": ("adan",)}, "there is no optimizer 'adan'"),
+        ({"scenario": "training", "optimizers": ("adan",)}, "there is no optimizer 'adan'"),
     ],
 )
 def test_what_cannot_be_estimated_is_refused_with_its_cure(options, message, estimated):

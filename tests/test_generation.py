@@ -146,7 +146,7 @@ def test_what_cannot_be_generated_is_refused_before_anything_loads(measure, opti
         measure("llama2-7b", random_weights=True, **options)
 
 
-@pytest.mark.parametrize("options", [{"generate": True}, {"new_tokens": (4,)}])
+@pytest.mark.parametrize("options", [{"scenario": "generation"}, {"new_tokens": (4,)}])
 def test_a_classifier_does_not_generate(measure, options):
     with pytest.raises(InputError, match="does not generate text"):
         measure("digits", **options)

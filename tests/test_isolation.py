@@ -10,7 +10,8 @@ import time
 import psutil
 import pytest
 
-from photofinish.processes.worker import Call, ForkServer
+from photofinish.processes.remote import Call
+from photofinish.processes.worker import ForkServer
 from photofinish.system import machine
 
 

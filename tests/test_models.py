@@ -12,7 +12,7 @@ from photofinish.results.schema import Limits
 BUILT_IN = [each.name for each in registry.models() if not (each.matches or each.language)]
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 GENERATE = {"prompt_tokens": (4,), "new_tokens": (2,), "examples": 1}
-TRAIN = {"train": True, "seq_len": (4,)}
+TRAIN = {"scenario": "training", "seq_len": (4,)}
 
 
 def build(name, **options):

@@ -77,7 +77,7 @@ def test_two_machines_merge_and_every_chart_is_drawn(browser, show):
 
 
 def test_training_and_estimates_get_their_charts(browser, show, measure, tmp_path):
-    (step,) = measure(":residual", train=True, preflight=True).rows
+    (step,) = measure(":residual", scenario="training", preflight=True).rows
     state = [Reading(time_s=at, power_w=300, throttle=["thermal"]) for at in (0, 1)]
     watched = dataclasses.replace(step, telemetry=state)
     show(save(tmp_path / "a.json", watched), RESULTS / "estimates-h100.json")

@@ -30,7 +30,7 @@ def build():
 """
 
 
-@pytest.mark.parametrize("options", [{}, {"train": True}])
+@pytest.mark.parametrize("options", [{}, {"scenario": "training"}])
 @pytest.mark.parametrize("name", ["kernels", "statistics"])
 def test_a_module_beside_the_model_wins_over_a_preloaded_one(measure, tmp_path, name, options):
     (tmp_path / f"{name}.py").write_text("def twice(x):\n    return 2 * x\n")
@@ -42,7 +42,7 @@ def test_a_module_beside_the_model_wins_over_a_preloaded_one(measure, tmp_path, 
 def test_a_file_that_the_model_does_not_import_hides_no_library(measure, tmp_path):
     (tmp_path / "numpy.py").write_text("raise RuntimeError('not the library')")
     (tmp_path / "net.py").write_text(SCRIPT.format(option="default=5"))
-    (row,) = measure(f"{tmp_path / 'net.py'}:build", "eager-fp32", train=True).rows
+    (row,) = measure(f"{tmp_path / 'net.py'}:build", "eager-fp32", scenario="training").rows
     assert row.status == "ok", row.reason
 
 

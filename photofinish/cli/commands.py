@@ -14,7 +14,8 @@ from pathlib import Path
 from photofinish.cli import measuring
 from photofinish.cli.parser import applied, parser
 from photofinish.errors import InputError, RowFailure
-from photofinish.processes.worker import Call, ForkServer
+from photofinish.processes.remote import Call
+from photofinish.processes.worker import ForkServer
 from photofinish.report.markdown import START, report, update_between_markers
 from photofinish.report.pick import PickOptions, pick
 from photofinish.report.records import to_csv

@@ -91,8 +91,9 @@ def request_of(args: argparse.Namespace) -> Request:
         raise InputError("--strategy needs the numbers of processes; add --processes 1,2")
     check_example("--input-shape", given.get("input_shape") or ())
     check_example("--image-size", (3, *[max(given.get("image_size") or [1])] * 2))
-    kinds = {each: command == each for each in ("generate", "train", "copyout")}
-    request = applied(dataclasses.replace(Request(models=()), **kinds), args)
+    names = {"generate": "generation", "train": "training", "copyout": "copyout"}
+    scenario = "training" if given.get("train") else names.get(command, "inference")
+    request = applied(Request(models=(), scenario=scenario), args)
     return dataclasses.replace(request, models=request.models or (MADE_UP,))
 
 

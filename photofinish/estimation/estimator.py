@@ -14,7 +14,8 @@ from photofinish.estimation.sharding import on_one_rank
 from photofinish.estimation.trace import Case, Hardware, Outline, Trace
 from photofinish.estimation.worker_handle import TracingWorker
 from photofinish.measure.progress import Progress
-from photofinish.processes.worker import Call, ForkServer
+from photofinish.processes.remote import Call
+from photofinish.processes.worker import ForkServer
 from photofinish.request import STRATEGIES, Destination, Request
 from photofinish.results.schema import RECIPE, Estimate, Machine, Row
 from photofinish.results.writer import MACHINE_ID

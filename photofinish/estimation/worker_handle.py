@@ -5,7 +5,8 @@ from typing import Any
 
 from photofinish.errors import InputError, RowFailure
 from photofinish.estimation.trace import Case, Outline, Trace
-from photofinish.processes.worker import Call, ForkServer, Worker
+from photofinish.processes.remote import Call
+from photofinish.processes.worker import ForkServer, Worker
 from photofinish.request import Request
 from photofinish.storage import cache
 

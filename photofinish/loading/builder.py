@@ -40,8 +40,7 @@ def model_request(name: str, request: Request) -> ModelRequest:
 def language_model(name: str, request: Request) -> LanguageModel | None:
     """`--outputs` asks for one forward pass, even of a model that could generate."""
     language = None if request.live else registry.find_model(name)[1].language
-    wanted = request.generate or not request.outputs
-    return language(model_request(name, request)) if language and wanted else None
+    return language(model_request(name, request)) if language and not request.outputs else None
 
 
 def build_model(name: str, request: Request) -> tuple[Model, Source | None]:

@@ -118,7 +118,7 @@ def _class_counts(
     source: Source | None, known: Labelled, request: Request
 ) -> dict[int, int] | None:
     """Counts each class in the whole data, of which the source may be a sample already."""
-    if known.examples.labels is None or request.train:
+    if known.examples.labels is None:
         return None
     present = Counter(map(int, known.examples.labels))
     if not (source and source.label_counts):

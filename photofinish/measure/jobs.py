@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from photofinish.measure.outputs import OnDisk
-from photofinish.processes.worker import Call, ForkServer, Worker
+from photofinish.processes.remote import Call
+from photofinish.processes.worker import ForkServer, Worker
 from photofinish.results.schema import Memory, Quality, Row, Sketch, Status
 from photofinish.results.writer import MACHINE_ID
 
@@ -36,7 +37,7 @@ class Job:
     `sketch` folds the outputs into what the row stores of them.
     A row that `stands_alone` is judged by its own outputs where its baseline has none.
 
-    `twin`, with the hardware as a last argument, traces an eager step on fake tensors. The row
+    `eager_spec` describes the eager step that a preflight traces on fake tensors. The row
     takes at least `min_memory_share` of that step's memory; at 1 it is that step. A row that is
     `diagnosed` does that step's work. `watch_s` is how long a GPU's state is read.
     `team` starts a row of several processes, and gives its worker and the workload to open there.
@@ -51,7 +52,7 @@ class Job:
     figures: Callable[[Row, Timed, Timed | None], Row] | None = None
     sketch: Callable[[Outputs], list[Sketch]] | None = None
     stands_alone: bool = False
-    twin: Call | None = None
+    eager_spec: Any = None
     min_memory_share: float = 1
     diagnosed: bool = False
     watch_s: float = 1.0

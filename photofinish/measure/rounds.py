@@ -8,7 +8,8 @@ from pathlib import Path
 
 from photofinish.measure.clock import LONG_CALL_MS
 from photofinish.measure.jobs import Built, Job
-from photofinish.processes.worker import Call, ForkServer, Worker
+from photofinish.processes.remote import Call
+from photofinish.processes.worker import ForkServer, Worker
 from photofinish.results import stats
 from photofinish.results.schema import Final
 

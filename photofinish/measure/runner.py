@@ -19,7 +19,7 @@ from photofinish.measure.memory import gpu_uuid, start_meter
 from photofinish.measure.outputs import write_outputs
 from photofinish.measure.splits import Divided
 from photofinish.measure.telemetry import watch
-from photofinish.processes.worker import Call
+from photofinish.processes.remote import Call
 from photofinish.results.schema import Memory, Reading
 
 MEMORY_CALLS = 3

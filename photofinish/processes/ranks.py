@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from photofinish.errors import RowFailure
-from photofinish.processes.worker import Call, ForkServer
+from photofinish.processes.remote import Call
+from photofinish.processes.worker import ForkServer
 
 
 class LocalRanks:

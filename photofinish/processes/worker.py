@@ -10,12 +10,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Protocol
 
 from photofinish.errors import RowFailure, WorkerDied
+from photofinish.processes.remote import Call, Result
 from photofinish.storage.paths import cache_folder, home_for_libraries
 
 ENVIRONMENT = {
@@ -53,14 +53,6 @@ class OtherRanks(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(frozen=True)
-class Call:
-    """A function by name (`module:function`), so that the parent need not import it."""
-
-    name: str
-    args: tuple[Any, ...] = ()
-
-
 class ForkServer(contextlib.AbstractContextManager["ForkServer"]):
     """Starts importing at once; the first `spawn` waits for that to finish."""
 
@@ -96,7 +88,9 @@ class ForkServer(contextlib.AbstractContextManager["ForkServer"]):
             socket.send_fds(self._socket, [b"!"], [theirs.fileno()])
             return Worker(self, self._receive(), Connection(ours.detach()), timeout_s)
 
-    def call(self, call: Call, timeout_s: float | None = None, quiet: bool = True) -> Any:
+    def call(
+        self, call: Call[Result], timeout_s: float | None = None, quiet: bool = True
+    ) -> Result:
         """Runs one function in a worker of its own."""
         with self.spawn(timeout_s, quiet) as worker:
             return worker.call(call)
@@ -152,10 +146,10 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
     def alive(self) -> bool:
         return not self._channel.closed
 
-    def call(self, call: Call) -> Any:
+    def call(self, call: Call[Result]) -> Result:
         return self._request(call.name, call.args, keep=False)
 
-    def call_while_it_writes(self, call: Call) -> Any:
+    def call_while_it_writes(self, call: Call[Result]) -> Result:
         """Makes a call whose time limit starts again whenever it has written or fetched data."""
         self._patient = True
         return self.call(call)
@@ -225,7 +219,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         if self._answers_in_time():
             answer = self._answer()
         else:
-            step = "loading" if keep else re.split("[.:]", name)[-1].replace("_", "-")
+            step = "loading" if keep else _step_name(name)
             reason = f"the {step} step took over {self._timeout_s:g} s; raise --timeout"
             answer = RowFailure("timeout", reason)
         if isinstance(answer, Exception):
@@ -274,6 +268,10 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         return min(
             [*self.other_ranks.failures(), own], key=lambda each: not isinstance(each, WorkerDied)
         )
+
+
+def _step_name(function: str) -> str:
+    return re.split("[.:]", function.removesuffix(".function"))[-1].replace("_", "-")
 
 
 def _death(exit_code: int, memory_ran_out: bool) -> RowFailure:

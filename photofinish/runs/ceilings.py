@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from photofinish.errors import RowFailure
 from photofinish.measure.jobs import Job, Timed
-from photofinish.processes.worker import Call, ForkServer
+from photofinish.processes.remote import Call
+from photofinish.processes.worker import ForkServer
 from photofinish.report.ceilings import past_bandwidth_ceiling, past_compute_ceiling
 from photofinish.results.schema import Row
 from photofinish.scenarios.generation.figures import with_shares

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import photofinish
 from photofinish import registry
 from photofinish.interfaces import Variant
-from photofinish.processes.worker import Call, ForkServer
+from photofinish.processes.remote import Call
+from photofinish.processes.worker import ForkServer
 from photofinish.report.text import one_line
 from photofinish.request import BASELINE, MADE_UP, Request
 from photofinish.results.schema import lengths_in_words

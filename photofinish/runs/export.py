@@ -15,7 +15,8 @@ from typing import Any
 from photofinish.errors import InputError, RowFailure
 from photofinish.measure import rounds
 from photofinish.measure.jobs import Job, Outputs
-from photofinish.processes.worker import ENVIRONMENT, Call, ForkServer
+from photofinish.processes.remote import Call
+from photofinish.processes.worker import ENVIRONMENT, ForkServer
 from photofinish.report.text import one_line
 from photofinish.report.views import race_of
 from photofinish.request import Origin

@@ -14,7 +14,8 @@ from photofinish.measure.jobs import Job
 from photofinish.measure.paired_group import MeasureOptions
 from photofinish.measure.progress import Progress
 from photofinish.measure.schedule import unfinished
-from photofinish.processes.worker import Call, ForkServer
+from photofinish.processes.remote import Call
+from photofinish.processes.worker import ForkServer
 from photofinish.report.text import figure
 from photofinish.results.schema import MB, Row
 from photofinish.results.stats import digits
@@ -39,9 +40,9 @@ def run_preflight(
     found, least = list(jobs), 1
     for place, job in enumerate(jobs):
         row = job.row
-        if job.twin and row.status == "ok" and row.id in todo and row.batch_size >= least:
+        if job.eager_spec and row.status == "ok" and row.id in todo and row.batch_size >= least:
             try:
-                found[place] = preflight.told(job, job.twin)
+                found[place] = preflight.told(job)
             except (InputError, RowFailure) as error:
                 if not row.is_baseline:
                     continue
@@ -75,10 +76,12 @@ class _Preflight:
         )
         self._ceilings = DeviceCeilings(server, min(measure_options.timeout_s, LONGEST_S))
 
-    def told(self, job: Job, twin: Call) -> Job:
+    def told(self, job: Job) -> Job:
         row, hardware = job.row, self._hardware(job.row.device)
-        if (key := digest(twin)) not in self._traces:
-            trace = self._call(twin.name, *twin.args, hardware)
+        if (key := digest(job.eager_spec)) not in self._traces:
+            trace = self._call(
+                f"photofinish.estimation.row_traces:{row.scenario}", job.eager_spec, hardware
+            )
             self._traces[key] = trace, peak_of(trace.blocks, hardware)
         trace, peak = self._traces[key]
         if job.min_memory_share == 1:

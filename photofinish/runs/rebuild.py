@@ -65,7 +65,7 @@ def _request(rows: Sequence[Row], origin: Origin) -> Request:
     return dataclasses.replace(
         Request(**options),
         models=(row.model,),
-        generate="prompt_tokens" in row.params,
+        scenario=row.scenario,
         batch_sizes=tuple({each.batch_size for each in rows}),
         threads=row.params.get("threads"),
         # A result file that was moved by itself is most likely used where its run was made.

@@ -12,8 +12,9 @@ from photofinish.measure.jobs import Job
 from photofinish.measure.paired_group import MeasureOptions
 from photofinish.measure.progress import Progress
 from photofinish.measure.schedule import measure
+from photofinish.processes.remote import Call
 from photofinish.processes.torchrun import world_size
-from photofinish.processes.worker import Call, ForkServer
+from photofinish.processes.worker import ForkServer
 from photofinish.request import Request
 from photofinish.results import ranking
 from photofinish.results.schema import Machine

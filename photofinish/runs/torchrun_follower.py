@@ -9,7 +9,8 @@ from typing import Any
 from photofinish.errors import InputError, RowFailure
 from photofinish.processes import torchrun
 from photofinish.processes.ranks import LocalRanks
-from photofinish.processes.worker import GLANCE_S, Call, ForkServer
+from photofinish.processes.remote import Call
+from photofinish.processes.worker import GLANCE_S, ForkServer
 from photofinish.request import Request
 from photofinish.runs.run import check, prepare
 from photofinish.scenarios.training import launch

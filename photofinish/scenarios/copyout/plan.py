@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from photofinish.measure.jobs import Job, Outputs, Timed, planned_row
-from photofinish.processes.worker import Call
+from photofinish.processes.remote import Call
 from photofinish.request import Request
 from photofinish.results import stats
 from photofinish.results.schema import Quality, Row

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from photofinish.measure.jobs import MIN_MEMORY_SHARE, Job, planned_row
-from photofinish.processes.worker import Call
+from photofinish.processes.remote import Call
 from photofinish.request import PlannedVariant, Request
 from photofinish.scenarios.generation.figures import figures
 from photofinish.scenarios.generation.quality import ERROR_LIMITS, judge
@@ -51,7 +51,7 @@ def plan(
         precisions = (planned_variant.precision, baseline[planned_variant.device].precision)
         eager = dataclasses.replace(spec, variant=baseline[planned_variant.device].variant)
         return Job(
-            twin=Call("photofinish.estimation.row_traces:generation", (eager,)),
+            eager_spec=eager,
             min_memory_share=1 if row.is_baseline else MIN_MEMORY_SHARE,
             row=row,
             threads=threads,

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from photofinish.measure.jobs import MIN_MEMORY_SHARE, Job, Outputs, planned_row, wrong_size
-from photofinish.processes.worker import Call
+from photofinish.processes.remote import Call
 from photofinish.quality.check import judge
 from photofinish.quality.distances import sketch
 from photofinish.request import BASELINE, PlannedVariant, Request
@@ -58,9 +58,7 @@ def plan(
         eager = dataclasses.replace(spec, prepared=prepared, variant=prepared.baseline)
         traceable = prepared.baseline == BASELINE
         return Job(
-            twin=Call("photofinish.estimation.row_traces:inference", (eager,))
-            if traceable
-            else None,
+            eager_spec=eager if traceable else None,
             min_memory_share=1 if row.is_baseline else MIN_MEMORY_SHARE,
             diagnosed=row.is_baseline,
             row=row,

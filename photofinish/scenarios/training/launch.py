@@ -5,7 +5,8 @@ import uuid
 
 from photofinish.processes import torchrun
 from photofinish.processes.ranks import LocalRanks
-from photofinish.processes.worker import Call, ForkServer, Worker
+from photofinish.processes.remote import Call
+from photofinish.processes.worker import ForkServer, Worker
 from photofinish.scenarios.training.specs import RowSpec
 
 # What every rank must have in common with rank 0.

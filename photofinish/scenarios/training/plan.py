@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from photofinish.measure.jobs import Job, planned_row, wrong_size
-from photofinish.processes.worker import Call
+from photofinish.processes.remote import Call
 from photofinish.request import Request
 from photofinish.results.schema import RECIPE
 from photofinish.scenarios.training import launch
@@ -74,7 +74,7 @@ def job(
         judge=judge,
         stands_alone=True,
         figures=figures,
-        twin=Call("photofinish.estimation.row_traces:training", (eager,)),
+        eager_spec=eager,
         min_memory_share=MIN_COMPILED_SHARE if recipe.compile else 1,
         diagnosed=True,
         watch_s=WATCH_S,

@@ -4,7 +4,7 @@ import collections
 import functools
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,7 @@ def for_model(
         data, count = live_objects.as_data(own, model)
         facts: dict[str, Any] = {"dataset": type(own.dataset).__name__, "epoch_samples": count}
         return _setup(data, model.classifies, own, request, facts)
-    chosen = choose(model, request, False, folder, source)
+    chosen = choose(model, replace(request, sample_every_class=False), False, folder, source)
     model, examples = chosen.model, chosen.scored
     faults: dict[int, str] = {}
     collections.deque(readable(examples.items, faults), maxlen=0)
