@@ -4,11 +4,10 @@ import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
+from photofinish.measure.calls import load_workload, load_yardstick, runner_in
 from photofinish.measure.clock import LONG_CALL_MS
 from photofinish.measure.jobs import Built, Job
-from photofinish.processes.remote import Call
 from photofinish.processes.worker import ForkServer, Worker
 from photofinish.results import stats
 from photofinish.results.schema import Final
@@ -44,20 +43,18 @@ class Runner:
 def load(server: ForkServer, job: Job, built: Built, timeout_s: float) -> Worker:
     team = job.team and job.team(server, timeout_s)
     worker, workload = team or (server.spawn(timeout_s), job.workload)
-    arguments = (workload, built.artifact, job.row.device, job.threads)
-    worker.keep(Call("photofinish.measure.runner:WorkloadRunner", arguments))
+    worker.keep(load_workload(workload, built.artifact, job.row.device, job.threads))
     return worker
 
 
 def warm(worker: Worker, calls: int | None = None) -> Runner:
     with worker.awake():
-        return Runner(worker, worker.ask("warm_up", calls))
+        return Runner(worker, runner_in(worker).warm_up(calls))
 
 
 def start_yardstick(server: ForkServer, threads: int) -> Runner:
     worker = server.spawn()
-    arguments = (Call("photofinish.measure.yardstick:open_workload"), Path(), "cpu", threads)
-    worker.keep(Call("photofinish.measure.runner:WorkloadRunner", arguments))
+    worker.keep(load_yardstick(threads))
     return replace(warm(worker), turn_ms=YARDSTICK_TURN_MS)
 
 
@@ -86,9 +83,9 @@ def take_turns(
     for index in range(rounds):
         for runner, own in order + extra:
             share = len(range(index, iterations or 0, rounds)) if runner is runners[-1] else 0
-            asked = runner.dropped, share or runner.calls, *[core] * same_core
+            counts, remote = (runner.dropped, share or runner.calls), runner_in(runner.worker)
             with runner.worker.awake():
-                own.append(runner.worker.ask("timing", *asked))
+                own.append(remote.timing(*counts, core) if same_core else remote.timing(*counts))
             core = runner.worker.core() if same_core else None
         order.reverse()
     return [own for _, own in turns + extra]

@@ -4,9 +4,8 @@ import contextlib
 import json
 import math
 import os
-import pkgutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,6 @@ from photofinish.measure.memory import gpu_uuid, start_meter
 from photofinish.measure.outputs import write_outputs
 from photofinish.measure.splits import Divided
 from photofinish.measure.telemetry import watch
-from photofinish.processes.remote import Call
 from photofinish.results.schema import Memory, Reading
 
 MEMORY_CALLS = 3
@@ -28,14 +26,19 @@ MEMORY_CALLS = 3
 class WorkloadRunner:
     """Loads a workload into a fresh worker, with the memory meter running."""
 
-    def __init__(self, workload: Call, artifact: Path, device: str, threads: int) -> None:
+    def __init__(
+        self,
+        open_workload: Callable[[Path], contextlib.AbstractContextManager[Any]],
+        artifact: Path,
+        device: str,
+        threads: int,
+    ) -> None:
         torch.set_num_threads(threads)
         self._device = torch.device(device)
         self._meter = start_meter(self._device)
         self._held = contextlib.ExitStack()
         start = time.perf_counter()
-        opened = pkgutil.resolve_name(workload.name)(*workload.args, artifact)
-        self._workload: clock.Workload = self._held.enter_context(opened)
+        self._workload: clock.Workload = self._held.enter_context(open_workload(artifact))
         self._workload.wait()
         self._load_s = time.perf_counter() - start
         self._memory = self._meter.read()

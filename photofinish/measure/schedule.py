@@ -8,6 +8,7 @@ from pathlib import Path
 
 from photofinish.errors import RowFailure
 from photofinish.measure import rounds
+from photofinish.measure.calls import runner_in
 from photofinish.measure.jobs import Job
 from photofinish.measure.paired_group import MeasureOptions, PairedGroup
 from photofinish.measure.progress import Progress
@@ -77,7 +78,7 @@ def _profile(
     try:
         built = server.call(job.build, measure_options.timeout_s)
         with rounds.load(server, job, built, measure_options.timeout_s) as worker:
-            worker.ask("profile", stem)
+            runner_in(worker).profile(stem)
         progress.note(f"      profile: {shortest(stem)}.json and .txt")
     except RowFailure as failure:
         progress.note(f"{row.name} could not be profiled: {failure}")

@@ -8,6 +8,7 @@ import psutil
 
 from photofinish.errors import RowFailure
 from photofinish.measure import rounds
+from photofinish.measure.calls import runner_in
 from photofinish.measure.clock import ROTATED_BATCHES
 from photofinish.measure.jobs import Job
 from photofinish.measure.paired_group import MeasureOptions
@@ -106,8 +107,8 @@ def _probe(job: Job, server: ForkServer, timeout_s: float) -> Probe:
     with rounds.load(server, job, server.call(job.build, timeout_s), timeout_s) as worker:
         runner = rounds.warm(worker)
         with worker.awake():
-            call_ms = statistics.median(worker.ask("timing", 0, 2 * runner.calls))
-            memory = worker.ask("memory")
+            call_ms = statistics.median(runner_in(worker).timing(0, 2 * runner.calls))
+            memory = runner_in(worker).memory()
     throughput = stats.digits(job.row.batch_size * 1e3 / call_ms)
     return Probe(
         batch_size=job.row.batch_size, throughput=throughput, process_peak=memory.process_peak

@@ -14,6 +14,7 @@ from typing import Any
 
 from photofinish.errors import InputError, RowFailure
 from photofinish.measure import rounds
+from photofinish.measure.calls import runner_in
 from photofinish.measure.jobs import Job, Outputs
 from photofinish.processes.remote import Call
 from photofinish.processes.worker import ENVIRONMENT, ForkServer
@@ -145,7 +146,7 @@ def _scored_again(row: Row, job: Job, baseline: Job, server: ForkServer, folder:
 
     def outputs_of(each: Job) -> Outputs:
         with rounds.load(server, each, server.call(each.build, TIMEOUT_S), TIMEOUT_S) as worker:
-            return worker.ask("score", TIMEOUT_S, folder / each.row.id).outputs
+            return runner_in(worker).score(TIMEOUT_S, folder / each.row.id).outputs
 
     reference = outputs_of(baseline)
     outputs = reference if row.is_baseline else outputs_of(job)
