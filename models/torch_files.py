@@ -15,7 +15,7 @@ from torch.export.graph_signature import InputKind
 from torch.export.passes import move_to_device_pass
 
 from photofinish import InputError, Model, ModelRequest, register_model
-from photofinish.datasets.arrays import is_arrays
+from photofinish.datasets.data_spec import resolve
 from photofinish.datasets.preprocessing import Input
 from photofinish.errors import one_line
 from photofinish.loading.adapters import from_inputs, from_module
@@ -91,7 +91,9 @@ def _exported(path: Path, request: ModelRequest) -> Model:
     tensors = {name: each for name, each in values.items() if torch.is_tensor(each)}
     if not tensors or not all(each.dim() for each in tensors.values()):
         raise InputError(f"each input of {request.name} must begin with the batch dimension")
-    inputs = [_input(name, tensor, request) for name, tensor in tensors.items()]
+    data = resolve(request.data, request)
+    sizes_given = bool(request.input_shape or request.inputs or (data and data.kind == "arrays"))
+    inputs = [_input(name, tensor, sizes_given) for name, tensor in tensors.items()]
     module = ByPosition(_plain_graph(program, list(values.values())), list(tensors))
     spec = program.call_spec.out_spec
     if isinstance(spec.context, list) and len(spec.context) == spec.num_leaves:
@@ -101,11 +103,10 @@ def _exported(path: Path, request: ModelRequest) -> Model:
     return dataclasses.replace(model, batch_size=size if isinstance(size, int) else None)
 
 
-def _input(name: str, tensor: torch.Tensor, request: ModelRequest) -> Input:
+def _input(name: str, tensor: torch.Tensor, sizes_given: bool) -> Input:
     """A free dimension keeps the size that it was exported with, unless another is asked for."""
-    asked = request.input_shape or request.inputs or is_arrays(request.data)
     sizes: list[Any] = list(tensor.shape[1:])
-    shape = tuple(s if isinstance(s, int) else None if asked else s.node.hint for s in sizes)
+    shape = tuple(s if isinstance(s, int) else None if sizes_given else s.node.hint for s in sizes)
     dtype = "float32" if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch.")
     return Input(name, shape, dtype)
 

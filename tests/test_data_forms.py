@@ -16,6 +16,7 @@ from torch import nn
 from photofinish import InputError, Model
 from photofinish.cli import parser
 from photofinish.datasets.arrays import read_arrays
+from photofinish.datasets.data_spec import spec_of
 from photofinish.datasets.labels import class_indices, infer_classes
 from photofinish.datasets.preprocessing import Input, Tensors
 from photofinish.interfaces import ModelRequest
@@ -139,12 +140,12 @@ def test_other_encodings_are_read_when_named_and_refused_with_the_option(
     def letters(text, **options):
         return {"input_ids": list(text)}
 
-    assert read_tokens(file, letters, None, request.encoding) == list(prose)
+    assert read_tokens(spec_of(file, request), letters, None) == list(prose)
     for data in (table, folder):
         with pytest.raises(InputError, match="--encoding"):
             chosen(TEXTS, data=data)
     with pytest.raises(InputError, match="--encoding"):
-        read_tokens(file, letters, None)
+        read_tokens(spec_of(file, ModelRequest(name="m")), letters, None)
 
 
 @pytest.mark.parametrize("command", ["run", "generate", "train", "estimate"])
@@ -303,7 +304,7 @@ NUMBER_FILES = {
 @pytest.mark.parametrize("name", NUMBER_FILES)
 def test_a_table_of_numbers_gives_its_exact_values(chosen, tmp_path, name):
     data = write(tmp_path / name, NUMBER_FILES[name])
-    assert task_of(ModelRequest(name="m", data=data), has_tokenizer=False) == "tensor"
+    assert task_of(spec_of(data, ModelRequest(name="m")), has_tokenizer=False) == "tensor"
     found = chosen(tensors(), data=data)
     assert rows(found) == expected(X.tolist())
     unused = "These columns of indexed.csv are not used: column 1 (no name), id, name."
@@ -356,7 +357,7 @@ def test_an_ambiguous_table_of_numbers_is_refused(chosen, tmp_path, content, mes
 def test_a_table_of_images_is_no_table_of_numbers(tmp_path):
     Image.new("RGB", (2, 2)).save(tmp_path / "a.png")
     data = write(tmp_path / "a.csv", "file,width,height,label\na.png,2,2,0\n")
-    assert task_of(ModelRequest(name="m", data=data), has_tokenizer=False) == "image"
+    assert task_of(spec_of(data, ModelRequest(name="m")), has_tokenizer=False) == "image"
 
 
 def test_a_module_is_scored_on_a_table_of_numbers(api, tmp_path):

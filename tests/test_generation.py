@@ -11,8 +11,9 @@ import pytest
 from rows import results, row, save
 from transformers import AutoTokenizer
 
-from photofinish import InputError
+from photofinish import InputError, ModelRequest
 from photofinish.cli.commands import main
+from photofinish.datasets.data_spec import spec_of
 from photofinish.loading import texts
 from photofinish.measure.jobs import Timed
 from photofinish.report import compare
@@ -174,12 +175,14 @@ def test_distilgpt2_has_its_reference_perplexity_and_int8_keeps_it(measure, shar
 def test_a_text_is_read_however_it_was_saved_and_other_files_are_refused(tmp_path):
     tokenizer, text = AutoTokenizer.from_pretrained(DISTILGPT2), "A café by the river.\n" * 9
     (path := tmp_path / "a.TXT").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert texts.read_tokens(str(path), tokenizer, None) == tokenizer(text)["input_ids"]
+    options = ModelRequest(name=DISTILGPT2)
+    tokens = texts.read_tokens(spec_of(str(path), options), tokenizer, None)
+    assert tokens == tokenizer(text)["input_ids"]
     faults = {"b.txt": (b"\n" * 99, "0 tokens"), "c.txt": (text.encode("cp1252"), "UTF-8")}
     for name, (content, message) in (faults | {"d.csv": (b"text\nFine", "plain text")}).items():
         (tmp_path / name).write_bytes(content)
         with pytest.raises(InputError, match=message):
-            texts.read_tokens(str(tmp_path / name), tokenizer, 256)
+            texts.read_tokens(spec_of(str(tmp_path / name), options), tokenizer, 256)
 
 
 def test_a_row_that_raises_perplexity_too_much_cannot_win(tmp_path, capsys):

@@ -40,10 +40,6 @@ class _Rows:
         return _Rows, (self.files,)
 
 
-def is_arrays(data: str | None) -> bool:
-    return data is not None and data.lower().endswith((".npz", ".npy"))
-
-
 def has_train_arrays(path: Path) -> bool:
     """Tells whether the file holds a training split beside the one that is scored."""
     if not zipfile.is_zipfile(path):

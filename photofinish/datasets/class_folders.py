@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from photofinish.datasets import images, tables
+from photofinish.datasets.data_spec import DataSpec
 from photofinish.datasets.folder_files import (
     SUFFIXES,
     children,
@@ -19,7 +20,6 @@ from photofinish.datasets.splits import SPLITS, preferred_splits
 from photofinish.datasets.text_files import wrong_encoding
 from photofinish.errors import InputError
 from photofinish.interfaces import Task
-from photofinish.request import Request
 
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
@@ -53,15 +53,14 @@ def find_split(root: Path, train: bool) -> Path | None:
 
 
 def read_split(
-    root: Path,
+    data: DataSpec,
     name: str,
     task: Task,
     scratch: Path,
-    request: Request,
     train: bool,
     may_be_class: Callable[[str], bool],
 ) -> Source:
-    notes = []
+    root, notes = data.path, []
     folder = top = unwrapped(root, may_be_class)
     if split := find_split(top, train):
         folder, name = unwrapped(split, may_be_class), f"{name}/{split.name}"
@@ -71,12 +70,12 @@ def read_split(
         notes.append(f"The examples are read from {folder.relative_to(root.parent)}.")
     levels = [folder, *(each for each in folder.parents if each.is_relative_to(root))]
     metadata = next(filter(None, map(_metadata_in, levels)), None) if task == "image" else None
-    if metadata and _has_labels(metadata, request):
-        source = _read_by_metadata(metadata, folder, name, scratch, request)
+    if metadata and _has_labels(metadata, data):
+        source = _read_by_metadata(metadata, folder, name, scratch, data)
     else:
-        source = read_folder(folder, name, task, scratch, request.encoding)
+        source = read_folder(folder, name, task, scratch, data.encoding)
         if metadata:
-            header = tables.header_of(Table(metadata, request.encoding))
+            header = tables.header_of(Table(metadata, data.encoding))
             notes += unused_note("columns", header, metadata.name, labelled=False)
         elif not source.labels and (table := _table_in(levels)):
             notes.append(f"{table.name} is not read; if it holds the labels, give it as --data.")
@@ -134,16 +133,16 @@ def _table_in(folders: Sequence[Path]) -> Path | None:
     return next((file for file in files if is_table(file) and file.suffix.lower() != ".txt"), None)
 
 
-def _has_labels(metadata: Path, request: Request) -> bool:
-    if request.label_column or request.text_column:
+def _has_labels(metadata: Path, data: DataSpec) -> bool:
+    if data.label_column or data.text_column:
         return True
-    header = tables.header_of(Table(metadata, request.encoding))
+    header = tables.header_of(Table(metadata, data.encoding))
     wanted = (tables.ITEM_COLUMNS["image"], tables.LABEL_COLUMNS)
     return all(tables.find_columns(header, names) for names in wanted)
 
 
 def _read_by_metadata(
-    metadata: Path, folder: Path, name: str, scratch: Path, request: Request
+    metadata: Path, folder: Path, name: str, scratch: Path, data: DataSpec
 ) -> Source:
     """Reads the images in `folder` with the labels of a table, which may also list other splits."""
     listed = tables.read_table(
@@ -151,9 +150,9 @@ def _read_by_metadata(
         name,
         "image",
         scratch,
-        item_column=request.text_column,
-        label_column=request.label_column,
-        encoding=request.encoding,
+        item_column=data.text_column,
+        label_column=data.label_column,
+        encoding=data.encoding,
     )
     if not listed.labels or not all(isinstance(item, Path) for item in listed.items):
         return listed

@@ -6,10 +6,7 @@ from huggingface_hub import hf_hub_download
 from torchvision.datasets import Imagenette
 
 from photofinish.errors import InputError, one_line
-from photofinish.interfaces import Task
 from photofinish.storage import cache
-
-TASKS: dict[str, Task] = {"imagenette": "image", "imdb": "text"}
 
 
 def download(name: str, train: bool) -> Path:

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,19 +22,23 @@ class Shards:
     note: str
 
 
-def find_shards(root: Path, train: bool) -> Shards | None:
-    """Gives None for anything else, such as a folder that holds images or texts."""
-    if not root.is_dir():
-        return None
-    by_split: dict[str | None, list[Path]] = defaultdict(list)
+def list_shards(root: Path) -> tuple[Path, ...]:
+    """List a folder's shards, of all splits. A folder that holds images or texts has none."""
+    shards = []
     for file in files_under(root):
         if is_example(file):
-            return None
+            return ()
         # The `datasets` library keeps the results of `map` beside the shards.
         if file.suffix.lower() in SUFFIXES and not file.name.startswith(("cache-", "_")):
-            by_split[_split_of(file.relative_to(root))].append(file)
-    if not by_split:
-        return None
+            shards.append(file)
+    return tuple(sorted(shards))
+
+
+def split_shards(root: Path, shards: Sequence[Path], train: bool) -> Shards:
+    """Select the shards to calibrate on (`train`) or to score."""
+    by_split: dict[str | None, list[Path]] = defaultdict(list)
+    for file in shards:
+        by_split[_split_of(file.relative_to(root))].append(file)
     split = next(iter(preferred_splits(by_split, train)), None)
     files = sorted(by_split.pop(split))
     folders = sorted({_without_partitions(file.parent) for file in files})

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from transformers import AutoTokenizer
 
+from photofinish.datasets.data_spec import resolve
 from photofinish.datasets.labels import named_classes
 from photofinish.datasets.preprocessing import Images, Input, Tensors, Tokens
 from photofinish.datasets.source import Lazy
@@ -103,12 +104,16 @@ def _for_task(
 ) -> Model:
     needed = [each for each in inputs if not each.optional] or list(inputs[:1])
     tokenizer = request.tokenizer or _own_tokenizer(module, inputs, folder)
-    task = task or task_of(request, tokenizer is not None)
+    data = resolve(request.data, request)
+    if task is None and data:
+        task = task_of(data, has_tokenizer=tokenizer is not None)
+    elif task is None:
+        task = "text" if tokenizer is not None and not request.inputs else "tensor"
     if task == "image":
         return _model(module, task, _images(module, needed, request), request)
     if task == "text":
         return _model(module, task, _tokens(tokenizer, inputs, needed, request), request)
-    if request.data:
+    if data:
         return _model(module, task, Tensors(inputs), request)
     noise = functools.partial(_noise, [_sized(each, request) for each in needed])
     return replace(

@@ -11,12 +11,14 @@ import torch
 from PIL.Image import Image
 from torch import nn
 
+from photofinish.datasets.data_spec import resolve
 from photofinish.datasets.source import Source
 from photofinish.datasets.tables import holds_images
 from photofinish.errors import InputError
 from photofinish.interfaces import Examples, Model, ModelRequest, Task
 from photofinish.loading import adapters, live_data, pickling
 from photofinish.loading.signatures import arguments_of, as_arrays, named
+from photofinish.loading.sources import task_of
 from photofinish.loading.user_files import set_import_path
 
 MODEL_FILE, PATH_FILE = "live.pt", "import-path.txt"
@@ -91,11 +93,16 @@ def take_over(folder: Path, request: ModelRequest) -> tuple[Model, Source | None
 def _with_preprocess(
     live: Live, module: nn.Module, preprocess: Callable[..., Any], request: ModelRequest
 ) -> Model:
-    if not (live.source or request.data):
+    data = resolve(request.data, request)
+    if not (live.source or data):
         raise InputError("a preprocess function needs data to work on; give a list or a path")
-    task: Task = adapters.task_of(request, has_tokenizer=False) if request.data else "tensor"
-    if request.data and (table := Path(request.data).expanduser()).is_file():
-        task = "image" if holds_images(table, request.encoding) else "text"
+    task: Task
+    if data is None:
+        task = "tensor"
+    elif data.path.is_file():
+        task = "image" if holds_images(data.path, data.encoding) else "text"
+    else:
+        task = task_of(data, has_tokenizer=False)
     module, inputs = named(module)
     names = [each.name for each in inputs]
 

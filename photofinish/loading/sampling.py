@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from photofinish.datasets import samples
+from photofinish.datasets.data_spec import DataSpec, resolve
 from photofinish.datasets.labels import class_indices
 from photofinish.datasets.source import Lazy, Source
 from photofinish.interfaces import Examples, Model
@@ -54,9 +55,9 @@ def choose(
         notes.append(f"Scoring on {shortest(Path(found))}, found in the data folder.")
         request = replace(request, data=found)
 
-    if request.data:
-        model = sources.taking(model, request.data)
-        source = sources.read(request.data, model, request, scratch, train=False)
+    if data := resolve(request.data, request):
+        model = sources.adapted_to(model, data)
+        source = sources.read(data, model, request.label_map, scratch, train=False)
     if source:
         known = labelled(source, model, request)
         notes += [*source.notes, *known.notes]
@@ -66,7 +67,7 @@ def choose(
     order = stratified_order([None] * len(pool.items) if pool.labels is None else pool.labels)
     calibration = None
     if calibrate:
-        calibration = _separate_calibration(model, request, scratch, stand_ins=source is None)
+        calibration = _separate_calibration(model, data, request, scratch, synthetic=source is None)
     size = request.max_examples() or len(order)
     counts = _class_counts(source, known, request) if request.sample_every_class else None
     if counts and request.examples is None:
@@ -153,17 +154,17 @@ def take(examples: Examples, indices: Sequence[int]) -> Examples:
 
 
 def _separate_calibration(
-    model: Model, request: Request, scratch: Path, stand_ins: bool
+    model: Model, scored: DataSpec | None, request: Request, scratch: Path, synthetic: bool
 ) -> Examples | None:
     """Calibration examples that cost no scored one, if there are any."""
-    data = request.calibration_data
-    if not data and request.data and sources.has_train_split(request.data):
-        data = request.data
+    data = resolve(request.calibration_data, request)
+    if not data and scored and sources.has_train_split(scored):
+        data = scored
     if data:
-        source = sources.read(data, model, request, scratch, train=True)
+        source = sources.read(data, model, request.label_map, scratch, train=True)
         order = stratified_order(source.labels or [None] * len(source.items))[:CALIBRATION_EXAMPLES]
         name = f"{len(order)} examples of {source.name}"
         return take(Examples(name=name, items=source.items), order)
-    if model.examples or not stand_ins:
+    if model.examples or not synthetic:
         return model.calibration
     return samples.examples(model.task, CALIBRATION_EXAMPLES // 2, seed=1)

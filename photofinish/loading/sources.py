@@ -2,68 +2,66 @@
 
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from photofinish.datasets import class_folders, downloads, samples, tables
-from photofinish.datasets.arrays import has_train_arrays, is_arrays, read_arrays
+from photofinish.datasets.arrays import has_train_arrays, read_arrays
+from photofinish.datasets.data_spec import DOWNLOADS, DataSpec, download_of, path_of, spec_of
 from photofinish.datasets.labels import may_be_class
 from photofinish.datasets.number_tables import holds_numbers, read_numbers
 from photofinish.datasets.preprocessing import Input, Tensors
-from photofinish.datasets.records import Table, is_table
-from photofinish.datasets.shards import find_shards
 from photofinish.datasets.source import Source
 from photofinish.datasets.store import preprocessed
 from photofinish.errors import InputError
-from photofinish.interfaces import Model, ModelRequest, Task
-from photofinish.request import Request
+from photofinish.interfaces import Model, Task
 from photofinish.storage.paths import data_folder
 
 MAX_NAMED = 100
 
 
 def check_exists(data: str) -> None:
-    if not Path(data).expanduser().exists() and data.lower() not in downloads.TASKS:
+    """Refuse a data option that names neither a path nor a public dataset. Nothing is read."""
+    if not path_of(data).exists() and not download_of(data):
         raise InputError(
             f"there is no file or folder {data}; give a folder, a table, an .npz file, "
-            f"or one of {', '.join(downloads.TASKS)}"
+            f"or one of {', '.join(DOWNLOADS)}"
         )
 
 
-def task_of(request: ModelRequest, has_tokenizer: bool) -> Task:
-    """Decides from the data what a module takes that does not say so itself."""
-    if request.data is None:
-        return "text" if has_tokenizer and not request.inputs else "tensor"
-    path = Path(request.data).expanduser()
-    if is_arrays(request.data):
+def task_of(data: DataSpec, has_tokenizer: bool) -> Task:
+    """Decide from the data whether a plain module takes images, texts or tensors."""
+    if data.kind == "arrays":
         return "tensor"
-    shards = find_shards(path, train=False)
-    if path.is_dir() and not shards:
-        return "image" if class_folders.holds_images(path) else "text"
+    if data.kind == "folder":
+        return "image" if class_folders.holds_images(data.path) else "text"
     if has_tokenizer:
         return "text"
-    if not path.exists():
-        return downloads.TASKS.get(request.data.lower(), "image")
-    if request.text_column:
+    if data.download:
+        return DOWNLOADS[data.download]
+    check_exists(data.given)
+    if data.text_column:
         return "image"
-    table = Table(path, request.encoding, shards.files if shards else ())
+    table = data.table(train=False)
     header = tables.header_of(table)
     if tables.find_columns(header, tables.ITEM_COLUMNS["image"]):
         return "image"
-    if holds_numbers(table, request.label_column):
+    if holds_numbers(table, data.label_column):
         return "tensor"
     return "text" if tables.find_columns(header, tables.ITEM_COLUMNS["text"]) else "image"
 
 
-def has_train_split(data: str) -> bool:
-    path = Path(data).expanduser()
-    if not path.is_dir():
-        return not path.exists() or (is_arrays(data) and has_train_arrays(path))
-    if shards := find_shards(path, train=False):
-        return shards != find_shards(path, train=True)
-    root = class_folders.unwrapped(path)
-    return class_folders.find_split(root, True) != class_folders.find_split(root, False)
+def has_train_split(data: DataSpec) -> bool:
+    """Return whether the data has a split to calibrate on, apart from the one that is scored."""
+    if data.kind == "arrays":
+        return has_train_arrays(data.path)
+    if data.kind == "shards":
+        return data.shards(train=False) != data.shards(train=True)
+    if data.kind == "folder":
+        root = class_folders.unwrapped(data.path)
+        return class_folders.find_split(root, True) != class_folders.find_split(root, False)
+    return data.kind == "download"
 
 
 def find_imagenet(model: Model) -> str | None:
@@ -78,9 +76,9 @@ def find_imagenet(model: Model) -> str | None:
     return None
 
 
-def taking(model: Model, data: str) -> Model:
+def adapted_to(model: Model, data: DataSpec) -> Model:
     """Arrays are inputs already, so for them the model goes without its preprocessing."""
-    if not is_arrays(data) or model.task == "tensor":
+    if data.kind != "arrays" or model.task == "tensor":
         return model
     usual = preprocessed(samples.examples(model.task, 1, seed=0).items, model.preprocess)
     inputs = [
@@ -90,59 +88,56 @@ def taking(model: Model, data: str) -> Model:
     return replace(model, task="tensor", preprocess=Tensors(inputs))
 
 
-def read(data: str, model: Model, request: Request, scratch: Path, train: bool) -> Source:
-    check_exists(data)
-    path = Path(data).expanduser().absolute()
-    name = path.resolve().name
-    shards = find_shards(path, train)
-    _check_kind(data, path, model, in_table=bool(shards) or is_table(path))
-    if not path.exists():
-        path = downloads.download(data.lower(), train)
-        name = f"{data.lower()}/{'train' if train else 'test'}"
+def read(
+    data: DataSpec, model: Model, label_map: Mapping[str, str] | None, scratch: Path, train: bool
+) -> Source:
+    """Read the split to calibrate on (`train`) or to score, with the reader for its kind."""
+    check_exists(data.given)
+    name, shards = data.path.resolve().name, data.shards(train)
+    _check_kind(data, model)
+    if data.download:
+        name = f"{data.download}/{'train' if train else 'test'}"
+        data = spec_of(str(downloads.download(data.download, train)), data)
     if shards and shards.split:
         name = f"{name}/{shards.split}"
-    files = shards.files if shards else ()
     if isinstance(model.preprocess, Tensors):
         inputs = model.preprocess.inputs
-        if is_arrays(data):
-            source = read_arrays(path, name, inputs, scratch, request.label_column, train)
+        if data.kind == "arrays":
+            source = read_arrays(data.path, name, inputs, scratch, data.label_column, train)
         else:
-            table = Table(path, request.encoding, files)
-            source = read_numbers(table, name, inputs, scratch, request.label_column)
-    elif path.is_dir() and not shards:
-        is_class = functools.partial(
-            may_be_class, classes=model.classes, label_map=request.label_map or {}
-        )
-        source = class_folders.read_split(path, name, model.task, scratch, request, train, is_class)
+            source = read_numbers(data.table(train), name, inputs, scratch, data.label_column)
+    elif data.kind == "folder":
+        is_class = functools.partial(may_be_class, classes=model.classes, label_map=label_map or {})
+        source = class_folders.read_split(data, name, model.task, scratch, train, is_class)
     else:
         source = tables.read_table(
-            path,
+            data.path,
             name,
             model.task,
             scratch,
-            item_column=request.text_column,
-            label_column=request.label_column,
+            item_column=data.text_column,
+            label_column=data.label_column,
             labelled=model.classifies is not False,
-            encoding=request.encoding,
-            shards=files,
+            encoding=data.encoding,
+            shards=shards.files if shards else (),
         )
     if not source.items:
         raise nothing_readable(name, source.unreadable[0])
     return replace(source, notes=[shards.note, *source.notes]) if shards else source
 
 
-def _check_kind(data: str, path: Path, model: Model, in_table: bool) -> None:
+def _check_kind(data: DataSpec, model: Model) -> None:
     takes_arrays = isinstance(model.preprocess, Tensors)
     if takes_arrays != (model.task == "tensor"):
         fits, cure = False, "set the `task` of its Model"
     elif takes_arrays:
-        fits, cure = is_arrays(data) or in_table, "give it an .npz file or a table of numbers"
+        fits = data.kind in ("arrays", "table", "shards")
+        cure = "give it an .npz file or a table of numbers"
     else:
-        kind = model.task if path.exists() else downloads.TASKS[data.lower()]
-        fits = kind == model.task and not is_arrays(data)
+        fits = DOWNLOADS[data.download] == model.task if data.download else data.kind != "arrays"
         cure = f"give it a folder or a table of {model.task}s"
     if not fits:
-        raise InputError(f"{data} is not the kind of data that this model takes; {cure}")
+        raise InputError(f"{data.given} is not the kind of data that this model takes; {cure}")
 
 
 def nothing_readable(name: str, first_fault: str) -> InputError:

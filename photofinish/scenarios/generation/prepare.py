@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer
 
+from photofinish.datasets.data_spec import resolve
 from photofinish.errors import InputError
 from photofinish.interfaces import LanguageModel
 from photofinish.loading import texts
@@ -54,7 +55,7 @@ def prepare(
     parameters = module.num_parameters()
     baselines = {device: baseline_on(device, parameters, request.baseline) for device in devices}
     planned_variants = plan_variants(request.backends, baselines)
-    dataset = Path(request.data).name if request.data else texts.SAMPLE
+    dataset = texts.name_of(resolve(request.data, request))
     params = {
         "weights": weights_id(source, module),
         "data": cache.digest(tokens, windows, calibration),
@@ -123,11 +124,11 @@ def _tokens(source: Source, request: Request, config: Any) -> tuple[list[int], l
         calibration = texts.tokenize(texts.CALIBRATION, tokenizer)
         if len(set(calibration)) < 2 or max(calibration) >= vocabulary:
             raise InputError(f"{place} has no tokenizer that fits the model; give --tokenizer")
-        read = functools.partial(texts.read_tokens, tokenizer=tokenizer, encoding=request.encoding)
+        read = functools.partial(texts.read_tokens, tokenizer=tokenizer)
         windows = request.max_examples(WINDOWS)
-        tokens = read(request.data, wanted=windows and windows * WINDOW)
-        if request.calibration_data:
-            calibration = read(request.calibration_data, wanted=CALIBRATION_TOKENS)
+        tokens = read(resolve(request.data, request), wanted=windows and windows * WINDOW)
+        if calibration_data := resolve(request.calibration_data, request):
+            calibration = read(calibration_data, wanted=CALIBRATION_TOKENS)
             if calibration[:CALIBRATION_TOKENS] == tokens[:CALIBRATION_TOKENS]:
                 raise InputError("the text to calibrate on is also scored; give another")
     return tokens, calibration[: min(CALIBRATION_TOKENS, (context_of(config) or WINDOW) // 2)]

@@ -14,6 +14,7 @@ from torch import nn
 from transformers import AutoTokenizer
 
 from photofinish.datasets import samples
+from photofinish.datasets.data_spec import resolve
 from photofinish.datasets.images import decoded
 from photofinish.datasets.source import Lazy
 from photofinish.datasets.source import Source as DataSource
@@ -93,8 +94,9 @@ def for_language(name: str, source: Source, config: Any, request: Request) -> Tr
     else:
         place = request.tokenizer or source.model.checkpoint
         tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=source.trust_remote_code)
-        tokens = texts.read_tokens(request.data, tokenizer, None, request.encoding)
-        facts = {"dataset": Path(request.data).name if request.data else texts.SAMPLE}
+        text = resolve(request.data, request)
+        tokens = texts.read_tokens(text, tokenizer, None)
+        facts = {"dataset": texts.name_of(text)}
         facts["epoch_samples"] = max(len(tokens) // length, 1) if request.data else None
     count = min(max(len(tokens) // length, 1), request.max_examples() or len(tokens))
     windows = torch.from_numpy(np.resize(tokens, (count, length)))
