@@ -17,19 +17,25 @@ if TYPE_CHECKING:
         LanguageModel,
         Layer,
         Loaded,
+        Metric,
         Model,
         ModelRequest,
         Target,
         Variant,
     )
-    from photofinish.registry import register_backend, register_language_model, register_model
+    from photofinish.registry import (
+        register_backend,
+        register_language_model,
+        register_metric,
+        register_model,
+    )
     from photofinish.report.pick import Pick
 else:
-    # Imported on first use, so that the command line handles Ctrl-C from its start.
+    # The public names are imported on first use, so that the command line handles Ctrl-C at once.
     def __getattr__(name: str) -> object:
         if name in __all__:
-            for home in ("errors", "interfaces", "registry", "report.pick", "api"):
-                if name in (found := vars(import_module(f"{__name__}.{home}"))):
+            for module in ("errors", "interfaces", "registry", "report.pick", "api"):
+                if name in (found := vars(import_module(f"{__name__}.{module}"))):
                     return found[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
@@ -47,6 +53,7 @@ __all__ = [
     "LanguageModel",
     "Layer",
     "Loaded",
+    "Metric",
     "Model",
     "ModelRequest",
     "Pick",
@@ -57,6 +64,7 @@ __all__ = [
     "estimate",
     "register_backend",
     "register_language_model",
+    "register_metric",
     "register_model",
     "train",
 ]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
 Step = Callable[[], "torch.Tensor"]
@@ -85,6 +86,34 @@ class ModelRequest:
     encoding: str | None = None
     text_column: str | None = None
     label_column: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metric:
+    """A score of a model's outputs against the labels. `--metric` takes its `name`.
+
+    `function(outputs, labels)` gets a list of NumPy arrays, one per model output, and an array of
+    class indices. Each array has a row per example. The function is called again on resamples, to
+    put an interval on the change from the baseline. If the sample holds more of a rare class than
+    the data does, examples are repeated until the classes have the data's proportions.
+
+    Reports show the `title`. A sound row is at most `limit` worse than the baseline, unless
+    `--max-metric-drop` gives another limit. The function runs in photofinish's main process,
+    so its module should not import torch.
+
+    Two fields are optional refinements. `from_classes(labels, predictions, weights)` computes the
+    same score from the predicted classes, which is faster and replaces `function` for a
+    classifier. `min_margin(labels)` returns how much a change could hide in examples that the
+    sample lacks; the default is 3 divided by the number of examples.
+    """
+
+    name: str
+    title: str
+    function: Callable[[list[np.ndarray], np.ndarray], float]
+    higher_is_better: bool = True
+    limit: float = 0.01
+    from_classes: Callable[[np.ndarray, np.ndarray, np.ndarray], float] | None = None
+    min_margin: Callable[[np.ndarray], float] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

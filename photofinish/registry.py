@@ -1,4 +1,4 @@
-"""The one registry of backends and models, and the loading of plug-ins into it."""
+"""The registry of backends, models and metrics, and the loading of plug-ins into it."""
 
 import difflib
 import fnmatch
@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from importlib.metadata import entry_points
 
 from photofinish.errors import InputError, one_line
-from photofinish.interfaces import Backend, LanguageModel, Model, ModelRequest, Variant
+from photofinish.interfaces import Backend, LanguageModel, Metric, Model, ModelRequest, Variant
 
 ModelFactory = Callable[[ModelRequest], Model]
 Language = Callable[[ModelRequest], LanguageModel | None]
+# A result file cannot hold a larger number.
+MAX_METRIC_LIMIT = 1e30
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class ModelEntry:
 
 _backends: list[Backend] = []
 _models: dict[str, ModelEntry] = {}
+_metrics: dict[str, Metric] = {}
 
 
 def register_backend(backend: Backend) -> None:
@@ -36,6 +39,14 @@ def register_backend(backend: Backend) -> None:
     if twice := taken & {variant.name for variant in backend.variants}:
         raise ValueError(f"a variant named {min(twice)} is registered already")
     _backends.append(backend)
+
+
+def register_metric(metric: Metric) -> None:
+    if metric.name in _metrics:
+        raise ValueError(f"a metric named {metric.name} is registered already")
+    if not 0 <= metric.limit <= MAX_METRIC_LIMIT:
+        raise ValueError(f"the metric {metric.name} needs a finite limit of 0 or more")
+    _metrics[metric.name] = metric
 
 
 def register_model(
@@ -48,7 +59,7 @@ def register_model(
 ) -> Callable[[ModelFactory], ModelFactory]:
     """Decorates a function that builds a model. With `matches`, it serves any name that passes.
 
-    `language` is asked first, and answers for a model that generates text.
+    `language` is called first. It returns a `LanguageModel` if the model generates text.
     """
 
     def register(build: ModelFactory) -> ModelFactory:
@@ -68,20 +79,26 @@ def register_language_model(
         raise InputError(f"{name} only generates text; for --outputs, give {model.checkpoint}")
 
 
-@functools.cache
 def load_plugins() -> None:
+    """Imports every backend and model. Metrics are loaded apart, since they need no torch."""
     for group in ("photofinish.backends", "photofinish.models"):
-        for found in pkgutil.iter_modules(importlib.import_module(group).__path__):
-            if not found.name.startswith("_"):
-                importlib.import_module(f"{group}.{found.name}")
-        for entry in entry_points(group=group):
-            try:
-                entry.load()
-            except Exception as error:
-                raise InputError(
-                    f"the plug-in {entry.value} does not load ({one_line(error)}); "
-                    "repair or uninstall it"
-                ) from error
+        _load(package=group, group=group)
+
+
+@functools.cache
+def _load(package: str, group: str) -> None:
+    """Imports the built-in plug-ins of `package`, and then the entry points of `group`."""
+    for found in pkgutil.iter_modules(importlib.import_module(package).__path__):
+        if not found.name.startswith("_"):
+            importlib.import_module(f"{package}.{found.name}")
+    for entry in entry_points(group=group):
+        try:
+            entry.load()
+        except Exception as error:
+            raise InputError(
+                f"the plug-in {entry.value} does not load ({one_line(error)}); "
+                "repair or uninstall it"
+            ) from error
 
 
 def variants() -> dict[str, tuple[Backend, Variant]]:
@@ -94,8 +111,22 @@ def models() -> list[ModelEntry]:
     return list(_models.values())
 
 
+def metrics() -> dict[str, Metric]:
+    _load(package="photofinish.quality.metrics", group="photofinish.metrics")
+    return dict(_metrics)
+
+
+def find_metric(name: str) -> Metric:
+    """Returns the metric of that name, in any letter case."""
+    known = metrics()
+    for each in (name, *known):
+        if each in known and each.lower() == name.lower():
+            return known[each]
+    raise _unknown("metric", name, list(known))
+
+
 def select_variants(patterns: Sequence[str], among: Iterable[str] = ()) -> list[str]:
-    """The variant names that match, in the order asked; `all` matches every one."""
+    """Returns the variant names that match, in the order of the patterns. `all` matches any."""
     names = list(among or variants())
     chosen: list[str] = []
     for pattern in patterns:
@@ -109,7 +140,11 @@ def select_variants(patterns: Sequence[str], among: Iterable[str] = ()) -> list[
 def enters(
     variant: Variant, device: str, devices: Iterable[str], asked: bool, generating: bool
 ) -> bool:
-    """Whether it gets a row there. One that is `asked` for does even if it fits no device."""
+    """Tells whether the variant gets a row on `device`, which is one of the run's `devices`.
+
+    A variant that the user `asked` for gets a row even if it fits none of the devices, so that
+    the row can say why it is unavailable.
+    """
     kind, *kinds = (each.partition(":")[0] for each in (device, *devices))
     if asked:
         return kind in variant.devices or not set(kinds) & set(variant.devices)
@@ -117,7 +152,7 @@ def enters(
 
 
 def find_model(name: str) -> tuple[str, ModelEntry]:
-    """The model's entry, and the name that its rows carry."""
+    """Returns the name that the model's rows carry, and the model's entry."""
     for entry in models():
         if not entry.matches and name.lower() in (entry.name.lower(), *entry.aliases):
             return entry.name, entry

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
 from photofinish.measure import clock, rounds
-from photofinish.quality.check import judge, macro_f1
+from photofinish.quality.check import judge
+from photofinish.quality.metrics.f1 import macro_f1
 from photofinish.results import stats
 from photofinish.scenarios.generation.quality import judge as judge_generation
 

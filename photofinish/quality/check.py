@@ -1,25 +1,26 @@
 """Judges whether a row's outputs are right, and scores its predictions."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy import stats
-from sklearn.metrics import accuracy_score, f1_score
 
+from photofinish.interfaces import Metric
 from photofinish.measure.outputs import Output
-from photofinish.quality.distances import VALUES_AT_ONCE, Distance, Padding, distance, parts, width
-from photofinish.results.schema import Interval, Quality
-from photofinish.results.stats import CONFIDENCE, digits
+from photofinish.quality import classes
+from photofinish.quality.distances import Distance, Padding, distance, parts
+from photofinish.quality.metrics.f1 import F1
+from photofinish.quality.scoring import Answers, UndefinedScore, score
+from photofinish.results.schema import Quality
+from photofinish.results.stats import digits
 
-# Relative output error, by the coarsest arithmetic on either side. A constant scores 1 or more.
+# The limit on the relative output error depends on the coarsest arithmetic of the two sides.
+# A constant output has an error of 1 or more.
 ERROR_LIMITS = {"fp32": 0.001, "tf32": 0.05, "fp16": 0.05, "bf16": 0.25, "int8": 0.5, "fp8": 0.5}
-# A fault in a few examples hides in the whole, so none may be this many times past the limit.
+# The overall error can hide a few wrong examples, so no example may have this many times the limit.
 WORST_EXAMPLE_FACTOR = 10
 # A random model's distance from itself is estimated on a few examples, so it gets a margin.
 NOISE_FACTOR = 2
-RESAMPLES = 1000
 
 
 def judge(
@@ -36,11 +37,14 @@ def judge(
     padding: Mapping[int, Padding] | None = None,
     noise: float = 0,
     limits: Mapping[str, float] = ERROR_LIMITS,
+    metric: Metric | None = None,
 ) -> tuple[Quality, str | None]:
-    """Gives a row's quality against `reference`, and why it is wrong if it is not `expected`.
+    """Returns a row's quality against `reference`, and why it is wrong if it is not `expected`.
 
-    The first `scored` examples give the scores, each counted by its weight; all are checked.
-    `padding` is by output, and `noise` is how far a random model lies from itself.
+    All examples are checked. The first `scored` of them are also scored, each by its weight.
+    With labels, a classifier gets its F1, which decides unless another `metric` is given.
+    `padding` maps an output's index to its padding, and `noise` is the output error that a
+    random model has against itself.
     """
     shapes, right = ([each.shape for each in side] for side in (outputs, expected))
     quality = Quality(examples=scored)
@@ -50,9 +54,28 @@ def judge(
         return quality, f"outputs have shapes {shapes}, not {right}"
     if scores_output >= len(outputs) or len(outputs[scores_output]) < scored:
         return quality, f"it has no output {scores_output} with a row for each example"
-    if classifies is not False:
-        scores = outputs[scores_output], reference[scores_output]
-        quality = _by_classes(*scores, scored, labels, weights)
+    count = len(outputs[scores_output])
+    ours, theirs = Answers(outputs, count, None), Answers(reference, count, None)
+    truth = None if labels is None else np.asarray(labels)
+    counted = np.ones(scored) if weights is None else np.asarray(weights, float)
+    if classifies is not False and classes.holds_class_scores(outputs[scores_output], labels):
+        threshold = classes.threshold_for(reference[scores_output])
+        predicted, baseline = (
+            classes.predicted_classes(side[scores_output], threshold)[:scored]
+            for side in (outputs, reference)
+        )
+        ours, theirs = replace(ours, classes=predicted), replace(theirs, classes=baseline)
+        agreement = float(np.average(predicted == baseline, weights=counted))
+        quality = replace(quality, agreement=agreement)
+        if truth is not None:
+            f1 = score(F1, ours, theirs, truth, counted)
+            quality = replace(
+                quality.decided_by(F1.name, f1),
+                f1=f1.value,
+                f1_change=f1.change,
+                accuracy=float(np.average(predicted == truth, weights=counted)),
+                beats_chance=classes.beats_chance(truth, baseline),
+            )
 
     def distances(others: Sequence[Output]) -> list[Distance]:
         pairs = enumerate(zip(outputs, others, strict=True))
@@ -67,7 +90,7 @@ def judge(
     least_cosine = digits(min(each.cosine for each in found), 6)
     error = digits(max(each.error for each in found), 3)
     quality = replace(quality, output_error=error, least_cosine=least_cosine)
-    # Unless the model is known to classify, only labels that it gets right show that it does.
+    # Unless the model is known to classify, only beating chance on the labels shows that it does.
     if quality.agreement is None or (classifies is None and not quality.beats_chance):
         quality = replace(quality, cosine=least_cosine)
     elif further := [each for index, each in enumerate(found) if index != scores_output]:
@@ -78,7 +101,13 @@ def judge(
         )
     if noise:
         quality = replace(quality, unchecked="the model's outputs are random")
-    return quality, fault_of(checked, limits[arithmetic], arithmetic, noise)
+    fault = fault_of(checked, limits[arithmetic], arithmetic, noise)
+    if metric and metric != F1 and truth is not None:
+        try:
+            quality = quality.decided_by(metric.name, score(metric, ours, theirs, truth, counted))
+        except UndefinedScore as undefined:
+            fault = fault or str(undefined)
+    return quality, fault
 
 
 def fault_of(
@@ -91,97 +120,8 @@ def fault_of(
         return f"in {unmasked} example(s) it gives ordinary values where the baseline has a mask"
     if error > limit:
         return f"output error {error:.2g} is past the {arithmetic} limit of {limit:g}"
-    if worst > (most := limit * WORST_EXAMPLE_FACTOR):
-        return f"output error {worst:.2g} on one example is past the {arithmetic} limit of {most:g}"
+    if worst > (single := limit * WORST_EXAMPLE_FACTOR):
+        return (
+            f"output error {worst:.2g} on one example is past the {arithmetic} limit of {single:g}"
+        )
     return None
-
-
-def _by_classes(
-    scores: Output,
-    reference: Output,
-    scored: int,
-    labels: Sequence[int] | None,
-    weights: Sequence[float] | None,
-) -> Quality:
-    binary = width(scores) == 1 and labels is not None and max(labels) <= 1
-    if len(scores.shape) > 2 or not (width(scores) > 1 or binary):
-        return Quality(examples=scored)
-    # One score is a probability if the baseline's all could be, and otherwise a logit.
-    probability = binary and all(((p >= 0) & (p <= 1)).all() for p, _ in parts(reference))
-    ours, theirs = (_predictions(each, 0.5 * probability)[:scored] for each in (scores, reference))
-    quality = Quality(examples=scored, agreement=float(np.average(ours == theirs, weights=weights)))
-    if labels is None:
-        return quality
-    truth = np.asarray(labels)
-    settings = {"labels": np.unique(truth), "sample_weight": weights, "zero_division": 0}
-    f1, baseline_f1 = (
-        f1_score(truth, each, average="macro", **settings) for each in (ours, theirs)
-    )
-    counted = np.ones(scored) if weights is None else np.asarray(weights)
-    hits, chance = int(np.sum(theirs == truth)), _chance(truth, theirs)
-    return replace(
-        quality,
-        accuracy=float(accuracy_score(truth, ours, sample_weight=weights)),
-        f1=float(f1),
-        f1_change=_f1_change(float(f1 - baseline_f1), truth, ours, theirs, counted),
-        beats_chance=bool(hits == scored or stats.binom.sf(hits - 1, scored, chance) < 0.01),
-    )
-
-
-def _chance(labels: np.ndarray, predictions: np.ndarray) -> float:
-    """Gives the accuracy of the same predictions in a random order."""
-    classes = max(labels.max(), predictions.max()) + 1
-    true, predicted = (np.bincount(each, minlength=classes) for each in (labels, predictions))
-    return float(true @ predicted) / len(labels) ** 2
-
-
-def _predictions(scores: Output, threshold: float) -> np.ndarray:
-    """Gives each example's best class. Scores with a NaN get a class that does not exist."""
-    found = []
-    for part, _ in parts(scores):
-        best = part.argmax(axis=1) if part.shape[1] > 1 else part[:, 0] > threshold
-        found.append(np.where(np.isnan(part).any(axis=1), part.shape[1] + 1, best))
-    return np.concatenate(found)
-
-
-def _f1_change(
-    change: float, labels: np.ndarray, ours: np.ndarray, theirs: np.ndarray, weights: np.ndarray
-) -> Interval:
-    """Adds a 95% interval to the change, from a paired bootstrap over the examples.
-
-    A bootstrap cannot see changes that the sample lacks, and 3 in n examples may hide one (the
-    rule of three). Macro F1 counts every class alike, so a rare class lowers that n.
-    """
-
-    def resampled(drawn: np.ndarray) -> float:
-        new, old = (macro_f1(labels[drawn], each[drawn], weights[drawn]) for each in (ours, theirs))
-        return new - old
-
-    counts = np.unique(labels, return_counts=True)[1]
-    unseen = 3 * np.sum(1 / counts) / len(counts) ** 2
-    low, high = change - unseen, change + unseen
-    if len(labels) > 1 and not np.array_equal(ours, theirs):
-        bounds = stats.bootstrap(
-            (np.arange(len(labels)),),
-            resampled,
-            vectorized=False,
-            n_resamples=RESAMPLES,
-            batch=min(50, math.ceil(VALUES_AT_ONCE / len(labels))),
-            confidence_level=CONFIDENCE,
-            method="percentile",
-            rng=np.random.default_rng(0),
-        ).confidence_interval
-        low, high = min(low, bounds.low), max(high, bounds.high)
-    return Interval(value=change, low=digits(max(low, -1)), high=digits(min(high, 1)))
-
-
-def macro_f1(
-    labels: np.ndarray, predictions: np.ndarray, weights: np.ndarray | None = None
-) -> float:
-    """Gives scikit-learn's figure without its input checks, which take seconds in a bootstrap."""
-    classes = max(labels.max(), predictions.max()) + 1
-    weights = np.ones(len(labels)) if weights is None else weights
-    true, predicted = (np.bincount(each, weights, classes) for each in (labels, predictions))
-    hits = np.bincount(labels, weights * (labels == predictions), classes)
-    present = true > 0
-    return float(np.mean(2 * hits[present] / (true + predicted)[present]))

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from photofinish.report import step_charts
-from photofinish.report.intervals import has_width
 from photofinish.report.plotting import (
     COLOURS,
     Chart,
@@ -22,6 +21,7 @@ from photofinish.report.plotting import (
 from photofinish.report.sections import LOWER_IS_BETTER, RowGroup, Section, eligible_variant
 from photofinish.report.tables import peak_mb
 from photofinish.report.views import race_of
+from photofinish.results.intervals import has_width
 from photofinish.results.schema import Row
 
 MAX_OUTLIERS = 12

@@ -9,12 +9,12 @@ import numpy as np
 
 from photofinish.errors import InputError
 from photofinish.report.doubts import Z
-from photofinish.report.intervals import has_width
 from photofinish.report.pick import place
 from photofinish.report.tables import peak_mb
 from photofinish.report.text import escape, figure, listed, rise_interval, table
 from photofinish.report.views import race_of
 from photofinish.results import ranking, stats
+from photofinish.results.intervals import has_width
 from photofinish.results.schema import Interval, Latency, Limits, Results, Row
 
 # Fresh processes that run the same code differ by about this much.

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from photofinish.report.intervals import has_width
 from photofinish.report.sections import RowGroup, Section, eligible_variant
 from photofinish.report.steps import MIN_GAIN, diagnoses
 from photofinish.report.tables import UNSOUND, peak_mb, smallest
 from photofinish.report.text import escape, f1_interval, figure, listed, ratio, rise_interval, span
 from photofinish.report.views import race_of
+from photofinish.results.intervals import has_width
 from photofinish.results.schema import Row
 
 

@@ -5,11 +5,11 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from photofinish.report.disturbances import warnings
-from photofinish.report.intervals import rule_of_three
 from photofinish.report.sections import Section
 from photofinish.report.text import listed
 from photofinish.report.views import race_of
 from photofinish.results import ranking
+from photofinish.results.intervals import rule_of_three
 from photofinish.results.schema import Row
 
 Z = statistics.NormalDist().inv_cdf(0.975)

@@ -11,12 +11,12 @@ from plotly.offline import get_plotlyjs
 
 from photofinish.report import charts, conclusions, estimates, setting, steps
 from photofinish.report.disturbances import warnings
-from photofinish.report.intervals import has_width
 from photofinish.report.pick import Pick, PickOptions, describe, pick
 from photofinish.report.records import records
 from photofinish.report.sections import Section
 from photofinish.report.text import duration, figure, ratio
 from photofinish.report.views import race_of, sheet_of
+from photofinish.results.intervals import has_width
 from photofinish.results.schema import PHASES
 
 # A record's key, the column's heading, and how its values are shown.

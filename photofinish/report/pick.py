@@ -9,12 +9,12 @@ from typing import Any
 
 from photofinish.errors import InputError
 from photofinish.report.doubts import doubts
-from photofinish.report.intervals import has_width
 from photofinish.report.sections import RowGroup, Section
 from photofinish.report.tables import peak_mb
 from photofinish.report.text import duration, f1_interval, figure, listed, one_line, ratio
 from photofinish.report.views import race_of
 from photofinish.results import ranking
+from photofinish.results.intervals import has_width
 from photofinish.results.schema import Row
 
 

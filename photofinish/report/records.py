@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from photofinish.report.ceilings import untrusted
-from photofinish.report.intervals import has_width
 from photofinish.report.sections import Section
+from photofinish.results.intervals import has_width
 from photofinish.results.schema import CATEGORIES, LENGTHS, PHASES, SPREAD, Interval, Row
 
 FORMULA_STARTS = ("=", "+", "-", "@")

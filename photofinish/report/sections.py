@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from photofinish.report.intervals import with_quality_intervals
 from photofinish.results import ranking
+from photofinish.results.intervals import with_quality_intervals
 from photofinish.results.schema import Final, Limits, Machine, Results, Row, Search
 
 LOWER_IS_BETTER = ("perplexity", "output error")

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from photofinish.report import estimates
-from photofinish.report.intervals import has_width
 from photofinish.report.sections import Section
 from photofinish.report.text import Table, figure, filled, listed, percent, ratio, span
+from photofinish.results.intervals import has_width
 from photofinish.results.schema import Advice, Interval, Row, Scaling
 
 # Two processes with the same code can differ by this much, whatever their intervals say.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tabulate import tabulate
 
-from photofinish.report.intervals import has_width
+from photofinish.results.intervals import has_width
 from photofinish.results.schema import Interval
 
 MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")

@@ -52,13 +52,17 @@ class Machine:
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What a row may lose and still be sound. `typed` names the limits that the user gave."""
+    """What a row may lose and still be sound. `typed` names the limits that the user gave.
+
+    `max_metric_drop` replaces the default limit of whichever metric decides.
+    """
 
     max_f1_drop: Amount = 0.01
     min_agreement: Amount = 0.99
     min_cosine: Amount = 0.99
     max_output_error: Amount = 0.1
     max_perplexity_rise: Amount = 0.02
+    max_metric_drop: Amount | None = None
     typed: tuple[str, ...] = ()
 
     def with_options(self, options: Mapping[str, Any]) -> Limits:
@@ -104,8 +108,49 @@ class Memory:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Score:
+    """A metric's value for one row, and its paired `change` from the baseline's value.
+
+    The change is the row's value minus the baseline's. If the score is `relative`, the change and
+    the default `limit` are shares of the baseline's value. The title, direction and limit are
+    stored with the score, so that a report needs no plug-in.
+    """
+
+    value: float
+    change: Interval | None = None
+    title: str = ""
+    higher_is_better: bool = True
+    limit: Amount = 0.01
+    relative: bool = False
+
+    def loss(self, change: float) -> float:
+        """Returns how much worse a change makes the score. A gain is a negative loss."""
+        return -change if self.higher_is_better else change
+
+
+# These metrics are older than `Quality.metrics`, and each keeps its own field of `Limits`.
+METRIC_LIMITS = {"perplexity": "max_perplexity_rise", "f1": "max_f1_drop"}
+
+
+def perplexity_score(value: float, ratio: Interval | None) -> Score:
+    change = ratio and Interval(value=ratio.value - 1, low=ratio.low - 1, high=ratio.high - 1)
+    return Score(
+        value=value,
+        change=change,
+        title="perplexity",
+        higher_is_better=False,
+        limit=Limits.max_perplexity_rise,
+        relative=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Quality:
     """How near a row's answers stay to the reference's.
+
+    `metrics` holds each metric's score by name, and `metric` names the one that decides. F1 and
+    perplexity are also stored in fields of their own, which are all that older files have. Read
+    `scores` and `deciding`, which cover both kinds of file.
 
     `cosine` is set only where it decides, and `least_cosine` wherever it was measured. The
     `further_` figures cover a classifier's outputs other than its scores. `unchecked` says why
@@ -128,6 +173,34 @@ class Quality:
     further_error: float | None = None
     further_cosine: Amount | None = None
     unchecked: str | None = None
+    metrics: dict[str, Score] = field(default_factory=dict)
+    metric: str | None = None
+
+    @property
+    def scores(self) -> dict[str, Score]:
+        """Every metric's score by name, including those that only an older field holds."""
+        found = {}
+        if self.perplexity is not None:
+            found["perplexity"] = perplexity_score(self.perplexity, self.perplexity_ratio)
+        if self.f1 is not None:
+            found["f1"] = Score(value=self.f1, change=self.f1_change, title="F1")
+        for name, score in self.metrics.items():
+            found[name] = score if score.title else replace(score, title=name)
+        return found
+
+    @property
+    def deciding_name(self) -> str | None:
+        """The name of the metric that decides. An older file has at most one metric."""
+        return self.metric or next(iter(self.scores), None)
+
+    @property
+    def deciding(self) -> Score | None:
+        """The score of the metric that decides, if the row has one."""
+        return self.scores.get(self.deciding_name or "")
+
+    def decided_by(self, name: str, score: Score) -> Quality:
+        """Adds a metric's score, and makes that metric the one that decides."""
+        return replace(self, metrics=self.metrics | {name: score}, metric=name)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -446,8 +519,8 @@ def _finite(text: str) -> float | str:
 def _check_row(row: Row, results: Results) -> None:
     if row.machine not in results.machines:
         raise ValueError(f"row {row.id} names the unknown machine {row.machine}")
-    rise = row.quality.perplexity_ratio if row.quality else None
-    if rise and min(rise.value, rise.low, rise.high) <= 0:
-        raise ValueError(f"row {row.id} has a perplexity ratio of zero or less")
+    for score in row.quality.scores.values() if row.quality else ():
+        if score.relative and score.change and min(vars(score.change).values()) <= -1:
+            raise ValueError(f"row {row.id} has a {score.title} ratio of zero or less")
     if row.estimate_bytes is not None and not row.estimate_bytes.get("total"):
         raise ValueError(f"row {row.id} has an estimate with no total")

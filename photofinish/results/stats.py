@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import stats
 
-from photofinish.report.intervals import has_width
+from photofinish.results.intervals import has_width
 from photofinish.results.schema import Final, Interval, Latency, Speedup
 
 Rounds = Sequence[Sequence[float]]

@@ -1,4 +1,4 @@
-"""Whether a generation row's outputs are right, and its perplexity against the baseline's."""
+"""Judges a generation row's outputs, and compares its perplexity with the baseline's."""
 
 import math
 from collections.abc import Sequence
@@ -8,21 +8,24 @@ from typing import NamedTuple
 import numpy as np
 
 from photofinish.measure.outputs import Output
-from photofinish.quality import check as of_outputs
-from photofinish.report.intervals import rule_of_three
+from photofinish.quality import check
 from photofinish.results import stats
-from photofinish.results.schema import Quality
+from photofinish.results.intervals import rule_of_three
+from photofinish.results.schema import Quality, perplexity_score
 
-# Neighbouring tokens are not independent, so the interval is over stretches of this many.
-STRETCH = 16
-# Dozens of random layers amplify FP8's rounding to about 0.5. Trained ones answer to perplexity.
-ERROR_LIMITS = of_outputs.ERROR_LIMITS | {"fp8": 0.75}
+# Neighbouring tokens are not independent, so the interval is over blocks of this many tokens.
+BLOCK_TOKENS = 16
+# Dozens of layers with random weights amplify FP8's rounding to an output error of about 0.5.
+# The wider limit is safe for trained weights, which perplexity judges as well.
+ERROR_LIMITS = check.ERROR_LIMITS | {"fp8": 0.75}
 
 
 class Answers(NamedTuple):
-    """By sequence and token: the timed call's `tokens`, and some `logits` of a forced batch.
+    """What a generation row is judged by. `tokens` and `logits` are indexed by sequence and token.
 
-    `losses` and `guesses` are for each scored token of the text or, without one, of that batch.
+    `tokens` come from the timed call, and `logits` are some of those of a teacher-forced batch.
+    `losses` and `guesses` have a value for each scored token of the text. Without a text, they
+    are taken from that batch.
     """
 
     tokens: np.ndarray
@@ -38,11 +41,14 @@ def judge(
     *,
     arithmetic: str,
 ) -> tuple[Quality, str | None]:
-    """The reference may be of a smaller batch, whose sequences are the first of this one."""
+    """Returns the row's quality, and why its outputs are wrong if they are.
+
+    The reference may come from a smaller batch, whose sequences are the first ones of this batch.
+    """
     ours, theirs = (Answers(*(each[:] for each in side)) for side in (outputs, reference))
     shared = min(len(ours.tokens), len(theirs.tokens))
     logits, right = (e.logits[:shared].reshape(-1, e.logits.shape[-1]) for e in (ours, theirs))
-    checked, fault = of_outputs.judge(
+    checked, fault = check.judge(
         [logits],
         [right],
         [right],
@@ -64,12 +70,14 @@ def judge(
         return quality, fault
     with np.errstate(over="ignore", invalid="ignore"):
         perplexity = np.exp(ours.losses.mean(dtype=np.float64))
-        # An interval takes two stretches, so a short text is cut in half.
-        stretches = min(max(math.ceil(count / STRETCH), 2), len(ours.losses))
-        rises = np.array_split(ours.losses - theirs.losses.astype(float), stretches)
+        # An interval takes two blocks, so a short text is cut in half.
+        blocks = min(max(math.ceil(count / BLOCK_TOKENS), 2), len(ours.losses))
+        rises = np.array_split(ours.losses - theirs.losses.astype(float), blocks)
         ratios = np.exp([each.mean() for each in rises])
     if not np.isfinite([perplexity, *ratios]).all():
         return quality, fault or "its perplexity is not finite"
-    # Even where no token's loss changed, those of 3 in `count` others might.
+    # Even if no scored token's loss changed, 3 in `count` unseen tokens might (the rule of three).
     ratio = stats.ratio_interval(ratios.tolist(), rule_of_three(count))
-    return replace(quality, perplexity=stats.digits(perplexity, 6), perplexity_ratio=ratio), fault
+    score = perplexity_score(stats.digits(perplexity, 6), ratio)
+    quality = replace(quality, perplexity=score.value, perplexity_ratio=ratio)
+    return quality.decided_by("perplexity", score), fault

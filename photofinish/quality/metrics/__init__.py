@@ -1,0 +1,1 @@
+"""The built-in metrics. The registry imports every module here, and each registers one metric."""
