@@ -32,7 +32,7 @@ def line(group: RowGroup) -> list[object]:
     assert ours.status == fused.status == "ok", ours.reason or fused.reason
     fast = ours.bytes < FROM_BYTES or ours.share_of_copy >= MIN_MEMORY_SHARE
     return [
-        ours.place,
+        ours.group_label,
         figure(rows["plain-copy"].gb_per_s),
         percent(fused.speedup, 1),
         percent(ours.speedup, 1),

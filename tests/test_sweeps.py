@@ -76,7 +76,7 @@ def test_a_sweep_measures_the_rows_that_its_dry_run_lists(sweep, server, capsys,
     assert main(["run", "--config", str(sweep)]) == 0
     *rows, estimate = read_results(files[0]).rows
     rows += read_results(files[1]).rows
-    assert lines == [(r.scenario, r.model, r.name, r.device, r.place) for r in rows]
+    assert lines == [(r.scenario, r.model, r.name, r.device, r.group_label) for r in rows]
     assert (len(lines), estimate.scenario) == (6, "estimate")
     before = files[1].read_bytes()
     assert main(["run", "--config", str(sweep), "--only", "apart"]) == 2

@@ -16,7 +16,7 @@ from photofinish.processes.worker import ForkServer
 from photofinish.report.conclusions import verdict
 from photofinish.report.markdown import report
 from photofinish.report.sections import Section, eligible_variant, sections
-from photofinish.report.views import race_of, sheet_of
+from photofinish.report.views import ranked_view, table_view
 from photofinish.request import Destination, Request
 from photofinish.results.writer import ResultFile, open_result_file
 from photofinish.runs.row_limit import refuse_too_many
@@ -189,7 +189,7 @@ def _succeeded(section: Section) -> bool:
 
 
 def _closing(done: Sequence[Section], files: Sequence[ResultFile]) -> str:
-    raced = [each for each in done if not sheet_of(each)]
+    raced = [each for each in done if not table_view(each)]
     lines = [f"## Fastest {eligible_variant(raced)}", "", "```"] if raced else ["```"]
     mixed = not all(each.checked for each in raced)
     for section in raced:
@@ -199,7 +199,7 @@ def _closing(done: Sequence[Section], files: Sequence[ResultFile]) -> str:
             lines.append(f"{section.name}{flag} on {verdict(group)}{state}")
     paths = [str(shortest(file.path)) for file in files]
     program = [str(shortest(Path(sys.executable))), "-m", "photofinish"]
-    exports = "; --export DIR writes it out" * any(race_of(each).exports for each in raced)
+    exports = "; --export DIR writes it out" * any(ranked_view(each).exports for each in raced)
     page = str(Path(paths[0]).with_suffix(".html"))
     next_steps = {
         "these tables again": ["report", *paths],

@@ -59,7 +59,7 @@ class Outline(NamedTuple):
 
 def group_of(row: Row) -> tuple[str, ...]:
     """The same on every machine, which an id is not."""
-    return row.scenario, row.model, row.device, row.setting, row.place
+    return row.scenario, row.model, row.device, row.setting, row.group_label
 
 
 class Agent:

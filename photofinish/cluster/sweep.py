@@ -164,7 +164,7 @@ class _Gatherer:
             file.add(rows, found.finals, instead_of=stored())
             self._done += 1
             count = f"{self._done}/{self._count}"
-            self._progress.note(f"{count:>5} {first.model}, {first.place}, on {node}")
+            self._progress.note(f"{count:>5} {first.model}, {first.group_label}, on {node}")
 
         return Task(order=order, start=start, finish=finish)
 

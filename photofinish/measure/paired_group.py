@@ -132,7 +132,7 @@ class PairedGroup:
         with runner.worker:
             runners = [self._partner, runner] if self._partner else [runner]
             (*partner, timed), planned = self._take_turns(job, runners)
-        speedup, own_ms = None, job.row.shared_out(timed.calls_ms)
+        speedup, own_ms = None, job.row.per_batch(timed.calls_ms)
         if partner:
             speedup = stats.paired_speedup(partner[0].calls_ms, own_ms)
         elif baseline.status == "ok" and baseline.latency_ms:

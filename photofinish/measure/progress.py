@@ -83,4 +83,4 @@ def _work(row: Row) -> float:
 
 def _name(row: Row) -> str:
     setting = f", {row.setting}" if row.setting else ""
-    return f"{row.model} {row.name} on {row.device}, {row.place}{setting}"
+    return f"{row.model} {row.name} on {row.device}, {row.group_label}{setting}"

@@ -111,7 +111,7 @@ def run_final(server: ForkServer, first: Job, second: Job, pairs: int, timeout_s
             of_first, of_second = take_turns(
                 runners, 2, PAIR_BUDGET_MS, max_rounds=MAX_FINAL_ROUNDS, same_core=True
             )[::direction]
-        return stats.typical_ratio(second.row.shared_out(of_second), first.row.shared_out(of_first))
+        return stats.typical_ratio(second.row.per_batch(of_second), first.row.per_batch(of_first))
 
     ratios = list(map(ratio, range(pairs)))
     if again := stats.disagree(ratios):

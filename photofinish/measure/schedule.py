@@ -72,7 +72,7 @@ def _profile(
 ) -> None:
     """In a worker of its own, since a profiler slows the process even after it has stopped."""
     row = job.row
-    words = f"{row.model[-60:]} {row.name} {row.device} {row.place} {row.setting}"
+    words = f"{row.model[-60:]} {row.name} {row.device} {row.group_label} {row.setting}"
     name = "-".join([*re.findall("[A-Za-z0-9]+", words), row.id[:6]])
     stem = Path(measure_options.profile or ".").resolve() / name
     try:

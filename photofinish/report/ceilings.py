@@ -33,7 +33,7 @@ def untrusted(rows: Iterable[Row]) -> str | None:
     for row in rows:
         if shares := past_compute_ceiling(row) | past_bandwidth_ceiling(row):
             figures = listed(f"{name} {share:.1%}" for name, share in shares.items())
-            found.append(f"{row.name} at {row.place} has {figures}")
+            found.append(f"{row.name} at {row.group_label} has {figures}")
     if not found:
         return None
     return (

@@ -20,7 +20,7 @@ from photofinish.report.plotting import (
 )
 from photofinish.report.sections import LOWER_IS_BETTER, RowGroup, Section, eligible_variant
 from photofinish.report.tables import peak_mb
-from photofinish.report.views import race_of
+from photofinish.report.views import ranked_view
 from photofinish.results.intervals import has_width
 from photofinish.results.schema import Row
 
@@ -30,7 +30,7 @@ MAX_OUTLIERS = 12
 def group_charts(section: Section, group: RowGroup) -> list[Chart]:
     """For one device and batch size."""
     rows = [row for row in group.rows if row.latency_ms]
-    makers = [_speedups, *[_trade_off] * bool(race_of(section).scored), _distributions]
+    makers = [_speedups, *[_trade_off] * bool(ranked_view(section).scored), _distributions]
     found = [*(make(section, rows) for make in makers), *step_charts.for_heat(section, rows)]
     return [chart for chart in found if chart["data"]]
 

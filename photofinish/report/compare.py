@@ -12,7 +12,7 @@ from photofinish.report.doubts import Z
 from photofinish.report.pick import place
 from photofinish.report.tables import peak_mb
 from photofinish.report.text import escape, figure, listed, rise_interval, table
-from photofinish.report.views import race_of
+from photofinish.report.views import ranked_view
 from photofinish.results import ranking, stats
 from photofinish.results.intervals import has_width
 from photofinish.results.schema import Interval, Latency, Limits, Results, Row
@@ -73,7 +73,7 @@ def matched(old: Results, new: Results) -> list[Pair]:
     alone = _is_of_one_model(old) and _is_of_one_model(new)
 
     def key(row: Row) -> tuple[object, ...]:
-        return row.scenario, alone or row.model, row.name, row.device, row.place, row.setting
+        return row.scenario, alone or row.model, row.name, row.device, row.group_label, row.setting
 
     earlier = {key(row): row for row in old.rows}
     pairs = [(earlier[key(row)], row) for row in new.rows if key(row) in earlier]
@@ -154,7 +154,7 @@ def changes(
     """`raced` has the time ratios of a rematch, by the new row's id."""
     pairs = matched(old, new)
     # Many rows would raise a false alarm by chance, so the intervals hold for all together.
-    compared = sum(race_of(row).compared_times for row, _ in pairs)
+    compared = sum(ranked_view(row).compared_times for row, _ in pairs)
     confidence = 1 - (1 - stats.CONFIDENCE) / max(compared, 1)
     found = []
     for before, after in pairs:
@@ -325,7 +325,7 @@ def report(found: Sequence[Change], old: Results, new: Results, rematched: bool)
 
 
 def _score(row: Row) -> tuple[str, float | None]:
-    race = race_of(row)
+    race = ranked_view(row)
     return race.score, race.value(row.quality) if row.quality else None
 
 

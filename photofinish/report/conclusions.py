@@ -7,7 +7,7 @@ from photofinish.report.sections import RowGroup, Section, eligible_variant
 from photofinish.report.steps import MIN_GAIN, diagnoses
 from photofinish.report.tables import UNSOUND, peak_mb, smallest
 from photofinish.report.text import escape, f1_interval, figure, listed, ratio, rise_interval, span
-from photofinish.report.views import race_of
+from photofinish.report.views import ranked_view
 from photofinish.results.intervals import has_width
 from photofinish.results.schema import Row
 
@@ -21,7 +21,7 @@ def verdict(group: RowGroup) -> str:
     text = f"{place}: {winner.name}, {figure(latency.median)} ms"
     if winner.speedup and not winner.is_baseline:
         text += f", {ratio(winner.speedup)} the baseline"
-    if rate := race_of(winner).rate(winner):
+    if rate := ranked_view(winner).rate(winner):
         text += f", {rate}"
     outcomes = {
         other: final.winner
@@ -128,7 +128,7 @@ def _quantization(section: Section) -> Iterator[str]:
         quantized = row.ran.get("precision") in ("int8", "fp8") and not row.params.get("pruning")
         if quantized and row.speedup and row.quality:
             by_variant[section.label(row)].append(row)
-    if race_of(section).scored and not by_variant:
+    if ranked_view(section).scored and not by_variant:
         yield "No quantized variant was measured."
     for name, rows in by_variant.items():
         speedups = [row.speedup.value for row in rows if row.speedup]

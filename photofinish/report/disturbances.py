@@ -70,9 +70,9 @@ def _drift(group: RowGroup) -> str | None:
         times_ms.append(group.baseline.latency_ms.median)
     if not times_ms or max(times_ms) <= DRIFT * min(times_ms):
         return None
-    return f"{figure(min(times_ms))} to {figure(max(times_ms))} ms at {group.rows[0].place}"
+    return f"{figure(min(times_ms))} to {figure(max(times_ms))} ms at {group.rows[0].group_label}"
 
 
 def _named(rows: Sequence[Row]) -> str:
-    names = [f"{row.name} ({row.place})" for row in rows[:MAX_NAMED]]
+    names = [f"{row.name} ({row.group_label})" for row in rows[:MAX_NAMED]]
     return listed(names + [f"{len(rows) - MAX_NAMED} more"] * (len(rows) > MAX_NAMED))

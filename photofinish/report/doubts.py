@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from photofinish.report.disturbances import warnings
 from photofinish.report.sections import Section
 from photofinish.report.text import listed
-from photofinish.report.views import race_of
+from photofinish.report.views import ranked_view
 from photofinish.results import ranking
 from photofinish.results.intervals import rule_of_three
 from photofinish.results.schema import Row
@@ -17,7 +17,7 @@ MIN_TOKENS = 64
 
 
 def doubts(winner: Row, rows: Sequence[Row], section: Section, p99_limited: bool) -> Iterator[str]:
-    params, quality, race = winner.params, winner.quality, race_of(section)
+    params, quality, race = winner.params, winner.quality, ranked_view(section)
     yield from dict.fromkeys(winner.warnings)
     yield from race.doubts(winner)
     if section.from_older_log:

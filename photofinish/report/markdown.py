@@ -11,7 +11,7 @@ from photofinish.report.conclusions import conclusions, reasons, row_warnings, u
 from photofinish.report.disturbances import warnings
 from photofinish.report.sections import Section
 from photofinish.report.text import escape
-from photofinish.report.views import race_of, sheet_of
+from photofinish.report.views import ranked_view, table_view
 from photofinish.results.ranking import is_replayed
 from photofinish.storage.paths import write_whole
 
@@ -48,11 +48,11 @@ def _body(section: Section) -> str:
     environment = f"**Environment.** {escape(setting.environment(section.machine))}"
     warned = [f"**Warning.** {escape(text)}" for text in row_warnings(section)]
     warned += map(escape, warnings(section.groups))
-    if sheet := sheet_of(section):
+    if sheet := table_view(section):
         remarks = "\n".join(f"- {escape(text)}" for text in sheet.remarks(section))
         parts = [facts, *map(str, sheet.tables(section)), remarks, *warned]
         return "\n\n".join(filter(None, [*parts, environment * (not section.rows[0].estimates)]))
-    race = race_of(section)
+    race = ranked_view(section)
     parts = [
         facts,
         tables.summary(section, race),

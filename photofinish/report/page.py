@@ -15,7 +15,7 @@ from photofinish.report.pick import Pick, PickOptions, describe, pick
 from photofinish.report.records import records
 from photofinish.report.sections import Section
 from photofinish.report.text import duration, figure, ratio
-from photofinish.report.views import race_of, sheet_of
+from photofinish.report.views import ranked_view, table_view
 from photofinish.results.intervals import has_width
 from photofinish.results.schema import PHASES
 
@@ -57,7 +57,7 @@ COLUMNS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
 
 def page(sections: Sequence[Section]) -> str:
     by_model = defaultdict(list)
-    for section in (each for each in sections if not sheet_of(each)):
+    for section in (each for each in sections if not table_view(each)):
         first = section.rows[0]
         by_model[first.model, first.setting, str(first.params.get("input_shapes"))].append(section)
     return _render(
@@ -88,8 +88,8 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals |= {"charts": charts, "conclusions": conclusions, "setting": setting}
     environment.globals |= {"picks": _picks, "table": _table, "describe": describe}
-    environment.globals |= {"estimates": estimates, "steps": steps, "sheet_of": sheet_of}
-    environment.globals |= {"race_of": race_of, "warnings": warnings}
+    environment.globals |= {"estimates": estimates, "steps": steps, "table_view": table_view}
+    environment.globals |= {"ranked_view": ranked_view, "warnings": warnings}
     environment.filters["figure"] = figure
     return environment
 
@@ -97,7 +97,7 @@ def _environment() -> jinja2.Environment:
 def _picks(section: Section) -> list[Pick]:
     """For the usual objective, and for any other that gives another row."""
     first, *others = (
-        pick(section, PickOptions(objective=each)) for each in race_of(section).objectives
+        pick(section, PickOptions(objective=each)) for each in ranked_view(section).objectives
     )
     return [first, *(each for each in others if each.row != first.row)]
 

@@ -12,7 +12,7 @@ from photofinish.report.doubts import doubts
 from photofinish.report.sections import RowGroup, Section
 from photofinish.report.tables import peak_mb
 from photofinish.report.text import duration, f1_interval, figure, listed, one_line, ratio
-from photofinish.report.views import race_of
+from photofinish.report.views import ranked_view
 from photofinish.results import ranking
 from photofinish.results.intervals import has_width
 from photofinish.results.schema import Row
@@ -147,7 +147,7 @@ class Pick:
 
 def pick(section: Section, pick_options: PickOptions) -> Pick:
     """Within a batch size, paired speed-ups and finals rank the rows; across sizes, their times."""
-    objective = pick_options.objective or race_of(section).objectives[0]
+    objective = pick_options.objective or ranked_view(section).objectives[0]
     groups = _wanted_groups(section, pick_options)
     rows = [row for group in groups for row in group.rows]
     refusals = {row.id: why for row in rows if (why := _refusal(row, section, pick_options))}
@@ -184,7 +184,7 @@ def pick(section: Section, pick_options: PickOptions) -> Pick:
 
 
 def place(row: Row) -> str:
-    return one_line(f"{row.name} on {row.device} at {row.place}")
+    return one_line(f"{row.name} on {row.device} at {row.group_label}")
 
 
 def describe(row: Row) -> str:

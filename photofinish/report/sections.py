@@ -165,7 +165,7 @@ def sections(
     grouped: dict[tuple[str, str, str], dict[tuple[str, int, str], list[Row]]] = defaultdict(dict)
     for row in map(with_quality_intervals, results.rows):
         groups = grouped[row.model, row.machine, row.setting]
-        groups.setdefault((row.device, row.batch_size, row.place), []).append(row)
+        groups.setdefault((row.device, row.batch_size, row.group_label), []).append(row)
     finals = defaultdict(list)
     for number, final in enumerate(results.finals):
         finals[final.first].append(number)

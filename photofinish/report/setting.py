@@ -2,7 +2,7 @@
 
 from photofinish.report.sections import Section
 from photofinish.report.text import figure, listed
-from photofinish.report.views import race_of, sheet_of
+from photofinish.report.views import ranked_view, table_view
 from photofinish.results.schema import Machine
 
 MAX_NAMED = 10
@@ -21,9 +21,9 @@ def facts(section: Section) -> dict[str, object]:
             "Source": "an older log of mean times, which photofinish did not measure or check. "
             "Its memory is the GPU's, even for rows on the CPU"
         }
-    if sheet := sheet_of(section):
+    if sheet := table_view(section):
         return dict(sheet.facts(section))
-    params, race = section.rows[0].params, race_of(section)
+    params, race = section.rows[0].params, ranked_view(section)
     examples = next((row.quality.examples for row in section.rows if row.quality), None)
     shapes, spread = params.get("input_shapes"), any(row.scaling for row in section.rows)
     unit = race.scored and race.scored + "s" * (examples != 1)

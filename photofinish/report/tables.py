@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from photofinish.report.scenarios.view import Race
+from photofinish.report.scenarios.view import RankedView
 from photofinish.report.sections import RowGroup, Section
 from photofinish.report.text import escape, figure, ratio, table
 from photofinish.results.schema import MB, Row
@@ -12,7 +12,7 @@ UNSOUND = "†"
 MEMORY_TIE = 1.01
 
 
-def summary(section: Section, race: Race) -> str:
+def summary(section: Section, race: RankedView) -> str:
     def cell(row: Row) -> str | None:
         if row.latency_ms is None:
             return None
@@ -48,7 +48,7 @@ def memory(section: Section) -> str:
     return grid(section, title, cell, lambda group: smallest(section, group))
 
 
-def running_costs(section: Section, race: Race) -> list[str]:
+def running_costs(section: Section, race: RankedView) -> list[str]:
     """The tables for which there are figures."""
     figures: dict[str, Callable[[Row], float | None]] = {
         "Cost of an epoch, in the price's currency": section.cost_per_epoch,

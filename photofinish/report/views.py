@@ -5,22 +5,35 @@ from typing import Any
 
 from photofinish.errors import InputError
 from photofinish.report.scenarios import copyout, estimate, generation, inference, training
-from photofinish.report.scenarios.view import Race, Sheet
+from photofinish.report.scenarios.view import RankedView, TableView
 from photofinish.report.sections import Section
 from photofinish.report.text import listed
 from photofinish.results import ranking
 from photofinish.results.schema import LENGTHS, Row
 
-RACES = {"inference": inference.VIEW, "generation": generation.VIEW, "training": training.VIEW}
-SHEETS = {"estimate": estimate.VIEW, "copyout": copyout.VIEW}
+# A new scenario needs one line here. Without it, its rows are shown like those of inference.
+VIEWS: dict[str, RankedView | TableView] = {
+    "inference": inference.VIEW,
+    "generation": generation.VIEW,
+    "training": training.VIEW,
+    "estimate": estimate.VIEW,
+    "copyout": copyout.VIEW,
+}
+DEFAULT_VIEW = inference.VIEW
+# The names of the scenarios that `pick` takes.
+RANKED = tuple(name for name, view in VIEWS.items() if isinstance(view, RankedView))
 
 
-def race_of(rows: Row | Section) -> Race:
-    return RACES.get(rows.scenario, inference.VIEW)
+def ranked_view(rows: Row | Section) -> RankedView:
+    """Returns the scenario's view if it has a winner, and otherwise the default view."""
+    view = VIEWS.get(rows.scenario)
+    return view if isinstance(view, RankedView) else DEFAULT_VIEW
 
 
-def sheet_of(rows: Row | Section) -> Sheet | None:
-    return SHEETS.get(rows.scenario)
+def table_view(rows: Row | Section) -> TableView | None:
+    """Returns the scenario's view if it has no winner to pick."""
+    view = VIEWS.get(rows.scenario)
+    return view if isinstance(view, TableView) else None
 
 
 def matching(found: Sequence[Section], asked: Mapping[str, Any]) -> list[Section]:
@@ -28,7 +41,7 @@ def matching(found: Sequence[Section], asked: Mapping[str, Any]) -> list[Section
 
     It may also hold limits, which must apply to some row of the sections that match.
     """
-    if not (found := [each for each in found if not sheet_of(each)]):
+    if not (found := [each for each in found if not table_view(each)]):
         raise InputError(
             "estimates and copy-outs have no winner to pick; see `photofinish report`, "
             "or measure with `photofinish run` or `train`"

@@ -382,7 +382,7 @@ class Row:
         return f"{self.backend} pruned {pruning}" if pruning else self.backend
 
     @property
-    def place(self) -> str:
+    def group_label(self) -> str:
         """What tells its group from the others of that model, setting and device."""
         return str(self.params.get("layout") or f"batch {self.batch_size}")
 
@@ -396,7 +396,7 @@ class Row:
         """Those of a call, over all its processes."""
         return self.batch_size * self.processes
 
-    def shared_out(self, rounds_ms: list[list[float]]) -> list[list[float]]:
+    def per_batch(self, rounds_ms: list[list[float]]) -> list[list[float]]:
         """Its calls' times for each batch, of which every process takes one."""
         count = self.processes
         return [[sample / count for sample in each] for each in rounds_ms]

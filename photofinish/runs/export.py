@@ -19,7 +19,7 @@ from photofinish.measure.jobs import Job, Outputs
 from photofinish.processes.remote import Call
 from photofinish.processes.worker import ENVIRONMENT, ForkServer
 from photofinish.report.text import one_line
-from photofinish.report.views import race_of
+from photofinish.report.views import ranked_view
 from photofinish.request import Origin
 from photofinish.results import ranking
 from photofinish.results.schema import Row
@@ -95,7 +95,7 @@ def export(
     row: Row, origin: Origin, destination: Path, overwrite: bool, server: ForkServer
 ) -> dict[str, Any]:
     """Gives the figures of the check. A folder that fails it is not left behind."""
-    if not race_of(row).exports:
+    if not ranked_view(row).exports:
         raise InputError(f"a {row.scenario} row cannot be exported; leave out --export")
     check_destination(destination, overwrite)
     destination = destination.resolve()

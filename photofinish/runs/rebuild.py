@@ -43,7 +43,7 @@ def rebuild(
 
 
 def _place(row: Row) -> tuple[str, ...]:
-    return row.name, row.device, row.place, row.setting
+    return row.name, row.device, row.group_label, row.setting
 
 
 def _request(rows: Sequence[Row], origin: Origin) -> Request:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from photofinish.report.plotting import Chart, axis_of, chart_of, colours_of, named_axis, plain
-from photofinish.report.scenarios.view import Sheet
+from photofinish.report.scenarios.view import TableView
 from photofinish.report.sections import Section
 from photofinish.report.text import Table, figure, filled, listed, percent
 from photofinish.results.schema import Row
@@ -47,7 +47,7 @@ def charts(section: Section) -> list[Chart]:
         rows = [r for r in section.rows if section.label(r) == label and r.status == "ok"]
         trace = {
             "x": [row.gb_per_s for row in rows],
-            "y": [plain(row.place) for row in rows],
+            "y": [plain(row.group_label) for row in rows],
             "name": plain(label),
             "mode": "markers",
             "marker": {"color": colour, "size": 10},
@@ -60,7 +60,7 @@ def charts(section: Section) -> list[Chart]:
 
 
 def _layout(section: Section, row: Row) -> str:
-    return f"{row.place} ({row.device})" if len(section.devices) > 1 else row.place
+    return f"{row.group_label} ({row.device})" if len(section.devices) > 1 else row.group_label
 
 
 def _rate(row: Row) -> str:
@@ -72,4 +72,4 @@ def _times(row: Row) -> str:
     return " / ".join(figure(each) for each in (row.gpu_ms, row.cpu_ms) if each)
 
 
-VIEW = Sheet(facts=facts, tables=tables, remarks=remarks, charts=charts)
+VIEW = TableView(facts=facts, tables=tables, remarks=remarks, charts=charts)

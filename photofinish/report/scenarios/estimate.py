@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from photofinish.report.estimates import HEADINGS
 from photofinish.report.plotting import Chart, plain
-from photofinish.report.scenarios.view import Sheet
+from photofinish.report.scenarios.view import TableView
 from photofinish.report.sections import Section
 from photofinish.report.step_charts import memory_parts
 from photofinish.report.text import Table, figure, filled, listed
@@ -113,7 +113,7 @@ def _megabytes(size: int) -> str:
     return figure(size / MB) if size >= MB else f"{max(size / MB, 0.01):.2f}"
 
 
-VIEW = Sheet(
+VIEW = TableView(
     facts=facts,
     tables=tables,
     remarks=remarks,

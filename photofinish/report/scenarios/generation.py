@@ -1,6 +1,6 @@
 """The tables of a language model, with prefill and decode apart."""
 
-from photofinish.report.scenarios.view import Race
+from photofinish.report.scenarios.view import RankedView
 from photofinish.report.sections import Section
 from photofinish.report.tables import grid
 from photofinish.report.text import figure, ratio
@@ -70,7 +70,7 @@ def _rate(row: Row) -> str | None:
     return f"decoding {figure(rate)} tokens/s" if rate else None
 
 
-VIEW = Race(
+VIEW = RankedView(
     timings=phases,
     quality=quality,
     score="perplexity",

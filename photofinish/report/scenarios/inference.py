@@ -1,6 +1,6 @@
 """The tables of inference rows: their latency, and F1 or what stands in for it."""
 
-from photofinish.report.scenarios.view import Race
+from photofinish.report.scenarios.view import RankedView
 from photofinish.report.sections import RowGroup, Section
 from photofinish.report.tables import grid
 from photofinish.report.text import figure
@@ -75,7 +75,7 @@ def _why_no_f1(section: Section) -> str:
     return "The model does not classify, so these figures decide."
 
 
-VIEW = Race(
+VIEW = RankedView(
     timings=latency,
     quality=quality,
     score="F1",

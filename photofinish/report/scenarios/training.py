@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from photofinish.report.scenarios.view import Race
+from photofinish.report.scenarios.view import RankedView
 from photofinish.report.sections import Section
 from photofinish.report.tables import grid
 from photofinish.report.text import duration, figure
@@ -65,7 +65,7 @@ def _phases(row: Row) -> str | None:
     return f"{figure(row.latency_ms.median)}: {' + '.join(parts)}"
 
 
-VIEW = Race(
+VIEW = RankedView(
     timings=phases,
     quality=quality,
     score="last loss",

@@ -10,7 +10,7 @@ from photofinish.results.schema import Quality, Row
 
 
 @dataclass(frozen=True, kw_only=True)
-class Race:
+class RankedView:
     """A scenario with a winner. `timings` and `quality` give tables in markdown.
 
     `units` are what a million are priced of, and `scored` what quality is counted in. `score`
@@ -34,7 +34,7 @@ class Race:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sheet:
+class TableView:
     """A scenario with no winner to deploy, shown as plain tables and charts."""
 
     facts: Callable[[Section], Mapping[str, object]]
