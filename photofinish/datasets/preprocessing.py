@@ -45,7 +45,7 @@ class Tensors:
     def __call__(self, items: Sequence[Mapping[str, Any]]) -> Inputs:
         return _tensors(stack(items, self._dtypes))
 
-    def exact(self, items: Sequence[Mapping[str, Any]]) -> Inputs:
+    def in_given_types(self, items: Sequence[Mapping[str, Any]]) -> Inputs:
         """Gives the same batch with its floats in the type that they came in."""
         return _tensors(stack(items, self._dtypes, floats=None))
 

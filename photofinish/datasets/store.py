@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from photofinish.datasets.images import decoded
-from photofinish.datasets.preprocessing import Tensors
 from photofinish.errors import InputError, one_line
 from photofinish.interfaces import Inputs
 from photofinish.storage.cache import digest
@@ -100,8 +98,8 @@ def preprocessed(
     items: Sequence[Any], preprocess: Callable[[Sequence[Any]], Inputs], exact: bool = False
 ) -> dict[str, np.ndarray]:
     """Gives a batch as backends get it, with floats in FP32. An `exact` one keeps float64."""
-    if exact and isinstance(preprocess, Tensors):
-        preprocess = preprocess.exact
+    if exact:
+        preprocess = getattr(preprocess, "in_given_types", preprocess)
     try:
         arrays = {name: as_array(each) for name, each in preprocess(items).items()}
     except Exception as error:
@@ -117,8 +115,9 @@ def preprocessed(
 
 def as_array(value: Any) -> np.ndarray:
     """Converts a tensor or array without loss. Floats of fewer than 32 bits become FP32."""
-    if isinstance(value, torch.Tensor):
-        narrow = value.is_floating_point() and value.dtype != torch.float64
-        value = value.detach().to("cpu", torch.float32 if narrow else None)
+    # The parent process loads this module, and must not import PyTorch.
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() and value.itemsize < 4 else value
     array = np.asarray(value)
     return array.astype(np.float32) if array.dtype == np.float16 else array
