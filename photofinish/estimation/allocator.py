@@ -1,4 +1,4 @@
-"""A trace's peak memory. On a GPU its allocations are replayed through PyTorch's own rules."""
+"""Computes a trace's peak memory. For a GPU it replays the rules of PyTorch's allocator."""
 
 import bisect
 import collections
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from photofinish.estimation.trace import Block, Hardware
 from photofinish.results.schema import CATEGORIES, MB
 
-# As in c10/cuda/CUDACachingAllocator.cpp.
+# These sizes are those of c10/cuda/CUDACachingAllocator.cpp.
 MIN_BLOCK, SMALL, SMALL_SEGMENT = 512, MB, 2 * MB
 LARGE, MIDDLE_SEGMENT, LARGE_ROUNDING = 10 * MB, 20 * MB, 2 * MB
 STEPS = 3
@@ -20,7 +20,10 @@ REST = "the rest"
 
 @dataclass(frozen=True, kw_only=True)
 class Peak:
-    """`total` is `max_memory_allocated`. `fits` is None where no capacity is known."""
+    """The memory at a step's peak, and the blocks that are alive then.
+
+    `total` predicts `max_memory_allocated`. `fits` is None if the capacity is unknown.
+    """
 
     total: int
     reserved: int | None
@@ -28,7 +31,7 @@ class Peak:
     fits: bool | None
 
     def by_category(self) -> dict[str, int]:
-        """What the allocator adds by rounding counts as `other`."""
+        """Sums the bytes by category. What the allocator adds by rounding counts as `other`."""
         sizes = dict.fromkeys(CATEGORIES, 0)
         for block in self.live:
             sizes[block.category] += block.size
@@ -36,7 +39,10 @@ class Peak:
         return {"total": self.total, **sizes}
 
     def by_module(self) -> dict[str, dict[str, int]]:
-        """The largest first. Like parts of a list's layers are added up, as in `layers.*.mlp`."""
+        """Sums the bytes by module, largest first.
+
+        The matching parts of a list's layers are added up, as in `layers.*.mlp`.
+        """
         sizes: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         for block in self.live:
             sizes[_group(block)][block.category] += block.size
@@ -49,7 +55,10 @@ class Peak:
 
 
 def peak_of(blocks: Sequence[Block], hardware: Hardware) -> Peak:
-    """Of the steps after the first, which alone allocates what outlasts a step."""
+    """Finds the peak of the steps after the first.
+
+    Only the first step allocates what outlasts a step, such as the optimizer's state.
+    """
     events = sorted(
         [(block.born, False, index) for index, block in enumerate(blocks)]
         + [(block.died, True, index) for index, block in enumerate(blocks) if block.died < math.inf]
@@ -72,19 +81,23 @@ def peak_of(blocks: Sequence[Block], hardware: Hardware) -> Peak:
                 total, when = allocated, time
         if pool and not step:
             pool.release()
-            pool.most_reserved = pool.reserved
+            pool.max_reserved = pool.reserved
     fits = None
     if hardware.capacity_bytes is not None:
         fits = not pool.overflowed if pool else total <= hardware.capacity_bytes
     live = [each for each in blocks if each.died == math.inf or each.born <= when < each.died]
-    return Peak(total=total, reserved=pool.most_reserved if pool else None, live=live, fits=fits)
+    return Peak(total=total, reserved=pool.max_reserved if pool else None, live=live, fits=fits)
 
 
 class CachingAllocator:
-    """Best fit within segments, which are split and joined again, and given back only in need."""
+    """A model of PyTorch's CUDA allocator, which can itself run only on a GPU.
+
+    It takes the best fit within segments, splits and joins blocks, and releases segments only when
+    memory runs short.
+    """
 
     def __init__(self, capacity: int | None) -> None:
-        self.reserved = self.most_reserved = 0
+        self.reserved = self.max_reserved = 0
         self.overflowed = False
         self._capacity = math.inf if capacity is None else capacity
         self._segments: dict[int, int] = {}
@@ -94,11 +107,11 @@ class CachingAllocator:
         self._start_before: dict[int, int] = {}
 
     def allocate(self, wanted: int) -> tuple[int, int]:
-        """The block's address and size. A rest too small to split off stays part of it."""
+        """Returns a block's address and size. A remainder too small to split off stays in it."""
         size = _rounded(wanted, MIN_BLOCK)
         free = self._free[small := size <= SMALL]
-        if (place := bisect.bisect_left(free, (size, -math.inf))) < len(free):
-            room, address = free[place]
+        if (index := bisect.bisect_left(free, (size, -math.inf))) < len(free):
+            room, address = free[index]
             self._take(address)
         else:
             room = MIDDLE_SEGMENT if size < LARGE else _rounded(size, LARGE_ROUNDING)
@@ -126,7 +139,7 @@ class CachingAllocator:
             self.release()
         self.reserved += size
         self.overflowed |= self.reserved > self._capacity
-        self.most_reserved = max(self.most_reserved, self.reserved)
+        self.max_reserved = max(self.max_reserved, self.reserved)
         # The gap keeps the blocks of two segments from being joined.
         if small:
             address = min(min(self._segments, default=0), 0) - size - 1

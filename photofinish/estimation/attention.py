@@ -1,4 +1,4 @@
-"""The attention kernel that a GPU would choose, which PyTorch can only ask a real one for.
+"""Chooses the attention kernel that a GPU would use, which PyTorch can do only on a real GPU.
 
 The rules are those of aten/src/ATen/native/transformers/cuda/sdp_utils.cpp, for dense inputs.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 aten = torch.ops.aten
-HALVES = (torch.float16, torch.bfloat16)
+HALF_TYPES = (torch.float16, torch.bfloat16)
 MASK_ALIGNMENT = 8
 
 
@@ -28,7 +28,7 @@ def kernel_for(
     if any(each.dim() != 4 or each.stride(-1) != 1 or len(each) != len(query) for each in parts):
         return "math"
     width, value_width, allowed = query.shape[-1], value.shape[-1], torch.backends.cuda
-    halves = query.dtype in HALVES and capability >= (8, 0)
+    is_half = query.dtype in HALF_TYPES and capability >= (8, 0)
     cudnn = (
         capability in ((9, 0), (10, 0), (10, 3))
         and max(width, value_width) <= (256 if capability == (9, 0) else 128)
@@ -36,14 +36,14 @@ def kernel_for(
         and key.shape[2] > 1
         and not (mask is not None and mask.requires_grad)
     )
-    if halves and cudnn and allowed.cudnn_sdp_enabled():
+    if is_half and cudnn and allowed.cudnn_sdp_enabled():
         return "cudnn"
     square = not is_causal or query.shape[2] == key.shape[2]
     plain = mask is None and square and width == value_width <= 256
-    if halves and plain and allowed.flash_sdp_enabled():
+    if is_half and plain and allowed.flash_sdp_enabled():
         return "flash"
     takes_heads = query.shape[1] == key.shape[1] or torch.__version__ >= "2.14"
-    takes_type = query.dtype in (torch.float32, torch.float16) or halves
+    takes_type = query.dtype in (torch.float32, torch.float16) or is_half
     aligned = not any(each * query.itemsize % 16 for each in (width, value_width))
     efficient = takes_heads and takes_type and aligned and allowed.mem_efficient_sdp_enabled()
     return "efficient" if efficient else "math"
@@ -51,7 +51,7 @@ def kernel_for(
 
 @contextlib.contextmanager
 def as_on(capability: tuple[int, int]) -> Iterator[set[str]]:
-    """Takes the operator's place in the dispatcher, and collects the kernels that it chooses."""
+    """Replaces the attention operator in the dispatcher, and yields the set of kernels chosen."""
     chosen: set[str] = set()
 
     def attention(
@@ -78,9 +78,9 @@ def as_on(capability: tuple[int, int]) -> Iterator[set[str]]:
             )[0]
         if bias is not None and kernel == "efficient":
             bias = _aligned(bias).expand(*query.shape[:3], key.shape[2])
-        learns = torch.is_grad_enabled() and any(each.requires_grad for each in parts)
+        needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in parts)
         fused = getattr(aten, f"_scaled_dot_product_{kernel}_attention")
-        return fused(*parts, bias, learns, dropout_p, is_causal, scale=scale)[0]
+        return fused(*parts, bias, needs_gradient, dropout_p, is_causal, scale=scale)[0]
 
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("scaled_dot_product_attention", attention, "AutogradCUDA")

@@ -1,6 +1,69 @@
 """The calls that estimates and preflights make in a worker."""
 
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from photofinish.estimation import gpus
+from photofinish.estimation.roofline import Cost
+from photofinish.estimation.trace import Hardware, Trace
+from photofinish.processes.remote import remote
+from photofinish.request import Destination, Request
+from photofinish.results.schema import MB
+
+if TYPE_CHECKING:
+    from photofinish.estimation.weightless_model import WeightlessModel
+
 
 def preload_modules() -> None:
     """Imports what every worker that traces a step would otherwise import for itself."""
-    from photofinish.estimation import row_traces  # noqa: F401
+    from photofinish.estimation import weightless_model  # noqa: F401
+
+
+@remote
+def check_flags(request: Request, destination: Destination) -> None:
+    """Refuses flags that no model of this request could take, before any model is built."""
+    from photofinish.estimation.scenarios.table import refuse_foreign_flags, scenario_for
+
+    possible = [scenario_for(request, is_language_model=each) for each in (False, True)]
+    refuse_foreign_flags(possible, request, destination)
+
+
+@remote
+def build_model(name: str, request: Request, folder: Path, weightless: bool) -> WeightlessModel:
+    """Builds a model for estimates, for the worker to keep."""
+    from photofinish.estimation.weightless_model import WeightlessModel
+
+    return WeightlessModel(name, request, folder, weightless)
+
+
+@remote
+def time_operators(calls: list[bytes], device: str, threads: int) -> dict[bytes, Cost | str]:
+    """Times each operator by itself. One that cannot be run gets the reason in place of a cost."""
+    from photofinish.estimation.operator_times import costs_of
+
+    return costs_of(calls, device, threads)
+
+
+@remote
+def hardware_of(device: str) -> Hardware:
+    """Describes a device of this machine."""
+    import psutil
+    import torch
+
+    if device == "cpu":
+        return Hardware(kind="cpu", capacity_bytes=psutil.virtual_memory().total)
+    found = torch.cuda.get_device_properties(device)
+    return gpus.on_gpu((found.major, found.minor), found.total_memory / MB)
+
+
+@remote
+def trace_row(scenario: str, eager_spec: object, hardware: Hardware) -> Trace | None:
+    """Traces a job's `eager_spec`. Returns None if its scenario cannot be estimated."""
+    from photofinish.estimation.fake_gpu import hide_gpus
+    from photofinish.estimation.scenarios.table import SCENARIOS
+
+    hide_gpus()
+    estimated = SCENARIOS.get(scenario)
+    return estimated.trace_row(eager_spec, hardware) if estimated else None

@@ -1,4 +1,4 @@
-"""From traces to the rows of an estimate."""
+"""Turns traces into the rows of an estimate."""
 
 import contextlib
 import functools
@@ -8,13 +8,12 @@ from dataclasses import replace
 from photofinish.errors import RowFailure
 from photofinish.estimation import gpus, roofline
 from photofinish.estimation.allocator import Peak, peak_of
-from photofinish.estimation.figures import with_memory
-from photofinish.estimation.largest import largest_batch
+from photofinish.estimation.calls import time_operators
+from photofinish.estimation.largest_batch import largest_batch
 from photofinish.estimation.sharding import on_one_rank
 from photofinish.estimation.trace import Case, Hardware, Outline, Trace
-from photofinish.estimation.worker_handle import TracingWorker
+from photofinish.estimation.tracing_worker import TracingWorker
 from photofinish.measure.progress import Progress
-from photofinish.processes.remote import Call
 from photofinish.processes.worker import ForkServer
 from photofinish.request import STRATEGIES, Destination, Request
 from photofinish.results.schema import RECIPE, Estimate, Machine, Row
@@ -24,11 +23,13 @@ from photofinish.storage.cache import digest
 
 SCENARIO = "estimate"
 GB = 2**30
-# The strategy, if any, and the world size.
+# A rank is described by its strategy, if it has one, and by the world size.
 Rank = tuple[str | None, int]
 
 
 class Estimator:
+    """Sweeps the recipes, world sizes and batch sizes of a request on one kind of hardware."""
+
     def __init__(
         self,
         request: Request,
@@ -41,7 +42,7 @@ class Estimator:
         self._threads = request.threads or machine.cores or 1
         timed_on = machine.cpu if device == "cpu" else machine.gpu
         self._timed_on = timed_on if destination.time_operators else None
-        self._costs: dict[bytes | None, roofline.Cost | str] = {}
+        self._costs: dict[bytes, roofline.Cost | str] = {}
         self._gpu, self._hardware = _hardware(destination, device, self._timed_on)
         self._ranks: list[Rank] = [
             (strategy, count)
@@ -54,28 +55,33 @@ class Estimator:
         if self._gpu and self._hardware.capability < (8, 0):
             precisions = ("fp16" if each == "bf16" else each for each in precisions)
         recipes = swept([Recipe(precision=each) for each in precisions], self._request)
-        for place in range(len(tracing.outlines)):
+        for index in range(len(tracing.outlines)):
             for recipe in dict.fromkeys(recipes):
-                trace = functools.cache(functools.partial(self._trace, tracing, place, recipe))
+                trace = functools.cache(functools.partial(self._trace, tracing, index, recipe))
                 for rank in self._ranks:
-                    yield from self._series(name, tracing, place, recipe, rank, trace, progress)
+                    yield from self._rows_by_batch_size(
+                        name, tracing, index, recipe, rank, trace, progress
+                    )
 
-    def _trace(self, tracing: TracingWorker, place: int, recipe: Recipe, size: int) -> Trace:
+    def _trace(self, tracing: TracingWorker, index: int, recipe: Recipe, size: int) -> Trace:
         timed = bool(self._timed_on)
         case = Case(recipe=recipe, batch_size=size, hardware=self._hardware, timed=timed)
-        return tracing.trace(place, case)
+        return tracing.trace(index, case)
 
-    def _series(
+    def _rows_by_batch_size(
         self,
         name: str,
         tracing: TracingWorker,
-        place: int,
+        index: int,
         recipe: Recipe,
         rank: Rank,
         trace: Callable[[int], Trace],
         progress: Progress,
     ) -> Iterator[Row]:
-        """A row for each batch size. A fixed size may show only when another has been tried."""
+        """Yields a row for each batch size.
+
+        That a model takes one size only may show only after another size has been tried.
+        """
 
         def peak(traced: Trace) -> Peak:
             return peak_of(on_one_rank(traced, *rank), self._hardware)
@@ -83,17 +89,17 @@ class Estimator:
         asked = self._request.batch_sizes if isinstance(self._request.batch_sizes, tuple) else ()
         sizes = sorted(set(asked or self._request.usual_batch_sizes))
         found: dict[int, Trace | RowFailure] = {}
-        for size in sizes if not tracing.outlines[place].fixed_batch_size else ():
+        for size in sizes if not tracing.outlines[index].fixed_batch_size else ():
             found[size] = _attempt(trace, size)
-        if fixed := tracing.outlines[place].fixed_batch_size:
+        if fixed := tracing.outlines[index].fixed_batch_size:
             found = {fixed: _attempt(trace, fixed)}
         traced = [size for size, each in found.items() if isinstance(each, Trace)]
         largest = None
         if traced and not fixed and self._hardware.capacity_bytes is not None:
             with contextlib.suppress(RowFailure):
-                largest = largest_batch(trace, peak, _anchors(traced))
+                largest = largest_batch(trace, peak, _anchor_sizes(traced))
         for size, each in found.items():
-            row = self._planned(name, tracing.outlines[place], recipe, size, rank)
+            row = self._planned(name, tracing.outlines[index], recipe, size, rank)
             if isinstance(each, RowFailure):
                 yield replace(row, status=each.status, reason=each.reason)
                 continue
@@ -104,15 +110,11 @@ class Estimator:
             yield replace(row, estimate=estimate)
 
     def _planned(self, name: str, outline: Outline, recipe: Recipe, size: int, rank: Rank) -> Row:
-        params = {"of": outline.of} | outline.params | {key: getattr(recipe, key) for key in RECIPE}
+        params = outline.params | {key: getattr(recipe, key) for key in RECIPE}
         if strategy := rank[0]:
             params |= {"strategy": strategy, "world_size": rank[1]}
             params["case"] += f", {strategy.upper()} on {rank[1]} GPUs"
-        backend = recipe.name
-        if outline.of != "training":
-            # As inference names them, `eager-bf16` has its weights cast.
-            kind = f"mixed-{recipe.autocast}" if recipe.autocast else recipe.precision
-            backend = backend.replace(recipe.precision, kind.removeprefix("pure-"))
+        precision = outline.precision_names.get(recipe.precision, recipe.precision)
         return Row(
             id=(own := digest(SCENARIO, name, self._device, size, params)),
             baseline_id=own,
@@ -120,7 +122,7 @@ class Estimator:
             params=params,
             scenario=SCENARIO,
             model=name,
-            backend=backend,
+            backend=recipe.name.replace(recipe.precision, precision),
             device=self._device,
             batch_size=size,
             status="ok",
@@ -128,7 +130,7 @@ class Estimator:
         )
 
     def _with_times(self, estimate: Estimate, trace: Trace, progress: Progress) -> Estimate:
-        """A sum that would lack an operator is not given."""
+        """Adds the step's times. The sum of measured operators is left out if any could not run."""
         if self._gpu:
             roofline_ms = roofline.roofline_ms(trace, gpus.GPUS[self._gpu])
             estimate = replace(estimate, roofline_ms=roofline_ms)
@@ -136,10 +138,7 @@ class Estimator:
             return estimate
         calls = {each.call for each in trace.operators}
         if new := [call for call in calls if call not in self._costs]:
-            arguments = (new, self._device, self._threads)
-            self._costs |= self._server.call(
-                Call("photofinish.estimation.timing:costs_of", arguments)
-            )
+            self._costs |= self._server.call(time_operators(new, self._device, self._threads))
         costs = {
             call: cost for call in calls if isinstance(cost := self._costs[call], roofline.Cost)
         }
@@ -150,18 +149,36 @@ class Estimator:
         return replace(estimate, operators_ms=operators_ms, timed_on=self._timed_on)
 
 
+def with_memory(row: Row, trace: Trace, peak: Peak, hardware: Hardware) -> Row:
+    """Returns the row with the trace's peak memory in its fields."""
+    estimate = Estimate(
+        reserved_bytes=peak.reserved,
+        modules=peak.by_module(),
+        attention=trace.attention,
+        guessed=trace.guessed,
+        capacity_bytes=hardware.capacity_bytes,
+        fits=peak.fits,
+    )
+    return replace(
+        row, parameters=trace.parameters, estimate_bytes=peak.by_category(), estimate=estimate
+    )
+
+
 def _hardware(
     destination: Destination, device: str, present: str | None
 ) -> tuple[str | None, Hardware]:
-    """Also the GPU whose kernels and rates are taken: the one named, the one here, or the usual."""
+    """Returns the name of the GPU whose kernels and rates apply, and the hardware to trace for.
+
+    That GPU is the one that was named, or else the one that is present, or else the default.
+    """
     gigabytes = destination.memory_gb
     if device == "cpu":
         return None, Hardware(kind="cpu", capacity_bytes=int(gigabytes * GB) if gigabytes else None)
     here = (name for name in gpus.GPUS if name in (present or "").lower().split())
-    name = gpus.find_gpu(destination.gpu) if destination.gpu else next(here, gpus.USUAL)
-    sheet = gpus.GPUS[name]
-    memory_mb = gigabytes * 1024 if gigabytes else sheet.memory_mb if destination.gpu else None
-    return name, gpus.on_gpu(sheet.capability, memory_mb)
+    name = gpus.find_gpu(destination.gpu) if destination.gpu else next(here, gpus.DEFAULT)
+    data_sheet = gpus.GPUS[name]
+    memory_mb = gigabytes * 1024 if gigabytes else data_sheet.memory_mb if destination.gpu else None
+    return name, gpus.on_gpu(data_sheet.capability, memory_mb)
 
 
 def _attempt(trace: Callable[[int], Trace], size: int) -> Trace | RowFailure:
@@ -171,7 +188,10 @@ def _attempt(trace: Callable[[int], Trace], size: int) -> Trace | RowFailure:
         return failure
 
 
-def _anchors(sizes: Sequence[int]) -> tuple[int, int]:
-    """Two sizes, traced already if possible. A batch of one takes shortcuts of its own."""
+def _anchor_sizes(sizes: Sequence[int]) -> tuple[int, int]:
+    """Chooses two batch sizes to extrapolate from, preferring those already traced.
+
+    A batch of one is never chosen, since it takes shortcuts of its own.
+    """
     *_, first, second = [2, 3, *(size for size in sizes if size > 3)]
     return first, second

@@ -18,13 +18,18 @@ META = torch.device("meta")
 
 
 def hide_gpus() -> None:
-    """Before the process first asks for one, so that an estimate is the same on any machine."""
+    """Hides all GPUs, so that an estimate is the same on any machine.
+
+    Call it before CUDA starts.
+    """
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @functools.cache
-def pretend() -> None:
-    # Autograd asks the accelerator's driver for its streams, so another one takes that title.
+def simulate_cuda() -> None:
+    """Makes PyTorch behave as if this process had a GPU."""
+    # Autograd asks the current accelerator's driver for streams, so a dummy becomes the
+    # accelerator.
     backend_registration._setup_privateuseone_for_python_backend("absent")
     vars(torch)["absent"].is_available = lambda: False
     # Autocast and loss scaling would switch themselves off, and optimizers go tensor by tensor.
@@ -34,13 +39,13 @@ def pretend() -> None:
 
 
 def in_autograd_engine() -> bool:
-    """During a backward pass: whether the engine or a gradient formula is running, not a module.
+    """Tells whether a backward pass is in the engine or a gradient formula, and not in a module.
 
-    The engine wants a stream for each tensor on a GPU, so there they say that they are on `meta`.
+    The engine wants a stream for each CUDA tensor, so there such tensors claim to be on `meta`.
     """
     return torch._C._current_graph_task_id() == -1 or not torch.is_grad_enabled()
 
 
-def moved_back(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """What a gradient formula makes beside such a tensor belongs on the GPU."""
+def with_cuda_device(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Puts on the GPU what a gradient formula creates beside a tensor that claims `meta`."""
     return kwargs | {"device": DEVICE} if kwargs.get("device") == META else kwargs

@@ -1,4 +1,4 @@
-"""The GPUs that an estimate can name, by their makers' data sheets."""
+"""The GPUs that an estimate can name, with the figures from NVIDIA's data sheets."""
 
 import re
 from dataclasses import dataclass
@@ -12,7 +12,10 @@ CONTEXT_MB = 640
 
 @dataclass(frozen=True)
 class Gpu:
-    """Its memory is as nvidia-smi gives it. The TFLOP/s are dense: FP32, TF32 and 16 bits."""
+    """One GPU's data sheet.
+
+    `memory_mb` is what nvidia-smi shows. `tflops` has the dense rates in FP32, TF32 and 16 bits.
+    """
 
     memory_mb: int
     capability: tuple[int, int]
@@ -31,11 +34,11 @@ GPUS = {
     "rtx4090": Gpu(24564, (8, 9), 1008, (82.6, 82.6, 165)),
     "t4": Gpu(15360, (7, 5), 320, (8.1, 8.1, 65)),
 }
-USUAL = "h100"
+DEFAULT = "h100"
 
 
 def find_gpu(name: str) -> str:
-    """Letter case, spaces, hyphens and the maker's name make no difference."""
+    """Finds a GPU's key in `GPUS`, ignoring letter case, spaces, hyphens and the maker's name."""
     wanted = re.sub("nvidia|geforce|tesla|[^a-z0-9]", "", name.lower())
     for known in GPUS:
         if known.replace("-", "") in (wanted, f"{wanted}gb"):
@@ -46,5 +49,6 @@ def find_gpu(name: str) -> str:
 
 
 def on_gpu(capability: tuple[int, int], memory_mb: float | None) -> Hardware:
+    """Describes a GPU, whose CUDA context takes part of its memory."""
     free = None if memory_mb is None else max(int((memory_mb - CONTEXT_MB) * MB), 0)
     return Hardware(kind="cuda", capability=capability, capacity_bytes=free)

@@ -1,4 +1,4 @@
-"""PyTorch's memory tracker, made to keep the order of allocations and each operator's work."""
+"""Extends PyTorch's memory tracker to record the order of allocations and each operator's work."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -24,8 +24,8 @@ CATEGORIES = {"data": "other", "transfer": "other", "optimizer": "temporaries"}
 DEVICE_OF = torch.ops.prim.device.default
 
 
-class _Path(ModTracker):
-    """The modules that are running. The parent's hooks on tensors would keep gradients alive."""
+class _ModuleStack(ModTracker):
+    """Tracks the running modules, without the base class's hooks, which keep gradients alive."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,13 +39,16 @@ class _Path(ModTracker):
 
 
 class Tracer(MemTracker):
-    """Enter it inside a fake mode. `names` has each module's name, and its repeated block's."""
+    """Records a step's allocations and operators. Enter it inside a fake tensor mode.
+
+    `names` maps each module to its own name and the name of its repeated block.
+    """
 
     def __init__(
         self, hardware: Hardware, names: Mapping[nn.Module, tuple[str, str]], timed: bool
     ) -> None:
         super().__init__()
-        self._mod_tracker = self._path = _Path()
+        self._mod_tracker = self._stack = _ModuleStack()
         self._hardware, self._names, self._timed = hardware, names, timed
         self.device = fake_gpu.DEVICE if hardware.kind == "cuda" else values.CPU
         self._live: dict[object, Block] = {}
@@ -64,7 +67,7 @@ class Tracer(MemTracker):
         self._phase, self._time = "", self._time + 1
 
     def label(self, tensor: Tensor, category: str, module: nn.Module | None = None) -> None:
-        """A tensor that was made before the step is tracked from here on."""
+        """Sets a tensor's category, and starts to track it if it was made before the step."""
         self._track(_MemRefType.OTH, tensor)
         if block := self._live.get(self._WINFO[tensor.untyped_storage()][0]):
             block.category = category
@@ -72,7 +75,7 @@ class Tracer(MemTracker):
                 block.module, block.unit = self._names[module]
 
     def faked(self, real: Tensor, size: int | None = None) -> Tensor:
-        """On the device. With a `size`, the examples of a batch are repeated up to it."""
+        """Makes a fake copy on the device. With a `size`, a batch's examples repeat up to it."""
         shape = real.shape if size is None else (size, *real.shape[1:])
         fake = torch.empty(shape, dtype=real.dtype, device=self.device)
         if values.is_small(fake):
@@ -82,11 +85,11 @@ class Tracer(MemTracker):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        disguised = self._phase == "backward" and self._hardware.kind == "cuda"
-        if disguised and fake_gpu.in_autograd_engine():
+        claims_meta = self._phase == "backward" and self._hardware.kind == "cuda"
+        if claims_meta and fake_gpu.in_autograd_engine():
             if func is DEVICE_OF and args[0].device.type == "cuda":
                 return fake_gpu.META
-            kwargs = fake_gpu.moved_back(kwargs)
+            kwargs = fake_gpu.with_cuda_device(kwargs)
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         self._time += 1
@@ -109,9 +112,10 @@ class Tracer(MemTracker):
 
     @property
     def _recomputing(self) -> bool:
-        return self._path.is_bw and torch.is_grad_enabled()
+        return self._stack.is_bw and torch.is_grad_enabled()
 
     def _answer(self, func: Any, arguments: Any, inputs: list[Tensor]) -> Any:
+        """Runs an operator that needs values. If they are unknown, the trace is a guess."""
         deciding = inputs[1:] if func.__name__.startswith(("index", "masked_select")) else inputs
         unknown = any(values.value_of(each) is None for each in deciding)
         if unknown and self._phase != "optimizer":
@@ -128,8 +132,8 @@ class Tracer(MemTracker):
         if size := operators.workspace_bytes(func, arguments, result, self._hardware):
             self.blocks.append(Block(size=size, category="temporaries", born=now, died=now + 0.1))
         size = operators.library_bytes(func, self._hardware)
-        if size and self._path.is_bw not in self._libraries:
-            self._libraries.add(self._path.is_bw)
+        if size and self._stack.is_bw not in self._libraries:
+            self._libraries.add(self._stack.is_bw)
             self.blocks.append(Block(size=size, category="other", born=now))
 
     def _update_snap(self, u_type: Any, winfo: Any, *_: Any, **__: Any) -> None:
@@ -138,7 +142,7 @@ class Tracer(MemTracker):
         if old := self._live.pop(winfo, None):
             old.died = self._time + 0.5
         if u_type != _UpdateType.DEL:
-            known = (self._names[each] for each in self._path.running[::-1] if each in self._names)
+            known = (self._names[each] for each in self._stack.running[::-1] if each in self._names)
             module, unit = next(known, ("", ""))
             gradient = self._phase == "backward" and not self._recomputing
             category = "temporaries" if gradient else CATEGORIES.get(self._phase, "activations")
@@ -148,4 +152,4 @@ class Tracer(MemTracker):
             self.blocks.append(block)
 
     def _update_peak_stats(self, peak_state: Any) -> None:
-        """The peak is found later, by a replay."""
+        """Does nothing, since `allocator.peak_of` finds the peak later."""

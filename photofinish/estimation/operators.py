@@ -1,4 +1,4 @@
-"""What one operator computes and moves, and the memory that its kernel takes on the side."""
+"""Counts an operator's arithmetic and traffic, and the extra memory that its kernel takes."""
 
 import math
 import pickle
@@ -17,7 +17,7 @@ from photofinish.results.schema import MB
 
 ARITHMETIC = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 NO_KERNEL = {"_unsafe_view", "_local_scalar_dense", "lift_fresh", "is_same_size", "resize_"}
-# They read only the elements that they give.
+# These operators read only the elements that they return.
 LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss_backward"}
 OVERWRITES = {"copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_"}
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv"}
@@ -25,7 +25,7 @@ PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv"}
 
 @dataclass(frozen=True)
 class Shape:
-    """A tensor argument. Integers keep their `value` where it is known, since they are indices."""
+    """Describes a tensor argument. Integers keep any known `value`, since they are indices."""
 
     size: tuple[int, ...]
     stride: tuple[int, ...]
@@ -46,7 +46,7 @@ def is_attention(func: Any) -> bool:
 def describe(
     func: Any, arguments: Any, result: Any, hardware: Hardware, timed: bool, **when: Any
 ) -> Operator | None:
-    """None for what launches no kernel on the device."""
+    """Describes an operator's work. Returns None if it launches no kernel on the device."""
     name, given = func.overloadpacket.__name__, by_name(func, *arguments)
     if func.is_view or torch.Tag.inplace_view in func.tags or name in NO_KERNEL or "empty" in name:
         return None
@@ -62,7 +62,7 @@ def describe(
     elif name.endswith("_like") or name.startswith("new_"):
         read_bytes = 0
     elif "batch_norm" in name and given.get("training", given.get("train", True)):
-        # Once for the statistics, and once to apply them.
+        # The input is read once for the statistics, and once more to apply them.
         read_bytes *= 2
     arithmetic = _arithmetic(func, next(iter(read), written[0]), hardware)
     return Operator(
@@ -73,13 +73,16 @@ def describe(
         + 2 * workspace_bytes(func, arguments, result, hardware),
         arithmetic=arithmetic,
         attention=is_attention(func),
-        call=pickle.dumps((str(func), tree_map(_shape, arguments), arithmetic)) if timed else None,
+        call=pickle.dumps((str(func), tree_map(_shape, arguments), arithmetic)) if timed else b"",
         **when,
     )
 
 
 def workspace_bytes(func: Any, arguments: Any, result: Any, hardware: Hardware) -> int:
-    """Tensor cores want channels last, so cuDNN copies other operands into that layout and back."""
+    """Returns the size of cuDNN's workspace for a convolution.
+
+    Tensor cores need channels-last operands, so cuDNN copies any others into that layout and back.
+    """
     if hardware.kind != "cuda" or not func.__name__.startswith("convolution"):
         return 0
     given = by_name(func, *arguments)
@@ -89,20 +92,23 @@ def workspace_bytes(func: Any, arguments: Any, result: Any, hardware: Hardware) 
     output = given.get("grad_output", result)
     if image.dim() != 4 or output.is_contiguous(memory_format=torch.channels_last):
         return 0
-    # With one tap and no stride it is a plain product, in any layout.
+    # A 1×1 convolution with stride 1 is a plain matrix product in any layout.
     plain = math.prod(weight.shape[2:]) == 1 and set(given["stride"]) == {1}
     return 0 if plain else image.nbytes + weight.nbytes + output.nbytes
 
 
 def library_bytes(func: Any, hardware: Hardware) -> int:
-    """cuBLAS keeps a workspace for each thread: forward has one, and backward another."""
+    """Returns the size of cuBLAS's workspace. The forward and backward threads each keep one."""
     if hardware.kind != "cuda" or func.overloadpacket.__name__ not in PRODUCTS:
         return 0
     return 32 * MB if hardware.capability >= (9, 0) else 8 * MB + 128 * 1024
 
 
 def _flops(func: Any, arguments: Any, result: Any, given: dict[str, Any]) -> int:
-    """PyTorch's counter has no formula for a CPU's attention, and counts a causal one in full."""
+    """Counts an operator's FLOPs, with PyTorch's counter where that is right.
+
+    That counter has no formula for a CPU's attention, and counts causal attention in full.
+    """
     if is_attention(func):
         (*rows, width), (*_, keys, value_width) = given["query"].shape, given["value"].shape
         flops = 2 * math.prod(rows) * keys * (width + value_width)
@@ -114,7 +120,7 @@ def _flops(func: Any, arguments: Any, result: Any, given: dict[str, Any]) -> int
     formula = flop_registry.get(func.overloadpacket)
     flops = formula(*arguments[0], **arguments[1], out_val=result) if formula else 0
     if func.__name__.startswith("convolution_backward") and not given["transposed"]:
-        # Its formula for the weights' gradient ignores groups.
+        # PyTorch's formula for the weights' gradient ignores groups.
         flops = 2 * given["grad_output"].numel() * given["weight"][0].numel()
         return flops * sum(given["output_mask"][:2])
     return flops

@@ -1,4 +1,4 @@
-"""A trace's time, from each operator's arithmetic and traffic, or from its own measured time."""
+"""Computes a trace's time, from each operator's arithmetic and traffic or its measured time."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
@@ -8,11 +8,13 @@ from photofinish.estimation.trace import Operator, Trace
 from photofinish.results.schema import Work
 from photofinish.results.stats import digits
 
-# Of the data sheet: what a plain copy and a large product reach on an H100 and an H200.
+# A plain copy and a large matrix product reach these shares of the data sheet's rates on an H100
+# and an H200.
 BANDWIDTH_SHARE, COMPUTE_SHARE = 0.9, 0.8
-# Of a large product's rate: fused attention also computes a softmax, in both passes.
+# Fused attention reaches this share of a large product's rate, since it also computes a softmax in
+# both passes.
 ATTENTION_SHARE = 0.45
-# What any kernel takes on the GPU, and what eager PyTorch takes on the host to launch it.
+# Any kernel takes this long on the GPU, and eager PyTorch takes this long to launch it.
 KERNEL_MS, LAUNCH_MS = 0.002, 0.01
 
 
@@ -22,10 +24,10 @@ class Cost(NamedTuple):
 
 
 def roofline_ms(trace: Trace, gpu: Gpu) -> float:
-    fp32, tf32, narrow = gpu.tflops
+    fp32, tf32, half = gpu.tflops
 
     def cost(operator: Operator) -> Cost:
-        tflops = {"fp32": fp32, "tf32": tf32}.get(operator.arithmetic, narrow) * COMPUTE_SHARE
+        tflops = {"fp32": fp32, "tf32": tf32}.get(operator.arithmetic, half) * COMPUTE_SHARE
         compute_ms = operator.flops / tflops / 1e9 / (ATTENTION_SHARE if operator.attention else 1)
         memory_ms = operator.traffic_bytes / (gpu.bandwidth_gb_s * BANDWIDTH_SHARE) / 1e6
         return Cost(LAUNCH_MS, KERNEL_MS + max(compute_ms, memory_ms))
@@ -34,9 +36,9 @@ def roofline_ms(trace: Trace, gpu: Gpu) -> float:
 
 
 def step_ms(trace: Trace, cost: Callable[[Operator], Cost]) -> float:
-    """The host runs ahead of the device. In training it also does so from step to step."""
+    """Adds up the operators' costs, allowing for the host to run ahead of the device."""
     costs = [(trace.repeats.get(each.phase, 1), cost(each)) for each in trace.operators]
-    if "optimizer" in trace.spans:
+    if trace.steps_overlap:
         return digits(max(map(sum, zip(*(each for _, each in costs), strict=True))), 4)
     host_ms = device_ms = 0.0
     for repeats, each in costs:
@@ -46,7 +48,10 @@ def step_ms(trace: Trace, cost: Callable[[Operator], Cost]) -> float:
 
 
 def work_of(trace: Trace, bandwidth_gb_s: float, tflops: Mapping[str, float]) -> Work:
-    """Each operator's least time under measured ceilings, counted for the one that binds it."""
+    """Adds up the shortest time of each operator under measured ceilings.
+
+    An operator counts as compute or as memory time, whichever limits it.
+    """
 
     def compute_ms(operator: Operator) -> float:
         return operator.flops and operator.flops / tflops[operator.arithmetic] / 1e9
@@ -54,7 +59,7 @@ def work_of(trace: Trace, bandwidth_gb_s: float, tflops: Mapping[str, float]) ->
     def memory_ms(operator: Operator) -> float:
         return operator.traffic_bytes / bandwidth_gb_s / 1e6
 
-    def least_ms(operators: Iterable[Operator]) -> float:
+    def min_ms(operators: Iterable[Operator]) -> float:
         return digits(sum(max(compute_ms(each), memory_ms(each)) for each in operators), 4)
 
     every = trace.operators
@@ -66,6 +71,6 @@ def work_of(trace: Trace, bandwidth_gb_s: float, tflops: Mapping[str, float]) ->
         operators=len(every),
         tflops=digits(flops / sum(map(compute_ms, needed)) / 1e9, 4) if flops else None,
         bandwidth_gb_s=bandwidth_gb_s,
-        compute_ms=least_ms(each for each in every if compute_ms(each) > memory_ms(each)),
-        memory_ms=least_ms(each for each in every if compute_ms(each) <= memory_ms(each)),
+        compute_ms=min_ms(each for each in every if compute_ms(each) > memory_ms(each)),
+        memory_ms=min_ms(each for each in every if compute_ms(each) <= memory_ms(each)),
     )

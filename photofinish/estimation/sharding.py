@@ -1,4 +1,4 @@
-"""One rank's allocations under DDP or FSDP, from those of a single device."""
+"""Derives one rank's allocations under DDP or FSDP from those of a single device."""
 
 import collections
 import math
@@ -19,7 +19,7 @@ def on_one_rank(trace: Trace, strategy: str | None, world_size: int) -> list[Blo
 
 
 def _sharded(trace: Trace, world_size: int) -> Iterator[Block]:
-    """As `fully_shard` on each repeated block and then on the model, with its defaults."""
+    """Models `fully_shard`, with its defaults, on each repeated block and then on the model."""
     (start, _), (turn, end) = trace.spans["forward"], trace.spans["backward"]
     weights: collections.Counter[str] = collections.Counter()
     gradients: dict[str, list[Block]] = collections.defaultdict(list)
@@ -31,7 +31,7 @@ def _sharded(trace: Trace, world_size: int) -> Iterator[Block]:
             yield replace(block, size=math.ceil(block.size / world_size))
         else:
             yield block
-    # What lies in no block stays gathered from the first operator to the last of the backward pass.
+    # Weights outside the blocks stay gathered from the first operator until backward ends.
     yield Block(size=weights.pop("", 0), category="parameters", born=start, died=end + 0.1)
     gathered = Block(size=max(weights.values(), default=0), category="parameters")
     reduced = {unit: max(each.born for each in own) for unit, own in gradients.items() if unit}
@@ -39,7 +39,7 @@ def _sharded(trace: Trace, world_size: int) -> Iterator[Block]:
     if in_blocks and reduced:
         first = min(each.born for unit in reduced for each in gradients[unit])
         last = max(reduced.values())
-        # One block is always on its way, beside the one that is running.
+        # The next block is always being gathered while the current one runs.
         yield replace(gathered, born=min(in_blocks), died=sorted(reduced.values())[-2:][0])
         yield replace(gathered, born=min(in_blocks), died=max(in_blocks) + 0.1)
         yield replace(gathered, born=first, died=last + 0.1)

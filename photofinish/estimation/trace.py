@@ -1,6 +1,7 @@
-"""What is run on fake tensors, and what it leaves behind. These values cross between processes."""
+"""The values that describe a step to trace, and the trace that results. They cross processes."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,10 @@ from photofinish.scenarios.training.recipes import Recipe
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """What is estimated for. `capacity_bytes` is what tensors can have of its memory, if known."""
+    """The device that an estimate is for.
+
+    `capacity_bytes` is the memory that tensors can use, if that is known.
+    """
 
     kind: str
     capability: tuple[int, int] = (0, 0)
@@ -18,17 +22,21 @@ class Hardware:
 
 @dataclass(frozen=True, kw_only=True)
 class Outline:
-    """A step that can be traced: `of` names its scenario, and `params` its shapes and optimizer."""
+    """What the parent knows about a step that a worker can trace.
 
-    of: str
+    `params` go into the step's rows. `precision_names` has the precisions that those rows spell
+    differently from a recipe.
+    """
+
     params: dict[str, Any]
     parameters: int
     fixed_batch_size: int | None
+    precision_names: Mapping[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    """With `timed`, each operator keeps what is needed to run it."""
+    """The settings of one trace. With `timed`, each operator keeps what is needed to run it."""
 
     recipe: Recipe
     batch_size: int
@@ -38,9 +46,10 @@ class Case:
 
 @dataclass(kw_only=True)
 class Block:
-    """An allocation. Times count operators, from 0 for what exists before the step.
+    """One allocation.
 
-    `unit` is the repeated block that `module` lies in, if any.
+    `born` and `died` count operators, and are 0 for what exists before the step. `unit` is the
+    repeated block, such as a transformer layer, that `module` lies in, if any.
     """
 
     size: int
@@ -53,7 +62,7 @@ class Block:
 
 @dataclass(frozen=True, kw_only=True)
 class Operator:
-    """One kernel's work. `call` is a pickle from which it can be run, where that was asked for."""
+    """One kernel's work. In a `timed` case, `call` is a pickle from which it can be run."""
 
     name: str
     phase: str
@@ -62,14 +71,16 @@ class Operator:
     arithmetic: str
     attention: bool = False
     recomputed: bool = False
-    call: bytes | None = None
+    call: bytes = b""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trace:
-    """`spans` has each phase's first and last time, and `repeats` how often it runs if not once.
+    """The allocations and operators of one step.
 
-    `guessed` says why the real step may take another course, if it may.
+    `spans` has each phase's first and last time, and `repeats` says how often a phase runs if not
+    once. `guessed` says why the real step may take another path, if it may. With `steps_overlap`,
+    the host starts the next step before the device has finished this one.
     """
 
     blocks: list[Block]
@@ -79,3 +90,4 @@ class Trace:
     attention: list[str]
     guessed: str | None
     repeats: dict[str, int] = field(default_factory=dict)
+    steps_overlap: bool = False

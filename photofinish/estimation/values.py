@@ -36,7 +36,7 @@ def value_of(tensor: Tensor) -> Tensor | None:
 
 
 def follow(func: Any, arguments: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-    """Where all that goes into an operator is known, so is what comes out."""
+    """Computes the values of an operator's small outputs, if all its inputs have known values."""
     known = all(value_of(each) is not None for each in inputs) and "empty" not in func.__name__
     if outputs and known and all(map(is_small, outputs)):
         for fake, value in zip(outputs, tensors_of(_run(func, arguments)), strict=True):
@@ -47,7 +47,7 @@ def follow(func: Any, arguments: Any, inputs: list[Tensor], outputs: list[Tensor
 
 
 def answer(func: Any, arguments: Any, faked: Callable[[Tensor], Tensor]) -> Any:
-    """For an operator whose result, or its shape, depends on values. Those not known are zeros."""
+    """Runs an operator whose result or shape depends on values. Unknown values count as zeros."""
     return tree_map(lambda e: faked(e) if isinstance(e, Tensor) else e, _run(func, arguments))
 
 

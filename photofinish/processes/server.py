@@ -31,7 +31,7 @@ PRELOAD = (
     "photofinish.scenarios.generation.workload",
     "photofinish.scenarios.training.distributed",
     "photofinish.scenarios.copyout.workload",
-    "photofinish.estimation.row_traces",
+    "photofinish.estimation.weightless_model",
     "photofinish.runs.dispatch",
 )
 PR_SET_PDEATHSIG = 1

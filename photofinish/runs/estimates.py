@@ -1,4 +1,4 @@
-"""`photofinish estimate`: a row for each case of a sweep, from traces on fake tensors."""
+"""Runs `photofinish estimate`, which makes a row for each case from traces on fake tensors."""
 
 import contextlib
 import itertools
@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from photofinish.errors import InputError
+from photofinish.estimation.calls import check_flags
 from photofinish.estimation.estimator import SCENARIO, Estimator
-from photofinish.estimation.worker_handle import TracingWorker
+from photofinish.estimation.tracing_worker import TracingWorker
 from photofinish.measure.progress import Progress
 from photofinish.processes.worker import ForkServer
 from photofinish.request import Destination, Request
 from photofinish.results.writer import ResultFile
 from photofinish.runs.run import check
 
-ONLY_TRAINING = ("optimizers", "loss", "learning_rate", "fused", "checkpointing")
 MAX_TRACES = 256
 
 
@@ -24,6 +24,7 @@ def estimate(
 ) -> Iterator[tuple[str, str]]:
     """Yields the scenario and each model's name as soon as its rows are in the file."""
     _refuse(request, destination)
+    server.call(check_flags(request, destination))
     timed = destination.time_operators
     if request.devices == ("auto",) and (destination.gpu or not timed):
         request = replace(request, devices=("cuda",))
@@ -54,10 +55,7 @@ def estimate(
 
 
 def _refuse(request: Request, destination: Destination) -> None:
-    flags = request.flags_among(ONLY_TRAINING)
-    flags += ["--world-sizes"] * (destination.world_sizes != (1,))
-    if flags and not request.train:
-        raise InputError(f"{', '.join(flags)} is for training; add --train")
+    """Refuses options that contradict each other, and a sweep that is too large."""
     if destination.strategies and max(destination.world_sizes) == 1:
         raise InputError("--strategy needs several GPUs; add --world-sizes, such as 8")
     if len(request.devices) > 1 or (destination.gpu and request.devices == ("cpu",)):

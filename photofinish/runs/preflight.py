@@ -1,20 +1,19 @@
-"""Planned rows, estimated before they run: what cannot fit is skipped, and the rest is told."""
+"""Estimates planned rows before they run, to skip those that cannot fit and annotate the rest."""
 
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from photofinish.errors import InputError, RowFailure
+from photofinish.estimation import calls
 from photofinish.estimation.allocator import Peak, peak_of
-from photofinish.estimation.figures import with_memory
+from photofinish.estimation.estimator import with_memory
 from photofinish.estimation.roofline import work_of
 from photofinish.estimation.trace import Hardware, Trace
 from photofinish.measure.jobs import Job
 from photofinish.measure.paired_group import MeasureOptions
 from photofinish.measure.progress import Progress
 from photofinish.measure.schedule import unfinished
-from photofinish.processes.remote import Call
 from photofinish.processes.worker import ForkServer
 from photofinish.report.text import figure
 from photofinish.results.schema import MB, Row
@@ -23,9 +22,10 @@ from photofinish.results.writer import ResultFile
 from photofinish.runs.ceilings import BANDWIDTH, Ceiling, DeviceCeilings
 from photofinish.storage.cache import digest
 
-# Past the error of any estimate that is not marked as guessed.
-CLEARLY = 1.1
-LONGEST_S = 60.0
+# A row is skipped only if it needs this many times the device's memory. The margin is larger than
+# the error of any estimate that is not marked as guessed.
+SKIP_MARGIN = 1.1
+MAX_TIMEOUT_S = 60.0
 
 
 def run_preflight(
@@ -35,14 +35,23 @@ def run_preflight(
     measure_options: MeasureOptions,
     progress: Progress,
 ) -> list[Job]:
-    """A model that does not run on fake tensors is measured all the same."""
+    """Returns the jobs, with estimates in their rows and the status `oom` where they cannot fit.
+
+    A job stays as it is if it has no `eager_spec`, if its scenario cannot be estimated, or if its
+    model does not run on fake tensors. It is measured all the same.
+    """
     preflight, todo = _Preflight(server, measure_options), unfinished(jobs, file)
-    found, least = list(jobs), 1
-    for place, job in enumerate(jobs):
+    found, min_batch_size = list(jobs), 1
+    for index, job in enumerate(jobs):
         row = job.row
-        if job.eager_spec and row.status == "ok" and row.id in todo and row.batch_size >= least:
+        if (
+            job.eager_spec
+            and row.status == "ok"
+            and row.id in todo
+            and row.batch_size >= min_batch_size
+        ):
             try:
-                found[place] = preflight.told(job)
+                found[index] = preflight.estimated(job)
             except (InputError, RowFailure) as error:
                 if not row.is_baseline:
                     continue
@@ -51,7 +60,7 @@ def run_preflight(
                 if row.batch_size > 1:
                     break
                 # A batch of one can fail by itself, as in a batch norm that is learning.
-                least = 2
+                min_batch_size = 2
     return found
 
 
@@ -70,33 +79,37 @@ class _Preflight:
 
     def __init__(self, server: ForkServer, measure_options: MeasureOptions) -> None:
         self._server, self._measure_options = server, measure_options
+        self._timeout_s = min(measure_options.timeout_s, MAX_TIMEOUT_S)
         self._traces: dict[str, tuple[Trace, Peak]] = {}
         self._hardware: Callable[[str], Hardware] = functools.cache(
-            lambda device: self._call("photofinish.estimation.row_traces:hardware_of", device)
+            lambda device: server.call(calls.hardware_of(device), self._timeout_s)
         )
-        self._ceilings = DeviceCeilings(server, min(measure_options.timeout_s, LONGEST_S))
+        self._ceilings = DeviceCeilings(server, self._timeout_s)
 
-    def told(self, job: Job) -> Job:
+    def estimated(self, job: Job) -> Job:
+        """Returns the job with its estimate, or marked as skipped if it clearly cannot fit."""
         row, hardware = job.row, self._hardware(job.row.device)
         if (key := digest(job.eager_spec)) not in self._traces:
-            trace = self._call(
-                f"photofinish.estimation.row_traces:{row.scenario}", job.eager_spec, hardware
-            )
+            call = calls.trace_row(row.scenario, job.eager_spec, hardware)
+            if (trace := self._server.call(call, self._timeout_s)) is None:
+                return job
             self._traces[key] = trace, peak_of(trace.blocks, hardware)
         trace, peak = self._traces[key]
         if job.min_memory_share == 1:
             row = with_memory(row, trace, peak, hardware)
-        needed, room = peak.total * job.min_memory_share, hardware.capacity_bytes
-        if room and needed > CLEARLY * room and not (self._measure_options.force or trace.guessed):
+        needed, capacity = peak.total * job.min_memory_share, hardware.capacity_bytes
+        if (
+            capacity
+            and needed > SKIP_MARGIN * capacity
+            and not (self._measure_options.force or trace.guessed)
+        ):
             reason = (
                 f"skipped, since it needs {'about' if job.min_memory_share == 1 else 'over'} "
-                f"{figure(needed / MB)} MB and the device has {figure(room / MB)}; --force tries it"
+                f"{figure(needed / MB)} MB and the device has {figure(capacity / MB)}; "
+                "--force tries it"
             )
             return replace(job, row=replace(row, status="oom", reason=reason))
         if job.diagnosed:
             row = _with_work(trace, row, functools.partial(self._ceilings.best, job))
             job = self._ceilings.rechecking(job, functools.partial(_with_work, trace))
         return replace(job, row=row)
-
-    def _call(self, name: str, *args: object) -> Any:
-        return self._server.call(Call(name, args), min(self._measure_options.timeout_s, LONGEST_S))

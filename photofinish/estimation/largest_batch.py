@@ -1,4 +1,4 @@
-"""The largest batch that fits, from few traces."""
+"""Finds the largest batch that fits, from only a few traces."""
 
 import bisect
 from collections.abc import Callable
@@ -14,10 +14,14 @@ TOLERANCE = 0.002
 def largest_batch(
     trace: Callable[[int], Trace], peak: Callable[[Trace], Peak], anchors: tuple[int, int]
 ) -> int:
-    """0 if none fits. Most allocations grow in a line with the batch, which a trace then checks."""
+    """Returns the largest batch size that fits, or 0 if none does.
+
+    Most allocations grow linearly with the batch, so the search extrapolates from the two `anchors`
+    and checks its answer with a trace. If that check fails, it traces every size that it tries.
+    """
     first, second = map(trace, anchors)
 
-    def in_line(size: int) -> Trace:
+    def extrapolated(size: int) -> Trace:
         share = (size - anchors[0]) / (anchors[1] - anchors[0])
         blocks = [
             replace(a, size=max(round(a.size + share * (b.size - a.size)), 0))
@@ -28,18 +32,18 @@ def largest_batch(
         return replace(first, blocks=blocks)
 
     if len(first.blocks) == len(second.blocks):
-        found = _last(lambda size: bool(peak(in_line(size)).fits))
+        found = _last_that_fits(lambda size: bool(peak(extrapolated(size)).fits))
         checked = trace(size := max(found, anchors[0]))
         # The masks of a huge batch are too large to follow, so its own trace is the worse guide.
         if checked.guessed and not first.guessed:
             return found
-        real, drawn = peak(checked), peak(in_line(size))
-        if real.fits == drawn.fits and abs(real.total / drawn.total - 1) <= TOLERANCE:
+        real, predicted = peak(checked), peak(extrapolated(size))
+        if real.fits == predicted.fits and abs(real.total / predicted.total - 1) <= TOLERANCE:
             return found
-    return _last(lambda size: bool(peak(trace(max(size, 1))).fits))
+    return _last_that_fits(lambda size: bool(peak(trace(max(size, 1))).fits))
 
 
-def _last(fits: Callable[[int], bool]) -> int:
+def _last_that_fits(fits: Callable[[int], bool]) -> int:
     high = 2
     while high <= MAX_BATCH_SIZE and fits(high):
         high *= 2

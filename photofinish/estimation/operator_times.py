@@ -1,4 +1,4 @@
-"""Each distinct operator of a trace, run by itself on the real device. It belongs in a worker."""
+"""Times each distinct operator of a trace by itself on the real device, in a worker."""
 
 import functools
 import pickle
@@ -20,17 +20,17 @@ BURSTS, MAX_CALLS, BURST_MS = 3, 20, 4.0
 
 
 def costs_of(calls: Iterable[bytes], device: str, threads: int) -> dict[bytes, Cost | str]:
-    """For an operator that cannot be run, the reason."""
+    """Returns each operator's cost, or the reason why it cannot be run."""
     torch.set_num_threads(threads)
-    place = torch.device(device)
-    if place.type == "cuda":
-        torch.cuda.set_device(place.index or 0)
+    target = torch.device(device)
+    if target.type == "cuda":
+        torch.cuda.set_device(target.index or 0)
     costs: dict[bytes, Cost | str] = {}
     for call in calls:
         name, arguments, arithmetic = pickle.loads(call)
         torch.backends.cuda.matmul.allow_tf32 = arithmetic == "tf32"
         try:
-            costs[call] = _cost(_runnable(name, arguments, place), place)
+            costs[call] = _cost(_runnable(name, arguments, target), target)
         except (RuntimeError, IndexError) as error:
             costs[call] = f"{name} cannot be run by itself ({one_line(error, 120)})"
     return costs
@@ -41,7 +41,7 @@ def _runnable(name: str, arguments: Any, device: torch.device) -> Callable[[], o
     args, kwargs = tree_map(functools.partial(_real, device=device), arguments)
     if not is_attention(func):
         return functools.partial(func, *args, **kwargs)
-    # Its backward pass needs what only a forward pass can give, and the device picks the kernel.
+    # Attention's backward pass needs results of a forward pass, and the device picks the kernel.
     given, backward = by_name(func, args, kwargs), "backward" in name
     query, key, value = parts = [
         given[n].requires_grad_(backward) for n in ("query", "key", "value")
