@@ -22,6 +22,7 @@ from photofinish.processes.worker import ENVIRONMENT, ForkServer
 from photofinish.request import Destination, Request
 from photofinish.results.schema import read_results
 from photofinish.results.writer import open_result_file
+from photofinish.runs.ceilings import DeviceCeilings
 from photofinish.runs.estimates import estimate
 from photofinish.runs.run import check, jobs_for, run
 from photofinish.scenarios.inference import workload
@@ -29,15 +30,22 @@ from photofinish.scenarios.inference import workload
 os.environ.update({k: v for k, v in ENVIRONMENT.items() if "TELEMETRY" in k})
 # Tests run two at a time, and threads that spin while they wait would starve each other.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
-settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
-settings.load_profile("quick")
+settings.register_profile("tests", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("tests")
 
 ROOT = Path(__file__).parents[1]
+KNOWN_CEILINGS = {}
 
 
 def full_name(model):
-    """A model named `:function` is one of `own_models.py`."""
+    """Expand `:function` to that function in `plugins/own_models.py`."""
     return f"{ROOT / 'tests/plugins/own_models.py'}{model}" if model.startswith(":") else model
+
+
+def take_fields(kind, options):
+    """Remove the options that are fields of a dataclass, and return them."""
+    names = options.keys() & {each.name for each in dataclasses.fields(kind)}
+    return {name: options.pop(name) for name in names}
 
 
 def pytest_runtest_setup(item):
@@ -47,7 +55,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def environment(tmp_path_factory):
-    """An empty cache and home, and plug-ins installed as a user's would be: by entry point."""
+    """Set up an empty cache and home, and install plug-ins by entry point, as a user would."""
     site = tmp_path_factory.mktemp("site")
     examples = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/extending.md").read_text())
     for name, code in zip(("example_backend", "example_model"), examples, strict=True):
@@ -74,23 +82,52 @@ def server(environment):
 
 
 @pytest.fixture
+def use_server(monkeypatch):
+    """Return a function that makes the commands and the Python API use a running fork server."""
+
+    def use_server(server):
+        for module in ("api", "cli.commands", "cli.measuring"):
+            monkeypatch.setattr(
+                f"photofinish.{module}.ForkServer", lambda *_: contextlib.nullcontext(server)
+            )
+
+    return use_server
+
+
+@pytest.fixture
+def shared_server(server, use_server):
+    """Run commands on the session's fork server, since a new one needs 10 s for its imports."""
+    use_server(server)
+
+
+@pytest.fixture(autouse=True)
+def known_ceilings(monkeypatch):
+    """Measure the device's bandwidth and arithmetic once a session, and not in every run."""
+    initialize = DeviceCeilings.__init__
+
+    def initialize_with_known_rates(self, *arguments):
+        initialize(self, *arguments)
+        assert self._best == {}
+        self._best = KNOWN_CEILINGS
+
+    monkeypatch.setattr(DeviceCeilings, "__init__", initialize_with_known_rates)
+    return KNOWN_CEILINGS
+
+
+@pytest.fixture
 def measure(server, tmp_path):
-    """A real run with few rounds."""
+    """Return a function that measures a model as a user's run does, but in two short rounds.
+
+    Its keywords are the fields of `Request` and `MeasureOptions`. Finals are held only on request,
+    since one takes about 10 s and chance decides which rows are close enough to need it.
+    """
     files = (tmp_path / f"results-{index}.json" for index in itertools.count())
 
-    def measure(model, *backends, out=None, timeout_s=300, final_pairs=0, via=server, **options):
+    def measure(model, *backends, out=None, via=server, **options):
         options = {"batch_sizes": (4,), "devices": ("cpu",), "examples": 16} | options
-        counts = {key: options.pop(key, None) for key in ("warmup", "iterations", "profile")}
-        counts |= {key: options.pop(key, False) for key in ("preflight", "force", "advice")}
+        options = {"min_rounds": 2, "row_budget_ms": 0, "final_pairs": 0} | options
+        measure_options = MeasureOptions(**take_fields(MeasureOptions, options))
         request = Request(models=(full_name(model),), backends=backends or None, **options)
-        measure_options = MeasureOptions(
-            min_rounds=2,
-            row_budget_ms=0,
-            final_pairs=final_pairs,
-            timeout_s=timeout_s,
-            conditions=False,
-            **counts,
-        )
         with open_result_file(out or next(files), resume=True) as file:
             list(run(request, measure_options, via, file))
         return read_results(file.path)
@@ -100,11 +137,10 @@ def measure(server, tmp_path):
 
 @pytest.fixture
 def estimated(server, tmp_path):
-    """The rows of an estimate. Options that `Destination` has go there."""
+    """Return a function that estimates rows, given fields of `Request` and `Destination`."""
 
     def estimated(model, **options):
-        own = options.keys() & {each.name for each in dataclasses.fields(Destination)}
-        destination = Destination(**{key: options.pop(key) for key in own})
+        destination = Destination(**take_fields(Destination, options))
         request = Request(models=(full_name(model),), **{"batch_sizes": (4,)} | options)
         with open_result_file(tmp_path / "estimate.json", overwrite=True) as file:
             list(estimate(request, destination, server, file))
@@ -114,9 +150,8 @@ def estimated(server, tmp_path):
 
 
 @pytest.fixture
-def api(server, monkeypatch):
-    """The package, with the session's fork server, which spares each test the imports."""
-    monkeypatch.setattr("photofinish.api.ForkServer", lambda _: contextlib.nullcontext(server))
+def api(shared_server, monkeypatch):
+    """Return the package, set to use the session's fork server and no more rounds than asked."""
     monkeypatch.setattr(
         "photofinish.measure.paired_group.MeasureOptions",
         functools.partial(MeasureOptions, row_budget_ms=0),
@@ -126,7 +161,7 @@ def api(server, monkeypatch):
 
 @pytest.fixture
 def build_context(server, tmp_path, monkeypatch):
-    """What a variant builds from, here in the test and on the CPU, whatever its devices."""
+    """Return a function that gives a variant's `Build` and `Target`, in this process on the CPU."""
 
     def build_context(model, variant, batch_size=16, **options):
         options |= {"backends": ("calibrated",), "batch_sizes": (batch_size,), "devices": ("cpu",)}
@@ -141,12 +176,14 @@ def build_context(server, tmp_path, monkeypatch):
     registry.load_plugins()
     with torch.no_grad():
         yield build_context
-    # A build has a process to itself, and may change such a setting.
+    # A build normally has a process to itself, so it may have changed this setting.
     torch.backends.mha.set_fastpath_enabled(True)
 
 
 @pytest.fixture
 def chosen(tmp_path_factory):
+    """Return a function that reads data for a model and draws the examples that a run would."""
+
     def chosen(model, calibrate=False, **options):
         scratch = tmp_path_factory.mktemp("scratch")
         return choose(model, Request(models=(), **options), calibrate, scratch)
@@ -156,14 +193,15 @@ def chosen(tmp_path_factory):
 
 @pytest.fixture
 def start_cli():
+    """Return a function that starts a command in a new process, which ends with the test."""
     started = []
 
     def start(*arguments):
         command = [sys.executable, "-m", "photofinish", *map(str, arguments)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        # Tests that a shell runs in the background would pass on that Ctrl-C is ignored.
-        heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-        started.append(subprocess.Popen(command, text=True, preexec_fn=heed, **pipes))
+        # A shell ignores Ctrl-C in background jobs, and the command would inherit that.
+        allow_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        started.append(subprocess.Popen(command, text=True, preexec_fn=allow_ctrl_c, **pipes))
         return started[-1]
 
     yield start
@@ -174,6 +212,7 @@ def start_cli():
 
 @pytest.fixture
 def shared_data():
+    """Return the folder of real photographs, reviews and prose, or skip the test."""
     folder = ROOT.parent / "shared/data"
     if not folder.is_dir():
         pytest.skip("the shared test data is not beside this checkout")

@@ -1,4 +1,5 @@
 import dataclasses
+import platform
 import re
 from types import SimpleNamespace
 
@@ -45,7 +46,7 @@ def test_defaults_leave_out_what_is_unlikely_to_win(measure):
 
 
 def test_a_gpu_that_is_not_there_gives_unavailable_rows(measure):
-    """Trap 1."""
+    """A runtime that falls back to the CPU would give CPU times under a GPU's name."""
     results = measure(":linear", "onnx-fp32", "cudagraph-fp16", devices=("cuda:63",))
     assert [row.status for row in results.rows] == ["unavailable"] * 3
     assert all("GPU" in row.reason or "CUDA" in row.reason for row in results.rows)
@@ -71,7 +72,7 @@ def test_dynamic_int8_takes_a_layer_that_is_called_by_keyword(measure):
 
 @pytest.mark.filterwarnings("ignore")
 def test_onnx_runtime_may_not_answer_a_request_for_cuda_with_a_cpu_session(tmp_path):
-    """Trap 1, where PyTorch has a GPU and ONNX Runtime cannot use it."""
+    """ONNX Runtime silently uses the CPU when its CUDA provider cannot load."""
     torch.onnx.export(torch.nn.ReLU(), (torch.ones(1),), tmp_path / "m.onnx", dynamo=False)
     target = Target(
         variant=onnx_runtime.VARIANTS[0],
@@ -135,17 +136,16 @@ def test_only_a_gpu_from_ampere_on_is_said_to_use_tf32(monkeypatch, capability, 
     assert (facts["tf32"], facts["tf32_convolutions"]) == (tf32, tf32)
 
 
-def test_onnx_fp16_is_never_fp32_kernels_under_that_name(measure):
-    row = measure("digits", "onnx-fp16").rows[1]
-    if row.status == "ok":
-        assert row.ran["products"]["fp16"] > 0
-    else:
-        assert row.status == "unavailable"
-        assert "in FP16" in row.reason
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="ARM has FP16 convolutions")
+def test_onnx_fp16_is_unavailable_where_fp32_kernels_would_run_it(measure):
+    """On x86, ONNX Runtime runs an FP16 convolution in FP32 between two casts."""
+    row = measure(":convolutions_only", "onnx-fp16").rows[1]
+    assert (row.status, row.latency_ms) == ("unavailable", None)
+    assert "runs none of this model's convolutions or matrix products in FP16" in row.reason
 
 
 def test_a_trace_that_only_suits_full_masks_is_wrong(measure):
-    """Trap 2."""
+    """A trace keeps the branch that unpadded examples took, so the check must add padded ones."""
     baseline, traced = measure(":branches_on_mask", "torchscript-fp32").rows
     assert (baseline.status, traced.status) == ("ok", "wrong")
     assert traced.quality.agreement == 1
@@ -153,7 +153,7 @@ def test_a_trace_that_only_suits_full_masks_is_wrong(measure):
 
 
 def test_named_inputs_reach_their_own_arguments(measure, monkeypatch, request):
-    """Trap 3."""
+    """Passed by position, a tokenizer's mask and segment ids would take each other's place."""
     monkeypatch.syspath_prepend(request.path.parent / "plugins")
     import own_models
 
@@ -178,7 +178,7 @@ def test_a_transformer_is_quantized_dynamically_and_sets_no_examples_aside(measu
 
 
 def test_fp16_overflow_is_wrong_and_earns_no_accuracy(measure):
-    """Trap 4."""
+    """Values above 65,504 become NaN in FP16, and an argmax would read that as class 0."""
     row = measure(":overflows_fp16", "eager-fp16").rows[1]
     assert row.status == "wrong"
     assert "non-finite" in row.reason
@@ -186,7 +186,7 @@ def test_fp16_overflow_is_wrong_and_earns_no_accuracy(measure):
 
 
 def test_dynamic_int8_converts_gpt2_and_refuses_plain_convolutions(measure):
-    """Trap 5."""
+    """PyTorch's own quantizer skips both kinds of layer, leaving an FP32 model named INT8."""
     gpt2 = measure(":tiny_gpt2", "dynamic-int8").rows[1]
     assert (gpt2.status, gpt2.ran["quantized_ops"], gpt2.ran["quantized_share"]) == ("ok", 4, 1)
     assert measure(":convolutions_only", "dynamic-int8").rows[1].status == "unavailable"
@@ -196,7 +196,7 @@ def test_dynamic_int8_converts_gpt2_and_refuses_plain_convolutions(measure):
 
 
 def test_quality_is_scored_at_each_batch_size(measure):
-    """Trap 6."""
+    """Dynamic INT8 has one scale for a batch, so an outlier harms the examples beside it."""
     results = measure(
         ":outlier_among_batch_mates", "dynamic-int8", batch_sizes=(1, 64), examples=64
     )
@@ -205,7 +205,7 @@ def test_quality_is_scored_at_each_batch_size(measure):
 
 
 def test_ten_batch_sizes_are_all_compiled(measure):
-    """Trap 7."""
+    """In one process, torch.compile stops after eight shapes and runs later ones eagerly."""
     results = measure(":linear", "compile-fp32", batch_sizes=tuple(range(1, 11)))
     assert_all_ok(results)
     assert [row.ran["graphs"] for row in results.rows if not row.is_baseline] == [1] * 10
@@ -218,7 +218,7 @@ def test_without_a_compiler_compile_is_unavailable(monkeypatch):
 
 
 def test_a_fixed_shape_export_scores_every_example(measure):
-    """Trap 8."""
+    """At batch 64, the last 6 of 70 examples must neither raise an error nor be dropped."""
     results = measure(
         ":fixed_shape", "torchscript-fp32", "onnx-fp32", batch_sizes=(64,), examples="all"
     )
@@ -229,7 +229,7 @@ def test_a_fixed_shape_export_scores_every_example(measure):
 
 @pytest.mark.parametrize("model", [":returns_dict", ":returns_dataclass"])
 def test_structured_outputs_run_and_their_logits_are_scored(measure, model):
-    """Trap 10."""
+    """Tracers reject a model that returns a dict or a dataclass unless it is wrapped."""
     expected = measure(":returns_tensor", "eager-fp32").rows[0].quality
     results = measure(model, "torchscript-fp32", "onnx-fp32")
     assert_all_ok(results)
@@ -238,7 +238,7 @@ def test_structured_outputs_run_and_their_logits_are_scored(measure, model):
 
 
 def test_an_lstm_exported_for_batch_1_also_runs_at_16(measure):
-    """Trap 22."""
+    """The exporter tends to write the example's batch size into an LSTM's initial state."""
     results = measure("rnn", "onnx-fp32", batch_sizes=(1, 16))
     assert_all_ok(results)
     assert results.rows[-1].build_s >= results.rows[1].build_s > 0
@@ -247,7 +247,7 @@ def test_an_lstm_exported_for_batch_1_also_runs_at_16(measure):
 
 
 def test_tracing_gives_attention_no_mask_that_it_was_not_given():
-    """Trap 23; `test_gpu.py` has it for a CUDA graph."""
+    """A needless mask moves attention to a slower kernel. `test_gpu.py` covers CUDA graphs."""
     config = ViTConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=32)
     program = torch.export.export(ViTModel(config).eval(), (torch.ones(1, 3, 32, 32),))
     (attention,) = (node for node in program.graph.nodes if "scaled_dot" in str(node.target))

@@ -174,7 +174,7 @@ def many(count):
     ],
     ids=["shape", "side", "lengths", "variants"],
 )
-def test_a_command_past_a_limit_is_refused(server, capsys, words, limit):
+def test_a_command_past_a_limit_is_refused(server, shared_server, capsys, words, limit):
     names(server)
     assert main(words.split()) == 2
     assert limit in capsys.readouterr().err

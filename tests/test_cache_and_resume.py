@@ -44,7 +44,7 @@ def test_a_second_run_builds_nothing(measure, model):
 
 @pytest.mark.parametrize("edit", [{"operator": "-"}, {"finish": "-y"}], ids=["forward", "helper"])
 def test_edited_code_is_built_again(measure, tmp_path, edit):
-    """Trap 25."""
+    """The file name and weights stay the same, so a cache keyed on them would time old code."""
     before = measure(write_model(tmp_path), "onnx-fp32", input_shape=(8,)).rows[1]
     after = measure(write_model(tmp_path, **edit), "onnx-fp32", input_shape=(8,)).rows[1]
     assert after.params["weights"] == before.params["weights"]

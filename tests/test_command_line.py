@@ -75,7 +75,7 @@ def test_set_up_tries_tensorrt_once_beside_a_gpu_and_carries_on_if_that_fails(tm
     assert tries == done.stderr.count("bash scripts/setup.sh tensorrt") == gpus.startswith("GPU")
 
 
-def test_a_model_that_cannot_be_built_does_not_stop_the_next(tmp_path, capsys):
+def test_a_model_that_cannot_be_built_does_not_stop_the_next(shared_server, tmp_path, capsys):
     options = ["--backends=eager-fp32", "--batch-sizes=64", f"--out={tmp_path}/out.json"]
     assert main(["run", "nowhere.py:build", "digits", *options]) == 2
     output = capsys.readouterr()
@@ -83,7 +83,7 @@ def test_a_model_that_cannot_be_built_does_not_stop_the_next(tmp_path, capsys):
     assert "no file nowhere.py" in output.err
 
 
-def test_a_run_that_measures_nothing_exits_with_1(tmp_path, capsys):
+def test_a_run_that_measures_nothing_exits_with_1(shared_server, tmp_path, capsys):
     assert main(["run", "digits", "--device=cuda:63", f"--out={tmp_path}/out.json"]) == 1
     assert "no sound variant" in capsys.readouterr().out
 

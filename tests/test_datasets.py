@@ -49,7 +49,7 @@ def make_folder(root, counts):
     ],
 )
 def test_folders_map_to_the_models_own_classes(chosen, tmp_path, names):
-    """Trap 20."""
+    """Numbering a few ImageNet folders in sorted order would give wrong labels and no F1."""
     scored = chosen(IMAGES, data=make_folder(tmp_path, dict.fromkeys(names, 2))).scored
     found = {
         item.parent.name: label for item, label in zip(scored.items, scored.labels, strict=True)
@@ -72,11 +72,18 @@ def test_a_label_that_is_unknown_or_ambiguous_is_refused(label, message):
 
 
 def test_a_sample_is_seeded_and_stratified(chosen, tmp_path):
-    """Trap 21."""
-    data = make_folder(tmp_path, {"0": 60, "1": 30, "2": 10})
+    """Taking the first files of a folder that is sorted by class would score only one class."""
+    data = make_folder(tmp_path, {"0": 50, "1": 30, "2": 20})
     scored = chosen(IMAGES, data=data, examples=20).scored
-    assert Counter(scored.labels) == {0: 12, 1: 6, 2: 2}
+    assert Counter(scored.labels) == {0: 10, 1: 6, 2: 4}
     assert list(scored.items) == list(chosen(IMAGES, data=data, examples=20).scored.items)
+
+
+def test_a_rare_class_gets_more_than_its_share_of_a_sample(chosen, tmp_path):
+    """Half of the 24 examples are divided equally among the three classes."""
+    data = make_folder(tmp_path, {"0": 60, "1": 35, "2": 5})
+    counts = Counter(chosen(IMAGES, data=data, examples=24).scored.labels)
+    assert (counts[2], counts.total()) == (4, 24)
 
 
 @given(st.lists(st.integers(0, 4), max_size=60))

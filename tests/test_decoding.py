@@ -32,7 +32,7 @@ def no_gradients():
 @pytest.mark.parametrize("beams", [1, 4])
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "gpt2", "gpt_neo", "t5", "phimoe"])
 def test_a_padded_batch_gives_the_tokens_of_its_prompts_one_by_one(name, beams):
-    """Trap 9."""
+    """Padding a short prompt on the right would change the text that follows it."""
     right = one_by_one(load(name), PROMPTS, 8, beams)
     for decoding in LOOPS.values():
         engine = Engine(load(name), decoding, CALIBRATION)
@@ -69,7 +69,7 @@ def test_compiled_and_graphed_decoding_gives_the_same_tokens_and_never_waits(nam
 
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_token_that_ends_the_text_neither_stops_it_nor_is_suppressed(loop):
-    """Trap 18."""
+    """A loop that stops early would be credited with tokens that it never generated."""
     (right,) = one_by_one(model := load("gpt2"), PROMPTS[:1], 8)
     model.generation_config.eos_token_id = model.config.eos_token_id = right[1]
     model.generation_config.repetition_penalty = 5.0

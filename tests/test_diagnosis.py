@@ -53,7 +53,7 @@ def test_without_figures_there_is_no_diagnosis():
 
 
 def test_an_inference_baseline_is_diagnosed_and_advised_from_its_other_rows(measure):
-    plain, other, *_ = measure(":linear", "onnx-fp32", batch_sizes=(1, 64), preflight=True).rows
+    plain, other, *_ = measure(":linear", "onnx-fp32", batch_sizes=(1, 64)).rows
     advice = {each.action: each for each in plain.diagnosis.advice}
     assert plain.work.flops == 2 * 8 * 3
     assert plain.diagnosis.bound == "launch"
@@ -61,7 +61,8 @@ def test_an_inference_baseline_is_diagnosed_and_advised_from_its_other_rows(meas
     assert advice["use a runtime that fuses operators"].gain.value == other.speedup.value
 
 
-def test_a_ceiling_that_a_row_passes_is_measured_again(measure, monkeypatch):
+def test_a_ceiling_that_a_row_passes_is_measured_again(measure, known_ceilings, monkeypatch):
+    known_ceilings.clear()
     measured, kinds = DeviceCeilings._measure, []
 
     def slow_at_first(self, job, kind):
@@ -70,7 +71,7 @@ def test_a_ceiling_that_a_row_passes_is_measured_again(measure, monkeypatch):
         return 1e-15 if kind == "fp32" and kinds.count(kind) == 1 else measured(self, job, kind)
 
     monkeypatch.setattr(DeviceCeilings, "_measure", slow_at_first)
-    (plain,) = measure(":linear", "eager-fp32", preflight=True).rows
+    (plain,) = measure(":linear", "eager-fp32").rows
     assert kinds == ["bandwidth", "fp32", "fp32"]
     reached_tflops = 2 * 4 * 8 * 3 / plain.latency_ms.median / 1e9
     assert plain.mfu == pytest.approx(reached_tflops / plain.work.tflops, rel=0.01)

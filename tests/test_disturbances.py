@@ -1,8 +1,7 @@
-import os
-import subprocess
 import sys
 from dataclasses import replace
 
+import psutil
 import pytest
 from rows import results, row
 
@@ -14,7 +13,7 @@ from photofinish.report.sections import sections
 from photofinish.results.schema import Reading, Speedup
 
 
-def held(reason, clock_mhz):
+def throttled(reason, clock_mhz):
     return [Reading(time_s=0, clock_mhz=clock_mhz, top_clock_mhz=1980, throttle=[reason])] * 4
 
 
@@ -26,8 +25,8 @@ def section_with(**fields):
 @pytest.mark.parametrize(
     ("figures", "cause", "cure"),
     [
-        ({"telemetry": held("thermal", 1500)}, "1,500 of 1,980 MHz", "Let it cool"),
-        ({"telemetry": held("power cap", 900)}, "throttled for fast", "Let it cool"),
+        ({"telemetry": throttled("thermal", 1500)}, "1,500 of 1,980 MHz", "Let it cool"),
+        ({"telemetry": throttled("power cap", 900)}, "throttled for fast", "Let it cool"),
         ({"waited_share": 0.25}, "waited for a core 25%", "Stop other programs"),
     ],
 )
@@ -47,18 +46,22 @@ def test_a_wide_interval_is_noise():
 
 
 def test_a_gpu_at_its_power_cap_and_a_short_wait_are_normal():
-    section = section_with(telemetry=held("power cap", 1700), waited_share=0.03)
+    section = section_with(telemetry=throttled("power cap", 1700), waited_share=0.03)
     assert list(warnings(section.groups)) == []
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells how long threads wait")
-def test_programs_that_take_the_cores_are_noticed(measure):
-    spin = [sys.executable, "-c", "while True: pass"]
-    hogs = [subprocess.Popen(spin) for _ in os.sched_getaffinity(0)]
-    try:
-        found = measure("cnn", "eager-fp32")
-    finally:
-        for each in hogs:
-            each.kill()
-            each.wait()
+def test_a_program_that_takes_the_workers_core_is_noticed(measure, server):
+    """The workers and one busy program share a single core, which leaves other tests theirs."""
+    with server.spawn() as worker:
+        fork_server = psutil.Process(worker.pid).parent()
+    cores = fork_server.cpu_affinity()
+    with psutil.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            for process in (busy, fork_server):
+                process.cpu_affinity(cores[:1])
+            found = measure("cnn", "eager-fp32", threads=1, preflight=False)
+        finally:
+            busy.kill()
+            fork_server.cpu_affinity(cores)
     assert any("The machine was busy" in each for each in warnings(sections(found)[0].groups))

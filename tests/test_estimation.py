@@ -157,7 +157,7 @@ def test_an_estimate_says_when_it_is_a_guess(estimated):
 
 
 def test_a_row_that_cannot_fit_is_skipped_unless_it_is_forced(measure):
-    options = {"batch_sizes": (1, 4096), "preflight": True}
+    options = {"batch_sizes": (1, 4096)}
     small, skipped = measure(":a_gigabyte_an_example", "eager-fp32", **options).rows
     assert (small.status, round(small.estimate_bytes["total"] / 2**30)) == ("ok", 1)
     assert (skipped.status, skipped.diagnosis.bound) == ("oom", "capacity")

@@ -76,5 +76,10 @@ def test_the_wheel_claims_one_name_and_holds_the_plug_ins_and_templates(tmp_path
     (wheel,) = tmp_path.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"photofinish"}
-    needed = ("models/onnx_file.py", "report/templates/page.js", "inference/predict.py.in")
+    needed = (
+        "backends/_onnx/export.py",
+        "models/onnx_file.py",
+        "report/templates/page.js",
+        "scenarios/inference/predict.py.in",
+    )
     assert {f"photofinish/{name}" for name in needed} < set(names)

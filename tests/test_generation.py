@@ -69,7 +69,7 @@ def test_run_sends_a_language_model_to_generation_and_sweeps_its_lengths(measure
 
 
 def test_only_new_tokens_count_and_the_first_belongs_to_prefill():
-    """Trap 18."""
+    """Counting the prompt's tokens, or the first new one, would inflate the decode rate."""
     ran = {"kv_cache_bytes": 2**20, "prefill_flops": 10**11, "bytes_per_step": 10**9}
     ceilings = Ceilings(bandwidth_gb_s=400, tflops=4)
     planned = row("base", batch_size=2, ran=ran, ceilings=ceilings, energy_j=10)

@@ -119,13 +119,16 @@ def test_cpu_rows_join_the_run_with_their_own_baseline(measure):
 
 
 def test_the_clock_waits_for_the_gpu(measure):
-    """Trap 13. Twenty million cycles take over 5 ms on any GPU, and their launch microseconds."""
+    """Twenty million cycles take over 5 ms on any GPU, but their launch takes microseconds."""
     (row,) = measure(":busy_on_gpu", "eager-fp32", **CUDA).rows
     assert min(min(samples) for samples in row.latency_ms.rounds) > 5
 
 
 def test_memory_counts_the_capture_on_the_visible_gpu(measure, monkeypatch):
-    """Traps 16, 17 and 24."""
+    """A CUDA graph allocates while it is captured, and its replays are too short to sample.
+
+    NVML also ignores CUDA_VISIBLE_DEVICES, so an index would name the wrong GPU.
+    """
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", str(torch.cuda.device_count() - 1))
     with ForkServer() as server:
         rows = measure(":temporary_of_64_mb", "cudagraph-fp16", via=server, **CUDA).rows
@@ -136,7 +139,7 @@ def test_memory_counts_the_capture_on_the_visible_gpu(measure, monkeypatch):
 
 @torch.inference_mode()
 def test_capture_gives_attention_no_mask_that_it_was_not_given(monkeypatch):
-    """Trap 23."""
+    """A mask that Transformers adds during capture moves attention to a slower kernel."""
     real, masks = torch.nn.functional.scaled_dot_product_attention, []
 
     def attention(*tensors, attn_mask=None, **options):

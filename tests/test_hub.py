@@ -1,6 +1,5 @@
 """What photofinish asks of the network, as seen by a local server that stands in for the Hub."""
 
-import contextlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -90,12 +89,10 @@ def requests(hub):
     ids=lambda command: "-".join(command.split()[:2]),
 )
 def test_a_command_that_needs_no_download_makes_no_request(
-    hub, requests, project, monkeypatch, command
+    hub, requests, project, use_server, command
 ):
     arguments = [each.replace("@", f"{project}/") for each in command.split()]
-    for module in ("cli", "measuring"):
-        shared = lambda *_: contextlib.nullcontext(hub[0])  # noqa: E731
-        monkeypatch.setattr(f"photofinish.{module}.ForkServer", shared)
+    use_server(hub[0])
     assert (commands.main(arguments), requests) == (0, [])
 
 
@@ -114,10 +111,10 @@ def test_a_checkpoints_kernel_is_fetched_only_if_trusted(hub, requests, measure,
 
 
 def test_a_model_from_the_users_own_process_trains_without_a_request(
-    hub, requests, api, monkeypatch, tmp_path
+    hub, requests, api, use_server, tmp_path
 ):
     """Llama's layers are of classes that the `kernels` package makes, and these must unpickle."""
-    monkeypatch.setattr("photofinish.api.ForkServer", lambda _: contextlib.nullcontext(hub[0]))
+    use_server(hub[0])
     folder = language.checkpoint("llama", tmp_path)
     model = AutoModelForCausalLM.from_pretrained(folder, use_cache=False)
     inputs = {"input_ids": torch.arange(32).view(8, 4)}

@@ -27,7 +27,7 @@ from photofinish.system import machine
     ],
 )
 def test_a_fault_costs_one_row(measure, fault, status, reason):
-    """Trap 15. The faults spare batch size 2."""
+    """A worker that dies or hangs must not stop the run. No fault occurs at batch size 2."""
     results = measure(":linear", f"faulty-{fault}", "faulty-none", batch_sizes=(1, 2), timeout_s=4)
     assert [row.status for row in results.rows] == ["ok", status, "ok", "ok", "ok", "ok"]
     assert reason in results.rows[1].reason
@@ -42,7 +42,8 @@ def test_scoring_that_cannot_end_in_time_stops_at_once(measure):
 
 
 def test_variants_that_do_not_fit_beside_the_baseline_run_after_it(measure):
-    _, alone, paired = measure(":linear", "faulty-crowded", "faulty-none").rows
+    """Without `conditions` there is no yardstick, so the baseline is the only other worker."""
+    _, alone, paired = measure(":linear", "faulty-crowded", "faulty-none", conditions=False).rows
     assert (alone.status, alone.speedup.paired, alone.speedup.round_ratios) == ("ok", False, [])
     assert (paired.speedup.paired, len(paired.speedup.round_ratios)) == (True, 2)
 
@@ -54,13 +55,15 @@ def test_without_a_baseline_no_row_passes_unchecked(measure):
 
 
 def test_a_variant_is_still_checked_at_a_batch_too_large_for_the_baseline(measure):
-    *_, baseline, half = measure(":fits_in_16_bits_only", "eager-fp16", batch_sizes=(1, 8)).rows
+    """The model's FP32 needs are so large that both rows would be skipped without `force`."""
+    options = {"batch_sizes": (1, 8), "force": True}
+    *_, baseline, half = measure(":fits_in_16_bits_only", "eager-fp16", **options).rows
     assert (baseline.status, half.status, half.speedup) == ("oom", "ok", None)
     assert 0 < half.quality.output_error < 0.01
 
 
-def test_the_waiting_baseline_is_suspended(measure):
-    assert measure(":linear", "faulty-none").rows[1].ran["others"] == [psutil.STATUS_STOPPED]
+def test_the_waiting_baseline_and_the_yardstick_are_suspended(measure):
+    assert measure(":linear", "faulty-none").rows[1].ran["others"] == [psutil.STATUS_STOPPED] * 2
 
 
 def test_the_server_has_started_no_thread_and_no_cuda(server):
@@ -75,13 +78,13 @@ def test_a_model_that_asks_for_cuda_is_not_slowed_by_the_servers_settings(server
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_every_runtime_gets_the_same_thread_count(measure, threads):
-    """Trap 14."""
+    """Left alone, each runtime sizes its thread pool by its own count of the host's cores."""
     _, pytorch, onnx = measure(":linear", "faulty-none", "onnx-fp32", threads=threads).rows
     assert pytorch.ran["threads"] == onnx.ran["threads"] == onnx.params["threads"] == threads
 
 
 def test_usable_cores_follow_the_affinity():
-    """Trap 14."""
+    """More threads than the process has cores would compete with each other."""
     before = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(before)})
     try:
@@ -105,7 +108,7 @@ def test_usable_cores_follow_the_affinity():
     ],
 )
 def test_a_container_quota_limits_the_cores(tmp_path, memberships, files, cores):
-    """Trap 14."""
+    """A container sees all of its host's cores, but may use only its quota of them."""
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")

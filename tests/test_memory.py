@@ -8,7 +8,7 @@ from photofinish.measure import memory, telemetry
 
 
 def test_a_temporary_that_lives_for_one_call_is_seen(measure):
-    """Trap 17."""
+    """A meter that takes samples would miss memory that is freed between two of them."""
     (row,) = measure(":temporary_of_64_mb", "eager-fp32").rows
     assert 62 < row.memory_mb.process_peak < 76
     assert row.memory_mb.max_allocated is None
@@ -32,7 +32,7 @@ def test_the_dataset_is_not_counted(measure):
 
 
 def test_nvml_is_asked_about_the_gpu_with_our_uuid(monkeypatch):
-    """Trap 16, on a driver with two GPUs."""
+    """NVML ignores CUDA_VISIBLE_DEVICES, so with two GPUs an index could name the other one."""
     used = {"GPU-first": 111, "GPU-second": 222}
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", list(used).index)

@@ -94,7 +94,7 @@ def test_a_language_model_that_is_cast_to_fp32_says_so_once(
 
 @pytest.mark.hub
 def test_resnet18_gives_the_reference_figures(measure, shared_data):
-    """Also trap 20: the folders are 302 of the 1,000 classes."""
+    """The folders hold 302 of the 1,000 classes, so their order does not give their labels."""
     data = str(shared_data / "photos")
     (row,) = measure("resnet", "eager-fp32", data=data, examples="all", batch_sizes=(8,)).rows
     assert (row.quality.examples, row.quality.accuracy) == (500, 0.898)
@@ -103,7 +103,7 @@ def test_resnet18_gives_the_reference_figures(measure, shared_data):
 
 @pytest.mark.hub
 def test_int8_resnet18_is_sound_on_photographs(measure, shared_data):
-    """Trap 26, on a real model."""
+    """On a CPU without VNNI, saturated INT8 sums would cost a real model its accuracy."""
     data = str(shared_data / "photos")
     row = measure("resnet18", "onnx-int8", data=data, examples="all", batch_sizes=(8,)).rows[1]
     assert (row.quality.examples, row.ran["quantized_ops"]) == (450, 20)

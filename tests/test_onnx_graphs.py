@@ -57,7 +57,7 @@ def test_reading_one_feature_is_not_taken_for_reading_one_token(build_context):
 
 
 def test_a_model_over_2_gb_runs_from_external_data(build_context, monkeypatch, tmp_path, request):
-    """Trap 19."""
+    """Protocol buffers cannot hold more than 2 GB, so the weights need a file of their own."""
     request.addfinalizer(lambda: shutil.rmtree(tmp_path))
     monkeypatch.setenv("PHOTOFINISH_CACHE", str(tmp_path / "cache"))
     build, target = build_context(":embedding_of_2_gb", "onnx-fp32")
@@ -69,7 +69,7 @@ def test_a_model_over_2_gb_runs_from_external_data(build_context, monkeypatch, t
 
 
 def test_every_rewrite_reads_and_writes_external_data(build_context, monkeypatch, tmp_path):
-    """Trap 19 at a small size, since gigabytes take minutes."""
+    """Weights above 2 GB need their own file. The limit is lowered here to save minutes."""
     monkeypatch.setenv("PHOTOFINISH_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(graphs, "MAX_INLINE_BYTES", 0)
     for variant in ("onnx-fp16", "onnx-int8", "tensorrt-int8"):

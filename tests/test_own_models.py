@@ -194,7 +194,7 @@ def test_a_convolutional_onnx_file_of_an_old_opset_is_folded_and_quantized(measu
 
 
 def test_the_missing_weights_of_an_onnx_file_are_named(tmp_path):
-    """Trap 12."""
+    """ONNX Runtime's own error for a graph without its data file does not explain the cause."""
     saving = {"save_as_external_data": True, "location": "net.onnx.data", "size_threshold": 0}
     path = linear_onnx(tmp_path / "net.onnx", **saving)
     (tmp_path / "net.onnx.data").write_bytes(b"short")
@@ -207,7 +207,7 @@ def test_the_missing_weights_of_an_onnx_file_are_named(tmp_path):
 
 @pytest.mark.parametrize("zipped", [True, False])
 def test_a_pickle_or_bare_weights_are_not_a_model_and_nothing_is_run(tmp_path, zipped):
-    """Trap 11."""
+    """Unpickling can run any code, and a state dict does not say which module it belongs to."""
     module, path, marker = nn.Linear(4, 2), tmp_path / "model.pt", tmp_path / "ran"
     torch.save(module.state_dict(), path, _use_new_zipfile_serialization=zipped)
     with pytest.raises(InputError, match=r"file\.py:function --weights"):
@@ -225,7 +225,7 @@ def test_a_pickle_or_bare_weights_are_not_a_model_and_nothing_is_run(tmp_path, z
 
 
 def test_a_pickle_inside_an_exported_program_is_not_run(tmp_path):
-    """Trap 11: PyTorch itself falls back to unpickling the example inputs."""
+    """PyTorch itself falls back to unpickling the example inputs, which can run any code."""
     program = torch.export.export(nn.Linear(4, 2), (torch.ones(2, 4),))
     torch.export.save(program, plain := tmp_path / "plain.pt2")
     torch.save(Touch(marker := tmp_path / "ran"), payload := io.BytesIO())

@@ -117,7 +117,7 @@ def test_a_model_that_reads_image_files_is_pruned(measure, tmp_path):
     assert pruned.ran["removed_share"] == pytest.approx(0.2, abs=0.02)
 
 
-def test_the_flags_reach_the_rows(tmp_path, capsys):
+def test_the_flags_reach_the_rows(shared_server, tmp_path, capsys):
     options = ["--backends=onnx-int8", "--batch-sizes=64", "--final-pairs=0", "--rounds=2"]
     options += ["--prune-method=Structured", "--calibration-method=MinMax"]
     assert main(["run", "digits", *options]) == 2

@@ -149,7 +149,7 @@ def test_openvino_rows_say_what_their_kernels_compute_in(measure):
 
 @pytest.mark.parametrize("variant", ["onnx-int8", "openvino-int8"])
 def test_static_int8_does_not_saturate(measure, variant):
-    """Trap 26."""
+    """On a CPU without VNNI, sums of 8-bit products can overflow their 16-bit registers."""
     row = measure(":saturating_convolution", variant).rows[1]
     if row.status == "unavailable" and "not installed" in row.reason:
         pytest.skip(row.reason)

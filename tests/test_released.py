@@ -81,12 +81,12 @@ def test_a_released_result_file_is_reported_picked_and_compared(project, capsys)
 
 
 @pytest.mark.parametrize(("backend", "tolerance"), [("onnx-fp32", 1e-4), ("onnx-int8", 0.3)])
-def test_a_released_result_file_still_exports(project, backend, tolerance):
+def test_a_released_result_file_still_exports(project, shared_server, backend, tolerance):
     assert commands.main(["pick", "run.json", "--backends", backend, "--export", "deploy"]) == 0
     assert predicted("deploy", SIGNALS.tolist()) == pytest.approx(true_scores(), abs=tolerance)
 
 
-def test_a_released_result_file_of_texts_exports_with_its_padding(project):
+def test_a_released_result_file_of_texts_exports_with_its_padding(project, shared_server):
     assert commands.main(["pick", "text-run.json", "--export", "deploy"]) == 0
     texts = ["the plot", "sadly the acting sadly"]
     tokens = AutoTokenizer.from_pretrained("sentiment")(texts, padding=True, return_tensors="pt")
@@ -98,7 +98,7 @@ def test_a_released_result_file_of_texts_exports_with_its_padding(project):
 
 
 @pytest.mark.parametrize("name", ["onnx-export", "eager-export"])
-def test_a_released_export_still_runs_and_can_be_replaced(project, name):
+def test_a_released_export_still_runs_and_can_be_replaced(project, shared_server, name):
     if name == "eager-export" and sys.version_info[:2] != (3, 11):
         pytest.skip("its pickle holds bytecode of Python 3.11")
     shutil.unpack_archive(f"{name}.zip", name)

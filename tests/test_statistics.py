@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
 from photofinish.measure import clock, rounds
+from photofinish.measure.paired_group import MeasureOptions
 from photofinish.quality.check import judge
 from photofinish.quality.metrics.f1 import macro_f1
 from photofinish.results import stats
@@ -28,7 +29,7 @@ class Queued:
 
 
 def test_the_clock_stops_when_the_work_is_done():
-    """Trap 13; `test_gpu.py` has it on a GPU."""
+    """A clock that stops before queued work ends would time only its launch."""
     assert min(clock.time_calls(Queued(), 3)) >= 5
 
 
@@ -128,12 +129,23 @@ def test_two_stages_keep_their_error_rates_though_a_process_is_odd(slowdown, spr
     assert least <= np.mean(list(map(bool, winners))) <= most
 
 
-def test_close_leaders_meet_in_a_final(measure, monkeypatch):
+@pytest.mark.parametrize(
+    ("ratios", "pairs"),
+    [([1.5, 1.51, 1.49, 1.5, 1.5], 5), ([1.2, 1.8, 1.5, 1.3, 1.7], 10)],
+    ids=["within 1%", "within 20%"],
+)
+def test_close_leaders_meet_in_a_final_with_twice_the_pairs_if_those_disagree(
+    measure, monkeypatch, ratios, pairs
+):
+    """Real workers take turns, as often as by default, but each pair's ratio is given."""
+    upcoming = iter(ratios * 2)
+    monkeypatch.setattr(stats, "typical_ratio", lambda *_: next(upcoming))
+    monkeypatch.setattr(rounds, "PAIR_BUDGET_MS", 0)
     monkeypatch.setattr("photofinish.results.ranking.CLOSE", 1e6)
-    results = measure(":linear", "faulty-none", final_pairs=3)
+    results = measure(":linear", "faulty-none", final_pairs=MeasureOptions.final_pairs)
     (final,) = results.finals
     assert {final.first, final.second} == {row.id for row in results.rows}
-    assert len(final.pair_ratios) == (6 if stats.disagree(final.pair_ratios[:3]) else 3)
+    assert (final.pair_ratios, final.winner) == ((ratios * 2)[:pairs], final.first)
 
 
 def test_a_finals_ratio_is_the_first_rows_speed_over_the_seconds(measure, monkeypatch):

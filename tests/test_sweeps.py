@@ -1,4 +1,3 @@
-import contextlib
 import itertools
 import json
 import os
@@ -54,7 +53,7 @@ batch-sizes = [2]
 
 
 @pytest.fixture
-def sweep(tmp_path, server):
+def sweep(tmp_path, server, shared_server):
     dry_run.names(server)
     (tmp_path / "own_models.py").write_text((ROOT / "tests/plugins/own_models.py").read_text())
     (tmp_path / "sweep.toml").write_text(SWEEP)
@@ -66,10 +65,7 @@ def listed(capsys, *words):
     return [tuple(re.split("  +", line)) for line in capsys.readouterr().out.splitlines()[1:]]
 
 
-def test_a_sweep_measures_the_rows_that_its_dry_run_lists(sweep, server, capsys, monkeypatch):
-    monkeypatch.setattr(
-        "photofinish.cli.measuring.ForkServer", lambda _: contextlib.nullcontext(server)
-    )
+def test_a_sweep_measures_the_rows_that_its_dry_run_lists(sweep, capsys):
     files = [sweep.with_name(name) for name in ("all.json", "apart.json")]
     lines = listed(capsys, "run", "--config", sweep)
     assert not any(file.exists() for file in files)

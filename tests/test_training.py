@@ -149,7 +149,6 @@ def test_one_package_holds_the_model_the_loss_and_the_optimizer(train, tmp_path)
         optimizers=(f"{package}/net.py:optimizer",),
         input_shape=(6,),
         batch_sizes=(1, 4),
-        preflight=True,
     ).rows
     assert row.ran["optimizer"] == "Adagrad"
     assert row.quality.losses[0] == pytest.approx(101, abs=0.01)
@@ -159,7 +158,7 @@ def test_one_package_holds_the_model_the_loss_and_the_optimizer(train, tmp_path)
 
 def test_every_command_reads_training_rows(train, tmp_path, capsys):
     out, traces = tmp_path / "training.json", tmp_path / "traces"
-    options = {"out": out, "epoch_samples": 3_600_000, "preflight": True}
+    options = {"out": out, "epoch_samples": 3_600_000}
     plain, _ = train(":residual", "eager-fp32+fused", profile=traces, **options).rows
     assert train(":residual", "eager-fp32+fused", **options).rows[0] == plain
     events = json.loads(min(traces.glob("*.json")).read_text())["traceEvents"]
@@ -193,10 +192,10 @@ def test_what_cannot_be_trained_is_refused_with_its_cure(names, options, message
 
 
 @pytest.mark.gpu
-def test_training_on_a_gpu_is_foreseen_and_split_into_its_phases(measure):
+def test_training_on_a_gpu_is_estimated_and_split_into_its_phases(measure):
     names = ("eager-tf32", "eager-fp16+fused", "eager-bf16+checkpointing")
     options = {"random_weights": True, "devices": ("cuda",), "batch_sizes": (8,)}
-    for row in measure("gpt2", *names, scenario="training", preflight=True, **options).rows:
+    for row in measure("gpt2", *names, scenario="training", **options).rows:
         assert (row.status, row.diagnosis is None) == ("ok", False)
         assert min(row.phases_ms[name] for name in ("forward", "backward", "optimizer")) > 0
         estimated_mb = row.estimate_bytes["total"] / 2**20

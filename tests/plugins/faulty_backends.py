@@ -17,6 +17,7 @@ def siblings():
 
 
 def crowded():
+    """Run out of memory while any other worker exists."""
     if siblings():
         torch.empty(2**60, dtype=torch.uint8)
 
