@@ -227,14 +227,18 @@ def test_a_fixed_shape_export_scores_every_example(measure):
     assert {(row.quality.examples, row.quality.agreement) for row in results.rows} == {(70, 1)}
 
 
-@pytest.mark.parametrize("model", [":returns_dict", ":returns_dataclass"])
-def test_structured_outputs_run_and_their_logits_are_scored(measure, model):
+def test_structured_outputs_run_and_their_logits_are_scored(measure):
     """Tracers reject a model that returns a dict or a dataclass unless it is wrapped."""
     expected = measure(":returns_tensor", "eager-fp32").rows[0].quality
-    results = measure(model, "torchscript-fp32", "onnx-fp32")
-    assert_all_ok(results)
-    for row in results.rows:
-        assert dataclasses.replace(row.quality, output_error=0) == expected
+    for model in (":returns_dict", ":returns_dataclass"):
+        results = measure(model, "torchscript-fp32", "onnx-fp32")
+        assert_all_ok(results)
+        for quality in (row.quality for row in results.rows):
+            # The hidden state is a further output, which the plain model does not have.
+            assert quality.further_error < 1e-5
+            assert quality.further_cosine == pytest.approx(1)
+            alone = {"output_error": 0, "further_error": None, "further_cosine": None}
+            assert dataclasses.replace(quality, **alone) == expected
 
 
 def test_an_lstm_exported_for_batch_1_also_runs_at_16(measure):
