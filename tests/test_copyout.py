@@ -16,9 +16,8 @@ from photofinish.processes.remote import Call
 from photofinish.report.sections import sections
 from photofinish.request import MADE_UP, Request
 from photofinish.scenarios.copyout import layouts
-from photofinish.scenarios.copyout.methods import method_for
 from photofinish.scenarios.copyout.plan import judge
-from photofinish.scenarios.copyout.workload import CopyOut
+from photofinish.scenarios.copyout.workload import CopyOut, method_for
 
 QUICK = {"scenario": "copyout", "batch_sizes": None, "parameters": (3,), "world_sizes": (8,)}
 SHARDS = st.integers(0, 40) | st.integers(0, 9).map(lambda n: 16 * n) | st.integers(0, 20_000)

@@ -117,9 +117,11 @@ def test_a_recurrent_model_generates_but_cannot_decode_alone():
 def test_attention_with_a_window_is_credited_with_that_much_work_only():
     lengths = Lengths(prompt_tokens=32, new_tokens=4)
     full, windowed = (Engine(load(n), LOOPS["static"], CALIBRATION) for n in ("llama", "mistral"))
-    read = [e.survey.bytes_per_step(1, lengths, e.weight_sizes, 2**30) for e in (full, windowed)]
+    read = [
+        e.inspection.bytes_per_step(1, lengths, e.weight_sizes, 2**30) for e in (full, windowed)
+    ]
     assert read[0] - read[1] == (34 - 5) * 2 * 2 * 32 * 4
-    flops = [each.survey.prefill_flops(1, lengths) for each in (full, windowed)]
+    flops = [each.inspection.prefill_flops(1, lengths) for each in (full, windowed)]
     assert flops[0] - flops[1] == 2 * 2 * 27 * 27 * 64
 
 
@@ -155,11 +157,13 @@ def test_the_work_of_a_request_is_that_which_pytorch_counts():
     engine = Engine(model, LOOPS["generate"], CALIBRATION)
     # PyTorch also counts the half of attention that a causal model may skip.
     skipped = 3 * 2 * 2 * 32 * 32 * 64
-    flops = engine.survey.prefill_flops(3, lengths)
+    flops = engine.inspection.prefill_flops(3, lengths)
     assert flops == pytest.approx(counter.get_total_flops() - skipped, rel=1e-3)
     weights = sum(each.weight.nbytes for each in model.modules() if isinstance(each, nn.Linear))
     cache = 3 * (32 + 4) * 2 * 2 * 32 * 4
-    assert engine.survey.bytes_per_step(3, lengths, engine.weight_sizes, 2**30) == weights + cache
+    assert (
+        engine.inspection.bytes_per_step(3, lengths, engine.weight_sizes, 2**30) == weights + cache
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)

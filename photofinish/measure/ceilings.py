@@ -1,4 +1,4 @@
-"""What a device can do at best: bytes moved and products made in a second."""
+"""Measures a device's ceilings: its best memory bandwidth and its best rate of arithmetic."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -11,7 +11,7 @@ from photofinish.measure import clock
 from photofinish.results.stats import digits
 
 SPAN_MS = 250.0
-# By device type. The buffers are far larger than any cache.
+# These sizes are keyed by device type. The buffers are far larger than any cache.
 BUFFER_BYTES = {"cpu": 2**29, "cuda": 2**30}
 SIDES = {"cpu": 1024, "cuda": 8192}
 # A GPU's call is repeated, so that launching and waiting are a small part of it.
@@ -20,6 +20,8 @@ REPEATS = {"cpu": 1, "cuda": 8}
 
 @dataclass
 class Repeated:
+    """A workload that calls one function over and over."""
+
     function: Callable[[], object]
     device: torch.device
     scored_batches: int = 0
@@ -41,7 +43,7 @@ class Repeated:
 
 
 def bandwidth_gb_s(device: torch.device) -> float:
-    """The best of a copy, whose reads and writes both count, and two kinds of plain reading."""
+    """Returns the best GB/s of a copy, counting reads and writes, and of two ways to read."""
     pair = torch.ones(2, BUFFER_BYTES[device.type] // 4, device=device)
     matrix = pair.view(-1, 4096)
     passes = (lambda: pair[0].copy_(pair[1]), pair.sum, lambda: matrix @ matrix[0])
@@ -55,12 +57,15 @@ def tflops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def measured(device: str, threads: int, kind: str) -> float:
-    """The GB/s of `bandwidth`, or the TFLOP/s of a kind of arithmetic. It needs its own worker."""
+    """Measures the GB/s of `bandwidth`, or the TFLOP/s of a kind of arithmetic.
+
+    It changes PyTorch's global settings, so it needs a worker of its own.
+    """
     torch.set_num_threads(threads)
     torch.backends.cuda.matmul.allow_tf32 = kind == "tf32"
-    place = torch.device(device)
+    target = torch.device(device)
     dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(kind, torch.float32)
-    return bandwidth_gb_s(place) if kind == "bandwidth" else tflops(place, dtype)
+    return bandwidth_gb_s(target) if kind == "bandwidth" else tflops(target, dtype)
 
 
 def _fastest_ms(function: Callable[[], object], device: torch.device) -> float:

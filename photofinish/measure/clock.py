@@ -1,4 +1,4 @@
-"""The one clock: host wall time from a call until its result is ready on the device."""
+"""The clock for every row: the host's wall time from a call until its result is ready."""
 
 import statistics
 import time
@@ -9,7 +9,7 @@ import numpy as np
 
 Outputs = list[np.ndarray]
 
-# Beside a call this long, cold caches and sleeping threads do not show, so none is spent on them.
+# Cold caches and sleeping threads do not show in a call this long, so it is not warmed up.
 LONG_CALL_MS = 250.0
 # Runtimes plan their memory and optimize their graph during the first two calls.
 MIN_WARM_CALLS = 2
@@ -20,7 +20,7 @@ SETTLED = 0.97
 
 
 class Workload(Protocol):
-    """All that a worker knows of a scenario."""
+    """The interface through which a worker runs any scenario."""
 
     @property
     def ran(self) -> Mapping[str, Any]: ...
@@ -29,19 +29,19 @@ class Workload(Protocol):
     def scored_batches(self) -> int: ...
 
     def stage(self, batches: Iterable[int]) -> None:
-        """Puts these batches in place, instead of any others, for steps to take in rotation."""
+        """Replaces the staged batches with these, which the steps then take in rotation."""
 
     def step(self) -> None: ...
 
     def wait(self) -> None: ...
 
     def outputs(self) -> Outputs:
-        """Those of the last step, on the host and without any padding."""
+        """Returns the last step's outputs, on the host and without any padding."""
 
 
 @runtime_checkable
 class Streamed(Protocol):
-    """A workload whose steps overlap, so that a call's time is the pace at which they end.
+    """A workload whose steps overlap, so that a call's time is the interval between their ends.
 
     The first `lead_in` calls after a pause fill the pipeline. A call may take several steps.
     """
@@ -50,28 +50,28 @@ class Streamed(Protocol):
     steps_per_call: int
 
     def stream(self) -> None:
-        """Ends the scored steps."""
+        """Switches from the scored steps to the stream that is timed."""
 
     def drain(self) -> None:
-        """Waits for every step."""
+        """Waits for every step to finish."""
 
 
 @runtime_checkable
-class Surveyed(Protocol):
-    def survey(self) -> Any:
-        """Figures that would disturb the timed rounds, and so are taken after them."""
+class HasExtraFigures(Protocol):
+    def extra_figures(self) -> Any:
+        """Takes figures that would disturb the timed rounds, after those have ended."""
 
 
 @runtime_checkable
-class Leading(Protocol):
+class LeadsRanks(Protocol):
     """A workload whose steps other processes take too."""
 
     def announce(self, calls: int) -> None:
-        """Tells them of so many at once, so that no timed call has to."""
+        """Tells the other ranks about several calls at once, so that no timed call has to."""
 
 
 def time_calls(workload: Workload, calls: int) -> list[float]:
-    """The latency of each call, in milliseconds."""
+    """Returns the latency of each call, in milliseconds."""
     step, wait, now = workload.step, workload.wait, time.perf_counter_ns
     samples_ms = []
     wait()
@@ -84,7 +84,7 @@ def time_calls(workload: Workload, calls: int) -> list[float]:
 
 
 def warm_up(workload: Workload, earlier_ms: list[float]) -> float:
-    """Calls until a window of calls is no faster than the one before; gives the time of a call."""
+    """Makes calls until a window of them is no faster than the last. Returns a call's time."""
     earlier_ms = earlier_ms + time_calls(workload, MIN_WARM_CALLS - len(earlier_ms))
     call_ms = earlier_ms[-1]
     previous_ms, spent_ms = float("inf"), 0.0

@@ -1,4 +1,4 @@
-"""What holds a row back, and the figures that show it."""
+"""Finds a row's bottleneck, and the figures that show it."""
 
 from collections.abc import Iterable, Iterator
 
@@ -7,7 +7,7 @@ from photofinish.report.disturbances import throttling
 from photofinish.report.text import figure
 from photofinish.results.schema import Bound, Diagnosis, Row
 
-# Shares of a step.
+# These thresholds are shares of a step's time.
 INPUT_SHARE, OPTIMIZER_SHARE, MIN_BUSY, MIN_WORK = 0.2, 1 / 3, 0.6, 0.25
 COMMUNICATION_SHARE = 0.25
 # An operator with less work than this costs more to launch than to run.
@@ -18,7 +18,7 @@ HELPED_BY_A_LARGER_BATCH = ("launch", "optimizer")
 
 
 def diagnose(row: Row) -> Diagnosis | None:
-    """The first cause that applies. None where the row lacks the figures to tell."""
+    """Returns the first cause that applies, or None if the row lacks the figures to tell."""
     if row.status == "oom":
         return Diagnosis(bound="capacity", evidence=[str(row.reason)])
     if row.status != "ok" or row.latency_ms is None:
@@ -28,7 +28,7 @@ def diagnose(row: Row) -> Diagnosis | None:
 
 
 def best_larger(row: Row, rows: Iterable[Row]) -> Row | None:
-    """Of the same variant at larger batches, the row with the most throughput."""
+    """Returns the row with the most throughput among the same variant's larger batches."""
     alike = (
         each
         for each in rows
@@ -45,8 +45,8 @@ def _causes(row: Row, step_ms: float) -> Iterator[tuple[Bound, list[str]]]:
 
     phases, work, busy = row.phases_ms or {}, row.work, row.typical("utilization")
     use = [] if busy is None else [f"the GPU is busy {busy:.0%} of the time"]
-    if held_down := throttling(row):
-        yield "throttled", [held_down, *use]
+    if throttled := throttling(row):
+        yield "throttled", [throttled, *use]
     waiting_ms = phases.get("data", 0) + phases.get("transfer", 0)
     if waiting_ms >= INPUT_SHARE * step_ms:
         yield "input", [f"waiting for the batch and copying it take {part(waiting_ms)}", *use]
@@ -57,8 +57,8 @@ def _causes(row: Row, step_ms: float) -> Iterator[tuple[Bound, list[str]]]:
     ):
         exposed = part(row.scaling.exposed_ms)
         yield "communication", [f"communication that no work hides takes {exposed}"]
-    least_ms = work.compute_ms + work.memory_ms if work else 0
-    tiny = work and least_ms < min(MIN_WORK * step_ms, TINY_OPERATOR_MS * work.operators)
+    min_ms = work.compute_ms + work.memory_ms if work else 0
+    tiny = work and min_ms < min(MIN_WORK * step_ms, TINY_OPERATOR_MS * work.operators)
     if (optimizer_ms := phases.get("optimizer", 0)) >= OPTIMIZER_SHARE * step_ms and not tiny:
         yield "optimizer", [f"the optimizer takes {part(optimizer_ms)}", *use]
     idle = busy is not None and busy < MIN_BUSY
@@ -67,8 +67,8 @@ def _causes(row: Row, step_ms: float) -> Iterator[tuple[Bound, list[str]]]:
             yield "launch", use
         return
     if idle or tiny:
-        evidence = [f"its {work.operators:,} operators have work for {part(least_ms)}"]
-        if least_ms > step_ms:
+        evidence = [f"its {work.operators:,} operators have work for {part(min_ms)}"]
+        if min_ms > step_ms:
             evidence.append(UNTRUSTED)
         yield "launch", [*evidence, *use]
     shares = [
@@ -77,7 +77,7 @@ def _causes(row: Row, step_ms: float) -> Iterator[tuple[Bound, list[str]]]:
     ]
     if max(work.compute_ms, work.memory_ms) > step_ms:
         shares.append(UNTRUSTED)
-    if least_ms < MIN_WORK * step_ms:
+    if min_ms < MIN_WORK * step_ms:
         shares.append("the rest of the step goes to kernels that run far below both ceilings")
     # A cache or a compiler saves traffic, but never arithmetic.
     computes = work.compute_ms >= min(work.memory_ms, step_ms / 2)

@@ -1,4 +1,4 @@
-"""What a scenario hands to the measuring code, and what comes back from its workers."""
+"""The values that a scenario gives to the measuring code, and those that its workers return."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,29 +18,39 @@ MIN_MEMORY_SHARE = 0.1
 
 @dataclass(frozen=True)
 class Timed:
-    """Round by round, each call's time and the gaps between its marks; then any survey."""
+    """Each call's time and the gaps between its marks, round by round.
+
+    `extra` is what the workload's `extra_figures` returned, if it has that method.
+    """
 
     calls_ms: list[list[float]]
     gaps_ms: list[list[list[float]]]
-    survey: Any = None
+    extra: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """A planned row. One that is known not to run has its status and reason already.
+    """A planned row, with all that is needed to measure it.
 
-    `build` gives a `Built`. `workload`, with the artifact as a last argument, gives a context
-    manager of a `Workload`. `judge` takes the row's outputs, the baseline's and those that it
-    should have, and gives the quality and why the row is wrong, if it is. A row should have the
-    baseline's outputs, or, if its model was changed on purpose, those of `checked_against`.
-    `figures` adds the scenario's own to a row, from its times and any of the baseline's beside it.
-    `sketch` folds the outputs into what the row stores of them.
-    A row that `stands_alone` is judged by its own outputs where its baseline has none.
+    A row that is known not to run already has its status and reason.
 
-    `eager_spec` describes the eager step that a preflight traces on fake tensors. The row
-    takes at least `min_memory_share` of that step's memory; at 1 it is that step. A row that is
-    `diagnosed` does that step's work. `watch_s` is how long a GPU's state is read.
-    `team` starts a row of several processes, and gives its worker and the workload to open there.
+    `build` returns a `Built`. `workload` is run with the artifact as a further last argument, and
+    returns a context manager that yields a `Workload`.
+
+    `judge` takes the row's outputs, the baseline's outputs and the expected outputs. It returns the
+    quality and, if the row is wrong, the reason. The expected outputs are the baseline's or, if the
+    model was changed on purpose, those of the row `checked_against`. A row that `stands_alone` is
+    judged by its own outputs if its baseline has none.
+
+    `figures` adds the scenario's own figures to a row, from its times and those of the baseline
+    that took turns with it. `sketch` reduces the outputs to what the row stores of them.
+
+    `eager_spec` describes the eager step that a preflight traces on fake tensors. The row needs at
+    least `min_memory_share` of that step's memory, and at 1 it is that very step. A `diagnosed` row
+    does the same work as that step. `watch_s` is how long a GPU's state is read.
+
+    `team` starts a row that has several processes. It returns the worker to time and the workload
+    to open there.
     """
 
     row: Row
@@ -61,9 +71,9 @@ class Job:
 
 @dataclass(frozen=True, kw_only=True)
 class Built:
-    """An artifact, with what building it has shown: `warnings`, or a `fault` that makes it wrong.
+    """An artifact, with any `warnings` from building it, or a `fault` that makes it wrong.
 
-    Where a scenario stores no artifact, there is no time to tell: all is done on loading.
+    A scenario that stores no artifact has no build time, since it does all its work on loading.
     """
 
     artifact: Path = Path()
@@ -75,6 +85,8 @@ class Built:
 
 @dataclass(frozen=True, kw_only=True)
 class Scored:
+    """A workload's outputs for all examples, and what loading and running it showed."""
+
     outputs: Outputs
     memory: Memory
     load_s: float
@@ -83,10 +95,11 @@ class Scored:
 
 
 def planned_row(reason: str | None, **identity: Any) -> Row:
-    """`reason` says why it cannot run, if that is known already."""
+    """Makes a row that is yet to be measured. `reason` says why it cannot run, if that is known."""
     status: Status = "unavailable" if reason else "ok"
     return Row(machine=MACHINE_ID, status=status, reason=reason, **identity)
 
 
 def wrong_size(fixed: int | None, batch_size: int) -> str | None:
+    """Returns why a model with a fixed batch size cannot take this one, if it cannot."""
     return None if fixed in (None, batch_size) else f"the model takes batches of {fixed} only"

@@ -1,4 +1,4 @@
-"""Peak memory of this process above its idle size, from high-water marks and never by sampling."""
+"""Measures a process's peak memory above its idle size, from high-water marks, not samples."""
 
 import contextlib
 import os
@@ -16,9 +16,10 @@ LIBRARY = re.compile(rb"\.so(\.[\d.]+)?$")
 
 
 class CpuMeter:
-    """Resident memory, less the pages of shared libraries.
+    """Measures resident memory, less the pages of shared libraries.
 
-    A forked worker maps library code again as it first runs it, which says nothing of the model.
+    A forked worker maps library code again when it first runs it, which says nothing about the
+    model.
     """
 
     def __init__(self) -> None:
@@ -36,9 +37,9 @@ class CpuMeter:
 
 
 class CudaMeter:
-    """The driver's count for this process, which sees every runtime, and PyTorch's own.
+    """Reads the driver's count for this process, which covers every runtime, and PyTorch's own.
 
-    Make it before the process has a CUDA context.
+    Create it before the process has a CUDA context.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -60,7 +61,7 @@ class CudaMeter:
         held = process_bytes(self._uuid).get(self._pid)
         if not held or not self._idle:
             return Memory(max_allocated=allocated)
-        # Runtimes keep what they have taken; PyTorch alone hands blocks back, and counts them.
+        # Other runtimes keep what they allocate. Only PyTorch releases blocks, and it counts them.
         reserved = torch.cuda.memory_reserved(self._device)
         handed_back = torch.cuda.max_memory_reserved(self._device) - reserved
         peak = held + handed_back - self._idle
@@ -84,7 +85,10 @@ def gpu_uuid(device: torch.device) -> str:
 
 
 def process_bytes(uuid: str) -> dict[int | None, int | None]:
-    """Device memory by process. By UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES."""
+    """Returns each process's memory on a GPU.
+
+    The GPU is found by its UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES.
+    """
     with contextlib.suppress(pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):
         pynvml.nvmlInit()
         handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
@@ -94,7 +98,10 @@ def process_bytes(uuid: str) -> dict[int | None, int | None]:
 
 
 def own_pid(before: set[int | None], after: set[int | None]) -> int | None:
-    """In a container NVML gives the host's ids: ours is then the only one that has just come."""
+    """Finds this process among NVML's.
+
+    In a container NVML reports the host's ids, so ours is then the only one that is new.
+    """
     if os.getpid() in after:
         return os.getpid()
     new = after - before
@@ -108,7 +115,10 @@ def _status_bytes(field: str) -> int | None:
 
 
 def _library_bytes() -> int:
-    """Line by line: the whole map at once would raise the peak by several megabytes."""
+    """Sums the resident pages of shared libraries.
+
+    It reads line by line, since reading the whole map would raise the peak by several megabytes.
+    """
     python = os.fsencode(os.path.realpath(sys.executable))
     total_kb, in_library = 0, False
     with Path("/proc/self/smaps").open("rb") as maps:

@@ -1,4 +1,4 @@
-"""A row's outputs for every example, on disk, since they may be larger than the memory."""
+"""Stores a row's outputs for every example on disk, since they may not fit in memory."""
 
 import math
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class OnDisk:
-    """An array of which a range of rows can be read."""
+    """An array in a file, from which a range of rows can be read."""
 
     file: Path
     shape: tuple[int, ...]
@@ -31,7 +31,7 @@ Output = OnDisk | np.ndarray
 
 
 def write_outputs(batches: Iterable[list[np.ndarray]], folder: Path) -> list[OnDisk]:
-    """Joins each output's batches in a file, which replaces any that the folder has."""
+    """Joins the batches of each output in one file, replacing any earlier file in the folder."""
     folder.mkdir(exist_ok=True)
     shapes: list[tuple[int, ...]] | None = None
     counts: list[int] = []

@@ -1,4 +1,4 @@
-"""Named ranges for Nsight Systems, and PyTorch's profile of a few calls."""
+"""Marks named ranges for Nsight Systems, and records PyTorch's profile of a few calls."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ TOP_OPERATORS = 30
 
 @contextlib.contextmanager
 def marked(name: str) -> Iterator[None]:
-    """An NVTX range on a GPU, and a range in the trace while one is recorded."""
+    """Opens an NVTX range on a GPU, and a profiler's range while a trace is being recorded."""
     with contextlib.ExitStack() as ranges:
         if torch.cuda.is_initialized():
             ranges.enter_context(torch.cuda.nvtx.range(name))
@@ -27,7 +27,10 @@ def marked(name: str) -> Iterator[None]:
 def recorded(stem: Path, device: torch.device) -> Iterator[None]:
     """Writes a Chrome trace, and a table of the operators that took most of the device's time."""
     on_gpu = device.type == "cuda"
-    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
+    activities = [ProfilerActivity.CPU]
+    if on_gpu:
+        activities.append(ProfilerActivity.CUDA)
+    with profile(activities=activities) as profiler:
         yield
     profiler.export_chrome_trace(f"{stem}.json")
     table = profiler.key_averages().table(

@@ -1,4 +1,4 @@
-"""Progress on stderr. It is drawn between rows only: a refresh thread would disturb the timing."""
+"""Shows progress on stderr, between rows only, since a refresh thread would disturb the timing."""
 
 import math
 import time
@@ -13,7 +13,7 @@ from rich.text import Text
 from photofinish.report.text import figure
 from photofinish.results.schema import Row
 
-# The calls of a row before its rounds, and its fixed costs, as this many samples' worth of time.
+# A row's fixed costs and its calls before the rounds take as long as this many samples.
 FIXED_COST_SAMPLES = 16
 
 
@@ -66,7 +66,7 @@ class Progress:
         self._live.update(line, refresh=True)
 
     def _time_left(self) -> str:
-        """The median pace of the rows so far, allowing for larger batches; finals come on top."""
+        """Estimates the time left from the median pace so far. Finals are not counted."""
         paces = sorted(took_s / _work(row) for row, took_s in self._done if row.latency_ms)
         work = sum(_work(row) for row in self._left if row.status == "ok")
         if not paces or not work:
@@ -77,7 +77,10 @@ class Progress:
 
 
 def _work(row: Row) -> float:
-    """Only slow calls make a row last longer at a larger batch, and a GPU has few of those."""
+    """Returns a row's relative duration.
+
+    Only slow calls make a row last longer at a larger batch, and a GPU has few of those.
+    """
     return 1 + row.batch_size / FIXED_COST_SAMPLES / 2 if row.device == "cpu" else 1
 
 

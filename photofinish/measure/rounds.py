@@ -1,4 +1,4 @@
-"""Workers that take turns in short rounds, so that the machine's drift falls on all alike."""
+"""Times workers in short alternating turns, so that the machine's drift affects all alike."""
 
 import contextlib
 import math
@@ -18,13 +18,13 @@ AFTER_SWITCH_MS = 20.0
 MAX_CALLS_PER_TURN = 100
 MAX_ROUNDS = 20
 PAIR_BUDGET_MS = 1000.0
-# A shared CPU changes its speed within tens of milliseconds, which only turns this short cancel.
+# A shared CPU changes speed within tens of milliseconds, which only such short turns cancel.
 FINAL_TURN_MS, FINAL_AFTER_SWITCH_MS, MAX_FINAL_ROUNDS = 5.0, 2.0, 100
 
 
 @dataclass(frozen=True)
 class Runner:
-    """A worker that is warm and suspended."""
+    """A worker that is warmed up and suspended, with the time of its call and of its turn."""
 
     worker: Worker
     call_ms: float
@@ -33,14 +33,17 @@ class Runner:
 
     @property
     def dropped(self) -> int:
+        """The number of calls that are not counted after a switch between workers."""
         return math.ceil(self.after_switch_ms / self.call_ms) if self.call_ms < LONG_CALL_MS else 0
 
     @property
     def calls(self) -> int:
+        """The number of timed calls in one turn."""
         return min(math.ceil(self.turn_ms / self.call_ms), MAX_CALLS_PER_TURN)
 
 
 def load(server: ForkServer, job: Job, built: Built, timeout_s: float) -> Worker:
+    """Starts a worker and opens the job's workload in it."""
     team = job.team and job.team(server, timeout_s)
     worker, workload = team or (server.spawn(timeout_s), job.workload)
     worker.keep(load_workload(workload, built.artifact, job.row.device, job.threads))
@@ -48,6 +51,7 @@ def load(server: ForkServer, job: Job, built: Built, timeout_s: float) -> Worker
 
 
 def warm(worker: Worker, calls: int | None = None) -> Runner:
+    """Warms a worker up, and suspends it."""
     with worker.awake():
         return Runner(worker, runner_in(worker).warm_up(calls))
 
@@ -67,11 +71,12 @@ def take_turns(
     max_rounds: int = MAX_ROUNDS,
     same_core: bool = False,
 ) -> list[list[list[float]]]:
-    """Each runner's rounds of samples, in the order AB, BA, AB, ...; then those of `between`.
+    """Returns each runner's rounds of samples, followed by those of `between`.
 
-    The count is fixed beforehand: stopping when an interval looks good would make it too narrow.
-    With `iterations`, the last runner's rounds hold exactly so many calls in all. With `same_core`,
-    each turn starts where the last one ended, since two cores can differ steadily in speed.
+    The runners take turns in the order AB, BA, AB and so on. The number of rounds is fixed
+    beforehand, since stopping when an interval looks good would make it too narrow. With
+    `iterations`, the last runner makes exactly that many timed calls. With `same_core`, each turn
+    starts on the core where the last one ended, since two cores can differ steadily in speed.
     """
     round_ms = sum((each.dropped + each.calls) * each.call_ms for each in runners)
     rounds = max(min_rounds, 2, min(int(budget_ms / round_ms), max_rounds))
@@ -92,19 +97,20 @@ def take_turns(
 
 
 def run_final(server: ForkServer, first: Job, second: Job, pairs: int, timeout_s: float) -> Final:
-    """Each pair of fresh workers gives one ratio, and the interval is over the pairs.
+    """Times two rows against each other, with one ratio from each pair of fresh workers.
 
-    Pairs that disagree are followed by as many again. Their spread decides that, and not who
-    leads, so the second look gives luck no second chance (Stein's two stages).
+    The interval is over the pairs. If they disagree, as many pairs are timed again. That depends on
+    their spread and not on who leads, so it gives a lucky row no second chance (Stein's two-stage
+    procedure).
     """
-    planned_variants = [(job, server.call(job.build, timeout_s)) for job in (first, second)]
+    builds = [(job, server.call(job.build, timeout_s)) for job in (first, second)]
 
     def ratio(pair: int) -> float:
         direction = -1 if pair % 2 else 1
         with contextlib.ExitStack() as stack:
             runners = [
                 warm(stack.enter_context(load(server, job, built, timeout_s)))
-                for job, built in planned_variants[::direction]
+                for job, built in builds[::direction]
             ]
             if first.row.device == "cpu":
                 runners = list(map(_in_short_turns, runners))

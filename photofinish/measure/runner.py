@@ -1,4 +1,4 @@
-"""One workload inside its worker, as the parent drives it."""
+"""Runs one workload inside its worker. The parent calls these methods through a proxy."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ from photofinish.measure import clock, profiling
 from photofinish.measure.jobs import Scored
 from photofinish.measure.memory import gpu_uuid, start_meter
 from photofinish.measure.outputs import write_outputs
-from photofinish.measure.splits import Divided
+from photofinish.measure.splits import HasSplits
 from photofinish.measure.telemetry import watch
 from photofinish.results.schema import Memory, Reading
 
@@ -44,7 +44,7 @@ class WorkloadRunner:
         self._memory = self._meter.read()
         self._calls_ms: list[float] = []
         self._gaps_ms: list[list[list[float]]] = []
-        self._divided = self._workload if isinstance(self._workload, Divided) else None
+        self._with_splits = self._workload if isinstance(self._workload, HasSplits) else None
         self._stream = self._workload if isinstance(self._workload, clock.Streamed) else None
 
     def score(self, timeout_s: float, folder: Path) -> Scored:
@@ -55,48 +55,54 @@ class WorkloadRunner:
             memory=self._memory,
             load_s=self._load_s,
             first_call_ms=self._calls_ms[0],
-            # Facts that a result file cannot hold fail here, where they cost one row.
+            # A fact that JSON cannot hold fails here, where it costs only this row.
             ran=json.loads(json.dumps(dict(self._workload.ran), allow_nan=False)),
         )
 
     def warm_up(self, calls: int | None = None) -> float:
-        """Until times settle, or for exactly so many calls; gives the time of a call."""
+        """Warms up until the times settle, or for exactly `calls`. Returns a call's time."""
         self._workload.stage(range(clock.ROTATED_BATCHES))
         if self._stream:
             self._stream.stream()
             self._calls_ms.clear()
-        with profiling.marked("warm-up"), self._flowing():
+        with profiling.marked("warm-up"), self._streaming():
             if calls is None:
                 return clock.warm_up(self._workload, self._calls_ms)
-            least = 0 if self._calls_ms else 1
-            return min(self._calls_ms + clock.time_calls(self._workload, max(calls, least)))
+            min_calls = 0 if self._calls_ms else 1
+            return min(self._calls_ms + clock.time_calls(self._workload, max(calls, min_calls)))
 
     def timing(self, dropped: int, calls: int, core: int | None = None) -> list[float]:
-        """The time of a step in each call. This thread starts on `core`, and is free to leave."""
+        """Makes `dropped` untimed calls, and returns the time of a step in each further call.
+
+        This thread starts on `core`, but is not pinned to it.
+        """
         if core is not None and core in (allowed := os.sched_getaffinity(0)):
             os.sched_setaffinity(0, {core})
             os.sched_setaffinity(0, allowed)
         samples_ms = []
-        with self._flowing(dropped + calls) as steps:
+        with self._streaming(dropped + calls) as steps:
             clock.time_calls(self._workload, dropped)
             for _ in range(calls):
                 with profiling.marked("step"):
                     samples_ms += clock.time_calls(self._workload, 1)
-        if self._divided:
-            self._gaps_ms.append(self._divided.splits.take()[-calls * steps :])
+        if self._with_splits:
+            self._gaps_ms.append(self._with_splits.splits.take()[-calls * steps :])
         return [each / steps for each in samples_ms]
 
     def gaps(self) -> list[list[list[float]]]:
-        """Those of the rounds since it was last asked."""
+        """Returns the gaps between marks for the rounds since it was last called."""
         found, self._gaps_ms = self._gaps_ms, []
         return found
 
-    def survey(self) -> Any:
-        return self._workload.survey() if isinstance(self._workload, clock.Surveyed) else None
+    def extra_figures(self) -> Any:
+        """Takes any figures that the workload measures after the timed rounds."""
+        if isinstance(self._workload, clock.HasExtraFigures):
+            return self._workload.extra_figures()
+        return None
 
     def profile(self, stem: Path) -> None:
-        if self._divided:
-            self._divided.shorten()
+        if self._with_splits:
+            self._with_splits.shorten()
         calls = math.ceil(profiling.WINDOW_MS / self.warm_up())
         with profiling.recorded(stem, self._device):
             self.timing(0, min(calls, profiling.MAX_CALLS))
@@ -105,18 +111,21 @@ class WorkloadRunner:
         return self._meter.read()
 
     def watch(self, seconds: float) -> tuple[float | None, list[Reading]]:
-        """The GPU's joules for a step, and its state meanwhile."""
-        with self._flowing() as steps:
+        """Returns the GPU's joules for one step, and readings of its state under load."""
+        with self._streaming() as steps:
             joules, readings = watch(self._workload, gpu_uuid(self._device), seconds)
         return joules and joules / steps, readings
 
     @contextlib.contextmanager
-    def _flowing(self, known_calls: int = 0) -> Iterator[int]:
-        """Gives the steps in a call. Nothing is left running for another worker's turn."""
+    def _streaming(self, known_calls: int = 0) -> Iterator[int]:
+        """Fills a streamed workload's pipeline, and yields the number of steps in a call.
+
+        It drains the pipeline afterwards, so that nothing runs during another worker's turn.
+        """
         if self._stream is None:
             yield 1
             return
-        if known_calls and isinstance(self._stream, clock.Leading):
+        if known_calls and isinstance(self._stream, clock.LeadsRanks):
             self._stream.announce(self._stream.lead_in + known_calls)
         clock.time_calls(self._workload, self._stream.lead_in)
         yield self._stream.steps_per_call

@@ -1,4 +1,4 @@
-"""Measures planned rows group by group, each with its finals and profiles."""
+"""Measures planned rows group by group, and then runs each group's finals and profiles."""
 
 import contextlib
 import itertools
@@ -36,10 +36,10 @@ def measure(
     """
     todo = unfinished(jobs, file)
     progress.plan([job.row for job in jobs if job.row.id in todo])
-    last_good = {_alike(each): each for each in stand_ins}
+    last_good = {_stand_in_key(each): each for each in stand_ins}
     for _, grouped in itertools.groupby(jobs, key=lambda job: job.row.baseline_id):
         baseline, *_ = members = list(grouped)
-        stand_in = last_good.get(alike := _alike(baseline))
+        stand_in = last_good.get(key := _stand_in_key(baseline))
         with (
             cache.scratch() as folder,
             contextlib.closing(
@@ -52,25 +52,27 @@ def measure(
                 file.add_row(row)
                 progress.finish(row)
         if file.rows[baseline.row.id].status == "ok":
-            last_good[alike] = baseline
-        _hold_finals({job.row.id: job for job in members}, server, file, measure_options, progress)
+            last_good[key] = baseline
+        _run_finals({job.row.id: job for job in members}, server, file, measure_options, progress)
         for job in members if measure_options.profile else ():
             if file.rows[job.row.id].status in FINISHED:
                 _profile(job, server, measure_options, progress)
 
 
 def unfinished(jobs: Sequence[Job], file: ResultFile) -> set[str]:
+    """Returns the ids of the jobs that the file has no finished row for."""
     return {job.row.id for job in jobs} - {r.id for r in file.rows.values() if r.status in FINISHED}
 
 
-def _alike(baseline: Job) -> str:
+def _stand_in_key(baseline: Job) -> str:
+    """Returns a key that is equal for baselines that differ only in their batch size."""
     return cache.digest(baseline.row.device, baseline.row.params)
 
 
 def _profile(
     job: Job, server: ForkServer, measure_options: MeasureOptions, progress: Progress
 ) -> None:
-    """In a worker of its own, since a profiler slows the process even after it has stopped."""
+    """Profiles a row in a new worker, since a profiler slows its process even after it stops."""
     row = job.row
     words = f"{row.model[-60:]} {row.name} {row.device} {row.group_label} {row.setting}"
     name = "-".join([*re.findall("[A-Za-z0-9]+", words), row.id[:6]])
@@ -84,14 +86,14 @@ def _profile(
         progress.note(f"{row.name} could not be profiled: {failure}")
 
 
-def _hold_finals(
+def _run_finals(
     jobs: dict[str, Job],
     server: ForkServer,
     file: ResultFile,
     measure_options: MeasureOptions,
     progress: Progress,
 ) -> None:
-    """The leader meets each close rival in turn; whoever wins is the leader from then on."""
+    """Times the leader against each close rival. The winner of a final is the next leader."""
     rows = [file.rows[row_id] for row_id in jobs]
     met = [{final.first, final.second} for final in file.finals if final.first in jobs]
     while measure_options.final_pairs and len(met) < MAX_FINALS_PER_GROUP:

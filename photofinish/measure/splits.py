@@ -1,4 +1,4 @@
-"""Marks inside a timed call, which divide the clock's time and never make the host wait."""
+"""Marks that divide a timed call into parts, without ever making the host wait."""
 
 import itertools
 import time
@@ -7,12 +7,12 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
-# Of a GPU's clock, for each millisecond that it is kept waiting.
+# A GPU spins for this many clock cycles for each millisecond that it should wait.
 CYCLES_PER_MS = 2_500_000
 
 
 class Splits:
-    """On a GPU a mark is an event, which the device stamps when it gets there."""
+    """Records marks. On a GPU a mark is an event, which the device stamps when it gets there."""
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
@@ -33,7 +33,7 @@ class Splits:
         return self._calls[-1][-1]
 
     def take(self) -> list[list[float]]:
-        """For each finished call since it was last asked, the milliseconds from mark to mark."""
+        """Returns the milliseconds between the marks of each call since the last `take`."""
         calls, self._calls = self._calls, []
         return [
             [a.elapsed_time(b) if self._on_gpu else (b - a) / 1e6 for a, b in pairs]
@@ -42,21 +42,22 @@ class Splits:
 
 
 @runtime_checkable
-class Divided(Protocol):
-    """A workload whose step has many parts."""
+class HasSplits(Protocol):
+    """A workload that sets marks between the parts of its step."""
 
     splits: Splits
 
     def shorten(self) -> None:
-        """From now on, takes so few of them that a trace stays small."""
+        """Makes later steps so short that a profiler's trace stays small."""
 
 
 def burst(
     run: Callable[[], object], calls: int, lead_ms: float, device: torch.device
 ) -> tuple[float, float]:
-    """The host's and the device's milliseconds for a call.
+    """Returns the host's and the device's milliseconds for one call, from a burst of calls.
 
-    A GPU is held up for `lead_ms` while the calls are launched, so that its time is the kernels'.
+    A GPU is stalled for `lead_ms` while the calls are launched, so that its time is that of the
+    kernels alone.
     """
     splits = Splits(device)
     splits.begin()

@@ -1,4 +1,4 @@
-"""A GPU's energy and state, from NVML, under a steady stream of calls."""
+"""Reads a GPU's energy and state from NVML, under a steady stream of calls."""
 
 import contextlib
 import time
@@ -11,9 +11,9 @@ import pynvml
 from photofinish.measure import clock
 from photofinish.results.schema import Reading
 
-# The energy counter moves only about ten times a second, so it is timed from one move to another.
+# The energy counter ticks only about ten times a second, so it is timed from tick to tick.
 SETTLE_S, POLL_S, READING_S = 0.3, 0.004, 0.1
-# The bits of nvmlClocksEventReasons that slow a busy GPU.
+# These bits of nvmlClocksEventReasons slow a busy GPU down.
 THROTTLES = {
     0x02: "clock setting",
     0x04: "power cap",
@@ -31,7 +31,7 @@ THROTTLES = {
 def watch(
     workload: clock.Workload, uuid: str, seconds: float
 ) -> tuple[float | None, list[Reading]]:
-    """The joules of a call are the whole GPU's, its idle draw included."""
+    """Returns the joules of a call and the readings. The joules include the GPU's idle draw."""
     try:
         pynvml.nvmlInit()
         handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
@@ -51,38 +51,48 @@ def watch(
 def _poll(handle: Any, seconds: float) -> tuple[float | None, list[Reading]]:
     start = time.perf_counter()
     readings: list[Reading] = []
-    moves: list[tuple[float, int]] = []
+    ticks: list[tuple[float, int]] = []
     while (now := time.perf_counter() - start) < seconds:
         if not readings or now >= readings[-1].time_s + READING_S:
             readings.append(_reading(handle, now))
-        count = _asked(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle) if now > SETTLE_S else 0
-        if count and not (moves and count == moves[-1][1]):
-            moves.append((time.perf_counter(), count))
+        count = (
+            _query_or_none(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
+            if now > SETTLE_S
+            else 0
+        )
+        if count and not (ticks and count == ticks[-1][1]):
+            ticks.append((time.perf_counter(), count))
         time.sleep(POLL_S)
-    if len(moves) < 4:
+    if len(ticks) < 4:
         return None, readings
-    (first, before), (last, after) = moves[1], moves[-1]
+    (first, before), (last, after) = ticks[1], ticks[-1]
     return (after - before) / 1e3 / (last - first), readings
 
 
 def _reading(handle: Any, time_s: float) -> Reading:
-    rates = _asked(pynvml.nvmlDeviceGetUtilizationRates, handle)
-    milliwatts = _asked(pynvml.nvmlDeviceGetPowerUsage, handle)
-    reasons = _asked(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
+    rates = _query_or_none(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    milliwatts = _query_or_none(pynvml.nvmlDeviceGetPowerUsage, handle)
+    reasons = _query_or_none(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
     return Reading(
         time_s=round(time_s, 2),
         utilization=None if rates is None else rates.gpu / 100,
         power_w=milliwatts and round(milliwatts / 1e3),
-        temperature_c=_asked(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
-        clock_mhz=_asked(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
-        top_clock_mhz=_asked(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM),
-        memory_clock_mhz=_asked(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_MEM),
+        temperature_c=_query_or_none(
+            pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU
+        ),
+        clock_mhz=_query_or_none(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        top_clock_mhz=_query_or_none(
+            pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM
+        ),
+        memory_clock_mhz=_query_or_none(
+            pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_MEM
+        ),
         throttle=[name for bit, name in THROTTLES.items() if reasons & bit],
     )
 
 
-def _asked(query: Callable[..., Any], *arguments: Any) -> Any:
-    """None where this GPU does not tell."""
+def _query_or_none(query: Callable[..., Any], *arguments: Any) -> Any:
+    """Runs an NVML query, and returns None if this GPU does not support it."""
     with contextlib.suppress(pynvml.NVMLError):
         return query(*arguments)
     return None

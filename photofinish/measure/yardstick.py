@@ -13,6 +13,6 @@ SIDE = 384
 
 @contextlib.contextmanager
 def open_workload(artifact: Path) -> Iterator[Repeated]:
-    """One FP32 matrix product. Changing it would spoil every comparison with an older file."""
+    """Opens one FP32 matrix product. Changing it would spoil comparisons with older files."""
     matrix, product = torch.rand(SIDE, SIDE), torch.empty(SIDE, SIDE)
     yield Repeated(lambda: torch.mm(matrix, matrix, out=product), torch.device("cpu"))

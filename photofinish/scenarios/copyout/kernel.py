@@ -1,7 +1,7 @@
-"""The whole copy-out in one Triton launch.
+"""A Triton kernel that does the whole copy-out in one launch.
 
-Each program writes one tile of one output and gathers what belongs there, so tiles are full
-however short the shards are. A table on the device says where each output's bytes come from.
+Each program writes one tile of one output and gathers what belongs there, so tiles are full however
+short the shards are. A table on the device says where each output's bytes come from.
 """
 
 from collections.abc import Callable
@@ -14,12 +14,15 @@ from torch import Tensor
 
 TILE = tl.constexpr(16384)
 WARPS = 8
-# The table is searched this many places at a time, since each look waits for the last.
+# The search reads this many table entries at a time, since each read waits for the last.
 WAYS = tl.constexpr(256)
 
 
 class OneLaunch:
-    """`flat` and each output have a row for each rank. The table lasts until one of them moves."""
+    """Launches the kernel, and reuses its table until one of the tensors moves.
+
+    `flat` and each output have a row for each rank.
+    """
 
     def __init__(self) -> None:
         self._addresses: list[int] = []
@@ -34,9 +37,9 @@ class OneLaunch:
 
 
 def _launched(flat: Tensor, outputs: list[Tensor]) -> Callable[[], Any] | None:
-    """Launches the kernel, and gives what does so again without Triton's look at the arguments.
+    """Launches the kernel, and returns a function that relaunches it without Triton's checks.
 
-    Under Triton's interpreter there is no compiled kernel to launch again.
+    Under Triton's interpreter there is no compiled kernel to launch again, so it returns None.
     """
     lines, tiles, source, world = [], 0, flat.data_ptr(), len(flat)
     for output in (each for each in outputs if each.numel()):
@@ -68,7 +71,7 @@ def _copy_out(table: tl.tensor, lines: tl.int32) -> None:
     shard, gap = tl.load(line + 4 * lines), tl.load(line + 5 * lines)
     rank = start // shard
     source, target = tl.load(line + lines) + start + rank * gap, tl.load(line + 2 * lines) + start
-    # Cut to the tile, these fit into 32 bits, in which a GPU divides far faster.
+    # Clamped to the tile, these values fit into 32 bits, in which a GPU divides far faster.
     size = tl.minimum(tl.load(line + 3 * lines) - start, TILE).to(tl.int32)
     rest = tl.minimum((rank + 1) * shard - start, TILE).to(tl.int32)
     step = tl.minimum(shard, TILE).to(tl.int32)
@@ -87,7 +90,7 @@ def _copy_out(table: tl.tensor, lines: tl.int32) -> None:
 
 @triton.jit
 def _ends_before(at: tl.tensor, rest: tl.tensor, step: tl.tensor) -> tl.tensor:
-    """How many shards end before a byte of the tile. The first ends after `rest` bytes."""
+    """Counts the shards that end before a byte of the tile. The first ends after `rest` bytes."""
     return ((at + step - rest).to(tl.uint32) // step.to(tl.uint32)).to(tl.int32)
 
 
@@ -114,7 +117,7 @@ def _copy_vectors(
     step: tl.tensor,
     gap: tl.tensor,
 ) -> None:
-    """Each 16 bytes in which no shard ends, from the one or two aligned vectors that hold them."""
+    """Copies each 16 bytes in which no shard ends, from one or two aligned vectors."""
     vectors, pair = tl.arange(0, TILE // 16), tl.arange(0, 2)[None, :]
     at = vectors * 16
     ends = _ends_before(at, rest, step)

@@ -90,7 +90,7 @@ def judge(outputs: Outputs, *_: Outputs) -> tuple[Quality, str | None]:
 
 
 def figures(row: Row, timed: Timed, _: Timed | None) -> Row:
-    cpu_ms, gpu_ms = timed.survey or (stats.latency(timed.calls_ms).median, None)
+    cpu_ms, gpu_ms = timed.extra or (stats.latency(timed.calls_ms).median, None)
     return replace(
         row,
         gb_per_s=stats.digits((row.bytes or 0) * (row.throughput or 0) / 1e9, 4),

@@ -1,22 +1,23 @@
-"""A copy-out row inside its worker."""
+"""Runs a copy-out row inside its worker, with one of the ways to copy."""
 
 import contextlib
 import functools
 import math
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from photofinish.measure.clock import Outputs
 from photofinish.measure.splits import burst
 from photofinish.scenarios.copyout.layouts import CEILING, Layout
-from photofinish.scenarios.copyout.methods import method_for
 
-SURVEY_MS, MAX_SURVEYED_CALLS = 50.0, 50
+EXTRA_MS, MAX_EXTRA_CALLS = 50.0, 50
+Method = Callable[[], object]
 
 
 @contextlib.contextmanager
@@ -25,7 +26,11 @@ def open_workload(layout: Layout, method: str, device: str, _: Path) -> Iterator
 
 
 class CopyOut:
-    """As in FSDP, the buffer has the parameters' type if they share one, and else holds bytes."""
+    """Copies a gathered buffer out into one tensor for each parameter.
+
+    As in FSDP, the buffer has the parameters' type if they all share one, and otherwise holds
+    bytes.
+    """
 
     scored_batches = 1
 
@@ -44,19 +49,54 @@ class CopyOut:
         self.ran: dict[str, Any] = {"buffer": name, "ceiling": method == CEILING}
 
     def stage(self, batches: Iterable[int]) -> None:
-        """So that no earlier call can make a method look right."""
+        """Zeroes the outputs, so that no earlier call can make a method look right."""
         for output in self._outputs:
             output.zero_()
 
     def outputs(self) -> Outputs:
-        """For each, whether every byte is right."""
+        """Tells for each output whether every byte of it is right."""
         return [np.array(list(map(torch.equal, self._outputs, self._flat.split(self._sizes, 1))))]
 
-    def survey(self) -> tuple[float, float] | None:
-        """The time until a call returns, and the GPU's for it once all is launched."""
+    def extra_figures(self) -> tuple[float, float] | None:
+        """Returns the time until a call returns, and the GPU's time once all is launched."""
         if self._device.type == "cpu":
             return None
         once = functools.partial(burst, self.step, 1, device=self._device)
-        calls = range(min(math.ceil(SURVEY_MS / max(once(0))), MAX_SURVEYED_CALLS))
+        calls = range(min(math.ceil(EXTRA_MS / max(once(0))), MAX_EXTRA_CALLS))
         cpu_ms = statistics.median(once(0)[0] for _ in calls)
         return cpu_ms, statistics.median(once(1.2 * cpu_ms + 0.2)[1] for _ in calls)
+
+
+def method_for(name: str, flat: Tensor, outputs: list[Tensor]) -> Method:
+    """Returns the named way to copy out. `flat` and each output have a row for each rank.
+
+    Views are made in each call, since FSDP gathers into a new buffer every time.
+    """
+    sizes = [each.shape[1] for each in outputs]
+
+    def per_parameter() -> None:
+        for output, gathered in zip(outputs, flat.split(sizes, 1), strict=True):
+            output.copy_(gathered)
+
+    def split_cat() -> None:
+        pieces = flat.view(-1).split(sizes * len(flat))
+        for index, output in enumerate(outputs):
+            torch.cat(pieces[index :: len(outputs)], out=output.view(-1))
+
+    def foreach() -> None:
+        by_rank = zip(*(each.unbind() for each in outputs), strict=True)
+        targets = [piece for pieces in by_rank for piece in pieces]
+        torch._foreach_copy_(targets, flat.view(-1).split(sizes * len(flat)))
+
+    if name == "triton":
+        from photofinish.scenarios.copyout.kernel import OneLaunch
+
+        launch = OneLaunch()
+        return lambda: launch(flat, outputs)
+    return {
+        "plain-copy": lambda: outputs[0].copy_(flat),
+        "per-parameter": per_parameter,
+        "split-cat": split_cat,
+        "foreach": foreach,
+        "fused": lambda: torch.split_with_sizes_copy(flat, sizes, dim=1, out=outputs),
+    }[name]

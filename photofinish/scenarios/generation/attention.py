@@ -1,7 +1,8 @@
 """A static KV cache, and attention that reads only the part of it that is in use.
 
-Each sequence has its own position, and its tokens start at the cache's first place. So unequal
-prompts need no mask: causal attention never looks ahead, and new tokens overwrite the pads.
+Each sequence has its own position, and its tokens begin at the start of the cache. Prompts of
+unequal length therefore need no mask: causal attention never looks ahead, and new tokens overwrite
+the padding.
 """
 
 from dataclasses import dataclass
@@ -13,10 +14,11 @@ from torch.nn.functional import scaled_dot_product_attention
 NO_WINDOW = 2**30
 
 
-class Places:
-    """Where each of the batch's sequences, beams included, writes next.
+class CacheIndex:
+    """Tracks where each sequence of the batch, beams included, writes its next token.
 
-    A beam's past stays where it was written: `owners` has the row that holds each of its tokens.
+    A beam's earlier tokens stay where they were written, and `owners` has the row that holds each
+    of them.
     """
 
     def __init__(self, batch_size: int, beams: int, capacity: int, device: torch.device) -> None:
@@ -27,32 +29,34 @@ class Places:
         self.owners = self.rows.new_zeros(len(self.rows), capacity).int() if beams > 1 else None
 
     def begin(self, positions: Tensor) -> None:
-        """Every beam goes on from its prompt, which the first of them holds."""
+        """Starts every beam after its prompt, which the first beam's row holds."""
         self.positions.view(-1, self.beams).copy_(positions[:, None])
         if self.owners is not None:
             self.owners.copy_((self.rows - self.rows % self.beams)[:, None])
 
     def claim(self) -> None:
+        """Records that each beam's own row holds its next token."""
         if self.owners is not None:
             self.owners.scatter_(1, self.positions[:, None], self.rows[:, None].int())
 
     def follow(self, parents: Tensor) -> None:
+        """Gives each beam the earlier tokens of its parent, without copying the cache."""
         if self.owners is not None:
             self.owners.copy_(self.owners[parents])
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
-    """One layer's keys and values, by row, head and place."""
+class LayerCache:
+    """One layer's keys and values, indexed by row, head and position."""
 
-    places: Places
+    index: CacheIndex
     keys: Tensor
     values: Tensor
 
     @classmethod
-    def empty(cls, places: Places, heads: int, width: int, dtype: torch.dtype) -> "Slot":
-        shape = (len(places.rows), heads, places.capacity, width)
-        return cls(places, *(places.rows.new_zeros(shape, dtype=dtype) for _ in range(2)))
+    def empty(cls, index: CacheIndex, heads: int, width: int, dtype: torch.dtype) -> "LayerCache":
+        shape = (len(index.rows), heads, index.capacity, width)
+        return cls(index, *(index.rows.new_zeros(shape, dtype=dtype) for _ in range(2)))
 
     @property
     def nbytes(self) -> int:
@@ -67,15 +71,18 @@ class Slot:
         window: int = NO_WINDOW,
         bias: Tensor | None = None,
     ) -> Tensor:
-        """Keeps the keys and values too. All are by row, head and token, and so is the result."""
-        places, tokens = self.places, query.shape[2]
-        if not places.prefilling:
-            self.keys[places.rows, :, places.positions] = key[:, :, 0]
-            self.values[places.rows, :, places.positions] = value[:, :, 0]
-            held = self.keys, self.values, places.positions, places.owners
+        """Stores the new keys and values, and attends to the cache.
+
+        The arguments and the result are indexed by row, head and token.
+        """
+        index, tokens = self.index, query.shape[2]
+        if not index.prefilling:
+            self.keys[index.rows, :, index.positions] = key[:, :, 0]
+            self.values[index.rows, :, index.positions] = value[:, :, 0]
+            held = self.keys, self.values, index.positions, index.owners
             return attend_to_cache(query[:, :, 0], *held, bias, scale, window)[:, :, None]
-        self.keys[:: places.beams, :, :tokens] = key
-        self.values[:: places.beams, :, :tokens] = value
+        self.keys[:: index.beams, :, :tokens] = key
+        self.values[:: index.beams, :, :tokens] = value
         near = None
         if window < tokens:
             near = query.new_ones(tokens, tokens, dtype=torch.bool).tril().triu(1 - window)
@@ -96,9 +103,9 @@ def attend_to_cache(
     scale: float,
     window: int,
 ) -> Tensor:
-    """One query for each row and head, over the `window` places up to the row's `last`.
+    """Attends with one query for each row and head to the `window` positions up to `last`.
 
-    `bias` is by head and by distance from that place.
+    `bias` is indexed by head and by distance from the row's `last` position.
     """
     if query.is_cuda:
         from photofinish.scenarios.generation.attention_kernel import attend
@@ -108,8 +115,8 @@ def attend_to_cache(
     span = slice(max(nearest + 1 - window, 0), furthest + 1)
     mask = None
     if owners is not None or bias is not None or nearest < furthest:
-        places = torch.arange(span.start, span.stop)
-        distances = last[:, None, None, None] - places
+        positions = torch.arange(span.start, span.stop)
+        distances = last[:, None, None, None] - positions
         mask = (distances >= 0) & (distances < window)
         if bias is not None:
             added = bias[:, distances[:, 0].clamp(min=0)].transpose(0, 1)
@@ -117,7 +124,9 @@ def attend_to_cache(
     if owners is None:
         keys, values = keys[:, :, span], values[:, :, span]
     else:
-        keys, values = (each[owners[:, span], :, places].transpose(1, 2) for each in (keys, values))
+        keys, values = (
+            each[owners[:, span], :, positions].transpose(1, 2) for each in (keys, values)
+        )
     grouped = query.shape[1] != keys.shape[1]
     attended = scaled_dot_product_attention(
         query[:, :, None], keys, values, mask, scale=scale, enable_gqa=grouped

@@ -1,4 +1,4 @@
-"""Attention of one new token to a static cache, in Triton. Only a GPU's worker imports this."""
+"""A Triton kernel for one new token's attention to a static cache. Only GPU workers import it."""
 
 import torch
 import triton
@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 TILE_BYTES = 2**14
-# A long cache is split among programs until there are this many, each with a few tiles at least.
+# A long cache is split until there are this many programs, each with at least a few tiles.
 ENOUGH_PROGRAMS, MIN_TILES = 256, 4
 MIN_DOT_SIDE = 16
 
@@ -66,7 +66,7 @@ def _attend(
     tile: tl.constexpr,
     splits: tl.constexpr,
 ) -> None:
-    """The heads that share a key head go together, with a running softmax over the tiles."""
+    """Attends for all the heads that share a key head, with a running softmax over the tiles."""
     row, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     members, columns = tl.arange(0, group_side), tl.arange(0, width_side)[None, :]
     heads, real = kv_head * group + members, members < group
@@ -113,7 +113,7 @@ def _join(
     width_side: tl.constexpr,
     splits: tl.constexpr,
 ) -> None:
-    """Weighs the splits of one row and head by their shares of the softmax."""
+    """Joins the splits of one row and head, weighted by their shares of the softmax."""
     head, columns = tl.program_id(0), tl.arange(0, width_side)
     part = head * splits + tl.arange(0, splits)
     logs = tl.load(sums + part)

@@ -1,4 +1,4 @@
-"""A generation row's figures, from the times of its calls and the gaps between its tokens."""
+"""Computes a generation row's figures from its calls' times and the gaps between its tokens."""
 
 from dataclasses import replace
 
@@ -9,7 +9,10 @@ from photofinish.scenarios.generation.specs import Lengths
 
 
 def figures(row: Row, timed: Timed, baseline: Timed | None, *, lengths: Lengths) -> Row:
-    """The first new token belongs to prefill, and no prompt token ever counts as decoded."""
+    """Adds the figures for prefill and decode to a row.
+
+    The first new token belongs to prefill, and no prompt token ever counts as decoded.
+    """
     if row.memory_mb:
         kv_mb = round(row.ran["kv_cache_bytes"] / MB, 3) or None
         row = replace(row, memory_mb=replace(row.memory_mb, kv_cache=kv_mb))
@@ -62,5 +65,5 @@ def _with_decode(row: Row, timed: Timed, baseline: Timed | None) -> Row:
 
 
 def _means_ms(timed: Timed) -> list[list[float]]:
-    """Round by round, each call's mean time for a token."""
+    """Returns each call's mean time for a token, round by round."""
     return [[sum(gaps) / len(gaps) for gaps in each] for each in timed.gaps_ms]

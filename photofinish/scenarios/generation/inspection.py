@@ -1,4 +1,4 @@
-"""What a short trial shows of a model: its linear layers, and the work that a token takes."""
+"""Finds a model's linear layers, and the work that a token takes, from a short trial run."""
 
 import math
 from collections import Counter, defaultdict
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from photofinish.loading.language_models import windows_of
-from photofinish.scenarios.generation.loops import Generate, cached_tensors
+from photofinish.scenarios.generation.loops import GenerateLoop, cached_tensors
 from photofinish.scenarios.generation.specs import Lengths
 
 NEW_TOKENS = 6
@@ -19,7 +19,7 @@ NEW_TOKENS = 6
 
 @dataclass(frozen=True)
 class Attention:
-    """One layer's: the width of all its heads, a token's bytes in its cache, and its reach."""
+    """One attention layer: the width of all its heads, a token's cached bytes, and its window."""
 
     width: int
     token_bytes: float
@@ -28,11 +28,15 @@ class Attention:
 
 @dataclass(frozen=True, kw_only=True)
 class Inspection:
-    """Layers go by name. Each of the `groups` reads one input, whose `input_sizes` its first has.
+    """What the trial run showed. Layers are identified by name.
 
-    `prompt` and `step` count the weights that multiply each prompt token and each new one, and
-    `first` those that prefill uses only once. `counted` is false where they are not all in layers
-    that every token passes, as in a mixture of experts. The cross cache is for one token.
+    The layers in each of the `groups` read the same input. `input_sizes` has the mean magnitude of
+    each layer's input channels.
+
+    `prompt` and `step` count the weights that multiply each prompt token and each new token, and
+    `first` counts those that prefill uses only once. `counted` is false if some weights are in
+    layers that not every token passes, as in a mixture of experts. `cross_cache_bytes` is for one
+    token.
     """
 
     groups: list[list[str]]
@@ -46,7 +50,7 @@ class Inspection:
     cross_cache_bytes: float
 
     def prefill_flops(self, batch_size: int, lengths: Lengths) -> int | None:
-        """Of the products with weights, and of attention, which a causal model needs half of."""
+        """Counts the FLOPs of the linear layers and of attention, which is halved if causal."""
         tokens = lengths.prompt_tokens
         attention = (2 if self.encoder_decoder else 1) * sum(
             (tokens**2 - round(max(tokens - each.window, 0)) ** 2) * each.width
@@ -58,7 +62,10 @@ class Inspection:
     def bytes_per_step(
         self, batch_size: int, lengths: Lengths, sizes: Mapping[str, int], kv_bytes: int
     ) -> int | None:
-        """Each weight once, at `sizes` bytes, and the cache as it is halfway through."""
+        """Counts the bytes that a decode step reads.
+
+        It reads each weight once, at `sizes` bytes, and the cache at its size halfway through.
+        """
         cache = lengths.prompt_tokens * self.cross_cache_bytes
         for each in self.attention:
             made = min(lengths.new_tokens / 2, each.window)
@@ -68,9 +75,10 @@ class Inspection:
         return weights + min(round(batch_size * cache), kv_bytes) if self.counted else None
 
 
-def survey(model: Any, tokens: Sequence[int]) -> Inspection:
+def inspect_model(model: Any, tokens: Sequence[int]) -> Inspection:
+    """Generates a few tokens, and records which layers ran on which inputs."""
     layers = {m: name for name, m in model.named_modules() if _is_product(m)}
-    # For each new token, the layers that ran and their inputs.
+    # This list holds, for each new token, the layers that ran and their inputs.
     passes: list[list[tuple[Any, Tensor]]] = [[]]
     hooks = [
         layer.register_forward_pre_hook(lambda layer, args: passes[-1].append((layer, args[0])))
@@ -78,7 +86,7 @@ def survey(model: Any, tokens: Sequence[int]) -> Inspection:
     ]
     ids = torch.tensor([tokens], device=model.device)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    output = Generate(model).generate(inputs, NEW_TOKENS, lambda _: passes.append([]))
+    output = GenerateLoop(model).generate(inputs, NEW_TOKENS, lambda _: passes.append([]))
     for hook in hooks:
         hook.remove()
 
@@ -115,21 +123,24 @@ def survey(model: Any, tokens: Sequence[int]) -> Inspection:
 
 
 def _is_product(layer: nn.Module) -> bool:
-    """A subclass with a `forward` of its own may do more, as a router of experts does."""
+    """Tells whether a layer is a plain matrix product.
+
+    A subclass with its own `forward` may do more, as a router of experts does.
+    """
     plain = type(layer).forward in (nn.Linear.forward, Conv1D.forward)
     return plain or type(layer).__name__ == "FalconLinear"
 
 
 def _groups(calls: Sequence[tuple[Any, Tensor]], names: Mapping[Any, str]) -> list[list[str]]:
-    """Layers of one module that run once each, one after another, on the very same tensor."""
+    """Groups the layers of one module that run once each, in a row, on the very same tensor."""
     counts = Counter(layer for layer, _ in calls)
     groups: list[list[str]] = []
     last = None
     for layer, given in calls:
-        place = (names[layer].rpartition(".")[0], id(given)) if counts[layer] == 1 else None
-        if place and place == last:
+        key = (names[layer].rpartition(".")[0], id(given)) if counts[layer] == 1 else None
+        if key and key == last:
             groups[-1].append(names[layer])
         elif [names[layer]] not in groups:
             groups.append([names[layer]])
-        last = place
+        last = key
     return groups

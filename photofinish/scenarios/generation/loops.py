@@ -1,4 +1,4 @@
-"""What a row needs of a loop that generates, and Transformers' own `generate` as one."""
+"""The interface of a generation loop, and a loop that uses Transformers' own `generate`."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -10,21 +10,28 @@ from transformers import GenerationConfig
 
 from photofinish.errors import Unavailable
 
-# Sees each new token's logits, a row per sequence, and may answer with the tokens to go on from.
-Watch = Callable[[Tensor], Tensor | None]
-# Gives exactly so many new tokens for each sequence.
-Run = Callable[[int, Watch], Tensor]
+# This callback gets each new token's logits, with a row for each sequence. It may return the tokens
+# to continue from.
+OnToken = Callable[[Tensor], Tensor | None]
+# This function generates exactly the given number of new tokens for each sequence.
+Run = Callable[[int, OnToken], Tensor]
 
 
 class Loop(Protocol):
     kv_bytes: int
 
     def request(self, ids: Tensor, lengths: Tensor, prefilled: bool = False) -> Run:
-        """A prompt is the first `lengths` of its `ids`. If `prefilled`, it is read here and now."""
+        """Returns a function that generates from the first `lengths` tokens of each row of `ids`.
+
+        With `prefilled`, the prompts are read at once, and that function only decodes.
+        """
 
 
-class Generate:
-    """The model's own settings give way to plain greedy or beam search, with no token that ends."""
+class GenerateLoop:
+    """Calls `generate` for plain greedy or beam search, with no end token.
+
+    The model's own generation settings are replaced.
+    """
 
     def __init__(self, model: Any, beams: int = 1) -> None:
         self.kv_bytes = 0
@@ -35,24 +42,24 @@ class Generate:
         )
 
     def request(self, ids: Tensor, lengths: Tensor, prefilled: bool = False) -> Run:
-        places = torch.arange(width := int(lengths.max()), device=ids.device)
-        # A causal model goes on from the last place, so its prompts are padded on the left.
-        places = places[None] - (0 if _encodes(self._model) else width - lengths[:, None])
-        mask = (places >= 0) & (places < lengths[:, None])
-        padded = ids.gather(1, places.clamp(min=0).expand_as(mask)) * mask
+        positions = torch.arange(width := int(lengths.max()), device=ids.device)
+        # A causal model continues from the last position, so its prompts are padded on the left.
+        positions = positions[None] - (0 if _encodes(self._model) else width - lengths[:, None])
+        mask = (positions >= 0) & (positions < lengths[:, None])
+        padded = ids.gather(1, positions.clamp(min=0).expand_as(mask)) * mask
         inputs = {"input_ids": padded, "attention_mask": mask.long()}
         resume = self._read(inputs) if prefilled else dict
 
-        def run(count: int, watch: Watch) -> Tensor:
-            output = self.generate(inputs | resume(), count, watch)
+        def run(count: int, on_token: OnToken) -> Tensor:
+            output = self.generate(inputs | resume(), count, on_token)
             self.kv_bytes = sum(each.nbytes for each in cached_tensors(output.past_key_values))
             return output.sequences[:, -count:]
 
         return run
 
-    def generate(self, inputs: dict[str, Any], count: int, watch: Watch) -> Any:
+    def generate(self, inputs: dict[str, Any], count: int, on_token: OnToken) -> Any:
         def process(_: Tensor, scores: Tensor) -> Tensor:
-            if (forced := watch(scores[:: self._beams])) is None:
+            if (forced := on_token(scores[:: self._beams])) is None:
                 return scores
             only = forced.repeat_interleave(self._beams)[:, None]
             return torch.full_like(scores, -torch.inf).scatter_(1, only, 0)
@@ -62,7 +69,10 @@ class Generate:
         )
 
     def _read(self, inputs: dict[str, Tensor]) -> Callable[[], dict[str, Any]]:
-        """Copies of what was read share its tensors, which `generate` replaces and never edits."""
+        """Reads the prompts, and returns a function that copies the result for each run.
+
+        The copies share their tensors, which `generate` replaces and never edits.
+        """
         if _encodes(self._model):
             encoded = self._model.get_encoder()(**inputs)
             return lambda: {"encoder_outputs": copy.copy(encoded)}
@@ -77,15 +87,15 @@ class Generate:
 
 
 def start_token(model: Any) -> int:
-    """The one that an encoder-decoder's output begins with."""
-    places = (model.generation_config, model.config)
+    """Returns the token that an encoder-decoder's output begins with."""
+    configs = (model.generation_config, model.config)
     names = ("decoder_start_token_id", "bos_token_id", "pad_token_id")
-    found = (getattr(place, name, None) for name in names for place in places)
+    found = (getattr(config, name, None) for name in names for config in configs)
     return next((token for token in found if token is not None), 0)
 
 
 def cached_tensors(cache: Any) -> Iterator[Tensor]:
-    """The keys and values in one of Transformers' caches."""
+    """Yields the keys and values in one of Transformers' caches."""
     for part in (getattr(cache, f"{kind}_attention_cache", None) for kind in ("self", "cross")):
         yield from cached_tensors(part) if part is not None else ()
     for layer in getattr(cache, "layers", ()):

@@ -1,4 +1,4 @@
-"""Teacher forcing: the loop that is timed, fed a text's own tokens in place of its choices."""
+"""Scores a loop by teacher forcing: it is fed a text's tokens in place of its own choices."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,10 @@ STRIDE = 97
 
 
 class Forced(NamedTuple):
-    """By sequence and token. `logits` are of a few fixed tokens, less their mean."""
+    """The results of teacher forcing, indexed by sequence and token.
+
+    `logits` has those of a few fixed tokens, less their mean.
+    """
 
     losses: Tensor
     guesses: Tensor
@@ -24,14 +27,14 @@ class Forced(NamedTuple):
 def force(loop: Loop, ids: Tensor, lengths: Tensor, targets: Tensor) -> Forced:
     steps: list[tuple[Tensor, ...]] = []
 
-    def watch(logits: Tensor) -> Tensor:
+    def on_token(logits: Tensor) -> Tensor:
         right, logits = targets[:, len(steps)], logits.float()
         losses = torch.nn.functional.cross_entropy(logits, right, reduction="none")
         kept = logits[:MAX_CHECKED, :: max(logits.shape[1] // LOGITS_KEPT, 1)]
         steps.append((losses, logits.argmax(1), kept - kept.mean(1, keepdim=True)))
         return right
 
-    loop.request(ids, lengths)(targets.shape[1], watch)
+    loop.request(ids, lengths)(targets.shape[1], on_token)
     return Forced(*(torch.stack(each, 1).cpu() for each in zip(*steps, strict=True)))
 
 
@@ -43,7 +46,10 @@ def excerpts(text: Tensor, sequences: Tensor, width: int, skipped: Tensor | int 
 def force_padded(
     loop: Loop, text: Tensor, batch_size: int, prompt: int, new: int, device: torch.device
 ) -> Forced:
-    """Prompts of every length. A sequence is the same at any batch size, and the first is full."""
+    """Scores a batch of prompts of different lengths.
+
+    A sequence is the same at any batch size, and the first one has the full length.
+    """
     sequences = torch.arange(batch_size)
     lengths = prompt - sequences * (prompt // 3 + 1) % prompt
     batch = excerpts(text, sequences, prompt), lengths, excerpts(text, sequences, new, lengths)
@@ -53,7 +59,7 @@ def force_padded(
 def force_windows(
     loop: Loop, windows: Tensor, batch_size: int, given: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """The losses and guesses for all but the `given` first tokens of each window."""
+    """Returns the losses and guesses for all but the first `given` tokens of each window."""
     found = []
     for start in range(0, len(windows), batch_size):
         batch = windows[torch.arange(start, start + batch_size) % len(windows)].to(device)

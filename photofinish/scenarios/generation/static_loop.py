@@ -9,13 +9,14 @@ from photofinish.errors import Unavailable
 from photofinish.interfaces import Step
 from photofinish.scenarios.generation import t5
 from photofinish.scenarios.generation.causal import Causal
-from photofinish.scenarios.generation.loops import Run, Watch
+from photofinish.scenarios.generation.loops import OnToken, Run
 from photofinish.scenarios.generation.specs import Lengths
 
 Stepper = Causal | t5.T5
 
 
 def stepper_for(model: Any) -> Stepper:
+    """Returns what runs this model's prefill and decode steps on the static cache."""
     if not model.config.is_encoder_decoder:
         return Causal(model)
     if model.config.model_type in t5.MODEL_TYPES:
@@ -27,18 +28,21 @@ def stepper_for(model: Any) -> Stepper:
 
 
 class StaticLoop:
-    """`steps` are prefill and, if there is more than one token, decode. A backend may wrap them."""
+    """A generation loop with fixed shapes.
+
+    `steps` holds prefill and, if there is more than one new token, decode. A backend may wrap them.
+    """
 
     def __init__(self, stepper: Stepper, batch_size: int, lengths: Lengths) -> None:
         self._stepper, self._beams = stepper, lengths.beams
         sizes = lengths.prompt_tokens, lengths.new_tokens
-        self._places = stepper.allocate(batch_size, lengths.beams, *sizes)
-        self.kv_bytes = sum(slot.nbytes for slot in stepper.slots)
-        rows = self._places.rows
+        self._index = stepper.allocate(batch_size, lengths.beams, *sizes)
+        self.kv_bytes = sum(layer_cache.nbytes for layer_cache in stepper.caches)
+        rows = self._index.rows
         self._ids = rows.new_zeros(batch_size, lengths.prompt_tokens)
         self._lengths = rows.new_ones(batch_size)
         self._tokens, self._written = torch.zeros_like(rows), rows.new_zeros(1)
-        self._history = rows.new_zeros(len(rows), self._places.capacity)
+        self._history = rows.new_zeros(len(rows), self._index.capacity)
         self._scores = rows.new_zeros(batch_size, lengths.beams, dtype=torch.float32)
         self.steps: list[Step] = [self._prefill, self._decode][: lengths.new_tokens]
 
@@ -50,13 +54,13 @@ class StaticLoop:
 
         def resume() -> Tensor:
             self._begin()
-            self._go_on_from(self._stepper.rewind(self._ids, self._lengths))
+            self._continue_from(self._stepper.rewind(self._ids, self._lengths))
             return self.steps[1]()
 
-        def run(count: int, watch: Watch) -> Tensor:
+        def run(count: int, on_token: OnToken) -> Tensor:
             for step in [resume if prefilled else read, *self.steps[1:] * (count - 1)]:
-                if (forced := watch(step())) is not None:
-                    self._go_on_from(forced[:, None])
+                if (forced := on_token(step())) is not None:
+                    self._continue_from(forced[:, None])
             return self._history[:: self._beams, :count]
 
         if prefilled:
@@ -71,11 +75,11 @@ class StaticLoop:
         return self._choose(self._stepper.decode(self._tokens))
 
     def _begin(self) -> None:
-        """The beams are all alike at first, so only one of them may be continued."""
+        """Resets the search. The beams are all alike at first, so only one may be continued."""
         self._written.zero_()
         self._scores.fill_(-torch.inf)[:, 0].zero_()
 
-    def _go_on_from(self, tokens: Tensor) -> None:
+    def _continue_from(self, tokens: Tensor) -> None:
         self._tokens.view(-1, self._beams).copy_(tokens)
 
     def _choose(self, logits: Tensor) -> Tensor:
@@ -84,12 +88,12 @@ class StaticLoop:
         else:
             sums = logits.log_softmax(1, torch.float32) + self._scores.view(-1, 1)
             scores, best = sums.view(len(self._scores), -1).topk(self._beams)
-            firsts = self._places.rows[:: self._beams, None]
+            firsts = self._index.rows[:: self._beams, None]
             parents = (firsts + best // logits.shape[1]).flatten()
             self._scores.copy_(scores)
-            self._go_on_from(best % logits.shape[1])
+            self._continue_from(best % logits.shape[1])
             self._history.copy_(self._history[parents])
-            self._places.follow(parents)
+            self._index.follow(parents)
         self._history.index_copy_(1, self._written, self._tokens[:, None])
         self._written += 1
         return logits[:: self._beams]

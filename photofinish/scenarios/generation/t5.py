@@ -1,4 +1,4 @@
-"""T5 and its kin on the static cache, from the model's own layers."""
+"""Runs T5 and mT5 on the static cache, with the model's own layers."""
 
 from typing import Any
 
@@ -6,40 +6,51 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from photofinish.scenarios.generation.attention import NO_WINDOW, Places, Slot, attend_to_cache
+from photofinish.scenarios.generation.attention import (
+    NO_WINDOW,
+    CacheIndex,
+    LayerCache,
+    attend_to_cache,
+)
 from photofinish.scenarios.generation.loops import start_token
 
 MODEL_TYPES = ("t5", "mt5")
 
 
 class T5:
-    """Prefill is the encoder, each decoder layer's keys and values of it, and the first step."""
+    """Runs the prefill and decode steps of a T5 model.
+
+    Prefill runs the encoder, stores each decoder layer's keys and values for its output, and takes
+    the first decode step.
+    """
 
     def __init__(self, model: Any) -> None:
         self._model, self._start = model, start_token(model)
-        self._encoding = [_Encoding(block) for block in model.encoder.block]
-        self._decoding: list[Any] = [_Decoding(block) for block in model.decoder.block]
+        self._encoding = [_EncoderBlock(block) for block in model.encoder.block]
+        self._decoding: list[Any] = [_DecoderBlock(block) for block in model.decoder.block]
         self.blocks: list[nn.Module] = [*self._encoding, *self._decoding]
-        self.slots: list[Slot] = []
+        self.caches: list[LayerCache] = []
 
-    def allocate(self, batch_size: int, beams: int, prompt_tokens: int, new_tokens: int) -> Places:
+    def allocate(
+        self, batch_size: int, beams: int, prompt_tokens: int, new_tokens: int
+    ) -> CacheIndex:
         model, config = self._model, self._model.config
-        self.slots.clear()
-        self._places = places = Places(batch_size, beams, new_tokens, model.device)
-        self._source = Places(batch_size, 1, prompt_tokens, model.device)
+        self.caches.clear()
+        self._index = index = CacheIndex(batch_size, beams, new_tokens, model.device)
+        self._source = CacheIndex(batch_size, 1, prompt_tokens, model.device)
         shape = config.num_heads, config.d_kv, model.shared.weight.dtype
-        self.slots += [
-            Slot.empty(p, *shape) for _ in self._decoding for p in (places, self._source)
+        self.caches += [
+            LayerCache.empty(p, *shape) for _ in self._decoding for p in (index, self._source)
         ]
-        self._last = torch.zeros_like(places.rows)
-        prompts = (places.rows // beams).int()
+        self._last = torch.zeros_like(index.rows)
+        prompts = (index.rows // beams).int()
         self._owners = prompts[:, None].repeat(1, prompt_tokens) if beams > 1 else None
         encoder, decoder = (
             s.block[0].layer[0].SelfAttention for s in (model.encoder, model.decoder)
         )
         self._among_prompt = encoder.compute_bias(prompt_tokens, prompt_tokens).contiguous()
         self._by_distance = decoder.compute_bias(new_tokens, 1)[0, :, :, 0].contiguous()
-        return places
+        return index
 
     def prefill(self, ids: Tensor, lengths: Tensor) -> Tensor:
         encoder = self._model.encoder
@@ -49,34 +60,34 @@ class T5:
         for layer in self._encoding:
             hidden = layer(hidden, bias)
         hidden = encoder.final_layer_norm(hidden)
-        for block, slot in zip(self._decoding, self.slots[1::2], strict=True):
+        for block, layer_cache in zip(self._decoding, self.caches[1::2], strict=True):
             cross = block.cross.EncDecAttention
-            slot.keys.copy_(_by_head(cross.k(hidden), cross))
-            slot.values.copy_(_by_head(cross.v(hidden), cross))
+            layer_cache.keys.copy_(_by_head(cross.k(hidden), cross))
+            layer_cache.values.copy_(_by_head(cross.v(hidden), cross))
         self._last.view(len(ids), -1).copy_(lengths[:, None] - 1)
-        return self.decode(self.rewind(ids, lengths).expand(-1, self._places.beams).flatten())
+        return self.decode(self.rewind(ids, lengths).expand(-1, self._index.beams).flatten())
 
     def rewind(self, ids: Tensor, lengths: Tensor) -> Tensor:
-        self._places.begin(torch.zeros_like(lengths))
+        self._index.begin(torch.zeros_like(lengths))
         return torch.full_like(lengths[:, None], self._start)
 
     def decode(self, tokens: Tensor) -> Tensor:
         model = self._model
-        self._places.claim()
+        self._index.claim()
         hidden = model.decoder.embed_tokens(tokens[:, None])
         for block, own, cross in zip(
-            self._decoding, self.slots[::2], self.slots[1::2], strict=True
+            self._decoding, self.caches[::2], self.caches[1::2], strict=True
         ):
             source = cross.keys, cross.values, self._last, self._owners
             hidden = block(hidden, own, self._by_distance, source)
-        self._places.positions += 1
+        self._index.positions += 1
         hidden = model.decoder.final_layer_norm(hidden)
         if getattr(model.config, "scale_decoder_outputs", False):
             hidden = hidden * model.config.d_model**-0.5
         return model.lm_head(hidden)[:, 0]
 
 
-class _Encoding(nn.Module):
+class _EncoderBlock(nn.Module):
     def __init__(self, block: Any) -> None:
         super().__init__()
         self.own, self.dense = block.layer
@@ -86,14 +97,16 @@ class _Encoding(nn.Module):
         return self.dense(hidden + self.own.SelfAttention.o(attended.transpose(1, 2).flatten(2)))
 
 
-class _Decoding(nn.Module):
+class _DecoderBlock(nn.Module):
     def __init__(self, block: Any) -> None:
         super().__init__()
         self.own, self.cross, self.dense = block.layer
 
-    def forward(self, hidden: Tensor, slot: Slot, bias: Tensor, source: tuple[Any, ...]) -> Tensor:
+    def forward(
+        self, hidden: Tensor, layer_cache: LayerCache, bias: Tensor, source: tuple[Any, ...]
+    ) -> Tensor:
         query, key, value = _projections(self.own, hidden)
-        attended = slot.attend(query, key, value, 1.0, bias=bias)
+        attended = layer_cache.attend(query, key, value, 1.0, bias=bias)
         hidden = hidden + self.own.SelfAttention.o(attended.transpose(1, 2).flatten(2))
         cross = self.cross.EncDecAttention
         query = _by_head(cross.q(self.cross.layer_norm(hidden)), cross)[:, :, 0]

@@ -1,4 +1,4 @@
-"""A generation row inside its worker. A step is one request: prefill, then every new token."""
+"""Runs a generation row inside its worker. A step is one request: prefill, then each new token."""
 
 import contextlib
 import itertools
@@ -38,7 +38,7 @@ class Generation:
     scored_batches = 1
 
     def __init__(self, spec: RowSpec) -> None:
-        self._cell, self._device = spec, torch.device(spec.device)
+        self._spec, self._device = spec, torch.device(spec.device)
         if self._device.type == "cuda":
             self._device = torch.device("cuda", torch.cuda.current_device())
         prepared, decoding = spec.prepared, decoding_of(spec.variant, self._device)
@@ -53,7 +53,7 @@ class Generation:
 
     @property
     def ran(self) -> dict[str, Any]:
-        spec, found = self._cell, self._engine.survey
+        spec, found = self._spec, self._engine.inspection
         work = spec.batch_size, spec.lengths
         return {
             "precision": registry.variants()[spec.variant][1].precision,
@@ -66,8 +66,8 @@ class Generation:
         }
 
     def stage(self, batches: Iterable[int]) -> None:
-        """The cache holds one batch, so decode alone keeps to the first."""
-        spec, lengths = self._cell, self._cell.lengths
+        """Stages prompts. The cache holds one batch, so decode alone uses only the first."""
+        spec, lengths = self._spec, self._spec.lengths
         alone, size = lengths.phase == "decode", spec.batch_size
         self._staged: Iterator[Run] = iter(())
         full = torch.full((size,), lengths.prompt_tokens, device=self._device)
@@ -83,11 +83,11 @@ class Generation:
         with contextlib.closing(ranges := self._ranges()):
             next(ranges)
 
-            def watch(_: Tensor) -> None:
+            def on_token(_: Tensor) -> None:
                 self.splits.mark()
                 next(ranges, None)
 
-            self._tokens = run(self._count, watch)
+            self._tokens = run(self._count, on_token)
 
     def wait(self) -> None:
         if self._device.type == "cuda":
@@ -97,8 +97,8 @@ class Generation:
         self._count = min(self._count, PROFILED_TOKENS)
 
     def outputs(self) -> Outputs:
-        """In the order of `quality.Answers`."""
-        spec, loop = self._cell, self._loop(self._cell.lengths)
+        """Returns the outputs in the order of `quality.Answers`."""
+        spec, loop = self._spec, self._loop(self._spec.lengths)
         tokens = self._tokens[: scoring.MAX_CHECKED].cpu().clone()
         if (made := len(self.splits.take()[-1]) + 1) != self._count:
             raise ValueError(f"it made {made} tokens, and {self._count} were asked for")
@@ -112,12 +112,15 @@ class Generation:
         return [each.numpy() for each in (tokens, padded.logits, guesses, losses)]
 
     def _score_text(self) -> tuple[Tensor, Tensor]:
-        """A causal model is given one token of each window, and an encoder its first half."""
-        prepared, lengths = self._cell.prepared, self._cell.lengths
+        """Returns the losses and guesses for the text's windows.
+
+        A causal model is given the first token of each window, and an encoder its first half.
+        """
+        prepared, lengths = self._spec.prepared, self._spec.lengths
         width = prepared.window
-        given = width // 2 if self._engine.survey.encoder_decoder else 1
+        given = width // 2 if self._engine.inspection.encoder_decoder else 1
         windows = self._text[: prepared.windows * width].view(-1, width)
-        size = self._cell.batch_size
+        size = self._spec.batch_size
         room = lengths.new_tokens + (lengths.prompt_tokens - 1 if given == 1 else 0)
         if lengths.new_tokens == 1 or lengths.prompt_tokens < given or room < width - given:
             # The timed cache is too short for a window, so a longer one stands in for a while.
@@ -128,15 +131,15 @@ class Generation:
         return scoring.force_windows(loop, windows, size, given, self._device)
 
     def _loop(self, lengths: Lengths, batch_size: int | None = None) -> Loop:
-        size = batch_size or self._cell.batch_size
+        size = batch_size or self._spec.batch_size
         if (lengths, size) not in self._loops:
             self._loops.clear()
             self._loops[lengths, size] = self._engine.loop(size, lengths)
         return self._loops[lengths, size]
 
     def _ranges(self) -> Any:
-        """Stays inside the range of one token after another."""
-        prefills = self._cell.lengths.phase != "decode"
+        """Holds a profiler's range open for one token, and moves on when it is advanced."""
+        prefills = self._spec.lengths.phase != "decode"
         if prefills:
             with marked("prefill"):
                 yield

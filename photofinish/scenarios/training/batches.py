@@ -1,4 +1,4 @@
-"""What a model is trained on, as batches on the host."""
+"""Supplies the training data as batches on the host."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from photofinish.measure.clock import ROTATED_BATCHES
 
-# The named inputs, and the targets or None.
+# A batch holds the named inputs, and the targets or None.
 Batch = tuple[dict[str, Tensor], Any]
 DISTINCT_EXAMPLES = 32
 ENDLESS = 2**48
@@ -20,33 +20,39 @@ ENDLESS = 2**48
 
 @dataclass(frozen=True)
 class Data:
-    """`ready` data has no loader: its batches are made before the first step."""
+    """A dataset and its collate function.
+
+    Data that is `ready` has no loader, since its batches are made before the first step.
+    """
 
     dataset: Any
     collate: Callable[[Sequence[Any]], Batch]
     ready: bool = False
 
     def first(self, size: int) -> Batch:
-        """The same in every worker, whatever the dataset does at random."""
+        """Returns the first batch, which is the same in every worker even for a random dataset."""
         torch.manual_seed(0)
         if self.ready:
-            return repeated(next(self._loaded(min(size, DISTINCT_EXAMPLES))), size)
-        return next(self._loaded(size))
+            return repeated(next(self._endless_loader(min(size, DISTINCT_EXAMPLES))), size)
+        return next(self._endless_loader(size))
 
     def stream(self, size: int, workers: int, pinned: bool, seed: int = 0) -> Iterator[Batch]:
+        """Returns the endless stream of batches that is timed."""
         if not self.ready:
-            return self._loaded(size, seed, num_workers=workers, pin_memory=pinned)
-        few = itertools.islice(self._loaded(min(size, DISTINCT_EXAMPLES), seed), ROTATED_BATCHES)
+            return self._endless_loader(size, seed, num_workers=workers, pin_memory=pinned)
+        few = itertools.islice(
+            self._endless_loader(min(size, DISTINCT_EXAMPLES), seed), ROTATED_BATCHES
+        )
         batches = [repeated(batch, size) for batch in few]
         return itertools.cycle(
             tree_map_only(Tensor, Tensor.pin_memory, batches) if pinned else batches
         )
 
-    def _loaded(self, size: int, seed: int = 0, **options: Any) -> Iterator[Batch]:
-        """One pass with no end, so that no epoch's start falls into a round."""
+    def _endless_loader(self, size: int, seed: int = 0, **options: Any) -> Iterator[Batch]:
+        """Starts one endless pass, so that the start of an epoch never falls into a round."""
         dataset = self.dataset
         if isinstance(dataset, IterableDataset):
-            dataset = _Again(dataset)
+            dataset = _Endless(dataset)
         else:
             order = torch.Generator().manual_seed(seed)
             options["sampler"] = RandomSampler(dataset, num_samples=ENDLESS, generator=order)
@@ -56,11 +62,11 @@ class Data:
 
 
 def repeated(batch: Any, size: int) -> Any:
-    """Its examples over and over, up to `size`."""
+    """Repeats a batch's examples until there are `size` of them."""
     return tree_map_only(Tensor, lambda each: each[torch.arange(size) % len(each)], batch)
 
 
-class _Again(IterableDataset[Any]):
+class _Endless(IterableDataset[Any]):
     def __init__(self, dataset: IterableDataset[Any]) -> None:
         self._dataset = dataset
 

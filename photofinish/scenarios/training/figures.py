@@ -1,4 +1,4 @@
-"""A training row's verdict from its losses, and its figures from its times."""
+"""Judges a training row by its losses, and computes its figures from its times."""
 
 import math
 from dataclasses import replace
@@ -11,13 +11,13 @@ from photofinish.results import stats
 from photofinish.results.schema import PHASES, Interval, Memory, Quality, Rank, Row, Scaling
 
 CHECKED_STEPS = 6
-# A variant's losses may lie this far from the baseline's, on average: a share of the first loss,
-# a share of how far the baseline's has moved, and a multiple of what dropout does to it.
+# On average, a variant's losses may differ from the baseline's by the sum of three terms: a share
+# of the first loss, a share of the baseline's range, and a multiple of the noise from dropout.
 OF_FIRST, OF_MOVE, OF_NOISE = 0.02, 0.25, 3
 
 
-class Surveyed(NamedTuple):
-    """A rank's step with and without communication, in turns that lie side by side."""
+class RankTimes(NamedTuple):
+    """One rank's step times with and without communication, from alternating turns."""
 
     host: str
     together_ms: list[float]
@@ -26,7 +26,10 @@ class Surveyed(NamedTuple):
 
 
 def judge(outputs: Outputs, baseline: Outputs, _: Outputs) -> tuple[Quality, str | None]:
-    """A row whose baseline does not fit is given its own outputs, and only has to stay finite."""
+    """Compares a row's losses with the baseline's.
+
+    A row whose baseline does not fit is given its own outputs, and only has to stay finite.
+    """
     losses, theirs = outputs[0][:].astype(float), baseline[0][:].astype(float)
     shown = [stats.digits(loss) if math.isfinite(loss) else None for loss in losses]
     quality = Quality(examples=len(losses), losses=shown)
@@ -49,7 +52,7 @@ def judge(outputs: Outputs, baseline: Outputs, _: Outputs) -> tuple[Quality, str
 def figures(row: Row, timed: Timed, _: Timed | None) -> Row:
     rate, tokens, epoch = row.throughput or 0, *map(row.params.get, ("tokens", "epoch_samples"))
     return replace(
-        _with_ranks(row, timed.survey) if timed.survey else row,
+        _with_ranks(row, timed.extra) if timed.extra else row,
         phases_ms=_phases_ms(timed),
         tokens_per_s=tokens and stats.digits(rate * tokens),
         epoch_s=epoch and stats.digits(epoch / rate),
@@ -57,7 +60,10 @@ def figures(row: Row, timed: Timed, _: Timed | None) -> Row:
 
 
 def with_efficiency(row: Row, alone: Row) -> Row:
-    """Both were timed in turns with one baseline, so their speed-ups can be divided."""
+    """Adds the scaling efficiency of a distributed row, against its row on one device.
+
+    Both were timed in turns with the same baseline, so their speed-ups can be divided.
+    """
     if not (row.scaling and row.speedup and alone.speedup and alone.status == "ok"):
         return row
     value = row.speedup.value / alone.speedup.value / row.processes
@@ -68,15 +74,15 @@ def with_efficiency(row: Row, alone: Row) -> Row:
     return replace(row, scaling=replace(row.scaling, efficiency=efficiency))
 
 
-def _with_ranks(row: Row, surveyed: list[Surveyed]) -> Row:
-    """The row has rank 0's memory so far, and gets that of the rank that takes most."""
-    memories = [row.memory_mb or Memory(), *(each.memory for each in surveyed[1:])]
+def _with_ranks(row: Row, rank_times: list[RankTimes]) -> Row:
+    """Adds each rank's figures, and replaces rank 0's memory with the largest of any rank."""
+    memories = [row.memory_mb or Memory(), *(each.memory for each in rank_times[1:])]
     ranks = [
         Rank(host=each.host, alone_ms=stats.digits(np.median(each.alone_ms), 4), memory_mb=memory)
-        for each, memory in zip(surveyed, memories, strict=True)
+        for each, memory in zip(rank_times, memories, strict=True)
     ]
     slowest = max(range(len(ranks)), key=lambda rank: ranks[rank].alone_ms)
-    _, together_ms, alone_ms, _ = surveyed[slowest]
+    _, together_ms, alone_ms, _ = rank_times[slowest]
     exposed = stats.share_saved(np.divide(alone_ms, together_ms).tolist())
     scaling = Scaling(
         exposed_ms=stats.digits(exposed.value * row.latency_ms.median if row.latency_ms else 0, 4),
@@ -84,12 +90,12 @@ def _with_ranks(row: Row, surveyed: list[Surveyed]) -> Row:
         slowest_rank=slowest,
         ranks=ranks,
     )
-    most = max(memories, key=lambda each: each.process_peak or each.max_allocated or 0)
-    return replace(row, scaling=scaling, memory_mb=most)
+    largest = max(memories, key=lambda each: each.process_peak or each.max_allocated or 0)
+    return replace(row, scaling=scaling, memory_mb=largest)
 
 
 def _phases_ms(timed: Timed) -> dict[str, float]:
-    """Their means over the middle half of the calls, which is where the median step lies."""
+    """Averages each phase over the middle half of the calls, where the median step lies."""
     calls = np.concatenate(
         [
             np.reshape(gaps, (len(calls_ms), -1, len(PHASES))).mean(axis=1)

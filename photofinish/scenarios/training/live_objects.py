@@ -1,4 +1,4 @@
-"""The loss, optimizer and dataset that a Python caller gives, handed to the workers in a file."""
+"""Passes a Python caller's loss, optimizer and dataset to the workers in a file."""
 
 import dataclasses
 import functools
@@ -27,6 +27,8 @@ FILE = "training.pt"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Given:
+    """The objects that a caller gave. Those that were not given have their defaults."""
+
     loss: Any = None
     optimizer: Any = None
     dataset: Any = None
@@ -34,7 +36,10 @@ class Given:
 
 
 def hand_over(given: Given, data: Any, labels: Any, folder: Path) -> None:
-    """A dataset goes as it is, so that the loader's time is the caller's own."""
+    """Saves the objects in `folder`.
+
+    A dataset is passed unchanged, so that loading takes as long as it does for the caller.
+    """
     if isinstance(given.optimizer, torch.optim.Optimizer):
         given = dataclasses.replace(given, optimizer=objective.optimizer_for(given.optimizer, None))
     if isinstance(data, DataLoader):
@@ -55,13 +60,14 @@ def hand_over(given: Given, data: Any, labels: Any, folder: Path) -> None:
 
 
 def take_over(folder: Path) -> Given:
+    """Loads what `hand_over` saved, in a worker."""
     if not (folder / FILE).exists():
         return Given()
     return torch.load(folder / FILE, map_location="cpu", weights_only=False)
 
 
 def as_data(given: Given, model: Model) -> tuple[Data, int | None]:
-    """Also how many examples there are, if the dataset knows."""
+    """Returns the given dataset as training data, and its length if it has one."""
     if not isinstance(model.preprocess, Tensors):
         raise InputError("a dataset must give tensors; leave out preprocess, or give a list")
     collate = functools.partial(_collated, given.collate, model.preprocess.inputs)
@@ -74,7 +80,7 @@ def _are_all(indices: list[Any], dataset: Any) -> bool:
 
 
 def _are_values(labels: Any) -> bool:
-    """Targets such as a regression's or a segmentation's, which are not one class each."""
+    """Tells whether the targets are not one class each, as in regression or segmentation."""
     if not isinstance(labels, torch.Tensor | np.ndarray):
         return False
     floating = labels.is_floating_point() if torch.is_tensor(labels) else labels.dtype.kind == "f"

@@ -1,4 +1,4 @@
-"""The loss and the optimizer: the usual ones, or those that the user names or gives."""
+"""Chooses the loss and the optimizer: the defaults, or those that the user names or gives."""
 
 import functools
 import inspect
@@ -16,14 +16,17 @@ from photofinish.loading.user_files import is_function, load_function
 Loss = Callable[[Any, Any], Tensor]
 MakeOptimizer = Callable[..., torch.optim.Optimizer]
 OPTIMIZER, LEARNING_RATE, MOMENTUM = "adamw", 1e-4, 0.9
-# They need a closure, sparse gradients or nothing but matrices.
+# These are the base class, and optimizers that need a closure, sparse gradients or only matrices.
 UNSUITED = ("Optimizer", "LBFGS", "SparseAdam", "Muon")
 
 
 def loss_for(given: Any, classifies: bool | None) -> Loss:
-    """A loss of PyTorch's own gets the first output tensor, and any other all the outputs."""
+    """Returns the loss function.
+
+    A loss from PyTorch gets the first output tensor, and any other loss gets all the outputs.
+    """
     if given is None:
-        return functools.partial(_usual, classifies=classifies)
+        return functools.partial(_default_loss, classifies=classifies)
     if isinstance(given, str) and is_function(given):
         given = load_function(given, "takes the outputs and the targets")
     elif isinstance(given, str):
@@ -38,7 +41,10 @@ def loss_for(given: Any, classifies: bool | None) -> Loss:
 
 
 def optimizer_for(given: Any, learning_rate: float | None) -> MakeOptimizer:
-    """Of an optimizer that exists already, the class and the default settings are taken."""
+    """Returns a function that makes the optimizer.
+
+    From an existing optimizer, it takes the class and the default settings.
+    """
     rate: dict[str, Any] = {} if learning_rate is None else {"lr": learning_rate}
     if isinstance(given, torch.optim.Optimizer):
         takes = inspect.signature(type(given)).parameters
@@ -65,7 +71,7 @@ def optimizer_for(given: Any, learning_rate: float | None) -> MakeOptimizer:
     return functools.partial(given, **rate)
 
 
-def made(
+def make_optimizer(
     make: MakeOptimizer, parameters: Iterable[nn.Parameter], fused: bool
 ) -> torch.optim.Optimizer:
     if fused and "fused" not in inspect.signature(make).parameters:
@@ -76,15 +82,15 @@ def made(
 
 
 def title(given: Any) -> str:
-    """What the rows call a loss or an optimizer."""
+    """Returns the name that rows show for a loss or an optimizer."""
     given = getattr(given, "func", given)
     if isinstance(given, str):
         return given if is_function(given) else given.lower()
     return getattr(given, "__name__", type(given).__name__)
 
 
-def _usual(outputs: Any, targets: Any, classifies: bool | None) -> Tensor:
-    """The model's own loss if it gives one, or else one that suits the outputs and targets."""
+def _default_loss(outputs: Any, targets: Any, classifies: bool | None) -> Tensor:
+    """Returns the model's own loss if it has one, or else one that suits outputs and targets."""
     if isinstance(outputs, Mapping) and isinstance(outputs.get("loss"), Tensor):
         return outputs["loss"]
     if not (first := _first(outputs)).dim():
@@ -97,7 +103,7 @@ def _usual(outputs: Any, targets: Any, classifies: bool | None) -> Tensor:
 
 
 def _cross_entropy(scores: Tensor, targets: Tensor | None) -> Tensor:
-    """Without targets, the examples of a batch take the classes in turn."""
+    """Computes cross-entropy. Without targets, the examples take the classes in turn."""
     scores = scores[:, None] if scores.dim() == 1 else scores
     if targets is None:
         scores = scores.flatten(0, -2)

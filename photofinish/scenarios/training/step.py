@@ -1,23 +1,29 @@
-"""One training step under a recipe. The same code is measured, and traced on fake tensors."""
+"""One training step under a recipe, alone or under DDP or FSDP. Estimates trace the same code."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch._dynamo.utils import counters
 from torch._inductor import config
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
+    DefaultAllGather,
+    DefaultReduceScatter,
+)
 from torch.utils._pytree import tree_map_only
 
 from photofinish.errors import Unavailable
-from photofinish.loading.blocks import checkpoint_blocks
+from photofinish.loading.blocks import checkpoint_blocks, repeated_blocks
 from photofinish.loading.language_models import DTYPES
 from photofinish.scenarios.training import objective
 from photofinish.scenarios.training.batches import Batch
 from photofinish.scenarios.training.recipes import Recipe
-from photofinish.scenarios.training.strategies import STRATEGIES
 from photofinish.scenarios.training.training_setup import TrainingSetup
 from photofinish.system.compiler import captured_graphs
 
@@ -25,7 +31,7 @@ Phase = Callable[[str], AbstractContextManager[object]]
 
 
 def placed(tensor: Tensor, recipe: Recipe) -> Tensor:
-    """A weight, buffer or input in the recipe's type and layout."""
+    """Converts a weight, buffer or input to the recipe's type and layout."""
     if not tensor.is_floating_point():
         return tensor
     tensor = tensor.to(DTYPES[recipe.weights])
@@ -34,14 +40,15 @@ def placed(tensor: Tensor, recipe: Recipe) -> Tensor:
 
 
 def autocast(recipe: Recipe, device: torch.device) -> torch.autocast:
-    narrow = recipe.autocast
-    return torch.autocast(device.type, DTYPES[narrow or "bf16"], enabled=bool(narrow))
+    dtype_name = recipe.autocast
+    return torch.autocast(device.type, DTYPES[dtype_name or "bf16"], enabled=bool(dtype_name))
 
 
 class Trainer:
-    """The module is on its device and `placed` already. This changes PyTorch's global settings.
+    """Takes training steps. Creating it changes PyTorch's global settings.
 
-    A distributed recipe needs a process group, and may first try a batch of `probed` examples.
+    The module must already be on its device and converted by `placed`. A distributed recipe needs a
+    process group, and may first try a batch of `trial_batch_size` examples.
     """
 
     def __init__(
@@ -50,7 +57,7 @@ class Trainer:
         setup: TrainingSetup,
         recipe: Recipe,
         device: torch.device,
-        probed: int = 2,
+        trial_batch_size: int = 2,
     ) -> None:
         self._recipe, self._device = recipe, device
         if recipe.channels_last and not any(each.dim() == 4 for each in module.parameters()):
@@ -64,14 +71,20 @@ class Trainer:
         def forward(inputs: dict[str, Tensor], targets: Any) -> Tensor:
             return loss(module(**inputs), targets)
 
-        self._forward, self._spread_facts = forward, {}
+        self._forward, self._strategy_facts = forward, {}
         module.train()
         if recipe.strategy:
-            spread = STRATEGIES[recipe.strategy](
-                module, device, lambda: self.loss(self.moved(setup.data.first(probed)))
+            wrapped = STRATEGIES[recipe.strategy](
+                module, device, lambda: self.loss(self.moved(setup.data.first(trial_batch_size)))
             )
-            module, self.silenced, self._spread_facts = spread.module, spread.silenced, spread.ran
-        self.optimizer = objective.made(setup.optimizer, module.parameters(), recipe.fused)
+            module, self.without_communication, self._strategy_facts = (
+                wrapped.module,
+                wrapped.without_communication,
+                wrapped.ran,
+            )
+        self.optimizer = objective.make_optimizer(
+            setup.optimizer, module.parameters(), recipe.fused
+        )
         if recipe.compile:
             # A pool of compiler processes would still be starting up while the row is timed.
             config.compile_threads = 1
@@ -94,10 +107,10 @@ class Trainer:
             able = torch.cuda.is_tf32_supported()
             facts["tf32_matmuls"] = able and bool(torch.backends.cuda.matmul.allow_tf32)
             facts["tf32_convolutions"] = able and bool(torch.backends.cudnn.allow_tf32)
-        return facts | self._spread_facts | (_compiled(recipe) if recipe.compile else {})
+        return facts | self._strategy_facts | (_compiled(recipe) if recipe.compile else {})
 
     def step(self, batches: Iterator[Batch], phase: Phase) -> Tensor:
-        """Gives the loss, which stays on the device."""
+        """Takes one step and returns the loss, which stays on the device."""
         if self._recipe.graphs:
             torch.compiler.cudagraph_mark_step_begin()
         with phase("data"):
@@ -132,3 +145,56 @@ def _compiled(recipe: Recipe) -> dict[str, int]:
     if recipe.graphs and counters["inductor"]["cudagraph_skips"]:
         raise Unavailable("torch.compile could not capture this model in CUDA graphs")
     return captured_graphs()
+
+
+class Replicated:
+    """Wraps a module in DDP. `trial_loss` computes a loss, which reveals unused parameters."""
+
+    def __init__(
+        self, module: nn.Module, device: torch.device, trial_loss: Callable[[], Tensor]
+    ) -> None:
+        learning = [each for each in module.parameters() if each.requires_grad]
+        gradients = torch.autograd.grad(trial_loss(), learning, allow_unused=True)
+        unused = any(each is None for each in gradients)
+        del gradients
+        self.module = nn.parallel.DistributedDataParallel(module, find_unused_parameters=unused)
+        self.without_communication = self.module.no_sync
+        self.ran: dict[str, Any] = {"find_unused_parameters": unused}
+
+
+class Sharded:
+    """Applies FSDP to each repeated block of a module, and then to the whole."""
+
+    def __init__(self, module: nn.Module, device: torch.device, _: Callable[[], Tensor]) -> None:
+        mesh = init_device_mesh(device.type, (distributed.get_world_size(),))
+        blocks = repeated_blocks(module).values()
+        self._units: list[Any] = [fully_shard(each, mesh=mesh) for each in (*blocks, module)]
+        self.module = module
+        self.ran: dict[str, Any] = {"sharded_blocks": len(blocks)}
+
+    @contextlib.contextmanager
+    def without_communication(self) -> Iterator[None]:
+        """Replaces the collectives with local copies, which spoils the weights."""
+        self._communicate(_OwnShardForAll(), _OwnPart())
+        yield
+        self._communicate(DefaultAllGather(), DefaultReduceScatter())
+
+    def _communicate(self, gather: DefaultAllGather, scatter: DefaultReduceScatter) -> None:
+        for unit in self._units:
+            unit.set_custom_all_gather(gather)
+            unit.set_custom_reduce_scatter(scatter)
+
+
+STRATEGIES: dict[str, type[Replicated | Sharded]] = {"ddp": Replicated, "fsdp": Sharded}
+
+
+class _OwnShardForAll(DefaultAllGather):
+    """Fills the buffer with this rank's shard, since stale values could be slow to compute with."""
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, *_: Any, **__: Any) -> None:
+        output_tensor.view(-1, len(input_tensor)).copy_(input_tensor.clone())
+
+
+class _OwnPart(DefaultReduceScatter):
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, *_: Any, **__: Any) -> None:
+        output_tensor.copy_(input_tensor[: len(output_tensor)])

@@ -1,4 +1,4 @@
-"""From a request to what a step needs: a module, its data, its loss and its optimizer."""
+"""Turns a request into what a training step needs: its data, its loss and its optimizer."""
 
 import collections
 import functools
@@ -35,7 +35,7 @@ TOKENS = 128
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSetup:
-    """`facts` go into the rows' params."""
+    """The data, loss and optimizer of a step. `facts` go into the rows' params."""
 
     data: Data
     loss: objective.Loss
@@ -47,7 +47,10 @@ class TrainingSetup:
 def for_model(
     name: str, model: Model, source: DataSource | None, request: Request, folder: Path
 ) -> TrainingSetup:
-    """Real examples go through a loader that decodes and preprocesses them, as in training."""
+    """Makes the setup of any model but a language model.
+
+    Real examples go through a loader that decodes and preprocesses them, as in training.
+    """
     check_has_layers(name, model.module)
     own = live_objects.take_over(Path(request.live)) if request.live else live_objects.Given()
     if own.dataset is not None:
@@ -58,14 +61,14 @@ def for_model(
     model, examples = chosen.model, chosen.scored
     faults: dict[int, str] = {}
     collections.deque(readable(examples.items, faults), maxlen=0)
-    places = [place for place in range(len(examples.items)) if place not in faults]
-    if not places:
+    indices = [index for index in range(len(examples.items)) if index not in faults]
+    if not indices:
         raise sources.nothing_readable(examples.name, faults.get(0, "there is none"))
     synthetic = examples.name in samples.NAMES.values()
     labels = [None] * len(examples.items) if examples.labels is None else examples.labels
-    dataset: Sequence[Any] = Lazy(lambda place: (examples.items[place], labels[place]), places)
+    dataset: Sequence[Any] = Lazy(lambda index: (examples.items[index], labels[index]), indices)
     ready = synthetic and not request.workers
-    # What a worker holds of the examples counts as the row's memory on a CPU.
+    # On a CPU, the examples that a worker holds count towards the row's memory.
     dataset = list(dataset[:DISTINCT_EXAMPLES]) if ready else dataset
     data = Data(dataset, functools.partial(_collated, model.preprocess), ready)
     unreadable = sources.from_here([*chosen.unreadable, *faults.values()])
@@ -80,7 +83,7 @@ def for_model(
 
 
 def for_language(name: str, source: Source, config: Any, request: Request) -> TrainingSetup:
-    """Each example is a window of text, which is also its own target."""
+    """Makes a language model's setup. Each example is a window of text, and its own target."""
     context = context_of(config)
     (length,) = request.seq_len or [min(TOKENS, context or TOKENS)]
     if length < 2 or (context and length > context):
@@ -92,8 +95,8 @@ def for_language(name: str, source: Source, config: Any, request: Request) -> Tr
         tokens = draw(range(config.get_text_config().vocab_size), k=DISTINCT_EXAMPLES * length)
         facts: dict[str, Any] = {"dataset": "random tokens"}
     else:
-        place = request.tokenizer or source.model.checkpoint
-        tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=source.trust_remote_code)
+        saved = request.tokenizer or source.model.checkpoint
+        tokenizer = AutoTokenizer.from_pretrained(saved, trust_remote_code=source.trust_remote_code)
         text = resolve(request.data, request)
         tokens = texts.read_tokens(text, tokenizer, None)
         facts = {"dataset": texts.name_of(text)}
@@ -103,8 +106,9 @@ def for_language(name: str, source: Source, config: Any, request: Request) -> Tr
     labelled = not request.loss or config.is_encoder_decoder
     ready = not request.workers and (source.random_weights or not request.data)
     data = Data(windows, functools.partial(_windows, labelled=labelled), ready)
-    unused = source.random_weights and request.data
-    notes = ["Random weights have no tokenizer, so --data is not read."] * bool(unused)
+    notes = []
+    if source.random_weights and request.data:
+        notes.append("Random weights have no tokenizer, so --data is not read.")
     return _setup(data, None, live_objects.Given(), request, facts, notes)
 
 
@@ -150,6 +154,6 @@ def _collated(preprocess: Any, examples: Sequence[tuple[Any, int | None]]) -> Ba
 
 
 def _windows(windows: Sequence[torch.Tensor], labelled: bool) -> Batch:
-    """A model that is given labels computes its own loss."""
+    """Stacks windows into a batch. A model that is given labels computes its own loss."""
     ids = torch.stack(list(windows))
     return {"input_ids": ids} | ({"labels": ids} if labelled else {}), ids

@@ -1,4 +1,4 @@
-"""A training row inside its worker: some steps on one batch, then the stream that is timed."""
+"""Runs a training row inside its worker: a few checked steps, then the stream that is timed."""
 
 import contextlib
 import itertools
@@ -32,16 +32,16 @@ def open_workload(spec: RowSpec, artifact: Path) -> Iterator["Training"]:
 
 
 class Training:
-    """In the stream, `wait` lets the host stay a step ahead of a GPU, as in a training loop."""
+    """The training workload. In the stream, the host stays a step ahead of a GPU, as usual."""
 
     scored_batches = CHECKED_STEPS
 
     def __init__(self, spec: RowSpec, rank: int = 0) -> None:
-        self._cell, self._device, self._rank = spec, torch.device(spec.device), rank
+        self._spec, self._device, self._rank = spec, torch.device(spec.device), rank
         self._on_gpu = self._device.type == "cuda"
         module, setup = stored(spec.prepared, spec.recipe, self._device)
-        self._data, probed = setup.data, spec.prepared.fixed_batch_size or 2
-        self._trainer = Trainer(module, setup, spec.recipe, self._device, probed)
+        self._data, trial_batch_size = setup.data, spec.prepared.fixed_batch_size or 2
+        self._trainer = Trainer(module, setup, spec.recipe, self._device, trial_batch_size)
         self._batches: Iterator[Batch] = iter(())
         self._ends: list[torch.cuda.Event] = []
         self._checked, self._streaming = 0, False
@@ -55,14 +55,14 @@ class Training:
         return self._trainer.ran
 
     def stage(self, batches: Iterable[int]) -> None:
-        """One batch over and over, on which the loss has to move as the baseline's does."""
+        """Repeats one batch, on which the loss has to change as the baseline's does."""
         if not self._checked:
-            self._batches = itertools.repeat(self._data.first(self._cell.batch_size))
+            self._batches = itertools.repeat(self._data.first(self._spec.batch_size))
 
     def stream(self) -> None:
-        """Workers hand in their batches in bursts, so a call takes one from each."""
-        workers = self._cell.recipe.workers
-        self._batches = self._data.stream(self._cell.batch_size, workers, self._on_gpu, self._rank)
+        """Starts the loader. Its workers deliver in bursts, so a call takes a batch from each."""
+        workers = self._spec.recipe.workers
+        self._batches = self._data.stream(self._spec.batch_size, workers, self._on_gpu, self._rank)
         self._streaming, self.steps_per_call = True, max(workers, 1)
         for _ in range(PREFETCHED + 1 if workers else 0):
             self.step()
@@ -92,7 +92,7 @@ class Training:
         pass
 
     def outputs(self) -> Outputs:
-        """The loss; and at last, how much the model's own randomness moves it."""
+        """Returns the loss and, after the last checked step, its noise from the model itself."""
         self._checked += 1
         for _ in range(MAX_SKIPPED_STEPS):
             before, self._scale = self._scale, self._trainer.scaler.get_scale()
@@ -100,7 +100,7 @@ class Training:
                 break
             self.step()
         loss = self._loss.item()
-        recipe = self._cell.recipe
+        recipe = self._spec.recipe
         wanted = self._checked == CHECKED_STEPS and not (recipe.compile or recipe.strategy)
         return [np.array([loss]), np.array([self._noise() if wanted else 0.0])]
 
