@@ -18,6 +18,7 @@ from photofinish.processes.worker import ForkServer
 from photofinish.report.text import figure
 from photofinish.request import Request
 from photofinish.results import stats
+from photofinish.runs.server import start_server
 from photofinish.storage import cache
 
 ROUNDS, TURN_MS = 10, 600
@@ -91,7 +92,7 @@ def main() -> None:
     device, lines = device_parser(__doc__).parse_args().device, []
     os.environ.update(STEADY_HEAP if device == "cpu" else {})
     cases = {"resnet50": 128, "bert": 128} if device == "cuda" else {"cnn": 16}
-    with ForkServer() as server, cache.scratch() as folder:
+    with start_server() as server, cache.scratch() as folder:
         for model, batch_size in cases.items():
             request = Request(
                 models=(model,),

@@ -26,6 +26,7 @@ from photofinish.processes.worker import ForkServer
 from photofinish.report.text import ratio
 from photofinish.request import BASELINE, Request
 from photofinish.results.writer import open_result_file
+from photofinish.runs.server import start_server
 from photofinish.storage import cache
 
 CHECKS = ("quiet", "bursts", "planted", "rows")
@@ -128,7 +129,7 @@ def main() -> None:
         batch_sizes=(args.batch_size,),
         devices=(args.device,),
     )
-    with ForkServer() as server, planned(server, request) as (job,):
+    with start_server() as server, planned(server, request) as (job,):
         lines = [
             rows(server, job, args.times)
             if check == "rows"

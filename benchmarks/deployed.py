@@ -8,9 +8,9 @@ import subprocess
 import sys
 
 from benchmarks.harness import finish, measured
-from photofinish.processes.worker import ForkServer
 from photofinish.request import Origin, Request
 from photofinish.runs.export import export
+from photofinish.runs.server import start_server
 from photofinish.storage import cache
 
 VARIANTS = ("cudagraph-fp16", "compile-fp8")
@@ -39,7 +39,7 @@ def main() -> None:
         include_transfers=True,
     )
     lines = []
-    with ForkServer() as server, cache.scratch() as folder:
+    with start_server() as server, cache.scratch() as folder:
         results = measured(server, request, folder / "run.json", finals=False)
         for row in results.rows[1:]:
             origin = Origin(results=results, path=folder / "run.json")

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from benchmarks.harness import device_parser, finish, measured
-from photofinish.processes.worker import ForkServer
 from photofinish.report.text import ratio
 from photofinish.request import Request
+from photofinish.runs.server import start_server
 
 PLANTED = Path(__file__).with_name("planted.py")
 # The function, its diagnosis, the batch size, and the rows of an example on a CPU and on a GPU.
@@ -21,7 +21,7 @@ MUST_HELP = ("input", "launch")
 
 def main() -> None:
     device, lines = device_parser(__doc__).parse_args().device, []
-    with ForkServer() as server:
+    with start_server() as server:
         for name, bound, batch_size, rows in CASES:
             request = Request(
                 models=(f"{PLANTED}:{name}",),

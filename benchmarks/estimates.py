@@ -28,6 +28,7 @@ from photofinish.results.schema import MB, Row, read_results
 from photofinish.results.writer import open_result_file
 from photofinish.runs.estimates import estimate
 from photofinish.runs.run import run
+from photofinish.runs.server import start_server
 from photofinish.scenarios.training.recipes import Recipe
 from photofinish.storage import cache
 
@@ -146,7 +147,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default="results", help="a folder for measurements")
     args = parser.parse_args()
     committed = Path(f"results/estimates-{args.gpu}.json")
-    with ForkServer() as server:
+    with start_server() as server:
         if args.step == "cost":
             cost(server)
         elif args.step == "predict":

@@ -16,6 +16,7 @@ from photofinish.report.sections import RowGroup, sections
 from photofinish.report.text import figure
 from photofinish.request import Request
 from photofinish.results.schema import Row
+from photofinish.runs.server import start_server
 
 BATCH_SIZE = 64
 HEADERS = ["model", "best 16-bit", "plain ms", "ours ÷ plain", "best 8-bit", "8-bit gain"]
@@ -62,7 +63,7 @@ def main() -> None:
         devices=("cuda",),
         random_weights=True,
     )
-    with ForkServer() as server:
+    with start_server() as server:
         found = sections(measured(server, request, args.out, finals=False))
         lines = [compare(server, *section.groups) for section in found]
     finish(HEADERS, lines)

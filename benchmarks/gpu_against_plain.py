@@ -14,6 +14,7 @@ from photofinish.processes.worker import ForkServer
 from photofinish.report.sections import RowGroup, sections
 from photofinish.report.text import figure
 from photofinish.request import Request
+from photofinish.runs.server import start_server
 
 HEADERS = [
     "model, batch",
@@ -60,7 +61,7 @@ def main() -> None:
     request = Request(
         models=tuple(args.models), batch_sizes=(1, 64), devices=("cuda",), random_weights=True
     )
-    with ForkServer() as server:
+    with start_server() as server:
         found = sections(measured(server, request, args.out))
         lines = [compare(server, group) for section in found for group in section.groups]
     finish(HEADERS, lines)

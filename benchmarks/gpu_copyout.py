@@ -6,12 +6,12 @@ from pathlib import Path
 
 from benchmarks.harness import finish
 from photofinish.measure.paired_group import MeasureOptions
-from photofinish.processes.worker import ForkServer
 from photofinish.report.sections import RowGroup, sections
 from photofinish.report.text import figure, percent
 from photofinish.request import MADE_UP, Request
 from photofinish.results.writer import open_result_file
 from photofinish.runs.run import run
+from photofinish.runs.server import start_server
 
 USUAL = Request(
     models=(MADE_UP,), scenario="copyout", devices=("cuda",), backends=("fused", "triton")
@@ -43,7 +43,10 @@ def line(group: RowGroup) -> list[object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="the result file")
-    with ForkServer() as server, open_result_file(parser.parse_args().out, overwrite=True) as file:
+    with (
+        start_server() as server,
+        open_result_file(parser.parse_args().out, overwrite=True) as file,
+    ):
         for request in REQUESTS:
             list(run(request, EFFORT, server, file))
     (section,) = sections(file.results)

@@ -7,6 +7,7 @@ from pathlib import Path
 from benchmarks.harness import finish, measured
 from photofinish.processes.worker import ForkServer
 from photofinish.request import Request
+from photofinish.runs.server import start_server
 
 DECODE = Request(
     models=("llama2-7b",),
@@ -51,7 +52,7 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="a folder for the result files")
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
-    with ForkServer() as server:
+    with start_server() as server:
         lines = checks(server, args.out, args.rounds)
     finish(["check", "variant", "measured", "at least"], lines)
 

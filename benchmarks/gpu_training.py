@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 
 from benchmarks.harness import finish, measured
-from photofinish.processes.worker import ForkServer
 from photofinish.report.sections import sections
 from photofinish.report.text import ratio
 from photofinish.request import Request
+from photofinish.runs.server import start_server
 
 REQUEST = Request(
     models=("resnet50",),
@@ -22,7 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, help="keep the rows in this file")
     out = parser.parse_args().out
-    with ForkServer() as server:
+    with start_server() as server:
         (section,) = sections(measured(server, REQUEST, out, finals=False, advice=False))
     best = section.groups[0].leaders[0]
     finish(

@@ -13,6 +13,7 @@ from photofinish.processes.worker import ForkServer
 from photofinish.report.text import figure, ratio
 from photofinish.request import BASELINE, Request
 from photofinish.results import stats
+from photofinish.runs.server import start_server
 
 CLOCK_CASES = {
     "cpu": [("cnn", 1), ("resnet18", 1), ("bert", 1)],
@@ -70,7 +71,7 @@ def worker_start(server: ForkServer) -> list[object]:
 
 def main() -> None:
     device = device_parser(__doc__).parse_args().device
-    with ForkServer() as server:
+    with start_server() as server:
         lines = [*clocks(server, device), *memory(server, device), worker_start(server)]
     finish(["check", "found"], lines)
 

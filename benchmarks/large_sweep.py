@@ -10,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.harness import finish, measured
-from photofinish.processes.worker import ForkServer
 from photofinish.report.text import figure
 from photofinish.request import Request
 from photofinish.results.schema import MB, Final, Results
 from photofinish.results.writer import open_result_file
 from photofinish.runs.dry_run import names
+from photofinish.runs.server import start_server
 from photofinish.storage import cache
 
 BACKENDS = ("eager-fp32", "torchscript-fp32", "dynamic-int8", "onnx-fp32", "onnx-int8")
@@ -55,7 +55,7 @@ def saving_s(path: Path, group: Results) -> float:
 
 def main() -> None:
     request = Request(models=("digits",), backends=BACKENDS, batch_sizes=(1,), devices=("cpu",))
-    with ForkServer() as server, cache.scratch() as folder:
+    with start_server() as server, cache.scratch() as folder:
         names(server)
         measured(server, request, finals=False)
         start = time.perf_counter()

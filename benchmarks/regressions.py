@@ -5,10 +5,10 @@ from pathlib import Path
 
 from benchmarks import stacks
 from benchmarks.harness import device_parser, finish, measured
-from photofinish.processes.worker import ForkServer
 from photofinish.report import compare
 from photofinish.request import BASELINE, Origin, Request
 from photofinish.runs.rematch import rematch
+from photofinish.runs.server import start_server
 from photofinish.storage import cache
 
 PERCENT, PAIRS = 5, 8
@@ -19,7 +19,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=6)
     parser.add_argument("--rematches", type=int, default=2)
     args = parser.parse_args()
-    with ForkServer() as server, cache.scratch() as folder:
+    with start_server() as server, cache.scratch() as folder:
 
         def measure(function: str, out: Path) -> Origin:
             request = Request(

@@ -14,6 +14,7 @@ from photofinish.processes.worker import ForkServer
 from photofinish.report.text import figure, ratio
 from photofinish.request import Request
 from photofinish.results import stats
+from photofinish.runs.server import start_server
 
 PYTORCH = "eager-*,torchscript-*,compile-*"
 DEFAULTS = {
@@ -59,7 +60,7 @@ def main() -> None:
         batch_sizes=(batch_size,),
         devices=(args.device,),
     )
-    with ForkServer() as server, planned(server, request) as jobs:
+    with start_server() as server, planned(server, request) as jobs:
         runnable = [job for job in jobs if job.row.status == "ok"]
         lines = [line for job in runnable for line in compare(server, job, args.pairs)]
     finish(["variant", "ms", "ours ÷ script"], lines)

@@ -15,7 +15,6 @@ from photofinish.cli import parser
 from photofinish.errors import InputError
 from photofinish.interfaces import Model
 from photofinish.processes import torchrun
-from photofinish.processes.worker import ForkServer
 from photofinish.report.markdown import report
 from photofinish.report.pick import Pick, PickOptions, pick
 from photofinish.report.records import records
@@ -25,6 +24,8 @@ from photofinish.request import Destination, Origin, Request
 from photofinish.results.schema import Row
 from photofinish.results.writer import open_result_file
 from photofinish.runs.row_limit import refuse_too_many
+from photofinish.runs.server import start_server
+from photofinish.scenarios.table import BY_COMMAND, SCENARIOS
 from photofinish.storage import cache
 from photofinish.storage.paths import write_whole
 
@@ -55,7 +56,7 @@ class Benchmark:
             return chosen
         from photofinish.runs.export import export
 
-        with ForkServer(args.verbose) as server:
+        with start_server(args.verbose) as server:
             checked = export(chosen.row, self._origin, args.export, args.overwrite, server)
         return dataclasses.replace(chosen, export=checked)
 
@@ -176,8 +177,8 @@ def _measured(command: str, subject: _Subject, options: dict[str, Any]) -> Bench
     subject, objects = _sorted_out(subject, options)
     args = parser.from_keywords(command, [subject.title], options)
     request = parser.request_of(args)
-    if torchrun.world_size() and command == "train":
-        raise InputError("under torchrun, use the command: torchrun ... -m photofinish train")
+    if torchrun.world_size() and command in BY_COMMAND and BY_COMMAND[command].follow_order:
+        raise InputError(f"under torchrun, use the command: torchrun ... -m photofinish {command}")
     if measures := command != "estimate":
         refuse_too_many([dataclasses.replace(request, live="yes" if subject.live else None)])
     with contextlib.ExitStack() as scratch:
@@ -187,7 +188,7 @@ def _measured(command: str, subject: _Subject, options: dict[str, Any]) -> Bench
             open_result_file(
                 out, resume=resume, overwrite=args.overwrite, resumable=measures
             ) as file,
-            ForkServer(args.verbose) as server,
+            start_server(args.verbose) as server,
         ):
             from photofinish.runs import estimates, run
 
@@ -231,32 +232,33 @@ def _sorted_out(subject: _Subject, options: dict[str, Any]) -> tuple[_Subject, d
 
 def _live_check(subject: _Subject, request: Request) -> Callable[[Any], None] | None:
     """Gives the check of a copy against the live module, unless other weights are asked for."""
-    if not subject.live or request.train or request.weights or request.random_weights:
+    check = SCENARIOS[request.scenario].check_live_module
+    if not (check and subject.live) or request.weights or request.random_weights:
         return None
     from photofinish.loading import live
-    from photofinish.scenarios.inference import reference
 
     model = live.unwrapped(subject.model)
     if isinstance(model, Model) and model.random_weights:
         return None
     module = model.module if isinstance(model, Model) else model
-    return functools.partial(reference.check_live_module, module)
+    return functools.partial(check, module)
 
 
 def _handed_over(
     subject: _Subject, objects: dict[str, Any], request: Request, folder: Path
 ) -> Request:
-    if objects and not request.train:
+    scenario = SCENARIOS[request.scenario]
+    if objects and not scenario.hand_over:
         raise InputError(f"the {min(objects)} is for training; leave it out")
     if not subject.live:
         return request
     from photofinish.loading import live
-    from photofinish.scenarios.training import live_objects
 
     # Some more than are scored, to calibrate on.
     most = (scored := request.max_examples()) and scored + 64
     model = live.Live(subject.model, subject.preprocess, subject.classes)
-    live.hand_over(model, subject.data, subject.labels, most, folder, not request.train)
-    if request.train:
-        live_objects.hand_over(live_objects.Given(**objects), subject.data, subject.labels, folder)
+    # A scenario that takes the data itself needs no pass over it for rare classes.
+    live.hand_over(model, subject.data, subject.labels, most, folder, not scenario.hand_over)
+    if scenario.hand_over:
+        scenario.hand_over(objects, subject.data, subject.labels, folder)
     return dataclasses.replace(request, live=str(folder))

@@ -13,7 +13,6 @@ from photofinish.results.schema import Results
 
 BASELINE = "eager-fp32"
 BATCH_SIZES = (1, 16, 32, 64)
-TRAINING_BATCH_SIZES = (8, 32)
 MAX_BATCH_SIZE = 65536
 MAX_EXAMPLE_VALUES = 2**26
 MAX_ROWS = 20_000
@@ -22,7 +21,7 @@ STRATEGIES = ("ddp", "fsdp")
 EXAMPLES = 512
 TOKENS = 128
 MAX_PROCESSES = 4096
-# What a copy-out's rows are of where no model gives the shapes.
+# A copy-out's rows get this name where no model gives the shapes.
 MADE_UP = "synthetic"
 FLAGS = {
     **{"inputs": "input", "calibration_methods": "calibration_method", "optimizers": "optimizer"},
@@ -40,10 +39,11 @@ def check_example(name: str, shape: Sequence[int]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """Paths start from `folder`, if there is one. `live` holds a model of the caller.
+    """The options of one command. Result files store these fields by name.
 
-    With `generate`, every model must generate text; without it, those do that can. A switch
-    of training, such as `fused`, holds the positions that are swept.
+    Paths start from `folder`, if there is one, and `live` is the folder that holds a Python
+    caller's model. A switch of training, such as `fused`, holds the positions that are swept.
+    `own_options` holds those options of a scenario that have no field here.
     """
 
     models: tuple[str, ...]
@@ -103,29 +103,14 @@ class Request:
     # The first release sampled in plain proportion, and its result files are rebuilt that way.
     sample_every_class: bool = True
     encoding: str | None = None
-
-    @property
-    def generate(self) -> bool:
-        return self.scenario == "generation"
-
-    @property
-    def train(self) -> bool:
-        return self.scenario == "training"
-
-    @property
-    def copyout(self) -> bool:
-        return self.scenario == "copyout"
+    own_options: dict[str, Any] | None = None
 
     def max_examples(self, usual: int = EXAMPLES) -> int | None:
         return None if self.examples == "all" else self.examples or usual
 
     @property
-    def usual_batch_sizes(self) -> tuple[int, ...]:
-        return (1,) if self.copyout else TRAINING_BATCH_SIZES if self.train else BATCH_SIZES
-
-    @property
     def lengths(self) -> list[dict[str, Any]]:
-        """Of a sweep in generation, from the shortest up."""
+        """Lists the lengths that generation sweeps, from the shortest up."""
         phase, beams = self.phase or "both", self.beams or 1
         prompts = sorted(set(self.prompt_tokens or [TOKENS]))
         news = sorted(set(self.new_tokens or [1 if phase == "prefill" else TOKENS]))
@@ -135,14 +120,14 @@ class Request:
         ]
 
     def flags_among(self, fields: Iterable[str]) -> list[str]:
-        """Those of these options that were given, as the command line spells them."""
+        """Lists the flags of those fields that the user has set."""
         given = (name for name in fields if getattr(self, name) != getattr(Request, name))
         return [f"--{FLAGS.get(name, name).replace('_', '-')}" for name in given]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Destination:
-    """What an estimate is made for."""
+    """The hardware that an estimate is made for."""
 
     gpu: str | None = None
     memory_gb: float | None = None
@@ -153,7 +138,7 @@ class Destination:
 
 @dataclass(frozen=True, kw_only=True)
 class Origin:
-    """Where results came from. What may run code is allowed by the caller, never by a file."""
+    """Results with the file that they came from. Only the caller, never a file, may trust code."""
 
     results: Results
     path: Path
@@ -164,8 +149,10 @@ class Origin:
 
 @dataclass(frozen=True, kw_only=True)
 class PlannedVariant:
+    """A variant that gets rows on one device. `unavailable` says why they cannot run."""
+
     variant: str
     precision: Precision
     device: str
-    calibrated: bool
-    unavailable: str | None
+    calibrated: bool = False
+    unavailable: str | None = None

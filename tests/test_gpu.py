@@ -8,9 +8,9 @@ from photofinish.backends._common.cuda import capture
 from photofinish.backends._quant.scaled_linear import Product
 from transformers import ViTConfig, ViTModel
 
-from photofinish.processes.worker import ForkServer
 from photofinish.results.ranking import why_unsound
 from photofinish.results.schema import Limits
+from photofinish.runs.server import start_server
 from photofinish.system.doctor import why_unavailable
 
 pytestmark = pytest.mark.gpu
@@ -130,7 +130,7 @@ def test_memory_counts_the_capture_on_the_visible_gpu(measure, monkeypatch):
     NVML also ignores CUDA_VISIBLE_DEVICES, so an index would name the wrong GPU.
     """
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", str(torch.cuda.device_count() - 1))
-    with ForkServer() as server:
+    with start_server() as server:
         rows = measure(":temporary_of_64_mb", "cudagraph-fp16", via=server, **CUDA).rows
     for row in rows:
         assert row.memory_mb.max_allocated == pytest.approx(64, rel=0.05)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from photofinish.processes.remote import Call
-from photofinish.processes.worker import ForkServer
+from photofinish.runs.server import start_server
 from photofinish.system import machine
 
 
@@ -146,7 +146,7 @@ def test_an_interrupt_inside_a_request_for_a_worker_stays_an_interrupt(monkeypat
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt), ForkServer() as server, server.spawn() as first:
+    with pytest.raises(KeyboardInterrupt), start_server() as server, server.spawn() as first:
         monkeypatch.setattr("socket.send_fds", interrupt)
         server.spawn()
     assert not psutil.pid_exists(first.pid)

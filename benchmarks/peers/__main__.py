@@ -29,6 +29,7 @@ from photofinish.report.text import figure, ratio
 from photofinish.request import Request
 from photofinish.results import ranking, stats
 from photofinish.results.schema import Interval, Results, read_results
+from photofinish.runs.server import start_server
 from photofinish.storage.paths import cache_folder
 from photofinish.system.machine import usable_cores
 from photofinish.system.packages import versions
@@ -121,7 +122,7 @@ def races(
     model: str, sweep: Sweep, request: Request, pythons: dict[Peer, Path], parent: Path
 ) -> Iterator[Race]:
     best = best_backends(read_results(parent / "rows.json"))
-    with ForkServer() as server, planned(server, request) as planned_jobs:
+    with start_server() as server, planned(server, request) as planned_jobs:
         jobs = {(job.row.backend, job.row.batch_size): job for job in planned_jobs}
         for peer, python in pythons.items():
             folder = Path(tempfile.mkdtemp(dir=parent))

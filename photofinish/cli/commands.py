@@ -14,8 +14,6 @@ from pathlib import Path
 from photofinish.cli import measuring
 from photofinish.cli.parser import applied, parser
 from photofinish.errors import InputError, RowFailure
-from photofinish.processes.remote import Call
-from photofinish.processes.worker import ForkServer
 from photofinish.report.markdown import START, report, update_between_markers
 from photofinish.report.pick import PickOptions, pick
 from photofinish.report.records import to_csv
@@ -24,6 +22,9 @@ from photofinish.report.views import matching, one_model, refuse_unusable_limits
 from photofinish.request import Origin
 from photofinish.results.schema import Results, read_results
 from photofinish.results.writer import newest_run
+from photofinish.runs import calls
+from photofinish.runs.server import start_server
+from photofinish.scenarios.table import BY_COMMAND
 from photofinish.storage.paths import shortest
 
 
@@ -32,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     args = parser().parse_args(argv)
     commands = {
-        **dict.fromkeys(("run", "generate", "train", "copyout"), measuring.measure),
+        **dict.fromkeys(BY_COMMAND, measuring.measure),
         "estimate": measuring.estimate,
         "report": _report,
         "pick": _pick,
@@ -117,7 +118,7 @@ def _pick(args: argparse.Namespace) -> int:
     if args.export and picks[0].row:
         from photofinish.runs.export import export, summary
 
-        with ForkServer(args.verbose) as server:
+        with start_server(args.verbose) as server:
             origin = _origin(results, path, args)
             checked = export(picks[0].row, origin, args.export, args.overwrite, server)
         picks = [dataclasses.replace(picks[0], export=checked)]
@@ -137,7 +138,7 @@ def _compare(args: argparse.Namespace) -> int:
         from photofinish.runs.rematch import rematch
 
         origins = [_origin(old, args.old, args), _origin(new, args.new, args)]
-        with ForkServer(args.verbose) as server:
+        with start_server(args.verbose) as server:
             raced = rematch(compare.comparable_here(pairs, old, new), origins, args.rematch, server)
     found = compare.changes(old, new, args.fail_above, raced, args.f1_drop)
     print(compare.report(found, old, new, rematched=bool(args.rematch)), end="")
@@ -163,16 +164,16 @@ def _origin(results: Results, path: Path, args: argparse.Namespace) -> Origin:
 def _list(args: argparse.Namespace) -> int:
     from photofinish.runs.dry_run import names
 
-    with ForkServer() as server:
-        print(server.call(Call("photofinish.system.doctor:listing")))
+    with start_server() as server:
+        print(server.call(calls.list_plugins()))
         # Set-up runs this command, so that even the first dry run is quick.
         names(server)
     return 0
 
 
 def _doctor(args: argparse.Namespace) -> int:
-    with ForkServer() as server:
-        print(server.call(Call("photofinish.system.doctor:diagnosis")))
+    with start_server() as server:
+        print(server.call(calls.diagnose_machine()))
     return 0
 
 

@@ -12,7 +12,6 @@ from photofinish.cli import parser
 from photofinish.cli.sweep_file import read_sweep
 from photofinish.errors import InputError, RowFailure
 from photofinish.processes import torchrun
-from photofinish.processes.worker import ForkServer
 from photofinish.report.conclusions import verdict
 from photofinish.report.markdown import report
 from photofinish.report.sections import Section, eligible_variant, sections
@@ -20,6 +19,8 @@ from photofinish.report.views import ranked_view, table_view
 from photofinish.request import Destination, Request
 from photofinish.results.writer import ResultFile, open_result_file
 from photofinish.runs.row_limit import refuse_too_many
+from photofinish.runs.server import start_server
+from photofinish.scenarios.table import BY_COMMAND
 from photofinish.storage import cache
 from photofinish.storage.paths import shortest
 
@@ -47,11 +48,12 @@ def measure(args: argparse.Namespace) -> int:
     if args.dry_run:
         return _list(entries, requests)
     if ranks := torchrun.world_size():
-        if args.command != "train" or args.ray:
-            raise InputError("only `photofinish train` runs under torchrun, and without --ray")
+        if args.ray or not BY_COMMAND[args.command].follow_order:
+            able = " or ".join(each.command for each in BY_COMMAND.values() if each.follow_order)
+            raise InputError(f"only `photofinish {able}` runs under torchrun, and without --ray")
         requests = [replace(requests[0], processes=requests[0].processes or (ranks,))]
     if torchrun.rank():
-        with ForkServer(args.verbose) as server:
+        with start_server(args.verbose) as server:
             from photofinish.runs.torchrun_follower import follow
 
             follow(requests[0], server)
@@ -111,7 +113,7 @@ def _list(entries: Sequence[argparse.Namespace], requests: Sequence[Request]) ->
 
 def _here(work: Sequence[_Entry], verbose: bool) -> Generator[Done, None, None]:
     """Every entry's names are checked first. Later, one that fails does not stop the others."""
-    with ForkServer(verbose) as server:
+    with start_server(verbose) as server:
         # Imported while the server imports its own, and never for a report.
         from photofinish.runs import estimates, run
 

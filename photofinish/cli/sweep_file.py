@@ -14,8 +14,9 @@ from photofinish.cli import parser
 from photofinish.errors import InputError
 from photofinish.report.text import listed
 from photofinish.results.schema import Limits
+from photofinish.scenarios.table import BY_COMMAND
 
-COMMANDS = ("run", "generate", "train", "copyout", "estimate")
+COMMANDS = (*BY_COMMAND, "estimate")
 MAX_CHARACTERS = 2**20
 OF_THE_WHOLE_RUN = ("help", "resume", "overwrite", "verbose")
 NAMED_PATHS = ("data", "calibration_data", "weights", "tokenizer")
@@ -67,7 +68,7 @@ def _cure(text: str, error: str) -> str:
     if not (found := re.search(r"at line (\d+)", error)):
         return "correct it"
     line = text.split("\n")[int(found[1]) - 1].strip(" \t")
-    hint = ", and write a path with / between its folders" * ("\\" in line)
+    hint = ", and write a path with / between its folders" if "\\" in line else ""
     return f"correct {line[:100]!a}{hint}"
 
 

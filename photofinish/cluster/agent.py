@@ -23,7 +23,8 @@ from photofinish.results.writer import MACHINE_ID, ResultFile
 from photofinish.runs.batch_search import searched_sizes
 from photofinish.runs.planning import asked_sizes, plan
 from photofinish.runs.run import check, complete, prepare, threads_for
-from photofinish.runs.scenarios import Prepared
+from photofinish.runs.server import start_server
+from photofinish.scenarios.scenario import Preparation, Prepared
 from photofinish.storage import cache
 
 
@@ -128,7 +129,7 @@ class Agent:
                 stack.enter_context(
                     cache.lock(f"device-{cache.digest(socket.gethostname(), device)}")
                 )
-            self._server = self._server or self._lasting.enter_context(ForkServer(self._verbose))
+            self._server = self._server or self._lasting.enter_context(start_server(self._verbose))
             if order.key not in self._ready:
                 self._ready = {}
                 self._ready[order.key] = self._prepare(order, self._server)
@@ -148,9 +149,10 @@ class Agent:
         machine = replace(machine, cores=min(machine.cores or 1, self._cpus))
         folder = self._for_model.enter_context(cache.scratch())
         (name,), _, _ = check(replace(request, models=(order.model,)), server)
-        prepared = prepare(
-            name, request, devices, machine, server, folder, False, order.measure_options.timeout_s
+        preparation = Preparation(
+            name=name, request=request, devices=devices, machine=machine, folder=folder
         )
+        prepared = prepare(preparation, server, order.measure_options.timeout_s)
         return _Ready(request, _as_spelled(prepared, order.bundle.spelled), machine)
 
     def _root(self, chunks: tuple[Any, ...]) -> Path:

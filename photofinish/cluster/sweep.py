@@ -22,7 +22,7 @@ from photofinish.results.schema import Results, Row
 from photofinish.results.writer import MACHINE_ID, ResultFile
 from photofinish.runs.planning import refuse_mixing
 from photofinish.runs.run import record
-from photofinish.scenarios.training.recipes import max_processes
+from photofinish.scenarios.table import SCENARIOS
 from photofinish.storage import cache
 from photofinish.storage.paths import data_folder, shortest
 
@@ -50,7 +50,7 @@ def spread(
             request_id=record(request, file),
         )
         for device in bundle.request.devices:
-            gpus = 0 if device == "cpu" else max_processes(request)
+            gpus = 0 if device == "cpu" else SCENARIOS[request.scenario].max_processes(request)
             if not any(slots(gpus)):
                 wanted = f"{gpus} GPU(s) and a CPU" if gpus else "a CPU"
                 raise InputError(f"no node of the cluster has {wanted}; see `ray status`")
@@ -80,8 +80,15 @@ def _devices(request: Request, measure_options: MeasureOptions) -> tuple[str, ..
 def _note_unsent_data(requests: Sequence[Request], progress: Progress) -> None:
     """A local run would score on it without being told to."""
     found = next((val for depth in ("", "*/") for val in data_folder().glob(f"{depth}val/")), None)
-    if found and not all(each.data or each.random_weights or each.copyout for each in requests):
+    if found and not all(
+        each.data or each.random_weights or not _takes_data(each) for each in requests
+    ):
         progress.note(f"{shortest(found.parent)} goes to the nodes only if --data names it.")
+
+
+def _takes_data(request: Request) -> bool:
+    sections = SCENARIOS[request.scenario].options.values()
+    return any(option.dest == "data" for section in sections for option in section)
 
 
 def _sent(paths: tuple[Path, ...]) -> tuple[Any, ...]:

@@ -7,7 +7,6 @@ suspended child outlive a killed parent; this one does neither.
 import contextlib
 import ctypes
 import gc
-import importlib
 import os
 import pkgutil
 import signal
@@ -21,26 +20,15 @@ from typing import Any, NoReturn
 from photofinish.errors import InputError, RowFailure, Unavailable, is_out_of_memory, one_line
 from photofinish.processes import hub_kernels
 from photofinish.processes.heap import forget_host_peak
+from photofinish.processes.remote import Call
 
-# What every worker would otherwise import for itself. Plug-ins add theirs by importing it.
-PRELOAD = (
-    "photofinish.system.doctor",
-    "photofinish.measure.runner",
-    "photofinish.measure.yardstick",
-    "photofinish.scenarios.inference.workload",
-    "photofinish.scenarios.generation.workload",
-    "photofinish.scenarios.training.distributed",
-    "photofinish.scenarios.copyout.workload",
-    "photofinish.estimation.weightless_model",
-    "photofinish.runs.dispatch",
-)
 PR_SET_PDEATHSIG = 1
 
 
 def serve(control: Connection) -> None:
     """Forks and reaps workers on request, and ends them all when the parent goes away."""
     try:
-        _preload()
+        _preload(control.recv())
     except Exception as error:
         control.send(_as_failure(error))
         return
@@ -75,14 +63,13 @@ def serve(control: Connection) -> None:
             _end(pid)
 
 
-def _preload() -> None:
+def _preload(imports: Call[None]) -> None:
     import torch
 
     from photofinish.registry import load_plugins
 
     with hub_kernels.guarded():
-        for name in PRELOAD:
-            importlib.import_module(name)
+        imports.run()
         load_plugins()
     if torch.cuda.is_initialized():
         raise InputError(

@@ -54,9 +54,9 @@ class OtherRanks(Protocol):
 
 
 class ForkServer(contextlib.AbstractContextManager["ForkServer"]):
-    """Starts importing at once; the first `spawn` waits for that to finish."""
+    """Starts a process that runs `preload` at once. The first `spawn` waits for it to finish."""
 
-    def __init__(self, verbose: bool = False) -> None:
+    def __init__(self, preload: Call[None], verbose: bool = False) -> None:
         self._verbose = verbose
         self._ready = False
         defaults = {
@@ -77,6 +77,7 @@ class ForkServer(contextlib.AbstractContextManager["ForkServer"]):
                 stdout=2,
                 start_new_session=True,
             )
+        self._control.send(preload)
 
     def spawn(self, timeout_s: float | None = None, quiet: bool = True) -> "Worker":
         if not self._ready:

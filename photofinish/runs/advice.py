@@ -12,16 +12,9 @@ from photofinish.processes.worker import ForkServer
 from photofinish.results import ranking, stats
 from photofinish.results.schema import Advice, Interval, Limits, Row
 from photofinish.results.writer import ResultFile
-from photofinish.runs.scenarios import Prepared, scenario_of
-from photofinish.scenarios.training.figures import with_efficiency
+from photofinish.scenarios.scenario import Prepared
+from photofinish.scenarios.table import planner_of
 from photofinish.storage import cache
-
-
-def add_efficiencies(jobs: Sequence[Job], file: ResultFile) -> None:
-    rows = {(job.row.baseline_id, job.row.backend): file.rows[job.row.id] for job in jobs}
-    for (baseline_id, name), row in rows.items():
-        if row.scaling and not row.scaling.efficiency:
-            file.add_row(with_efficiency(row, rows[baseline_id, name.rpartition("+")[0]]))
 
 
 def add_diagnoses(
@@ -52,7 +45,7 @@ def add_diagnoses(
         row = file.rows[job.row.id]
         if not (found := diagnose(row)):
             continue
-        trials = dict(scenario_of(prepared).trials(found.bound, job, prepared, file))
+        trials = dict(planner_of(prepared).remedies(found.bound, job, prepared, file))
         if row.diagnosis and any(isinstance(each, Job) for each in trials.values()):
             continue
         advice = [

@@ -20,7 +20,8 @@ from photofinish.results import stats
 from photofinish.results.schema import MB, Probe, Search
 from photofinish.results.writer import ResultFile
 from photofinish.runs.planning import plan
-from photofinish.runs.scenarios import Prepared
+from photofinish.scenarios.scenario import Prepared
+from photofinish.scenarios.table import SCENARIOS
 
 KNEE_SHARE = 0.9
 LONGEST_CALL_S = 2.0
@@ -42,8 +43,8 @@ def searched_sizes(
     progress: Progress,
 ) -> dict[str, list[int]]:
     """By device: the least, the knee and the largest. A search in the file is not made again."""
-    # Batch norm cannot train on one example.
-    sizes, least = {}, 2 if request.train else 1
+    scenario = SCENARIOS[prepared.scenario]
+    sizes, least = {}, scenario.min_batch_size
     for device in prepared.devices:
 
         def baseline(size: int, device: str = device) -> Job:
@@ -59,9 +60,8 @@ def searched_sizes(
         found = next((s for s in file.searches if (s.model, s.device, s.setting) == place), None)
         if found is None:
             progress.note(f"Searching batch sizes on {device}")
-            if found := search(
-                prepared.name, device, probe, least, request.train and device != "cpu"
-            ):
+            patient = scenario.searches_until_gpu_is_full and device != "cpu"
+            if found := search(prepared.name, device, probe, least, patient):
                 file.searches.append(replace(found, setting=setting))
         sizes[device] = sorted({least, found.knee, found.largest}) if found else [least]
     return sizes

@@ -1,16 +1,15 @@
 """The ceilings of a run's devices, measured again whenever a row passes one."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from photofinish.errors import RowFailure
+from photofinish.measure import calls
 from photofinish.measure.jobs import Job, Timed
-from photofinish.processes.remote import Call
 from photofinish.processes.worker import ForkServer
 from photofinish.report.ceilings import past_bandwidth_ceiling, past_compute_ceiling
 from photofinish.results.schema import Row
-from photofinish.scenarios.generation.figures import with_shares
 
 MAX_REMEASUREMENTS = 3
 BANDWIDTH = "bandwidth"
@@ -61,27 +60,10 @@ class DeviceCeilings:
 
     def _measure(self, job: Job, kind: str) -> float:
         key = (job.row.device, job.threads, kind)
-        call = Call("photofinish.measure.ceilings:measured", key)
-        self._best[key] = max(self._best.get(key, 0), self._server.call(call, self._timeout_s))
+        measured = self._server.call(calls.ceiling(*key), self._timeout_s)
+        self._best[key] = max(self._best.get(key, 0), measured)
         return self._best[key]
-
-
-def rechecking_generation(jobs: Sequence[Job], server: ForkServer, timeout_s: float) -> list[Job]:
-    """Returns the jobs, with a recheck for those whose rows have decode and prefill ceilings."""
-    ceilings = DeviceCeilings(server, timeout_s)
-    return [ceilings.rechecking(job, _with_ceilings) if job.row.ceilings else job for job in jobs]
 
 
 def _passes_a_ceiling(row: Row) -> bool:
     return bool(past_compute_ceiling(row) or past_bandwidth_ceiling(row))
-
-
-def _with_ceilings(row: Row, ceiling: Ceiling) -> Row:
-    if (ceilings := row.ceilings) is None:
-        return row
-    if past_bandwidth_ceiling(row):
-        best = max(ceilings.bandwidth_gb_s, ceiling(BANDWIDTH))
-        ceilings = replace(ceilings, bandwidth_gb_s=best)
-    if ceilings.tflops and past_compute_ceiling(row):
-        ceilings = replace(ceilings, tflops=max(ceilings.tflops, ceiling(row.ran["activations"])))
-    return with_shares(replace(row, ceilings=ceilings))

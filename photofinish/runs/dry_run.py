@@ -1,8 +1,7 @@
-"""`--dry-run`: the rows that requests ask for, found without building a model."""
+"""Lists the rows that a run would measure, for `--dry-run`, without building any model."""
 
 import contextlib
 import functools
-import itertools
 import json
 import os
 import platform
@@ -13,15 +12,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import photofinish
-from photofinish import registry
 from photofinish.interfaces import Variant
-from photofinish.processes.remote import Call
 from photofinish.processes.worker import ForkServer
 from photofinish.report.text import one_line
-from photofinish.request import BASELINE, MADE_UP, Request
-from photofinish.results.schema import lengths_in_words
-from photofinish.scenarios.copyout import layouts
-from photofinish.scenarios.training.recipes import recipes_for
+from photofinish.request import Request
+from photofinish.runs import calls
+from photofinish.runs.planning import asked_sizes
+from photofinish.runs.server import start_server
+from photofinish.scenarios.scenario import Scenario, Sweep
+from photofinish.scenarios.table import SCENARIOS
 from photofinish.storage import cache
 from photofinish.system.packages import versions
 
@@ -35,7 +34,7 @@ class Line(NamedTuple):
 
 
 def table(lines: Sequence[Line]) -> str:
-    """By hand, since tabulate takes over a second for 10,000 lines."""
+    """Lays the lines out by hand, since tabulate takes over a second for 10,000 of them."""
     shown = functools.cache(one_line)
     cells = [Line._fields, *(list(map(shown, line)) for line in lines)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -43,13 +42,19 @@ def table(lines: Sequence[Line]) -> str:
 
 
 def lines_of(request: Request) -> Iterator[Line]:
+    """Plans each model's rows as a run does, with a stand-in for the model."""
     known = names()
-    devices = dict.fromkeys(known["auto"] if each == "auto" else each for each in request.devices)
-    for name, generates in dict(_model(each, request) for each in request.models).items():
-        for device in devices:
-            scenario, variants, cases = _asked(name, generates, request, device, list(devices))
-            for case, variant in itertools.product(cases, variants):
-                yield Line(scenario, name, variant, device, case)
+    devices = list(dict.fromkeys(known["auto"] if d == "auto" else d for d in request.devices))
+    for name, scenario in dict(_model(each, request) for each in request.models).items():
+        planner = scenario.planner()
+        prepared = planner.unbuilt(name, request, devices, known["variants"])
+        sizes = asked_sizes(prepared, request)
+        if searched := request.batch_sizes == "auto":
+            sizes = {device: [1] for device in sizes}
+        for job in planner.plan(prepared, Sweep(request=request, threads=1, sizes=sizes)):
+            row, case = job.row, planner.case_of(job.row)
+            case = case.replace("batch 1", "batch auto") if searched else case
+            yield Line(row.scenario, row.model, row.name, row.device, case)
 
 
 @functools.cache
@@ -57,8 +62,8 @@ def names(running: ForkServer | None = None) -> dict[str, Any]:
     """The plug-ins' names take seconds of imports to learn, so they are kept in the cache."""
 
     def make(folder: Path) -> None:
-        with contextlib.nullcontext(running) if running else ForkServer() as server:
-            (folder / "names.json").write_text(server.call(Call("photofinish.system.doctor:names")))
+        with contextlib.nullcontext(running) if running else start_server() as server:
+            (folder / "names.json").write_text(server.call(calls.plugin_names()))
 
     groups = ("backends", "models")
     files = (f for top in photofinish.__path__ for g in groups for f in Path(top, g).rglob("*.py"))
@@ -71,47 +76,15 @@ def names(running: ForkServer | None = None) -> dict[str, Any]:
     return found | {"variants": {each["name"]: Variant(**each) for each in found["variants"]}}
 
 
-def _model(name: str, request: Request) -> tuple[str, bool]:
-    """Its rows' name, and whether it is known to generate. Only a bare word can be checked here."""
+def _model(name: str, request: Request) -> tuple[str, Scenario]:
+    """Gives the name and scenario of a model's rows. Only a plain word can be checked here."""
+    scenario = SCENARIOS[request.scenario]
+    is_path_or_id = re.search("[/:.]", name) or Path(request.folder or ".", name).exists()
     if found := names()["models"].get(name.lower()):
-        return found[0], found[1] and not request.outputs
-    bare = not (re.search("[/:.]", name) or Path(request.folder or ".", name).exists())
-    if bare and not (request.copyout and name == MADE_UP):
-        with ForkServer() as server:
-            server.call(Call("photofinish.runs.dispatch:check", (request,)))
-    return name, False
-
-
-def _asked(
-    name: str, generates: bool, request: Request, device: str, devices: Sequence[str]
-) -> tuple[str, list[str], list[str]]:
-    """The scenario, its variants and its cases."""
-    if request.copyout:
-        if name == MADE_UP:
-            cases = [each.params["layout"] for each in layouts.made_up(request, device)]
-        else:
-            layouts.check_leaves_shapes_to(name, request)
-            cases = ["each of its blocks"]
-        return "copyout", layouts.methods_for(request), cases
-    sizes = request.batch_sizes or request.usual_batch_sizes
-    cases = [f"batch {each}" for each in (["auto"] if sizes == "auto" else sorted(set(sizes)))]
-    if request.train:
-        recipes = recipes_for(request, device != "cpu", convolutional=False)
-        return "training", [each.name for each in recipes], cases
-    generates, known = generates or request.generate, names()["variants"]
-    baseline = (generates and request.baseline) or BASELINE
-    variants = [
-        each
-        for each in registry.select_variants([baseline, *(request.backends or ["all"])], known)
-        if each == baseline
-        or registry.enters(known[each], device, devices, bool(request.backends), generates)
-    ]
-    if generates:
-        lengths = [lengths_in_words(each) for each in request.lengths]
-        return (
-            "generation",
-            variants,
-            [", ".join(each[::-1]) for each in itertools.product(lengths, cases)],
-        )
-    pruned = ["", " pruned"] if request.prune else [""]
-    return "inference", [each + how for each in variants for how in pruned], cases
+        name, is_language_model = found
+        if is_language_model and scenario.for_language_models and not request.outputs:
+            scenario = SCENARIOS[scenario.for_language_models]
+    elif name != scenario.default_model and not is_path_or_id:
+        with start_server() as server:
+            server.call(calls.check(request))
+    return name, scenario

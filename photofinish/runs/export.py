@@ -16,19 +16,17 @@ from photofinish.errors import InputError, RowFailure
 from photofinish.measure import rounds
 from photofinish.measure.calls import runner_in
 from photofinish.measure.jobs import Job, Outputs
-from photofinish.processes.remote import Call
 from photofinish.processes.worker import ENVIRONMENT, ForkServer
 from photofinish.report.text import one_line
-from photofinish.report.views import ranked_view
 from photofinish.request import Origin
 from photofinish.results import ranking
 from photofinish.results.schema import Row
 from photofinish.runs.rebuild import rebuild
+from photofinish.scenarios.table import SCENARIOS
 from photofinish.storage import cache
 from photofinish.system.own_code import installed_in, is_installed
 
 FACTS_FILE = "export.json"
-PACKING = "photofinish.scenarios.inference.export_files"
 TIMEOUT_S = 3600
 # With photofinish in `sys.modules` as None, any attempt to import it fails.
 TRIAL = """
@@ -95,7 +93,8 @@ def export(
     row: Row, origin: Origin, destination: Path, overwrite: bool, server: ForkServer
 ) -> dict[str, Any]:
     """Gives the figures of the check. A folder that fails it is not left behind."""
-    if not ranked_view(row).exports:
+    scenario = SCENARIOS.get(row.scenario)
+    if not (exporter := scenario and scenario.planner().exporter):
         raise InputError(f"a {row.scenario} row cannot be exported; leave out --export")
     check_destination(destination, overwrite)
     destination = destination.resolve()
@@ -117,19 +116,16 @@ def export(
         if not row.outputs:
             measured = _scored_again(row, job, baseline_job, server, scratch)
             warnings.append(UNCOMPARED)
-        server.call(Call(f"{PACKING}:pack", (spec, built.artifact, draft, warnings)), TIMEOUT_S)
-        _try_out(draft, scratch, spec.prepared.import_path)
+        import_path = server.call(exporter.pack(spec, built.artifact, draft, warnings), TIMEOUT_S)
+        _try_out(draft, scratch, import_path)
         measured_on = origin.results.machines[row.machine]
         same_machine = replace(machine, cores=None) == replace(measured_on, cores=None)
-        verify = Call(
-            "photofinish.scenarios.inference.export_check:verify", (spec, measured, same_machine)
-        )
-        checked = server.call(verify, TIMEOUT_S) | {
+        checked = server.call(exporter.verify(spec, measured, same_machine), TIMEOUT_S) | {
             "same_machine": same_machine,
             "warnings": warnings,
             "not_checked": ranking.why_unchecked(row, origin.results.limits),
         }
-        server.call(Call(f"{PACKING}:describe", (draft, row, measured_on, machine, checked)))
+        server.call(exporter.describe(draft, row, measured_on, machine, checked))
         # Files may have arrived during the build.
         check_destination(destination, overwrite, Path(beside))
         # The folder itself stays, since it may be a mount point or someone's current folder.

@@ -1,4 +1,4 @@
-"""A prepared model's jobs, whatever its scenario."""
+"""Plans a prepared model's jobs, and tells whether stored rows are of the same model."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from photofinish.errors import InputError
 from photofinish.measure.jobs import Job
 from photofinish.request import Request
-from photofinish.results.schema import LENGTHS, RECIPE, SPREAD, Row
-from photofinish.runs.scenarios import Prepared, scenario_of
+from photofinish.results.schema import Row
+from photofinish.scenarios.scenario import Prepared, Sweep
+from photofinish.scenarios.table import SCENARIOS, planner_of
 
 OUTPUTS = "its outputs"
 # A GPU host's CPU, or another library, may round the reference in its own way.
@@ -21,20 +22,24 @@ def plan(
     sizes: Mapping[str, Sequence[int]],
     request_id: str | None = None,
 ) -> list[Job]:
-    return scenario_of(prepared).plan(prepared, request, threads, sizes, request_id)
+    sweep = Sweep(request=request, threads=threads, sizes=sizes, request_id=request_id)
+    return list(planner_of(prepared).plan(prepared, sweep))
 
 
 def asked_sizes(prepared: Prepared, request: Request) -> dict[str, list[int]]:
-    """By device. A model that takes only one size is always measured at that."""
+    """Gives the batch sizes for each device. A model that takes only one size always gets it."""
     asked = request.batch_sizes if isinstance(request.batch_sizes, tuple) else ()
     fixed = prepared.fixed_batch_size
-    sizes = sorted({*asked, fixed} if fixed else set(asked or request.usual_batch_sizes))
+    sizes = sorted(
+        {*asked, fixed} if fixed else set(asked or SCENARIOS[prepared.scenario].batch_sizes)
+    )
     return dict.fromkeys(prepared.devices, sizes)
 
 
 def differences(planned: Row, row: Row) -> list[str]:
-    swept = ("pruning", "layout", "parameters", "dtypes", *LENGTHS, *RECIPE, *SPREAD)
-    keys = [key for key in row.params | planned.params if key not in swept]
+    """Lists the params in which two rows differ, although one model's rows must share them."""
+    varying = SCENARIOS[planned.scenario].planner().varying_params
+    keys = [key for key in row.params | planned.params if key not in varying]
     return [key for key in keys if row.params.get(key) != planned.params.get(key)]
 
 

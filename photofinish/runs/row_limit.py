@@ -6,12 +6,8 @@ from collections.abc import Sequence
 
 from photofinish.errors import InputError
 from photofinish.request import MAX_ROWS, Request
+from photofinish.scenarios.table import SCENARIOS
 
-SWEPT = (
-    *("models", "devices", "batch_sizes", "prompt_tokens", "new_tokens", "precisions", "workers"),
-    *("compile", "fused", "channels_last", "checkpointing", "processes", "strategies"),
-    *("parameters", "world_sizes", "dtypes", "totals_gb"),
-)
 # So few cases stay under the limit with any variants, whose names take imports to learn.
 FEW_CASES = 25
 
@@ -30,5 +26,8 @@ def refuse_too_many(requests: Sequence[Request]) -> None:
 
 
 def _cases(request: Request) -> int:
-    swept = (getattr(request, name) for name in SWEPT)
+    """Multiplies the values that a request sweeps, also those for any language model in it."""
+    scenario = SCENARIOS[request.scenario]
+    fields = {*scenario.swept, *SCENARIOS[scenario.for_language_models or scenario.name].swept}
+    swept = (getattr(request, name) for name in ("models", "devices", *fields))
     return math.prod(len(set(each)) for each in swept if isinstance(each, tuple))

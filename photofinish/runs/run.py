@@ -1,4 +1,4 @@
-"""A run, model by model."""
+"""Carries out a run, model by model: it prepares, plans, measures and diagnoses."""
 
 import contextlib
 import dataclasses
@@ -12,20 +12,20 @@ from photofinish.measure.jobs import Job
 from photofinish.measure.paired_group import MeasureOptions
 from photofinish.measure.progress import Progress
 from photofinish.measure.schedule import measure
-from photofinish.processes.remote import Call
 from photofinish.processes.torchrun import world_size
 from photofinish.processes.worker import ForkServer
 from photofinish.request import Request
 from photofinish.results import ranking
 from photofinish.results.schema import Machine
 from photofinish.results.writer import ResultFile
-from photofinish.runs.advice import add_diagnoses, add_efficiencies
+from photofinish.runs import calls
+from photofinish.runs.advice import add_diagnoses
 from photofinish.runs.batch_search import searched_sizes
-from photofinish.runs.ceilings import rechecking_generation
+from photofinish.runs.ceilings import DeviceCeilings
 from photofinish.runs.planning import asked_sizes, plan, refuse_mixing
 from photofinish.runs.preflight import run_preflight
-from photofinish.runs.scenarios import Prepared, scenario_of
-from photofinish.scenarios.training.recipes import max_processes
+from photofinish.scenarios.scenario import Preparation, Prepared
+from photofinish.scenarios.table import SCENARIOS, planner_of
 from photofinish.storage import cache
 
 # A short --timeout is meant for rows, so building the model always gets this long.
@@ -53,16 +53,11 @@ def run(
     for name in names:
         with cache.scratch() as folder, contextlib.closing(Progress()) as progress:
             progress.note(f"Preparing {name}")
+            preparation = Preparation(
+                name=name, request=request, devices=devices, machine=machine, folder=folder
+            )
             try:
-                prepared = prepare(
-                    name,
-                    request,
-                    devices,
-                    machine,
-                    server,
-                    folder,
-                    timeout_s=measure_options.timeout_s,
-                )
+                prepared = prepare(preparation, server, measure_options.timeout_s)
                 if len(names) == 1:
                     _refuse_unusable_limits(prepared, measure_options.typed_limits)
                 if check_prepared:
@@ -82,14 +77,14 @@ def run(
                 )
             jobs = plan(prepared, request, threads, sizes, request_id)
             complete(jobs, prepared, server, file, measure_options, progress)
-        yield scenario_of(prepared).name, name
+        yield prepared.scenario, name
     if refused:
         raise refused[0]
 
 
 def _refuse_unusable_limits(prepared: Prepared, typed: Sequence[str]) -> None:
     """Among several models, one that lacks the figure is reported as not checked instead."""
-    for limit, reason in scenario_of(prepared).unusable_limits(prepared).items():
+    for limit, reason in planner_of(prepared).unusable_limits(prepared).items():
         if limit in typed:
             raise InputError(
                 f"{ranking.flag_of(limit)} cannot be applied to {prepared.name}, since {reason}; "
@@ -109,21 +104,28 @@ def complete(
     """Estimates, measures and diagnoses whole groups."""
     if measure_options.preflight:
         jobs = run_preflight(jobs, server, file, measure_options, progress)
-    jobs = rechecking_generation(jobs, server, measure_options.timeout_s)
+    planner = planner_of(prepared)
+    if planner.with_ceilings:
+        ceilings = DeviceCeilings(server, measure_options.timeout_s)
+        jobs = [ceilings.rechecking(job, planner.with_ceilings) for job in jobs]
     measure(jobs, server, file, measure_options, progress, stand_ins)
-    add_efficiencies(jobs, file)
+    planner.finish(jobs, file)
     add_diagnoses(jobs, prepared, server, file, measure_options, progress)
 
 
 def threads_for(request: Request, machine: Machine) -> int:
     """Every process gets what a rank of the largest row does, so that more ranks are more cores."""
     launched = world_size() and request.processes
-    sharing = int(os.environ["LOCAL_WORLD_SIZE"]) if launched else max_processes(request)
+    sharing = (
+        int(os.environ["LOCAL_WORLD_SIZE"])
+        if launched
+        else SCENARIOS[request.scenario].max_processes(request)
+    )
     return request.threads or max((machine.cores or 1) // sharing, 1)
 
 
 def check(request: Request, server: ForkServer) -> tuple[list[str], list[str], Machine]:
-    return server.call(Call("photofinish.runs.dispatch:check", (request,)))
+    return server.call(calls.check(request))
 
 
 def jobs_for(
@@ -135,29 +137,29 @@ def jobs_for(
     folder: Path,
     for_export: bool = False,
 ) -> list[Job]:
-    """The model's jobs, which need `folder` while they run."""
-    prepared = prepare(name, request, devices, machine, server, folder, for_export)
+    """Prepares a model and plans its jobs, which need `folder` while they run."""
+    preparation = Preparation(
+        name=name,
+        request=request,
+        devices=devices,
+        machine=machine,
+        folder=folder,
+        for_export=for_export,
+    )
+    prepared = prepare(preparation, server)
     return plan(prepared, request, threads_for(request, machine), asked_sizes(prepared, request))
 
 
 def prepare(
-    name: str,
-    request: Request,
-    devices: Sequence[str],
-    machine: Machine,
-    server: ForkServer,
-    folder: Path,
-    for_export: bool = False,
-    timeout_s: float = 6 * MeasureOptions.timeout_s,
+    preparation: Preparation, server: ForkServer, timeout_s: float = 6 * MeasureOptions.timeout_s
 ) -> Prepared:
-    arguments = (name, request, devices, machine, folder, for_export)
+    """Prepares a model in one worker, and lets its scenario check the result in another."""
     limit_s = max(timeout_s, MIN_PREPARE_S)
     # Its output is shown, and downloads and preprocessing may take any time.
     with server.spawn(limit_s, quiet=False) as worker:
-        call = Call("photofinish.runs.dispatch:prepare", arguments)
-        prepared = worker.call_while_it_writes(call)
-    if check := scenario_of(prepared).check_in_worker:
-        server.call(Call(check, (prepared,)), limit_s)
+        prepared = worker.call_while_it_writes(calls.prepare(preparation))
+    if check := planner_of(prepared).check_in_worker:
+        server.call(check(prepared), limit_s)
     return prepared
 
 
@@ -170,6 +172,9 @@ def record(request: Request, file: ResultFile) -> str:
     usual = dataclasses.asdict(Request(models=()))
     given = dataclasses.asdict(request) | {"folder": folder, "live": request.live and "yes"}
     options = {key: value for key, value in given.items() if value != usual[key]}
+    if scenario := options.pop("scenario", None):
+        # Format 1 names the scenario by its command.
+        options[SCENARIOS[scenario].command] = True
     # Its absence marks a request of the first release.
     options["sample_every_class"] = request.sample_every_class
     file.requests[request_id := cache.digest(options)] = options

@@ -1,17 +1,27 @@
 """The layouts that a copy-out is measured on, and their jobs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
+from photofinish.interfaces import Variant
+from photofinish.measure.calls import nothing_to_build
 from photofinish.measure.jobs import Job, Outputs, Timed, planned_row
-from photofinish.processes.remote import Call
-from photofinish.request import Request
+from photofinish.request import MADE_UP, Request
 from photofinish.results import stats
 from photofinish.results.schema import Quality, Row
-from photofinish.scenarios.copyout.layouts import CEILING, Layout
+from photofinish.scenarios.copyout import calls
+from photofinish.scenarios.copyout.layouts import (
+    CEILING,
+    Layout,
+    check_leaves_shapes_to,
+    made_up,
+    methods_for,
+    of_blocks,
+)
+from photofinish.scenarios.scenario import Planner, Sweep
 from photofinish.storage.cache import digest
 
-SCENARIO = "copyout"
 # A method that makes a view of each shard takes seconds a call at this many.
 MAX_PIECES = 2**20
 BY_PIECE = ("split-cat", "foreach")
@@ -21,6 +31,7 @@ BY_PIECE = ("split-cat", "foreach")
 class Prepared:
     """`lacks` says why a device cannot run a method."""
 
+    scenario: ClassVar[str] = "copyout"
     name: str
     layouts: dict[str, list[Layout]]
     methods: list[str]
@@ -34,19 +45,13 @@ class Prepared:
         return list(self.layouts)
 
 
-def plan(
-    prepared: Prepared,
-    request: Request,
-    threads: int,
-    sizes: Mapping[str, Sequence[int]],
-    request_id: str | None = None,
-) -> list[Job]:
+def plan(prepared: Prepared, sweep: Sweep) -> Iterator[Job]:
     """The baseline is the plain copy, so that each share of it comes from paired rounds."""
 
     def job(device: str, layout: Layout, method: str) -> Job:
-        params = {"threads": threads} | layout.params
-        place = (SCENARIO, prepared.name, device, params)
-        reason = prepared.lacks[device, method]
+        params = {"threads": sweep.threads} | layout.params
+        place = (Prepared.scenario, prepared.name, device, params)
+        reason = prepared.lacks.get((device, method))
         if method in BY_PIECE and (pieces := len(layout.shards) * layout.world_size) > MAX_PIECES:
             reason = f"it would make {pieces:,} views in each call, and {MAX_PIECES:,} is the most"
         row = planned_row(
@@ -54,33 +59,31 @@ def plan(
             id=digest(place, method),
             baseline_id=digest(place, CEILING),
             params=params,
-            scenario=SCENARIO,
+            scenario=Prepared.scenario,
             model=prepared.name,
             backend=method,
             device=device,
             batch_size=1,
             bytes=layout.bytes,
-            request=request_id,
+            request=sweep.request_id,
         )
         return Job(
             row=row,
-            threads=threads,
-            build=Call("photofinish.measure.jobs:Built"),
-            workload=Call(
-                "photofinish.scenarios.copyout.workload:open_workload", (layout, method, device)
-            ),
+            threads=sweep.threads,
+            build=nothing_to_build(),
+            workload=calls.open_workload(layout, method, device),
             judge=judge,
             figures=figures,
             stands_alone=True,
             watch_s=0,
         )
 
-    return [
+    return (
         job(device, layout, method)
         for device, layouts in prepared.layouts.items()
         for layout in layouts
         for method in prepared.methods
-    ]
+    )
 
 
 def judge(outputs: Outputs, *_: Outputs) -> tuple[Quality, str | None]:
@@ -98,3 +101,22 @@ def figures(row: Row, timed: Timed, _: Timed | None) -> Row:
         cpu_ms=stats.digits(cpu_ms, 4),
         gpu_ms=gpu_ms and stats.digits(gpu_ms, 4),
     )
+
+
+def unbuilt(
+    name: str, request: Request, devices: Sequence[str], _: Mapping[str, Variant]
+) -> Prepared:
+    """Stands in for a model with one block, on devices that can run every method."""
+    found = {device: made_up(request, device) for device in devices}
+    if name != MADE_UP:
+        check_leaves_shapes_to(name, request)
+        found = dict.fromkeys(devices, of_blocks({"block": [(1,)]}, request)[:1])
+    return Prepared(name=name, layouts=found, methods=methods_for(request), lacks={})
+
+
+PLANNER = Planner(
+    plan=plan,
+    unbuilt=unbuilt,
+    case_of=lambda row: row.place if row.model == MADE_UP else "each of its blocks",
+    varying_params=("layout", "parameters", "dtypes", "world_size"),
+)

@@ -1,76 +1,74 @@
-"""From a prepared language model to its jobs."""
+"""Plans a prepared language model's jobs."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from photofinish.interfaces import LanguageModel, Variant
+from photofinish.measure.calls import nothing_to_build
 from photofinish.measure.jobs import MIN_MEMORY_SHARE, Job, planned_row
-from photofinish.processes.remote import Call
-from photofinish.request import PlannedVariant, Request
-from photofinish.scenarios.generation.figures import figures
+from photofinish.report.ceilings import past_bandwidth_ceiling, past_compute_ceiling
+from photofinish.request import BASELINE, PlannedVariant, Request
+from photofinish.results.schema import LENGTHS, Row
+from photofinish.scenarios.generation import calls
+from photofinish.scenarios.generation.figures import figures, with_shares
 from photofinish.scenarios.generation.quality import ERROR_LIMITS, judge
-from photofinish.scenarios.generation.specs import Lengths, Prepared, RowSpec
+from photofinish.scenarios.generation.specs import Lengths, Prepared, RowSpec, Source
+from photofinish.scenarios.scenario import Planner, Sweep
+from photofinish.scenarios.variants import choose_variants
 from photofinish.storage.cache import digest
 
-SCENARIO = "generation"
 
+def plan(prepared: Prepared, sweep: Sweep) -> Iterator[Job]:
+    """Plans length by length and from the smallest batch up, each baseline before its variants."""
+    settings = {"threads": sweep.threads}
 
-def plan(
-    prepared: Prepared,
-    request: Request,
-    threads: int,
-    sizes: Mapping[str, Sequence[int]],
-    request_id: str | None = None,
-) -> list[Job]:
-    """Length by length and from the smallest batch up, each baseline before its variants."""
-    settings = {"threads": threads}
-
-    def job(lengths: Lengths, planned_variant: PlannedVariant, batch_size: int) -> Job:
-        place = (SCENARIO, prepared.name, planned_variant.device, batch_size)
+    def job(lengths: Lengths, planned: PlannedVariant, batch_size: int) -> Job:
+        place = (Prepared.scenario, prepared.name, planned.device, batch_size)
         params, baseline = vars(lengths) | settings | prepared.params, prepared.baselines
         row = planned_row(
-            planned_variant.unavailable,
-            id=digest(place, planned_variant.variant, params),
-            baseline_id=digest(place, baseline[planned_variant.device].variant, params),
+            planned.unavailable,
+            id=digest(place, planned.variant, params),
+            baseline_id=digest(place, baseline[planned.device].variant, params),
             params=params,
-            scenario=SCENARIO,
+            scenario=Prepared.scenario,
             model=prepared.name,
-            backend=planned_variant.variant,
-            device=planned_variant.device,
+            backend=planned.variant,
+            device=planned.device,
             batch_size=batch_size,
-            ceilings=prepared.ceilings.get((planned_variant.device, planned_variant.variant)),
-            request=request_id,
+            ceilings=prepared.ceilings.get((planned.device, planned.variant)),
+            request=sweep.request_id,
         )
         spec = RowSpec(
             prepared=prepared,
-            variant=planned_variant.variant,
-            device=planned_variant.device,
+            variant=planned.variant,
+            device=planned.device,
             batch_size=batch_size,
             lengths=lengths,
         )
-        precisions = (planned_variant.precision, baseline[planned_variant.device].precision)
-        eager = dataclasses.replace(spec, variant=baseline[planned_variant.device].variant)
+        precisions = (planned.precision, baseline[planned.device].precision)
+        eager = dataclasses.replace(spec, variant=baseline[planned.device].variant)
         return Job(
             eager_spec=eager,
             min_memory_share=1 if row.is_baseline else MIN_MEMORY_SHARE,
             row=row,
-            threads=threads,
-            build=Call("photofinish.measure.jobs:Built"),
-            workload=Call("photofinish.scenarios.generation.workload:open_workload", (spec,)),
+            threads=sweep.threads,
+            build=nothing_to_build(),
+            workload=calls.open_workload(spec),
             judge=functools.partial(
                 judge, arithmetic=max(precisions, key=ERROR_LIMITS.__getitem__)
             ),
             figures=functools.partial(figures, lengths=lengths),
         )
 
-    return [
-        job(lengths, planned_variant, batch_size)
+    return (
+        job(lengths, planned, batch_size)
         for lengths in prepared.sweep
-        for device, batch_sizes in sizes.items()
+        for device, batch_sizes in sweep.sizes.items()
         for batch_size in batch_sizes
-        for planned_variant in prepared.planned_variants
-        if planned_variant.device == device
-    ]
+        for planned in prepared.planned_variants
+        if planned.device == device
+    )
 
 
 def unusable_limits(prepared: Prepared) -> dict[str, str]:
@@ -79,3 +77,47 @@ def unusable_limits(prepared: Prepared) -> dict[str, str]:
     if not prepared.windows:
         reasons["max_perplexity_rise"] = "random weights have no perplexity"
     return reasons
+
+
+def with_ceilings(row: Row, ceiling: Callable[[str], float]) -> Row:
+    """Computes the row's shares again, after measuring each ceiling that it has passed."""
+    if (ceilings := row.ceilings) is None:
+        return row
+    if past_bandwidth_ceiling(row):
+        best = max(ceilings.bandwidth_gb_s, ceiling("bandwidth"))
+        ceilings = dataclasses.replace(ceilings, bandwidth_gb_s=best)
+    if ceilings.tflops and past_compute_ceiling(row):
+        ceilings = dataclasses.replace(
+            ceilings, tflops=max(ceilings.tflops, ceiling(row.ran["activations"]))
+        )
+    return with_shares(dataclasses.replace(row, ceilings=ceilings))
+
+
+def unbuilt(
+    name: str, request: Request, devices: Sequence[str], known: Mapping[str, Variant]
+) -> Prepared:
+    """Stands in for a model that fits the device in FP32 and takes every length."""
+    baselines = dict.fromkeys(devices, request.baseline or BASELINE)
+    variants = list(choose_variants(known, request.backends, baselines, lambda v: v.generates_on))
+    return Prepared(
+        name=name,
+        source=Source(
+            model=LanguageModel(checkpoint=name),
+            folder=".",
+            random_weights=True,
+            trust_remote_code=False,
+        ),
+        sweep=[Lengths(**each) for each in request.lengths],
+        planned_variants=variants,
+        baselines={on: next(each for each in variants if each.device == on) for on in devices},
+    )
+
+
+PLANNER = Planner(
+    plan=plan,
+    unbuilt=unbuilt,
+    case_of=lambda row: f"{row.place}, {row.setting}",
+    varying_params=LENGTHS,
+    unusable_limits=unusable_limits,
+    with_ceilings=with_ceilings,
+)

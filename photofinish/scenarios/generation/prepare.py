@@ -1,8 +1,7 @@
-"""Work done once for a language model, in a worker: its limits, its text and its ceilings."""
+"""Loads a language model once, in a worker, to learn its limits, tokenize and measure ceilings."""
 
 import functools
-from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,8 @@ from transformers import AutoTokenizer
 
 from photofinish.datasets.data_spec import resolve
 from photofinish.errors import InputError
-from photofinish.interfaces import LanguageModel
 from photofinish.loading import texts
+from photofinish.loading.builder import language_model
 from photofinish.loading.hub import fetching
 from photofinish.loading.language_models import (
     context_of,
@@ -23,26 +22,29 @@ from photofinish.loading.language_models import (
     weights_id,
 )
 from photofinish.request import BASELINE, Request
+from photofinish.scenarios.generation.scenario import FOR_A_FORWARD_PASS
 from photofinish.scenarios.generation.specs import Lengths, Prepared, Source
 from photofinish.scenarios.generation.variants import baseline_on, ceilings_for, plan_variants
+from photofinish.scenarios.scenario import Preparation
 from photofinish.storage import cache
 
 WINDOW, WINDOWS = 256, 8
 CALIBRATION_TOKENS = 32
 RANDOM_TOKENS = 2**16
-NOT_FOR_GENERATION = (
-    *("calibration_methods", "text_column", "label_column", "label_map", "input_shape", "inputs"),
-    *("outputs", "scores_output", "mean", "std", "crop_share", "weights", "prune"),
-    "include_transfers",
-)
+NOT_FOR_GENERATION = ("metric", *(o.dest for o in FOR_A_FORWARD_PASS if o.dest != "prune_method"))
 
 
-def prepare(
-    name: str, model: LanguageModel, request: Request, devices: Sequence[str], folder: Path
-) -> Prepared:
+def prepare(preparation: Preparation) -> Prepared:
+    name, request, devices = preparation.name, preparation.request, preparation.devices
+    if not (model := language_model(name, replace(request, outputs=None))):
+        raise InputError(
+            f"{name} does not generate text, as a causal or encoder-decoder model of Transformers "
+            "does by its Hub id or folder; use `photofinish run`"
+        )
     if flags := request.flags_among(NOT_FOR_GENERATION):
-        cure = "; a folder that save_pretrained wrote can be the model" * ("--weights" in flags)
+        cure = "; a folder that save_pretrained wrote can be the model" if request.weights else ""
         raise InputError(f"{name} generates text, so leave out {', '.join(flags)}{cure}")
+    torch.set_num_threads(request.threads or preparation.machine.cores or 1)
     source = source_of(model, request)
     with fetching(model.checkpoint):
         config = load_config(source, offline=False)
@@ -51,7 +53,7 @@ def prepare(
         module = load_as_stored(source)
     window = min(WINDOW, context_of(config) or WINDOW, len(tokens))
     windows = min(len(tokens) // window, request.max_examples(WINDOWS) or len(tokens))
-    np.save(tokens_file := folder / "tokens.npy", tokens)
+    np.save(tokens_file := preparation.folder / "tokens.npy", tokens)
     parameters = module.num_parameters()
     baselines = {device: baseline_on(device, parameters, request.baseline) for device in devices}
     planned_variants = plan_variants(request.backends, baselines)
@@ -94,7 +96,7 @@ def prepare(
 
 
 def sweep_of(name: str, request: Request, config: Any) -> list[Lengths]:
-    """From the shortest up. An encoder and its decoder each have the whole context."""
+    """Lists the lengths from the shortest up. Encoder and decoder each get the whole context."""
     sweep, context = [Lengths(**each) for each in request.lengths], context_of(config)
     first, last = sweep[0], sweep[-1]
     if first.phase == "prefill" and request.new_tokens not in (None, (1,)):
@@ -113,7 +115,7 @@ def sweep_of(name: str, request: Request, config: Any) -> list[Lengths]:
 
 
 def _tokens(source: Source, request: Request, config: Any) -> tuple[list[int], list[int]]:
-    """The text's, and others to calibrate on."""
+    """Gives the tokens of the scored text, and other tokens to calibrate on."""
     vocabulary = config.get_text_config().vocab_size
     if source.random_weights:
         drawn = np.random.default_rng(0).integers(vocabulary, size=RANDOM_TOKENS).tolist()

@@ -1,8 +1,8 @@
 """What preparing a language model makes of a request. These values cross between processes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from photofinish.interfaces import LanguageModel
 from photofinish.request import PlannedVariant
@@ -34,19 +34,20 @@ class Prepared:
     `baselines` are by device, and `ceilings` by device and variant.
     """
 
+    scenario: ClassVar[str] = "generation"
     name: str
     source: Source
-    tokens_file: Path
-    windows: int
-    window: int
-    calibration: list[int]
     sweep: list[Lengths]
     planned_variants: list[PlannedVariant]
     baselines: dict[str, PlannedVariant]
-    ceilings: dict[tuple[str, str], Ceilings]
-    params: dict[str, Any]
-    notes: list[str]
-    example_bytes: int
+    tokens_file: Path = Path()
+    windows: int = 0
+    window: int = 0
+    calibration: list[int] = field(default_factory=list)
+    ceilings: dict[tuple[str, str], Ceilings] = field(default_factory=dict)
+    params: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    example_bytes: int = 0
     fixed_batch_size: int | None = None
 
     @property

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import psutil
 import torch
@@ -12,6 +13,7 @@ from photofinish.loading.language_models import DTYPES
 from photofinish.measure import ceilings
 from photofinish.request import BASELINE, PlannedVariant
 from photofinish.results.schema import Ceilings
+from photofinish.scenarios.variants import choose_variants, installed_variants
 from photofinish.system import doctor
 from photofinish.system.machine import missing_device
 
@@ -38,24 +40,14 @@ def plan_variants(
     patterns: Sequence[str] | None, baselines: Mapping[str, str]
 ) -> list[PlannedVariant]:
     """Each device's baseline comes first. A variant that was asked for always gets a row."""
-    known = registry.variants()
-    planned_variants = []
-    for device, baseline in baselines.items():
-        for name in registry.select_variants([baseline, *(patterns or ["all"])]):
-            backend, variant = known[name]
-            wanted = registry.enters(variant, device, baselines, bool(patterns), generating=True)
-            if name == baseline or wanted:
-                planned_variant = PlannedVariant(
-                    variant=name,
-                    precision=variant.precision,
-                    device=device,
-                    calibrated=False,
-                    unavailable=doctor.why_unavailable(name, device)
-                    if backend.decoding
-                    else NO_GENERATION,
-                )
-                planned_variants.append(planned_variant)
-    return planned_variants
+    chosen = choose_variants(installed_variants(), patterns, baselines, lambda v: v.generates_on)
+    return [replace(each, unavailable=_why_unavailable(each)) for each in chosen]
+
+
+def _why_unavailable(planned: PlannedVariant) -> str | None:
+    if not registry.variants()[planned.variant][0].decoding:
+        return NO_GENERATION
+    return doctor.why_unavailable(planned.variant, planned.device)
 
 
 def decoding_of(name: str, device: torch.device) -> Decoding:

@@ -78,8 +78,8 @@ def keep_preprocessing(
         (folder / "items.pkl").write_bytes(cloudpickle.dumps(some))
 
 
-def pack(spec: RowSpec, artifact: Path, draft: Path, warnings: Sequence[str]) -> None:
-    """Writes the artifact, the preprocessing and `predict.py` into the folder `draft`."""
+def pack(spec: RowSpec, artifact: Path, draft: Path, warnings: Sequence[str]) -> list[str]:
+    """Writes the export's files into the folder `draft`, and gives the model's import path."""
     write_batches(spec)
     backend, target = workload.target_of(spec)
     if backend.export is None:
@@ -102,6 +102,7 @@ def pack(spec: RowSpec, artifact: Path, draft: Path, warnings: Sequence[str]) ->
     }
     source = re.sub(r"@(\w+)@", lambda found: fields[found[1]], TEMPLATE.read_text("utf-8"))
     (draft / "predict.py").write_text(source, "utf-8")
+    return spec.prepared.import_path
 
 
 def _comment(text: str) -> str:

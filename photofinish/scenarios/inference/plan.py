@@ -1,85 +1,102 @@
-"""From a prepared model to its jobs."""
+"""Plans a prepared model's jobs, and says how each is judged."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
+from photofinish.datasets.store import Store
+from photofinish.interfaces import Variant
 from photofinish.measure.jobs import MIN_MEMORY_SHARE, Job, Outputs, planned_row, wrong_size
-from photofinish.processes.remote import Call
-from photofinish.quality.check import judge
 from photofinish.quality.distances import sketch
 from photofinish.request import BASELINE, PlannedVariant, Request
 from photofinish.results.schema import Quality, Sketch
+from photofinish.scenarios.inference import calls, remedies
 from photofinish.scenarios.inference.specs import CHECKED_EXAMPLES, Prepared, RowSpec
+from photofinish.scenarios.scenario import Exporter, Planner, Sweep
+from photofinish.scenarios.variants import choose_variants
 from photofinish.storage.cache import digest
 
-SCENARIO = "inference"
+# These params put into words what the hashes cover, so rewording one must not change a row's id.
+DESCRIPTIONS = ("baseline", "preprocessing", "classes", "unreadable", "calibration", "dataset")
 
 
-def plan(
-    prepared: Prepared,
-    request: Request,
-    threads: int,
-    sizes: Mapping[str, Sequence[int]],
-    request_id: str | None = None,
-) -> list[Job]:
-    """Device by device and from the smallest batch up, each baseline before its variants.
+def plan(prepared: Prepared, sweep: Sweep) -> Iterator[Job]:
+    """Plans device by device and from the smallest batch up, each baseline before its variants.
 
-    A pruned row follows its unpruned twin, and the baseline is never pruned.
+    A pruned row follows the same variant's unpruned row, and the baseline is never pruned.
     """
-    settings = {"threads": threads, "include_transfers": request.include_transfers}
+    transfers = sweep.request.include_transfers
+    settings = {"threads": sweep.threads, "include_transfers": transfers}
 
-    def job(model: Prepared, planned_variant: PlannedVariant, batch_size: int) -> Job:
-        place = (SCENARIO, prepared.name, planned_variant.device, batch_size)
-        params = settings | model.params
-        reason = wrong_size(prepared.fixed_batch_size, batch_size) or planned_variant.unavailable
+    def job(model: Prepared, planned: PlannedVariant, batch_size: int) -> Job:
+        def row_id(variant: str, params: dict[str, Any]) -> str:
+            hashed = {key: value for key, value in params.items() if key not in DESCRIPTIONS}
+            group = (Prepared.scenario, prepared.name, planned.device, batch_size, settings)
+            return digest(group, variant, hashed)
+
         row = planned_row(
-            reason,
-            id=digest(place, planned_variant.variant, params),
-            baseline_id=digest(place, prepared.baseline, settings | prepared.params),
-            params=params,
-            scenario=SCENARIO,
+            wrong_size(prepared.fixed_batch_size, batch_size) or planned.unavailable,
+            id=row_id(planned.variant, model.params),
+            baseline_id=row_id(prepared.baseline, prepared.params),
+            params=settings | model.params,
+            scenario=Prepared.scenario,
             model=prepared.name,
-            backend=planned_variant.variant,
-            device=planned_variant.device,
+            backend=planned.variant,
+            device=planned.device,
             batch_size=batch_size,
-            request=request_id,
+            request=sweep.request_id,
             warnings=prepared.behaviour.warnings,
-            reference=prepared.reference if planned_variant.variant == prepared.baseline else [],
+            reference=prepared.reference if planned.variant == prepared.baseline else [],
         )
         spec = RowSpec(
             prepared=model,
-            variant=planned_variant.variant,
-            device=planned_variant.device,
+            variant=planned.variant,
+            device=planned.device,
             batch_size=batch_size,
-            threads=threads,
-            include_transfers=request.include_transfers,
+            threads=sweep.threads,
+            include_transfers=transfers,
         )
         eager = dataclasses.replace(spec, prepared=prepared, variant=prepared.baseline)
-        traceable = prepared.baseline == BASELINE
         return Job(
-            eager_spec=eager if traceable else None,
+            row=row,
+            threads=sweep.threads,
+            build=calls.build(spec),
+            workload=calls.open_workload(spec),
+            judge=functools.partial(_judge, model, arithmetic(planned.precision, planned.device)),
+            sketch=functools.partial(_sketches, count=prepared.inputs.count),
+            checked_against=None if model is prepared else row_id(prepared.baseline, model.params),
+            eager_spec=eager if prepared.baseline == BASELINE else None,
             min_memory_share=1 if row.is_baseline else MIN_MEMORY_SHARE,
             diagnosed=row.is_baseline,
-            row=row,
-            checked_against=None if model is prepared else digest(place, prepared.baseline, params),
-            threads=threads,
-            build=Call("photofinish.scenarios.inference.workload:build", (spec,)),
-            workload=Call("photofinish.scenarios.inference.workload:open_workload", (spec,)),
-            judge=functools.partial(
-                _judge, model, arithmetic(planned_variant.precision, planned_variant.device)
-            ),
-            sketch=functools.partial(_sketches, count=prepared.inputs.count),
         )
 
-    return [
-        job(model, planned_variant, batch_size)
-        for device, batch_sizes in sizes.items()
+    return (
+        job(model, planned, batch_size)
+        for device, batch_sizes in sweep.sizes.items()
         for batch_size in batch_sizes
-        for planned_variant in prepared.planned_variants
-        if planned_variant.device == device
+        for planned in prepared.planned_variants
+        if planned.device == device
         for model in filter(None, (prepared, prepared.pruned))
-    ]
+    )
+
+
+def unbuilt(
+    name: str, request: Request, devices: Sequence[str], known: Mapping[str, Variant]
+) -> Prepared:
+    """Stands in for a PyTorch model that suits every variant and takes any batch size."""
+    baselines = dict.fromkeys(devices, BASELINE)
+    variants = choose_variants(known, request.backends, baselines, lambda each: each.default_on)
+    empty = Store(folder=Path(), fields={}, count=0, digest="", unreadable={})
+    prepared = Prepared(name=name, planned_variants=list(variants), inputs=empty)
+    pruned = dataclasses.replace(prepared, params={"pruning": pruning_of(request)})
+    return dataclasses.replace(prepared, pruned=pruned if request.prune else None)
+
+
+def pruning_of(request: Request) -> str:
+    return f"{(request.prune or 0) * 100:g}% {request.prune_method}"
 
 
 def unusable_limits(prepared: Prepared) -> dict[str, str]:
@@ -95,6 +112,9 @@ def unusable_limits(prepared: Prepared) -> dict[str, str]:
 def _judge(
     prepared: Prepared, arithmetic: str, outputs: Outputs, reference: Outputs, expected: Outputs
 ) -> tuple[Quality, str | None]:
+    # A dry run plans too, and should not wait for SciPy.
+    from photofinish.quality.check import judge
+
     behaviour = prepared.behaviour
     quality, fault = judge(
         outputs,
@@ -108,6 +128,7 @@ def _judge(
         scores_output=prepared.scores_output,
         padding=behaviour.padding,
         noise=behaviour.noise,
+        metric=pickle.loads(prepared.pickled_metric) if prepared.pickled_metric else None,
     )
     if fault and behaviour.keeps_state:
         fault = f"the model keeps state between calls, and this variant does not follow it: {fault}"
@@ -120,5 +141,16 @@ def _sketches(outputs: Outputs, count: int) -> list[Sketch]:
 
 
 def arithmetic(precision: str, device: str) -> str:
-    """PyTorch's default lets a GPU baseline's convolutions use TF32."""
+    """Gives the coarser arithmetic of a row and its baseline, which on a GPU may use TF32."""
     return "tf32" if precision == "fp32" and device != "cpu" else precision
+
+
+PLANNER = Planner(
+    plan=plan,
+    unbuilt=unbuilt,
+    varying_params=("pruning", *DESCRIPTIONS),
+    unusable_limits=unusable_limits,
+    check_in_worker=calls.check_fresh_worker,
+    remedies=remedies.trials,
+    exporter=Exporter(pack=calls.pack, verify=calls.verify, describe=calls.describe),
+)

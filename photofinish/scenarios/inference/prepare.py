@@ -1,4 +1,4 @@
-"""Work done once, in a worker: build a model and preprocess its data."""
+"""Builds a model and preprocesses its data. This happens once for each model, in a worker."""
 
 import dataclasses
 import inspect
@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import torch
 
+from photofinish import registry
 from photofinish.datasets import samples
 from photofinish.datasets.preprocessing import Images
-from photofinish.datasets.store import Store, preprocessed, readable, write_store
-from photofinish.errors import InputError, one_line
+from photofinish.datasets.store import Store, write_store
+from photofinish.errors import InputError
 from photofinish.interfaces import CALIBRATION_METHODS, Model
 from photofinish.loading import modules, pickling, signatures, sources
 from photofinish.loading.builder import Original, build_with_original, type_names
@@ -24,37 +26,29 @@ from photofinish.loading.sampling import Chosen, choose, class_weights
 from photofinish.loading.settings import current_settings
 from photofinish.loading.state import kept_state
 from photofinish.request import Request
-from photofinish.results.schema import Machine
-from photofinish.scenarios.inference.export_check import keep_expected_outputs
+from photofinish.results.schema import LENGTHS
+from photofinish.scenarios.inference.behaviour import study
 from photofinish.scenarios.inference.export_files import keep_preprocessing
-from photofinish.scenarios.inference.padding import find_padding
+from photofinish.scenarios.inference.plan import pruning_of
 from photofinish.scenarios.inference.pruning import prune
-from photofinish.scenarios.inference.reference import (
-    Reference,
-    narrowing_error,
-    save_reference,
-    take_reference,
-)
-from photofinish.scenarios.inference.specs import MODULE_FILE, Behaviour, Prepared
+from photofinish.scenarios.inference.specs import MODULE_FILE, Prepared
 from photofinish.scenarios.inference.variants import baseline_of, plan_variants
 from photofinish.scenarios.inference.workload import read_batch
+from photofinish.scenarios.scenario import Preparation
 from photofinish.storage import cache
 
 NO_CALIBRATION = "no example can be spared to calibrate on; give more, or --calibration-data"
 
 
-def prepare(
-    name: str,
-    request: Request,
-    devices: Sequence[str],
-    machine: Machine,
-    folder: Path,
-    for_export: bool,
-) -> Prepared:
+def prepare(preparation: Preparation) -> Prepared:
+    name, request, folder = preparation.name, preparation.request, preparation.folder
+    _refuse_options_of_generation(name, request)
+    metric = request.metric and registry.find_metric(request.metric)
+    torch.set_num_threads(preparation.machine.cores or 1)
     imported_before = set(sys.modules)
     model, source, original = build_with_original(name, request)
     code = modules.code_hash(model.module, set(sys.modules) - imported_before)
-    planned_variants = plan_variants(model, request.backends, devices)
+    planned_variants = plan_variants(model, request.backends, preparation.devices)
     calibrate = any(each.calibrated and not each.unavailable for each in planned_variants)
     structure = fingerprint(model.module, model.module.parameters())
     with kept_state(model.module):
@@ -62,6 +56,10 @@ def prepare(
     model = chosen.model
 
     inputs, scored, labels, calibration = _stores(chosen, request, folder)
+    if metric and labels is None:
+        raise InputError(
+            f"--metric needs trained weights and labels, and {name} lacks them; give --data"
+        )
     if calibration is None:
         planned_variants = [
             dataclasses.replace(each, unavailable=each.unavailable or NO_CALIBRATION)
@@ -69,13 +67,13 @@ def prepare(
             else each
             for each in planned_variants
         ]
-    reference, behaviour, refusal = _study(original, chosen, inputs, request, folder, for_export)
+    reference, behaviour, refusal = study(original, chosen, inputs, preparation)
     if refusal:
         planned_variants = [
             dataclasses.replace(each, unavailable=refusal) for each in planned_variants
         ]
     output_names = reference.output_names if reference else []
-    if for_export:
+    if preparation.for_export:
         keep_preprocessing(model, chosen.scored.items, output_names, folder)
     module_file = folder / MODULE_FILE
     copied = reference.changed_inputs if reference else []
@@ -105,6 +103,7 @@ def prepare(
         "calibration_data": calibration and calibration.digest,
         "baseline": _about_baseline(model, original),
         "outputs": request.outputs,
+        "metric": metric and metric.name,
         "scores_output": chosen.scores_output,
         "preprocessing": assumed and str(model.preprocess),
         "classes": chosen.assumed,
@@ -112,15 +111,17 @@ def prepare(
     }
     params |= {key: value for key, value in remarks.items() if value}
     notes = [*chosen.notes, *(f"Left out {each}" for each in unreadable)]
-    notes += [f"{len(unreadable)} example(s) cannot be read."] * bool(unreadable)
-    notes += [f"Images get: {model.preprocess}; see --mean, --std and --crop-share."] * assumed
+    if unreadable:
+        notes.append(f"{len(unreadable)} example(s) cannot be read.")
+    if assumed:
+        notes.append(f"Images get: {model.preprocess}; see --mean, --std and --crop-share.")
     if original.in_training:
         notes.append(f"{name} is in training mode; a copy in eval mode is measured.")
     if original.module is not model.module:
         notes.append(f"The baseline is {params['baseline']}.")
     # Files and weights do not show all that decides the outputs, so these belong in the key too.
     behaves = fingerprint([current_settings(), reference and reference.outputs, copied])
-    hardware = dataclasses.replace(machine, cores=None)
+    hardware = dataclasses.replace(preparation.machine, cores=None)
     prepared = Prepared(
         name=name,
         module_file=module_file,
@@ -140,6 +141,7 @@ def prepare(
         behaviour=behaviour,
         classifies=model.classifies,
         scores_output=chosen.scores_output,
+        pickled_metric=cloudpickle.dumps(metric) if metric else None,
         calibration=calibration,
         calibration_methods=request.calibration_methods,
         planned_variants=planned_variants,
@@ -149,64 +151,15 @@ def prepare(
     return prepared if request.prune is None else _with_pruned(prepared, flat, request)
 
 
-def _study(
-    original: Original,
-    chosen: Chosen,
-    inputs: Store,
-    request: Request,
-    folder: Path,
-    for_export: bool,
-) -> tuple[Reference | None, Behaviour, str | None]:
-    """Takes the reference. Also gives the model's behaviour, and why FP32 fails it if it does."""
-    given, module = original.module, chosen.model.module
-    exact = _exact_inputs(chosen, folder) or inputs
-    sizes = request.batch_sizes if isinstance(request.batch_sizes, tuple) else ()
-    fixed = chosen.model.batch_size
-    try:
-        reference = take_reference(
-            given, module, exact, [fixed] if fixed else [2, *sorted(sizes)[:1]]
+def _refuse_options_of_generation(name: str, request: Request) -> None:
+    """They are let through where the command also names a model that may generate text."""
+    others = (registry.find_model(each)[1] for each in request.models if each != name)
+    mixed = len(request.models) > 1 and any(entry.language for entry in others)
+    if not mixed and (flags := request.flags_among([*LENGTHS, "baseline"])):
+        raise InputError(
+            f"{name} does not generate text, as a causal or encoder-decoder model of Transformers "
+            f"does by its Hub id or folder; leave out {', '.join(flags)}"
         )
-    except Exception as cause:
-        warning = (
-            f"The model as given could not be tried on the CPU ({one_line(cause, 150)}), so "
-            "nothing shows that the baseline gives its answers."
-        )
-        return None, Behaviour(warnings=[warning]), None
-    save_reference(reference, folder)
-    warnings, refusal = list(reference.warnings), None
-    error, fault = narrowing_error(reference, given, module, exact, folder)
-    taken = (each.dtype for each in reference.batches[0].values() if each.is_floating_point())
-    types = type_names({*modules.float_types(given), *taken} - {torch.float32})
-    if fault:
-        refusal = (
-            f"the model computes in {types}, and every variant starts from FP32, where {fault}; "
-            f"run the model as it is, or do the steps that need {types} before it"
-        )
-    elif error and "float64" in types:
-        warnings.append(
-            f"The model computes in {types}, and every variant in FP32 or less. FP32 has an output "
-            f"error of {error:.2g} on these examples, and may lose more on other inputs."
-        )
-    if for_export and not fault:
-        keep_expected_outputs(given, reference, exact, sizes[0], folder)
-    behaviour = Behaviour(
-        noise=reference.noise,
-        keeps_state=reference.keeps_state,
-        precision=reference.precision,
-        padding=find_padding(module, inputs, reference.outputs),
-        warnings=warnings,
-    )
-    return reference, behaviour, refusal
-
-
-def _exact_inputs(chosen: Chosen, folder: Path) -> Store | None:
-    """Stores the inputs a second time if they come in float64, which FP32 would round."""
-    model, items = chosen.model, chosen.scored.items
-    first = preprocessed([next(readable(items, {}))] * 2, model.preprocess, exact=True)
-    if all(each.dtype != "float64" for each in first.values()):
-        return None
-    every = itertools.chain(items, samples.probes(model.task))
-    return write_store(folder / "exact-inputs", every, model.preprocess, exact=True)[0]
 
 
 def _items_hash(items: Sequence[Any]) -> str:
@@ -229,7 +182,7 @@ def _wrapper_code() -> str:
 def _stores(
     chosen: Chosen, request: Request, folder: Path
 ) -> tuple[Store, int, list[int] | None, Store | None]:
-    """The inputs, how many of them are scored, their labels, and the calibration examples."""
+    """Stores the inputs. Also gives how many are scored, their labels and the calibration store."""
     model, examples = chosen.model, chosen.scored
     items = itertools.chain(examples.items, samples.probes(model.task))
     inputs, hashes = write_store(folder / "inputs", items, model.preprocess)
@@ -261,7 +214,7 @@ def _with_pruned(prepared: Prepared, flat: modules.Flat, request: Request) -> Pr
         prepared,
         module_file=file,
         artifact_key=cache.digest(prepared.artifact_key, modules.weights_hash(flat)),
-        params=prepared.params | {"pruning": f"{share * 100:g}% {request.prune_method}"},
+        params=prepared.params | {"pruning": pruning_of(request)},
         facts=facts,
     )
     return dataclasses.replace(prepared, pruned=pruned)

@@ -1,12 +1,12 @@
-"""What preparing a model for inference makes of a request. It crosses between processes."""
+"""The values that describe a prepared model and its rows. They pass between processes."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from photofinish.request import PlannedVariant
+from photofinish.request import BASELINE, PlannedVariant
 from photofinish.results.schema import Sketch
 
 if TYPE_CHECKING:
@@ -43,25 +43,27 @@ class Prepared:
     the module, and `facts` say what was done to that.
     """
 
+    scenario: ClassVar[str] = "inference"
     name: str
-    module_file: Path
-    import_path: list[str]
-    artifact_key: str
-    baseline: str
-    fixed_batch_size: int | None
-    inputs: Store
-    scored: int
-    labels: list[int] | None
-    weights: list[float] | None
-    reference: list[Sketch]
-    behaviour: Behaviour
-    classifies: bool | None
-    scores_output: int
-    calibration: Store | None
-    calibration_methods: tuple[str, ...]
     planned_variants: list[PlannedVariant]
-    params: dict[str, Any]
-    notes: list[str]
+    inputs: Store
+    module_file: Path = Path(MODULE_FILE)
+    import_path: list[str] = field(default_factory=list)
+    artifact_key: str = ""
+    baseline: str = BASELINE
+    fixed_batch_size: int | None = None
+    scored: int = 0
+    labels: list[int] | None = None
+    weights: list[float] | None = None
+    reference: list[Sketch] = field(default_factory=list)
+    behaviour: Behaviour = field(default_factory=Behaviour)
+    classifies: bool | None = None
+    scores_output: int = 0
+    pickled_metric: bytes | None = None
+    calibration: Store | None = None
+    calibration_methods: tuple[str, ...] = ()
+    params: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)
     pruned: Prepared | None = None
 

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,8 @@ import torch
 from torch import nn
 
 from photofinish.errors import InputError
-from photofinish.interfaces import LanguageModel
 from photofinish.loading import modules, pickling
-from photofinish.loading.builder import built
+from photofinish.loading.builder import built, language_model
 from photofinish.loading.hub import fetching
 from photofinish.loading.language_models import (
     DTYPES,
@@ -28,6 +26,7 @@ from photofinish.loading.user_files import set_import_path
 from photofinish.processes import torchrun
 from photofinish.request import Request
 from photofinish.scenarios.generation.specs import Source
+from photofinish.scenarios.scenario import Preparation
 from photofinish.scenarios.training import training_setup
 from photofinish.scenarios.training.recipes import Recipe, recipes_for
 from photofinish.scenarios.training.specs import Place, Prepared
@@ -44,13 +43,9 @@ NOT_FOR_LANGUAGE = (
 )
 
 
-def prepare(
-    name: str,
-    language: LanguageModel | None,
-    request: Request,
-    devices: Sequence[str],
-    folder: Path,
-) -> Prepared:
+def prepare(preparation: Preparation) -> Prepared:
+    name, request, folder = preparation.name, preparation.request, preparation.folder
+    language, devices = language_model(name, request), preparation.devices
     imported_before, fixed_batch_size = set(sys.modules), None
     module_file, setup_file = folder / "module.pt", folder / "setup.pt"
     source = source_of(language, request) if language else None

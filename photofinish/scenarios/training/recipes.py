@@ -48,8 +48,11 @@ class Recipe:
     def name(self) -> str:
         words = [f"{'compile' if self.compile else 'eager'}-{self.precision}"]
         words += [word for word, field in OPTIONS.items() if getattr(self, field)]
-        words += [f"workers{self.workers}"] * bool(self.workers)
-        return "+".join(words + [f"{self.strategy}{self.processes}"] * bool(self.strategy))
+        if self.workers:
+            words.append(f"workers{self.workers}")
+        if self.strategy:
+            words.append(f"{self.strategy}{self.processes}")
+        return "+".join(words)
 
     @property
     def alone(self) -> Recipe:
@@ -99,8 +102,7 @@ def recipes_for(request: Request, on_gpu: bool, convolutional: bool) -> list[Rec
 
 
 def max_processes(request: Request) -> int:
-    recipes = recipes_for(request, False, False) if request.train else [Recipe()]
-    return max(each.processes for each in recipes)
+    return max(each.processes for each in recipes_for(request, False, False))
 
 
 def _spread(recipe: Recipe, request: Request) -> Iterator[Recipe]:

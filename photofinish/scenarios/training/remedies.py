@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from photofinish.measure.diagnosis import HELPED_BY_A_LARGER_BATCH, LARGER, best_larger
 from photofinish.measure.jobs import Job
 from photofinish.request import MAX_BATCH_SIZE
 from photofinish.results.schema import Bound, Row
 from photofinish.results.writer import ResultFile
-from photofinish.scenarios.training import plan
 from photofinish.scenarios.training.recipes import Recipe
 from photofinish.scenarios.training.specs import Prepared
 
@@ -16,10 +16,15 @@ MAX_WORKERS_TRIED = 8
 GROWTH = 8
 
 
+class Trial(NamedTuple):
+    recipe: Recipe
+    batch_size: int
+
+
 def trials(
     bound: Bound, job: Job, prepared: Prepared, file: ResultFile
-) -> Iterator[tuple[str, Row | Job]]:
-    """In words, each with a row that shows it, or with a baseline's job changed so."""
+) -> Iterator[tuple[str, Row | Trial]]:
+    """Yields each remedy in words, with a row that shows its effect or with a step to try."""
     row, threads = job.row, job.threads
     larger = best_larger(row, file.rows.values())
     if bound == "communication" and larger:
@@ -27,12 +32,11 @@ def trials(
     if not row.is_baseline:
         return
     for action, recipe in _remedies(bound, prepared, row.device, threads):
-        if not plan.why_unavailable(prepared, recipe, row.device):
-            yield action, plan.job(prepared, recipe, row.device, row.batch_size, threads, None)
+        yield action, Trial(recipe, row.batch_size)
     if bound in HELPED_BY_A_LARGER_BATCH and not prepared.fixed_batch_size:
         size = larger.batch_size if larger else min(GROWTH * row.batch_size, MAX_BATCH_SIZE)
         recipe = prepared.places[row.device].recipes[0]
-        yield LARGER, plan.job(prepared, recipe, row.device, size, threads, None)
+        yield LARGER, Trial(recipe, size)
 
 
 def _remedies(
@@ -57,7 +61,7 @@ def _remedies(
     if bound == "capacity":
         yield "checkpoint the activations", replace(now, checkpointing=True)
     if bound in ("compute", "bandwidth", "capacity") and place.narrow:
-        layout = ", with channels-last convolutions" * prepared.convolutional
+        layout = ", with channels-last convolutions" if prepared.convolutional else ""
         yield (
             f"train under {place.narrow.upper()} autocast{layout}",
             replace(now, precision=place.narrow, channels_last=prepared.convolutional),

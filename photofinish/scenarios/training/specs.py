@@ -1,8 +1,8 @@
 """What preparing a model for training makes of a request. These values cross between processes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from photofinish.scenarios.generation.specs import Source
 from photofinish.scenarios.training.recipes import Recipe
@@ -25,18 +25,19 @@ class Place:
 class Prepared:
     """A language model is built from its `source`, on its device. Any other is in `module_file`."""
 
+    scenario: ClassVar[str] = "training"
     name: str
-    source: Source | None
-    module_file: Path
-    setup_file: Path
-    import_path: list[str]
-    folder: str
     places: dict[str, Place]
-    convolutional: bool
     params: dict[str, Any]
-    notes: list[str]
-    example_bytes: int
-    fixed_batch_size: int | None
+    source: Source | None = None
+    module_file: Path = Path()
+    setup_file: Path = Path()
+    import_path: list[str] = field(default_factory=list)
+    folder: str = "."
+    convolutional: bool = False
+    notes: list[str] = field(default_factory=list)
+    example_bytes: int = 0
+    fixed_batch_size: int | None = None
 
     @property
     def devices(self) -> list[str]:
