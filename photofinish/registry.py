@@ -137,20 +137,6 @@ def select_variants(patterns: Sequence[str], among: Iterable[str] = ()) -> list[
     return list(dict.fromkeys(chosen))
 
 
-def enters(
-    variant: Variant, device: str, devices: Iterable[str], asked: bool, generating: bool
-) -> bool:
-    """Tells whether the variant gets a row on `device`, which is one of the run's `devices`.
-
-    A variant that the user `asked` for gets a row even if it fits none of the devices, so that
-    the row can say why it is unavailable.
-    """
-    kind, *kinds = (each.partition(":")[0] for each in (device, *devices))
-    if asked:
-        return kind in variant.devices or not set(kinds) & set(variant.devices)
-    return kind in (variant.generates_on if generating else variant.default_on)
-
-
 def find_model(name: str) -> tuple[str, ModelEntry]:
     """Returns the name that the model's rows carry, and the model's entry."""
     for entry in models():

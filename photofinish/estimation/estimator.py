@@ -18,6 +18,7 @@ from photofinish.processes.worker import ForkServer
 from photofinish.request import STRATEGIES, Destination, Request
 from photofinish.results.schema import RECIPE, Estimate, Machine, Row
 from photofinish.results.writer import MACHINE_ID
+from photofinish.scenarios.table import SCENARIOS
 from photofinish.scenarios.training.recipes import ESTIMATED, Recipe, swept
 from photofinish.storage.cache import digest
 
@@ -87,7 +88,7 @@ class Estimator:
             return peak_of(on_one_rank(traced, *rank), self._hardware)
 
         asked = self._request.batch_sizes if isinstance(self._request.batch_sizes, tuple) else ()
-        sizes = sorted(set(asked or self._request.usual_batch_sizes))
+        sizes = sorted(set(asked or SCENARIOS[self._request.scenario].batch_sizes))
         found: dict[int, Trace | RowFailure] = {}
         for size in sizes if not tracing.outlines[index].fixed_batch_size else ():
             found[size] = _attempt(trace, size)

@@ -81,7 +81,7 @@ class Planner:
     # the plug-ins' variants.
     unbuilt: Callable[[str, Request, Sequence[str], Mapping[str, Variant]], Prepared]
     # Says in words what tells a row's group from the others in a dry run.
-    case_of: Callable[[Row], str] = lambda row: row.place
+    case_of: Callable[[Row], str] = lambda row: row.group_label
     # The keys of `params` that may differ between one model's rows, or that only describe them.
     varying_params: tuple[str, ...] = ()
     # Gives the reason for each limit on a figure that no row of the prepared model will have.

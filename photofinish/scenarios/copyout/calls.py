@@ -2,8 +2,8 @@
 
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
-from photofinish.measure.clock import Workload
 from photofinish.processes.remote import remote
 from photofinish.scenarios.copyout.layouts import Layout
 
@@ -11,7 +11,7 @@ from photofinish.scenarios.copyout.layouts import Layout
 @remote
 def open_workload(
     layout: Layout, method: str, device: str, artifact: Path = Path()
-) -> AbstractContextManager[Workload]:
+) -> AbstractContextManager[Any]:
     from photofinish.scenarios.copyout import workload
 
     return workload.open_workload(layout, method, device, artifact)

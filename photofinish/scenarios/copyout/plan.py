@@ -117,6 +117,6 @@ def unbuilt(
 PLANNER = Planner(
     plan=plan,
     unbuilt=unbuilt,
-    case_of=lambda row: row.place if row.model == MADE_UP else "each of its blocks",
+    case_of=lambda row: row.group_label if row.model == MADE_UP else "each of its blocks",
     varying_params=("layout", "parameters", "dtypes", "world_size"),
 )

@@ -116,7 +116,7 @@ def unbuilt(
 PLANNER = Planner(
     plan=plan,
     unbuilt=unbuilt,
-    case_of=lambda row: f"{row.place}, {row.setting}",
+    case_of=lambda row: f"{row.group_label}, {row.setting}",
     varying_params=LENGTHS,
     unusable_limits=unusable_limits,
     with_ceilings=with_ceilings,
