@@ -7,7 +7,8 @@ from transformers import AutoConfig, BertTokenizer
 
 from photofinish import LanguageModel
 from photofinish.loading.language_models import load_model
-from photofinish.scenarios.generation.specs import Lengths, Source
+from photofinish.loading.language_source import Source
+from photofinish.scenarios.generation.specs import Lengths
 
 SIZES = {"vocab_size": 300, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 # Weights large enough for attention to matter, and windows shorter than the tests' texts.

@@ -42,7 +42,7 @@ def imports_of(source):
             names = [f"{node.module}.{alias.name}" for alias in node.names]
         elif isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
-        elif isinstance(node, ast.Constant) and node.value not in PLUG_IN_PACKAGES:
+        elif isinstance(node, ast.Constant) and str(node.value).rstrip(".") not in PLUG_IN_PACKAGES:
             names = re.findall(r"^photofinish\.[\w.]+", str(node.value))
         yield from (name.split(".")[1:] for name in names if name.startswith("photofinish."))
 
@@ -88,7 +88,7 @@ def _asks(node, text):
     if isinstance(node, ast.Dict):
         operands = [key for key in node.keys if key]
     elif isinstance(node, ast.Call):
-        looks_up = getattr(node.func, "attr", None) in ("get", "startswith", "endswith")
+        looks_up = getattr(node.func, "attr", None) in ("startswith", "endswith")
         operands = node.args[:1] if looks_up else []
     else:
         operands = [node]

@@ -16,8 +16,8 @@ from photofinish.datasets.preprocessing import Input
 from photofinish.datasets.source import Lazy, Source, spool
 from photofinish.datasets.tables import LABEL_COLUMNS
 from photofinish.errors import InputError, one_line
+from photofinish.loading.live_sampling import Sample, loader_indices
 from photofinish.loading.signatures import as_arrays
-from photofinish.scenarios.inference.live_sampling import Sample, loader_indices
 
 NAME = "the given inputs"
 NOT_CLASSES = "The labels are not one class for each example, so they are not used."

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from photofinish.interfaces import LanguageModel, Variant
+from photofinish.loading.language_source import Source
 from photofinish.measure.calls import nothing_to_build
 from photofinish.measure.jobs import MIN_MEMORY_SHARE, Job, planned_row
 from photofinish.report.ceilings import past_bandwidth_ceiling, past_compute_ceiling
@@ -13,7 +14,7 @@ from photofinish.results.schema import LENGTHS, Row
 from photofinish.scenarios.generation import calls
 from photofinish.scenarios.generation.figures import figures, with_shares
 from photofinish.scenarios.generation.quality import ERROR_LIMITS, judge
-from photofinish.scenarios.generation.specs import Lengths, Prepared, RowSpec, Source
+from photofinish.scenarios.generation.specs import Lengths, Prepared, RowSpec
 from photofinish.scenarios.scenario import Planner, Sweep
 from photofinish.scenarios.variants import choose_variants
 from photofinish.storage.cache import digest

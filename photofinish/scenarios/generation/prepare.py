@@ -21,9 +21,10 @@ from photofinish.loading.language_models import (
     type_name,
     weights_id,
 )
+from photofinish.loading.language_source import Source
 from photofinish.request import BASELINE, Request
 from photofinish.scenarios.generation.scenario import FOR_A_FORWARD_PASS
-from photofinish.scenarios.generation.specs import Lengths, Prepared, Source
+from photofinish.scenarios.generation.specs import Lengths, Prepared
 from photofinish.scenarios.generation.variants import baseline_on, ceilings_for, plan_variants
 from photofinish.scenarios.scenario import Preparation
 from photofinish.storage import cache

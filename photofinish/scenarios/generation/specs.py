@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from photofinish.interfaces import LanguageModel
+from photofinish.loading.language_source import Source
 from photofinish.request import PlannedVariant
 from photofinish.results.schema import Ceilings
 
@@ -17,14 +17,6 @@ class Lengths:
     new_tokens: int
     beams: int = 1
     phase: str = "both"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Source:
-    model: LanguageModel
-    folder: str
-    random_weights: bool
-    trust_remote_code: bool
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,8 +17,8 @@ from photofinish.errors import InputError
 from photofinish.interfaces import Model
 from photofinish.loading import pickling
 from photofinish.loading.live_data import split_batch
+from photofinish.loading.live_sampling import loader_indices
 from photofinish.loading.signatures import as_arrays
-from photofinish.scenarios.inference.live_sampling import loader_indices
 from photofinish.scenarios.training import objective
 from photofinish.scenarios.training.batches import Batch, Data
 

@@ -22,10 +22,10 @@ from photofinish.loading.language_models import (
     type_name,
     weights_id,
 )
+from photofinish.loading.language_source import Source
 from photofinish.loading.user_files import set_import_path
 from photofinish.processes import torchrun
 from photofinish.request import Request
-from photofinish.scenarios.generation.specs import Source
 from photofinish.scenarios.scenario import Preparation
 from photofinish.scenarios.training import training_setup
 from photofinish.scenarios.training.recipes import Recipe, recipes_for

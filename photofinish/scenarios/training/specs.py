@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from photofinish.scenarios.generation.specs import Source
+from photofinish.loading.language_source import Source
 from photofinish.scenarios.training.recipes import Recipe
 
 

@@ -24,9 +24,9 @@ from photofinish.interfaces import Model
 from photofinish.loading import sources, texts
 from photofinish.loading.graph_models import check_has_layers
 from photofinish.loading.language_models import context_of
+from photofinish.loading.language_source import Source
 from photofinish.loading.sampling import choose
 from photofinish.request import Request
-from photofinish.scenarios.generation.specs import Source
 from photofinish.scenarios.training import live_objects, objective
 from photofinish.scenarios.training.batches import DISTINCT_EXAMPLES, Batch, Data
 
