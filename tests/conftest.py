@@ -18,13 +18,14 @@ import photofinish
 from photofinish import registry
 from photofinish.loading.sampling import choose
 from photofinish.measure.paired_group import MeasureOptions
-from photofinish.processes.worker import ENVIRONMENT, ForkServer
+from photofinish.processes.worker import ENVIRONMENT
 from photofinish.request import Destination, Request
 from photofinish.results.schema import read_results
 from photofinish.results.writer import open_result_file
 from photofinish.runs.ceilings import DeviceCeilings
 from photofinish.runs.estimates import estimate
 from photofinish.runs.run import check, jobs_for, run
+from photofinish.runs.server import start_server
 from photofinish.scenarios.inference import workload
 
 os.environ.update({k: v for k, v in ENVIRONMENT.items() if "TELEMETRY" in k})
@@ -77,7 +78,7 @@ def environment(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(environment):
-    with ForkServer() as server:
+    with start_server() as server:
         yield server
 
 
@@ -88,7 +89,7 @@ def use_server(monkeypatch):
     def use_server(server):
         for module in ("api", "cli.commands", "cli.measuring"):
             monkeypatch.setattr(
-                f"photofinish.{module}.ForkServer", lambda *_: contextlib.nullcontext(server)
+                f"photofinish.{module}.start_server", lambda *_: contextlib.nullcontext(server)
             )
 
     return use_server

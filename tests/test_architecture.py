@@ -59,9 +59,12 @@ def upward_imports(name, source):
 
 
 def imports_of_other_scenarios(name, source):
-    """Shared code imports no scenario, and a scenario imports only itself."""
+    """Shared code imports no scenario, and a scenario imports only itself.
+
+    Estimation is built on top of the scenarios, and describes every step as training does.
+    """
     own = scenario_of(name.split("."))
-    if name in TABLES or (name.startswith("estimation.") and not own):
+    if name in TABLES or name.startswith("estimation."):
         return []
     return [".".join(each) for each in imports_of(source) if scenario_of(each) not in (None, own)]
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from photofinish import InputError
 from photofinish.cli import commands
-from photofinish.processes.worker import ForkServer
+from photofinish.runs.server import start_server
 
 QUICK = "--device cpu --batch-sizes 2 --warmup 1 --iterations 2 --final-pairs 0 --threads 1"
 OWN_MODEL = """
@@ -54,7 +54,7 @@ def hub(environment, tmp_path_factory):
             patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("hub")))
             for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN"):
                 patch.delenv(name, raising=False)
-            server = ForkServer()
+            server = start_server()
         with server:
             yield server, http.paths
         http.shutdown()
