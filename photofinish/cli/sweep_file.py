@@ -23,7 +23,10 @@ NAMED_PATHS = ("data", "calibration_data", "weights", "tokenizer")
 
 
 def read_sweep(path: Path, given: Mapping[str, Any], only: str | None) -> list[argparse.Namespace]:
-    """`given` are options of the command line, which replace the file's."""
+    """Gives the arguments of each entry.
+
+    The command line's options in `given` replace the file's.
+    """
     document = _document(path)
     shared = {key: value for key, value in document.items() if key not in COMMANDS}
     folder, given = path.resolve().parent, dict(_from_here(given))
@@ -129,14 +132,14 @@ def _entry(command: str, options: dict[str, Any], folder: Path, where: str) -> a
 
 
 def _from_here(given: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """An entry's paths start from the sweep file's folder, and the command line's do not."""
+    """Makes the command line's paths absolute, as an entry's start from the file's folder."""
     for key, value in given.items():
         is_path = key in NAMED_PATHS and Path(value).exists()
         yield key, str(Path(value).absolute()) if is_path else value
 
 
 def _narrowed(entry: argparse.Namespace, only: str) -> bool:
-    """Keeps the models that match, or all if `out` does. False if that leaves nothing."""
+    """Keeps the models that match, or all if `out` matches. It gives False if none is left."""
 
     def matches(name: str) -> bool:
         patterns = (each.strip() for each in only.lower().split(","))

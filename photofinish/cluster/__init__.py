@@ -1,1 +1,1 @@
-"""Sweeps on Ray: it places an agent on each GPU or node, and agents measure whole groups."""
+"""Runs sweeps on Ray, with an agent on each GPU or node that measures whole groups of rows."""

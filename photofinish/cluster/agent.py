@@ -1,4 +1,4 @@
-"""What Ray runs on a GPU or a node: the parent of a run there, for one group at a time."""
+"""The Ray actor on a GPU or a node. It acts as a run's parent there, one group at a time."""
 
 import contextlib
 import os
@@ -30,7 +30,7 @@ from photofinish.storage import cache
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
-    """One model of a request on one device. `chunks` are its bundle's, in Ray's object store."""
+    """One model of a request on one device. `chunks` hold its files in Ray's object store."""
 
     bundle: FileBundle
     chunks: tuple[Any, ...]
@@ -59,12 +59,15 @@ class Outline(NamedTuple):
 
 
 def group_of(row: Row) -> tuple[str, ...]:
-    """The same on every machine, which an id is not."""
+    """Identifies a row's group in the same way on every machine, which its id does not."""
     return row.scenario, row.model, row.device, row.setting, row.group_label
 
 
 class Agent:
-    """Results come back under the machine id `m1`, and a refusal as a value."""
+    """Measures groups on one GPU or node.
+
+    Its results use the machine id `m1`, and it returns errors instead of raising them.
+    """
 
     def __init__(
         self, cpus: int, on_gpu: bool, environment: Mapping[str, str], verbose: bool
@@ -98,7 +101,10 @@ class Agent:
     def group(
         self, order: Order, planned: Row, min_size: int, earlier: Results
     ) -> Results | Exception:
-        """That of the planned row. Earlier rows of it are kept if they are of a like machine."""
+        """Measures the group that holds `planned`.
+
+        It reuses that group's finished rows if they came from identical hardware.
+        """
         try:
             with self._turn(order, earlier) as (ready, server, file, progress):
                 jobs = _jobs(order, ready, sorted({min_size, planned.batch_size}))
@@ -123,7 +129,10 @@ class Agent:
     def _turn(
         self, order: Order, earlier: Results
     ) -> Iterator[tuple[_Ready, ForkServer, ResultFile, Progress]]:
-        """Ray takes two nodes on one host for separate hardware, so these take turns."""
+        """Locks the hardware and prepares the model.
+
+        Ray treats two nodes on one host as separate hardware, so they must take turns.
+        """
         with contextlib.ExitStack() as stack:
             for device in sorted(self._devices):
                 stack.enter_context(
@@ -173,7 +182,7 @@ def _jobs(order: Order, ready: _Ready, sizes: Sequence[int]) -> list[Job]:
 
 
 def _as_spelled(prepared: Any, spelled: Mapping[str, str]) -> Any:
-    """So that rows have the names and ids of a run on the user's own machine."""
+    """Restores paths as the user wrote them, so that rows get the ids of a local run."""
     changed = {"name": spelled.get(prepared.name, prepared.name)}
     if params := vars(prepared).get("params"):
         changed["params"] = {k: spelled.get(str(v), v) for k, v in params.items()}

@@ -22,13 +22,13 @@ LEFT_BEHIND = ("__pycache__", "node_modules")
 
 @dataclass(frozen=True)
 class FileBundle:
-    """`request` has relative paths only, and `spelled` gives each as the user wrote it."""
+    """A request with relative paths only. `spelled` maps each path to what the user wrote."""
 
     request: Request
     spelled: dict[str, str]
 
     def unpacked(self, root: Path) -> Request:
-        """For an archive that was extracted there."""
+        """Gives the request for a bundle whose archive was extracted into `root`."""
         folder = root / Path(self.request.folder or "/").relative_to("/")
         folder.mkdir(parents=True, exist_ok=True)
         return replace(self.request, folder=str(folder))
@@ -58,7 +58,7 @@ def unpack(archive: Path, root: Path) -> None:
 
 
 def bundle_of(request: Request) -> tuple[FileBundle, tuple[Path, ...]]:
-    """Also the files and folders to pack."""
+    """Gives the request's bundle, and the files and folders that must be packed for it."""
     folder = Path(request.folder or ".").resolve()
     spelled: dict[str, str] = {}
     named: dict[Path, str] = {}
@@ -104,7 +104,7 @@ def _needed(path: Path, option: str, named: set[Path], encoding: str | None) -> 
 
 
 def _within(top: Path, but: set[Path]) -> Iterator[Path]:
-    """The folder and all in it, without hidden files and virtual environments."""
+    """Yields the folder and everything in it, except hidden files and virtual environments."""
     yield top
     for path in sorted(top.iterdir()):
         if path.name.startswith(".") or path.name in LEFT_BEHIND or path in but:

@@ -24,7 +24,7 @@ ANSWER_S = 10.0
 
 @contextlib.contextmanager
 def connected(address: str, verbose: bool) -> Iterator[dict[str, str]]:
-    """Gives the environment that agents are to have."""
+    """Connects to Ray, and yields the environment variables that agents need."""
     if not importlib.util.find_spec("ray"):
         raise InputError(f"--ray needs Ray; {install_extra('ray')}")
     address = "local" if address.lower() == "local" else address
@@ -53,14 +53,14 @@ def connected(address: str, verbose: bool) -> Iterator[dict[str, str]]:
 
 
 def _knock(address: str) -> None:
-    """Where nothing listens, Ray would go on trying for minutes."""
+    """Refuses an address where nothing listens, since Ray would go on trying for minutes."""
     if found := re.fullmatch(r"([^:/]+):(\d+)", address):
         socket.create_connection((found[1], int(found[2])), ANSWER_S).close()
 
 
 @contextlib.contextmanager
 def kept_to_this_machine(home: Path) -> Iterator[None]:
-    """A Ray that is imported and started meanwhile listens on the loopback, and calls nobody.
+    """Makes a Ray that starts meanwhile listen on the loopback only, and send nothing out.
 
     Even with usage statistics off, it asks the clouds' metadata servers where it runs, unless
     the home folder holds a cluster's description.

@@ -22,7 +22,10 @@ LOOK_S, MAX_WITHOUT_AGENTS_S, CLOSING_S = 2.0, 60.0, 10.0
 
 @dataclass(kw_only=True, eq=False)
 class Task:
-    """`start` calls an agent. `finish` takes its answer or the failure, and the node's name."""
+    """Work for an agent.
+
+    `start` calls the agent, and `finish` takes its answer or failure, with the node's name.
+    """
 
     order: Order
     start: Callable[[Any], Any]
@@ -40,7 +43,7 @@ class Slot:
 
 @dataclass
 class _Seat:
-    """An agent, which is waited for until `answer` is ready. It starts with no task."""
+    """An agent and its current task, which is done when `answer` is ready."""
 
     agent: Any
     answer: Any
@@ -53,7 +56,10 @@ class _Seat:
 
 
 def slots(gpus: int) -> Iterator[Slot]:
-    """Each has so many GPUs and their share of the node's cores; with none, all the cores."""
+    """Lists the places for agents.
+
+    Each has that many GPUs and their share of the node's cores, or all the cores if it has no GPU.
+    """
     for node in (each for each in ray.nodes() if each["Alive"]):
         cpus, present = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
         count = min(present // gpus if gpus else 1, cpus)
@@ -73,7 +79,7 @@ class Pool:
         self._false_starts: collections.Counter[Slot] = collections.Counter()
 
     def work(self) -> None:
-        """Nodes may come and go meanwhile, and a finished task may add others."""
+        """Runs every task. Nodes may come and go meanwhile, and a finished task may add others."""
         seen = time.monotonic()
         while self.tasks or any(seat.answer and seat.task for seat in self._seats.values()):
             for slot in set(slots(self._gpus)) - set(self._seats) if self.tasks else ():
@@ -92,7 +98,7 @@ class Pool:
                 self._collect(waiting[answer])
 
     def close(self) -> None:
-        """A busy agent is killed, and its workers die with it."""
+        """Stops all agents. A busy one is killed, and its workers die with it."""
         idle = [seat.agent.close.remote() for seat in self._seats.values() if not seat.answer]
         with contextlib.suppress(RayError):
             ray.get(idle, timeout=CLOSING_S)
@@ -117,7 +123,7 @@ class Pool:
         return _Seat(agent, agent.version.remote())
 
     def _next_task(self, last: Task | None) -> Task:
-        """One for the model that the agent has prepared, if there is any."""
+        """Takes the next task, and prefers one for the model that the agent has prepared."""
         alike = (each for each in self.tasks if last and each.order is last.order)
         self.tasks.remove(task := next(alike, self.tasks[0]))
         return task

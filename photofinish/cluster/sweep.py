@@ -78,7 +78,7 @@ def _devices(request: Request, measure_options: MeasureOptions) -> tuple[str, ..
 
 
 def _note_unsent_data(requests: Sequence[Request], progress: Progress) -> None:
-    """A local run would score on it without being told to."""
+    """Says that the data folder is not sent, since a local run would score on it unasked."""
     found = next((val for depth in ("", "*/") for val in data_folder().glob(f"{depth}val/")), None)
     if found and not all(
         each.data or each.random_weights or not _takes_data(each) for each in requests
@@ -99,7 +99,11 @@ def _sent(paths: tuple[Path, ...]) -> tuple[Any, ...]:
 
 
 class _Gatherer:
-    """A group's rows enter a file all at once, so a lost node leaves none to be doubled."""
+    """Collects the agents' rows.
+
+    A group's rows enter a file all at once, so a group that is measured again after a lost node is
+    never doubled.
+    """
 
     def __init__(self, progress: Progress) -> None:
         self.models: dict[tuple[ResultFile, str, str], None] = {}
@@ -189,6 +193,10 @@ def _is_finished(planned: Sequence[Row], stored: Sequence[Row]) -> bool:
 
 
 def _refuse_mixing(found: Results, file: ResultFile) -> None:
-    """Unlike machines may compute other random weights, and their rows stand apart anyway."""
+    """Refuses rows of a changed model.
+
+    Only identical machines are compared, since others may compute other random weights and are
+    reported apart.
+    """
     alike = [name for name, each in file.machines.items() if each == found.machines[MACHINE_ID]]
     refuse_mixing(found.rows[0], (row for row in file.rows.values() if row.machine in alike))

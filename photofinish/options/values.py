@@ -1,4 +1,4 @@
-"""From the text of an option to its value."""
+"""Functions that turn the text of an option into its value."""
 
 import argparse
 import codecs
@@ -187,7 +187,7 @@ def positions(text: str) -> tuple[bool, ...]:
 
 
 def listed(text: str) -> tuple[str, ...]:
-    """Parted by commas alone, since a path may hold a space."""
+    """Splits the text at commas alone, since a path may hold a space."""
     return tuple(dict.fromkeys(each.strip() for each in text.split(",")))
 
 

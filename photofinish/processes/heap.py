@@ -1,4 +1,4 @@
-"""This process's own heap."""
+"""Trims this process's heap, so that freed memory does not count towards a row's peak."""
 
 import contextlib
 import ctypes

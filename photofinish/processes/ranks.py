@@ -1,4 +1,4 @@
-"""Workers that serve another one until they are ended, each under the number of its rank."""
+"""The workers that run the further ranks of a distributed row on this machine."""
 
 from collections.abc import Mapping
 

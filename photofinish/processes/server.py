@@ -127,7 +127,7 @@ def _detach(server: int, quiet: bool) -> None:
 
 
 def _as_failure(error: BaseException) -> Exception:
-    """The worker's edge: any exception becomes one that the parent can unpickle without torch."""
+    """Turns any exception into one that the parent can unpickle without PyTorch."""
     if isinstance(error, InputError | RowFailure):
         return error
     if isinstance(error, Unavailable):

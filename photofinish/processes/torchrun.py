@@ -25,7 +25,7 @@ def rank() -> int:
 
 
 def connect(name: str) -> Any:
-    """The part of torchrun's store that has this name."""
+    """Connects to the part of torchrun's store that has this name."""
     from torch import distributed
 
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
@@ -41,12 +41,12 @@ def _board() -> Any:
 
 
 def post(order: dict[str, Any] | None) -> None:
-    """None sends the other ranks home."""
+    """Posts an order for the other ranks. An order of None tells them to exit."""
     _board().set(f"order {_board().add('orders', 1)}", json.dumps(order))
 
 
 def posted(number: int) -> list[dict[str, Any] | None]:
-    """The order of that number, counted from 1, if there is one yet."""
+    """Lists the order with that number, counted from 1, if it has been posted yet."""
     key = f"order {number}"
     return [json.loads(_board().get(key))] if _board().check([key]) else []
 
@@ -58,7 +58,7 @@ def report(team: str, failure: RowFailure) -> None:
 
 @contextlib.contextmanager
 def leading() -> Iterator[None]:
-    """However rank 0's run ends, the others end too."""
+    """Tells the other ranks to exit when rank 0's run ends, whatever ends it."""
     try:
         yield
     finally:

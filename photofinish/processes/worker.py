@@ -46,7 +46,7 @@ MIN_PROGRESS_BYTES = 2**20
 
 
 class OtherRanks(Protocol):
-    """Processes that work with a worker, and fail and end with it."""
+    """The further ranks of a distributed row, which fail and end with its worker."""
 
     def failures(self) -> list[RowFailure]: ...
 
@@ -112,7 +112,11 @@ class ForkServer(contextlib.AbstractContextManager["ForkServer"]):
 
     @contextlib.contextmanager
     def _exchange(self) -> Iterator[None]:
-        """Half of one leaves the two sides out of step, so the server ends, with its workers."""
+        """Guards one request and its answer.
+
+        If Ctrl-C interrupts them the two sides are out of step, so the server ends, with its
+        workers.
+        """
         try:
             yield
         except KeyboardInterrupt:
@@ -163,11 +167,14 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         return self._request(f".{method}", args, keep=False)
 
     def start(self, call: Call) -> None:
-        """For a function that does not return."""
+        """Starts a function that never returns, without waiting for it."""
         self._send(call.name, call.args, keep=False)
 
     def failure(self) -> RowFailure | None:
-        """That of the started function, once, and without waiting."""
+        """Gives the started function's failure if it has failed.
+
+        It does so once, and never waits.
+        """
         if not (self.alive and self._channel.poll()):
             return None
         answer = self._answer()
@@ -175,7 +182,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         return answer if isinstance(answer, RowFailure) else RowFailure("failed", str(answer))
 
     def scheduled_ns(self) -> tuple[int, int]:
-        """How long its threads have run, and have waited for a core. Only Linux tells."""
+        """Gives how long the worker's threads have run and have waited for a core, on Linux."""
         ran = waited = 0
         for thread in Path(f"/proc/{self.pid}/task").glob("*/schedstat"):
             with contextlib.suppress(OSError):
@@ -184,7 +191,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         return ran, waited
 
     def core(self) -> int | None:
-        """Where its main thread ran last. Only Linux tells."""
+        """Gives the core on which the worker's main thread last ran, on Linux."""
         with contextlib.suppress(OSError):
             return int(Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()[36])
         return None
@@ -230,7 +237,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         return answer
 
     def _send(self, *request: Any, keep: bool) -> None:
-        """A worker that is dead already shows as such in its answer."""
+        """Sends a request. If the worker is already dead, that shows when its answer is read."""
         self._oom_kills = _oom_kills()
         with contextlib.suppress(ConnectionError):
             self._channel.send((*request, keep))
@@ -250,7 +257,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         return True
 
     def _written_bytes(self) -> int:
-        """Only Linux tells."""
+        """Gives how many bytes the worker has written so far, on Linux."""
         with contextlib.suppress(OSError):
             return int(Path(f"/proc/{self.pid}/io").read_text().split("wchar:")[1].split()[0])
         return 0
@@ -262,7 +269,10 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             return _death(self.close() or 0, _oom_kills() > self._oom_kills)
 
     def _cause(self, own: Exception) -> Exception:
-        """When one rank fails, the others lose their connections, which explains nothing."""
+        """Finds the failure that came first.
+
+        When one rank fails, the others only report lost connections.
+        """
         if not (self.other_ranks and self.alive):
             return own
         time.sleep(3 * GLANCE_S)

@@ -1,4 +1,4 @@
-"""Each measured row's diagnosis and, for a baseline, what its remedies really gain."""
+"""Diagnoses each measured row, and measures what a baseline's remedies really gain."""
 
 import contextlib
 from collections.abc import Sequence
@@ -25,7 +25,10 @@ def add_diagnoses(
     measure_options: MeasureOptions,
     progress: Progress,
 ) -> None:
-    """A remedy that the run has not measured is tried now, and does not become a row."""
+    """Adds the diagnoses.
+
+    A remedy that the run has not measured is tried now, and does not become a row.
+    """
 
     def tried(baseline: Job, job: Job | Row) -> Row:
         if isinstance(job, Row):

@@ -1,4 +1,4 @@
-"""`--batch-sizes auto`: the largest batch that the baseline can run, and the knee of its curve."""
+"""Finds the baseline's largest batch and the knee of its curve, for `--batch-sizes auto`."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -42,13 +42,16 @@ def searched_sizes(
     measure_options: MeasureOptions,
     progress: Progress,
 ) -> dict[str, list[int]]:
-    """By device: the least, the knee and the largest. A search in the file is not made again."""
+    """Gives each device's smallest, knee and largest batch size.
+
+    A search that is already in the file is not repeated.
+    """
     scenario = SCENARIOS[prepared.scenario]
     sizes, least = {}, scenario.min_batch_size
     for device in prepared.devices:
 
         def baseline(size: int, device: str = device) -> Job:
-            """Of a sweep over lengths, the longest."""
+            """Plans the baseline at one size, with the longest lengths if several are swept."""
             jobs = plan(prepared, request, threads, {device: [size]})
             return [each for each in jobs if each.row.is_baseline][-1]
 
@@ -116,7 +119,10 @@ def _probe(job: Job, server: ForkServer, timeout_s: float) -> Probe:
 
 
 def _refuse_if_too_large(job: Job, prepared: Prepared, earlier: Sequence[Probe]) -> None:
-    """From the growth so far, since a host that runs out of memory may end any process."""
+    """Refuses a size whose memory, extrapolated from smaller ones, would crowd the host.
+
+    A host that runs out of memory may kill any process.
+    """
     size = job.row.batch_size
     needed_mb = size * ROTATED_BATCHES * prepared.example_bytes / MB
     if job.row.device == "cpu" and len(earlier) > 1:

@@ -59,7 +59,7 @@ def lines_of(request: Request) -> Iterator[Line]:
 
 @functools.cache
 def names(running: ForkServer | None = None) -> dict[str, Any]:
-    """The plug-ins' names take seconds of imports to learn, so they are kept in the cache."""
+    """Describes the plug-ins. That takes seconds of imports, so the answer is kept in the cache."""
 
     def make(folder: Path) -> None:
         with contextlib.nullcontext(running) if running else start_server() as server:

@@ -92,7 +92,10 @@ def summary(destination: Path, checked: dict[str, Any]) -> str:
 def export(
     row: Row, origin: Origin, destination: Path, overwrite: bool, server: ForkServer
 ) -> dict[str, Any]:
-    """Gives the figures of the check. A folder that fails it is not left behind."""
+    """Writes and checks an export, and gives the check's figures.
+
+    A folder that fails the check is not left behind.
+    """
     scenario = SCENARIOS.get(row.scenario)
     if not (exporter := scenario and scenario.planner().exporter):
         raise InputError(f"a {row.scenario} row cannot be exported; leave out --export")

@@ -1,4 +1,4 @@
-"""The jobs behind rows of a result file, built again from the options that it records."""
+"""Plans the jobs of stored rows again, from the options that their result file records."""
 
 import dataclasses
 from collections.abc import Sequence

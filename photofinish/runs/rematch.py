@@ -1,4 +1,4 @@
-"""Rows of two result files, built again and raced in fresh pairs of workers."""
+"""Builds the rows of two result files again, and times them in fresh pairs of workers."""
 
 import contextlib
 import itertools
@@ -17,7 +17,7 @@ from photofinish.storage import cache
 def rematch(
     pairs: Sequence[tuple[Row, Row]], origins: Sequence[Origin], count: int, server: ForkServer
 ) -> dict[str, Interval]:
-    """The new row's time over the old one's, by the new row's id."""
+    """Gives each new row's time divided by the old row's, by the new row's id."""
     ratios: dict[str, Interval] = {}
     running = [pair for pair in pairs if all(row.status == "ok" for row in pair)]
     groups = itertools.groupby(running, lambda pair: [(row.model, row.request) for row in pair])

@@ -1,4 +1,4 @@
-"""Plans that are too large, refused before anything is built."""
+"""Refuses a plan with too many rows before anything is built."""
 
 import itertools
 import math

@@ -83,7 +83,10 @@ def run(
 
 
 def _refuse_unusable_limits(prepared: Prepared, typed: Sequence[str]) -> None:
-    """Among several models, one that lacks the figure is reported as not checked instead."""
+    """Refuses a typed limit whose figure the model's rows will lack.
+
+    Among several models, such a model is reported as not checked instead.
+    """
     for limit, reason in planner_of(prepared).unusable_limits(prepared).items():
         if limit in typed:
             raise InputError(
@@ -114,7 +117,10 @@ def complete(
 
 
 def threads_for(request: Request, machine: Machine) -> int:
-    """Every process gets what a rank of the largest row does, so that more ranks are more cores."""
+    """Gives the threads for each process.
+
+    Every process gets what a rank of the largest row does, so that more ranks use more cores.
+    """
     launched = world_size() and request.processes
     sharing = (
         int(os.environ["LOCAL_WORLD_SIZE"])

@@ -1,4 +1,4 @@
-"""What every rank but the first does under torchrun: it lends a worker to rank 0's rows."""
+"""Runs every rank but the first under torchrun. Each lends a worker to rank 0's rows."""
 
 import contextlib
 import functools
@@ -17,7 +17,10 @@ from photofinish.storage import cache
 
 
 def follow(request: Request, server: ForkServer) -> None:
-    """Each rank prepares the model for itself, so the nodes need no shared disk."""
+    """Follows rank 0's orders.
+
+    Each rank prepares the model for itself, so the nodes need no shared disk.
+    """
     rank, number = torchrun.rank(), 1
     follow_order = SCENARIOS[request.scenario].follow_order
     teams: dict[str, LocalRanks] = {}

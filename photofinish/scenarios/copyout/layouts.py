@@ -56,7 +56,7 @@ class Layout:
 
 
 def methods_for(request: Request) -> list[str]:
-    """The plain copy first."""
+    """Lists the methods that the request asks for, with the plain copy first."""
     chosen = [CEILING]
     for pattern in request.backends or ["all"]:
         if not (found := fnmatch.filter(METHODS, pattern.lower().replace("all", "*"))):
@@ -85,7 +85,7 @@ def check_leaves_shapes_to(model: str, request: Request) -> None:
 
 
 def of_blocks(blocks: Mapping[str, Sequence[Sequence[int]]], request: Request) -> list[Layout]:
-    """From each block's shapes. FSDP pads a first dimension until the ranks divide it.
+    """Makes a layout from each block's shapes, padded as FSDP does until the ranks divide them.
 
     Among mixed types, a matrix has 16 bits and anything smaller 32.
     """

@@ -1,4 +1,4 @@
-"""The layouts that a copy-out is measured on, and their jobs."""
+"""Plans a job for each layout and method of the copy-out."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ BY_PIECE = ("split-cat", "foreach")
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
-    """`lacks` says why a device cannot run a method."""
+    """The layouts for each device. `lacks` says why a device cannot run a method."""
 
     scenario: ClassVar[str] = "copyout"
     name: str
@@ -46,7 +46,7 @@ class Prepared:
 
 
 def plan(prepared: Prepared, sweep: Sweep) -> Iterator[Job]:
-    """The baseline is the plain copy, so that each share of it comes from paired rounds."""
+    """Plans with the plain copy as the baseline, so that shares of it come from paired rounds."""
 
     def job(device: str, layout: Layout, method: str) -> Job:
         params = {"threads": sweep.threads} | layout.params

@@ -1,4 +1,4 @@
-"""In a worker: the layouts of a request, and which methods its devices can run."""
+"""Finds a request's layouts, and which methods its devices can run. This runs in a worker."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,7 +30,7 @@ def prepare(name: str, request: Request, devices: Sequence[str]) -> Prepared:
 
 
 def _blocks(name: str, request: Request) -> dict[str, list[tuple[int, ...]]]:
-    """The first repeated block with each list of shapes, or else the whole model."""
+    """Gives the shapes of each distinct repeated block, or of the whole model if it has none."""
     layouts.check_leaves_shapes_to(name, request)
     request = replace(request, random_weights=True)
     if language := language_model(name, request):

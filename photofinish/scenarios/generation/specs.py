@@ -1,4 +1,4 @@
-"""What preparing a language model makes of a request. These values cross between processes."""
+"""The values that describe a language model and its rows. They pass between processes."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +11,7 @@ from photofinish.results.schema import Ceilings
 
 @dataclass(frozen=True, kw_only=True)
 class Lengths:
-    """`phase` is `both`, or `prefill` or `decode` for that alone."""
+    """The size of one request. `phase` is `both`, or `prefill` or `decode` to time that alone."""
 
     prompt_tokens: int
     new_tokens: int
@@ -49,7 +49,7 @@ class Prepared:
 
 @dataclass(frozen=True, kw_only=True)
 class RowSpec:
-    """One row's share of a run, as its worker needs it."""
+    """Everything that a row's worker needs in order to run it."""
 
     prepared: Prepared
     variant: str

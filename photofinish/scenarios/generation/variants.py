@@ -1,4 +1,4 @@
-"""Which variants generate on which devices, against what baseline and under what ceilings."""
+"""Chooses each device's baseline and variants for generation, and measures its ceilings."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ NO_GENERATION = "this backend does not generate text; `photofinish list` shows t
 
 
 def baseline_on(device: str, parameters: int, asked: str | None) -> str:
-    """FP32 where its weights fit, and otherwise the 16 bits that the device has."""
+    """Chooses FP32 where its weights fit, and otherwise the 16-bit type that the device has."""
     if asked or missing_device(device):
         return asked or BASELINE
     if device == "cpu":
@@ -58,7 +58,10 @@ def decoding_of(name: str, device: torch.device) -> Decoding:
 
 
 def ceilings_for(planned_variants: Sequence[PlannedVariant]) -> dict[tuple[str, str], Ceilings]:
-    """By device and variant. Products in INT8 have no ceiling among the floating-point ones."""
+    """Measures the ceilings for each device and variant.
+
+    INT8 products on a CPU get no compute ceiling, since only floating-point ones are measured.
+    """
     bandwidth, tflops = functools.cache(ceilings.bandwidth_gb_s), functools.cache(ceilings.tflops)
     found = {}
     for planned_variant in (each for each in planned_variants if not each.unavailable):

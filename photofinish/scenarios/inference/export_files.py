@@ -1,4 +1,4 @@
-"""The workers' part of an export: writing its files."""
+"""Writes the files of an export. This runs in workers."""
 
 import dataclasses
 import inspect

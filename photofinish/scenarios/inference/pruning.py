@@ -43,7 +43,10 @@ def prune(module: nn.Module, example: Inputs, amount: float, structured: bool) -
 
 
 def _weights(module: nn.Module) -> list[torch.Tensor]:
-    """Embedding tables are only looked up, and stay whole even where a layer shares one."""
+    """Lists the weights to prune.
+
+    Embedding tables are only looked up, and stay whole even where a layer shares one.
+    """
     tables = {each.weight for each in module.modules() if isinstance(each, nn.Embedding)}
     return [
         weight
@@ -53,7 +56,7 @@ def _weights(module: nn.Module) -> list[torch.Tensor]:
 
 
 def _remove_channels(module: nn.Module, example: Inputs, wanted: float) -> None:
-    """The same share of each chain's channels goes, the weakest first, so layers really shrink."""
+    """Removes the same share of each chain's channels, weakest first, so that layers shrink."""
     replace_conv1d(module)
     chains = _chains(module, example)
     layers: dict[str, Any] = dict(module.named_modules())
@@ -122,7 +125,7 @@ def _keeps_channels_apart(layer: Any) -> bool:
 
 
 def _strength(layers: Sequence[Any]) -> torch.Tensor:
-    """How much each channel carries: its scale as written, times the weights that read it."""
+    """Rates each channel by its scale as written, times the weights that read it."""
     writer, *between, reader = layers
     scales = [each.weight.abs() for each in between if _is_norm(each) and each.affine]
     written = math.prod(scales) if scales else writer.weight.flatten(1).norm(dim=1)

@@ -1,4 +1,4 @@
-"""What may help inference. A run has tried its remedies already: they are its other rows."""
+"""Finds the remedies for a slow baseline among the run's other rows, which have tried them."""
 
 from collections.abc import Callable, Iterator
 

@@ -80,7 +80,7 @@ class Prepared:
 
 @dataclass(frozen=True, kw_only=True)
 class RowSpec:
-    """One row's share of a run, as its workers need it."""
+    """Everything that a row's workers need in order to build and run it."""
 
     prepared: Prepared
     variant: str

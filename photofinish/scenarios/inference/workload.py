@@ -1,4 +1,4 @@
-"""A row inside its workers: building the artifact in one, running it in another."""
+"""Builds a row's artifact in one worker, and runs it in another."""
 
 import contextlib
 import functools

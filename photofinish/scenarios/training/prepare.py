@@ -1,4 +1,4 @@
-"""Work done once for training, in a worker: build the model and its setup, and store them."""
+"""Builds a model and its training setup, and stores them. This happens once, in a worker."""
 
 import os
 import sys
@@ -97,7 +97,7 @@ def prepare(preparation: Preparation) -> Prepared:
 
 
 def with_shape(request: Request) -> Request:
-    """`--seq-len` and `--image-size` are short for an `--input-shape`."""
+    """Turns `--seq-len` or `--image-size` into the `--input-shape` that it is short for."""
     if len(flags := request.flags_among(["input_shape", "seq_len", "image_size"])) > 1:
         raise InputError(f"{' and '.join(flags)} each set the input's shape; give one of them")
     images = request.image_size and (3, *request.image_size * 2)
@@ -110,7 +110,7 @@ def check_language_flags(name: str, request: Request) -> None:
 
 
 def language_setup(name: str, source: Source, request: Request) -> tuple[nn.Module, TrainingSetup]:
-    """With random weights the module is on the meta device."""
+    """Loads a language model and its setup. With random weights it is on the meta device."""
     check_language_flags(name, request)
     with fetching(source.model.checkpoint):
         setup = training_setup.for_language(
@@ -126,7 +126,7 @@ def language_setup(name: str, source: Source, request: Request) -> tuple[nn.Modu
 def stored(
     prepared: Prepared, recipe: Recipe, device: torch.device
 ) -> tuple[nn.Module, TrainingSetup]:
-    """The module and its setup, in a later worker. For the meta device no weight is read."""
+    """Loads the module and its setup in a later worker. For the meta device no weight is read."""
     os.chdir(prepared.folder)
     set_import_path(prepared.import_path)
     setup = torch.load(prepared.setup_file, weights_only=False)

@@ -32,7 +32,10 @@ SWEPT = ("compile", "fused", "channels_last", "checkpointing", "workers")
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """`fp16` and `bf16` are autocast over FP32 weights; a `pure-` precision casts the weights."""
+    """One variant of a step.
+
+    `fp16` and `bf16` mean autocast over FP32 weights, and a `pure-` precision casts the weights.
+    """
 
     precision: str = "fp32"
     compile: bool = False
@@ -68,7 +71,7 @@ class Recipe:
 
 
 def baseline(request: Request) -> Recipe:
-    """PyTorch's defaults, with the fewest of the loader's workers that were asked for."""
+    """Gives PyTorch's defaults, with the smallest number of loader workers that was asked for."""
     return Recipe(workers=min(request.workers or [0]))
 
 
@@ -77,7 +80,7 @@ def named(patterns: Iterable[str]) -> list[Recipe]:
 
 
 def swept(recipes: Iterable[Recipe], request: Request) -> list[Recipe]:
-    """Each switch that is given multiplies them, but for those whose names have set it."""
+    """Gives each recipe in every position of the switches that its name has not set."""
 
     def varied(recipe: Recipe) -> Iterator[Recipe]:
         fields = [each for each in SWEPT if getattr(request, each) and not getattr(recipe, each)]
@@ -88,7 +91,10 @@ def swept(recipes: Iterable[Recipe], request: Request) -> list[Recipe]:
 
 
 def recipes_for(request: Request, on_gpu: bool, convolutional: bool) -> list[Recipe]:
-    """The baseline first. Unless a switch is given, a GPU also gets all that is likely to help."""
+    """Lists a run's recipes, with the baseline first.
+
+    Unless a switch is given, a GPU also gets everything that is likely to help.
+    """
     asked = named(request.backends or ())
     asked += [Recipe(precision=each.replace("mixed", "bf16")) for each in request.precisions or ()]
     if not asked:
@@ -106,7 +112,7 @@ def max_processes(request: Request) -> int:
 
 
 def _spread(recipe: Recipe, request: Request) -> Iterator[Recipe]:
-    """First in one plain process, against which its scaling is measured."""
+    """Yields the recipe in one plain process, as the base of its scaling, and then distributed."""
     yield recipe.alone
     if recipe.strategy:
         yield recipe
@@ -117,7 +123,10 @@ def _spread(recipe: Recipe, request: Request) -> Iterator[Recipe]:
 
 
 def _matching(pattern: str) -> Iterator[Recipe]:
-    """A wildcard passes over the pure precisions, unless it spells them out."""
+    """Yields the recipes that match a pattern.
+
+    A wildcard leaves out the pure precisions, unless it spells them out.
+    """
     base, *words = pattern.lower().split("+")
     options: dict[str, Any] = {}
     for word in words:

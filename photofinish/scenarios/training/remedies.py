@@ -1,4 +1,4 @@
-"""What may help a training step, for each thing that can hold it back."""
+"""Suggests remedies for each thing that can hold a training step back."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""What preparing a model for training makes of a request. These values cross between processes."""
+"""The values that describe a model prepared for training. They pass between processes."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +10,9 @@ from photofinish.scenarios.training.recipes import Recipe
 
 @dataclass(frozen=True, kw_only=True)
 class Place:
-    """A device. `lacks` says why a precision or a switch cannot run, or under "" why nothing can.
+    """What one device can run.
+
+    `lacks` says why a precision or a switch cannot run, and under the empty key why nothing can.
 
     `narrow` is a mixed precision that its hardware has, if any.
     """
@@ -23,7 +25,10 @@ class Place:
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
-    """A language model is built from its `source`, on its device. Any other is in `module_file`."""
+    """A model that is ready to train.
+
+    A language model is built from its `source` on its device, and any other is in `module_file`.
+    """
 
     scenario: ClassVar[str] = "training"
     name: str
@@ -46,7 +51,7 @@ class Prepared:
 
 @dataclass(frozen=True, kw_only=True)
 class RowSpec:
-    """One row's share of a run, as its worker needs it."""
+    """Everything that a row's worker needs in order to run it."""
 
     prepared: Prepared
     recipe: Recipe
