@@ -1,4 +1,4 @@
-"""`benchmark`, `train` and `estimate`: runs from Python, and their results as an object."""
+"""The Python API: `benchmark`, `train` and `estimate`, and the object that holds their results."""
 
 from __future__ import annotations
 
@@ -61,7 +61,10 @@ class Benchmark:
         return dataclasses.replace(chosen, export=checked)
 
     def to_markdown(self, **options: Any) -> str:
-        """Takes the options of `photofinish report`, such as `price_per_hour`; so do the next."""
+        """Gives the report as markdown.
+
+        This and the other reports take `photofinish report`'s options.
+        """
         return report(self._sections(options))
 
     def to_dataframe(self, **options: Any) -> pandas.DataFrame:
@@ -111,7 +114,7 @@ def benchmark(
     `backends=["onnx-*"]`, `batch_sizes=[1, 16]` or `out="run.json"`.
     """
     return _measured(
-        "run", _Subject(model, inputs_or_data, labels, classes, preprocess, name), options
+        "run", _Given(model, inputs_or_data, labels, classes, preprocess, name), options
     )
 
 
@@ -134,8 +137,8 @@ def train(
     copied, or a function of the parameters.
     """
     given = {"loss": loss, "optimizer": optimizer}
-    subject = _Subject(model, inputs_or_data, labels, classes, preprocess, name)
-    return _measured("train", subject, options | given)
+    given = _Given(model, inputs_or_data, labels, classes, preprocess, name)
+    return _measured("train", given, options | given)
 
 
 def estimate(
@@ -146,12 +149,12 @@ def estimate(
     A module's weights may be on the `meta` device. `loss` and `optimizer` are as for `train`.
     """
     return _measured(
-        "estimate", _Subject(model, inputs, options.pop("labels", None), name=name), options
+        "estimate", _Given(model, inputs, options.pop("labels", None), name=name), options
     )
 
 
 @dataclasses.dataclass(frozen=True)
-class _Subject:
+class _Given:
     model: Any
     data: Any
     labels: Any
@@ -173,14 +176,14 @@ class _Subject:
         )
 
 
-def _measured(command: str, subject: _Subject, options: dict[str, Any]) -> Benchmark:
-    subject, objects = _sorted_out(subject, options)
-    args = parser.from_keywords(command, [subject.title], options)
+def _measured(command: str, given: _Given, options: dict[str, Any]) -> Benchmark:
+    given, objects = _split_options(given, options)
+    args = parser.from_keywords(command, [given.title], options)
     request = parser.request_of(args)
     if torchrun.world_size() and command in BY_COMMAND and BY_COMMAND[command].follow_order:
         raise InputError(f"under torchrun, use the command: torchrun ... -m photofinish {command}")
     if measures := command != "estimate":
-        refuse_too_many([dataclasses.replace(request, live="yes" if subject.live else None)])
+        refuse_too_many([dataclasses.replace(request, live="yes" if given.live else None)])
     with contextlib.ExitStack() as scratch:
         folder = scratch.enter_context(cache.scratch())
         out, resume = args.out or folder / "results.json", measures and args.resume
@@ -192,10 +195,10 @@ def _measured(command: str, subject: _Subject, options: dict[str, Any]) -> Bench
         ):
             from photofinish.runs import estimates, run
 
-            request = _handed_over(subject, objects, request, folder)
+            request = _hand_over(given, objects, request, folder)
             if measures:
                 file.limits = file.limits.with_options(vars(args))
-                check = _live_check(subject, request)
+                check = _live_check(given, request)
                 list(run.run(request, parser.measure_options_of(args), server, file, check))
             else:
                 destination = parser.applied(Destination(), args)
@@ -204,61 +207,59 @@ def _measured(command: str, subject: _Subject, options: dict[str, Any]) -> Bench
         return Benchmark(parser.applied(origin, args), scratch.pop_all())
 
 
-def _sorted_out(subject: _Subject, options: dict[str, Any]) -> tuple[_Subject, dict[str, Any]]:
-    """Paths and names go into `options`, and objects come out of them."""
-    if subject.data is None and not isinstance(options.get("data", ""), str | os.PathLike):
-        subject = dataclasses.replace(subject, data=options.pop("data"))
-    if isinstance(subject.data, str | os.PathLike):
-        options["data"], subject = subject.data, dataclasses.replace(subject, data=None)
+def _split_options(given: _Given, options: dict[str, Any]) -> tuple[_Given, dict[str, Any]]:
+    """Moves paths and names into `options`, and takes a live loss or optimizer out of them."""
+    if given.data is None and not isinstance(options.get("data", ""), str | os.PathLike):
+        given = dataclasses.replace(given, data=options.pop("data"))
+    if isinstance(given.data, str | os.PathLike):
+        options["data"], given = given.data, dataclasses.replace(given, data=None)
     keys = (
         k
         for k in ("loss", "optimizer")
         if not isinstance(options.get(k), str | list | tuple | None)
     )
     objects = {key: options.pop(key) for key in list(keys)}
-    own = (subject.data, subject.classes, subject.preprocess, subject.name)
-    if not subject.live and any(each is not None for each in own):
+    own = (given.data, given.classes, given.preprocess, given.name)
+    if not given.live and any(each is not None for each in own):
         raise InputError(
-            f"{subject.model} brings its own preprocessing; give it only a path to its data"
+            f"{given.model} brings its own preprocessing; give it only a path to its data"
         )
-    if objects and not subject.live:
+    if objects and not given.live:
         raise InputError(
             f"with a model by name, give the {min(objects)} by name or as file.py:function"
         )
-    if subject.labels is not None and subject.data is None:
+    if given.labels is not None and given.data is None:
         raise InputError("labels go with a batch or a list; data at a path brings its own")
-    return subject, objects
+    return given, objects
 
 
-def _live_check(subject: _Subject, request: Request) -> Callable[[Any], None] | None:
+def _live_check(given: _Given, request: Request) -> Callable[[Any], None] | None:
     """Gives the check of a copy against the live module, unless other weights are asked for."""
     check = SCENARIOS[request.scenario].check_live_module
-    if not (check and subject.live) or request.weights or request.random_weights:
+    if not (check and given.live) or request.weights or request.random_weights:
         return None
     from photofinish.loading import live
 
-    model = live.unwrapped(subject.model)
+    model = live.unwrapped(given.model)
     if isinstance(model, Model) and model.random_weights:
         return None
     module = model.module if isinstance(model, Model) else model
     return functools.partial(check, module)
 
 
-def _handed_over(
-    subject: _Subject, objects: dict[str, Any], request: Request, folder: Path
-) -> Request:
+def _hand_over(given: _Given, objects: dict[str, Any], request: Request, folder: Path) -> Request:
     scenario = SCENARIOS[request.scenario]
     if objects and not scenario.hand_over:
         raise InputError(f"the {min(objects)} is for training; leave it out")
-    if not subject.live:
+    if not given.live:
         return request
     from photofinish.loading import live
 
     # Some more than are scored, to calibrate on.
     most = (scored := request.max_examples()) and scored + 64
-    model = live.Live(subject.model, subject.preprocess, subject.classes)
+    model = live.Live(given.model, given.preprocess, given.classes)
     # A scenario that takes the data itself needs no pass over it for rare classes.
-    live.hand_over(model, subject.data, subject.labels, most, folder, not scenario.hand_over)
+    live.hand_over(model, given.data, given.labels, most, folder, not scenario.hand_over)
     if scenario.hand_over:
-        scenario.hand_over(objects, subject.data, subject.labels, folder)
+        scenario.hand_over(objects, given.data, given.labels, folder)
     return dataclasses.replace(request, live=str(folder))

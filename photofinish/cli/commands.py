@@ -1,4 +1,4 @@
-"""The commands, and the edge where exceptions become messages and exit statuses."""
+"""Runs the commands, and turns their exceptions into messages and exit statuses."""
 
 import argparse
 import contextlib
@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextlib.contextmanager
 def _uncollected() -> Iterator[None]:
-    """Each pass of the collector would walk every sample of a large file, and free nothing."""
+    """Pauses the garbage collector, which would walk every sample of a large file in vain."""
     gc.disable()
     try:
         yield
@@ -133,14 +133,16 @@ def _compare(args: argparse.Namespace) -> int:
     from photofinish.report import compare
 
     old, new = (_read(path, args) for path in (args.old, args.new))
-    pairs, raced = compare.matched(old, new), None
+    pairs, rematched = compare.matched(old, new), None
     if args.rematch:
         from photofinish.runs.rematch import rematch
 
         origins = [_origin(old, args.old, args), _origin(new, args.new, args)]
         with start_server(args.verbose) as server:
-            raced = rematch(compare.comparable_here(pairs, old, new), origins, args.rematch, server)
-    found = compare.changes(old, new, args.fail_above, raced, args.f1_drop)
+            rematched = rematch(
+                compare.comparable_here(pairs, old, new), origins, args.rematch, server
+            )
+    found = compare.changes(old, new, args.fail_above, rematched, args.f1_drop)
     print(compare.report(found, old, new, rematched=bool(args.rematch)), end="")
     return 1 if compare.losses(old, new) or any(each.regressions for each in found) else 0
 

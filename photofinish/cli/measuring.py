@@ -70,8 +70,12 @@ def measure(args: argparse.Namespace) -> int:
             file = files[each.out and each.out.resolve()]
             file.limits = file.limits.with_options(vars(each))
             work.append(_Entry(each, request, file))
-        finished = _on_ray(work, args.ray, args.verbose) if args.ray else _here(work, args.verbose)
-        return _told(stack.enter_context(contextlib.closing(finished)), list(files.values()))
+        finished = (
+            _run_on_ray(work, args.ray, args.verbose) if args.ray else _run_here(work, args.verbose)
+        )
+        return _print_results(
+            stack.enter_context(contextlib.closing(finished)), list(files.values())
+        )
 
 
 def estimate(args: argparse.Namespace) -> int:
@@ -81,7 +85,7 @@ def estimate(args: argparse.Namespace) -> int:
             args.out or folder / "estimates.json", overwrite=args.overwrite, resumable=False
         ) as file,
     ):
-        for done in _here([_Entry(args, parser.request_of(args), file)], args.verbose):
+        for done in _run_here([_Entry(args, parser.request_of(args), file)], args.verbose):
             print(report(_sections(*done)), flush=True)
     return 0 if all(map(_succeeded, sections(file.results))) else 1
 
@@ -106,13 +110,17 @@ def _list(entries: Sequence[argparse.Namespace], requests: Sequence[Request]) ->
         (each.out, line): line for each, request in pairs for line in dry_run.lines_of(request)
     }
     print(dry_run.table(list(lines.values())), flush=True)
-    left = f", and {len(entries) - len(pairs)} sweep(s) of estimates" * (len(pairs) < len(entries))
+    estimates = len(entries) - len(pairs)
+    left = f", and {estimates} sweep(s) of estimates" if estimates else ""
     print(f"{len(lines):,} rows{left}", file=sys.stderr)
     return 0
 
 
-def _here(work: Sequence[_Entry], verbose: bool) -> Generator[Done, None, None]:
-    """Every entry's names are checked first. Later, one that fails does not stop the others."""
+def _run_here(work: Sequence[_Entry], verbose: bool) -> Generator[Done, None, None]:
+    """Runs the entries on this machine.
+
+    All their names are checked first, and after that one that fails does not stop the others.
+    """
     with start_server(verbose) as server:
         # Imported while the server imports its own, and never for a report.
         from photofinish.runs import estimates, run
@@ -144,8 +152,8 @@ def _here(work: Sequence[_Entry], verbose: bool) -> Generator[Done, None, None]:
             raise refused[0]
 
 
-def _on_ray(work: Sequence[_Entry], address: str, verbose: bool) -> Generator[Done, None, None]:
-    """Estimates need no cluster, and are made here."""
+def _run_on_ray(work: Sequence[_Entry], address: str, verbose: bool) -> Generator[Done, None, None]:
+    """Runs the entries on a cluster. Estimates need none, so they are made on this machine."""
     from photofinish.cluster.connection import connected
 
     here, there = ([each for each in work if each.estimates == side] for side in (True, False))
@@ -159,10 +167,10 @@ def _on_ray(work: Sequence[_Entry], address: str, verbose: bool) -> Generator[Do
 
         yield from spread(runs, environment, verbose)
     if here:
-        yield from _here(here, verbose)
+        yield from _run_here(here, verbose)
 
 
-def _told(finished: Iterator[Done], files: Sequence[ResultFile]) -> int:
+def _print_results(finished: Iterator[Done], files: Sequence[ResultFile]) -> int:
     """Prints each model's tables as they come, and the winners at the end."""
     done: dict[Done, list[Section]] = {}
     try:
@@ -171,7 +179,7 @@ def _told(finished: Iterator[Done], files: Sequence[ResultFile]) -> int:
             print(report(done[each]), flush=True)
     except BaseException:
         if kept := [file for file in files if file.rows]:
-            out = f" --out {shlex.quote(str(shortest(kept[0].path)))}" * (len(files) == 1)
+            out = f" --out {shlex.quote(str(shortest(kept[0].path)))}" if len(files) == 1 else ""
             print(f"Finished rows are kept; to go on, add --resume{out}", file=sys.stderr)
         raise
     finally:
@@ -191,24 +199,26 @@ def _succeeded(section: Section) -> bool:
 
 
 def _closing(done: Sequence[Section], files: Sequence[ResultFile]) -> str:
-    raced = [each for each in done if not table_view(each)]
-    lines = [f"## Fastest {eligible_variant(raced)}", "", "```"] if raced else ["```"]
-    mixed = not all(each.checked for each in raced)
-    for section in raced:
+    ranked = [each for each in done if not table_view(each)]
+    lines = [f"## Fastest {eligible_variant(ranked)}", "", "```"] if ranked else ["```"]
+    mixed = not all(each.checked for each in ranked)
+    for section in ranked:
         flag = " (random weights)" if section.random_weights else ""
         for group in section.groups:
             state = "; sound" if mixed and group.leaders and not group.unchecked else ""
             lines.append(f"{section.name}{flag} on {verdict(group)}{state}")
     paths = [str(shortest(file.path)) for file in files]
     program = [str(shortest(Path(sys.executable))), "-m", "photofinish"]
-    exports = "; --export DIR writes it out" * any(ranked_view(each).exports for each in raced)
+    exports = "; --export DIR writes it out" if any(ranked_view(e).exports for e in ranked) else ""
     page = str(Path(paths[0]).with_suffix(".html"))
     next_steps = {
         "these tables again": ["report", *paths],
         "charts and sortable tables": ["report", *paths, "--out", page],
-        **({f"the best row and why{exports}": ["pick", paths[0]]} if raced else {}),
+        **({f"the best row and why{exports}": ["pick", paths[0]]} if ranked else {}),
         "other models and variants": ["list"],
     }
-    lines += [""] * bool(raced) + [f"Results: {', '.join(paths)}", "", "Next:"]
+    if ranked:
+        lines.append("")
+    lines += [f"Results: {', '.join(paths)}", "", "Next:"]
     lines += [f"  {shlex.join(program + words)}  # {what}" for what, words in next_steps.items()]
     return "\n".join([*lines, "```"])

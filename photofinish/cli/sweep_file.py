@@ -29,7 +29,7 @@ def read_sweep(path: Path, given: Mapping[str, Any], only: str | None) -> list[a
     """
     document = _document(path)
     shared = {key: value for key, value in document.items() if key not in COMMANDS}
-    folder, given = path.resolve().parent, dict(_from_here(given))
+    folder, given = path.resolve().parent, dict(_with_absolute_paths(given))
     _check_keys(shared, set().union(*map(_keys, COMMANDS)), str(path))
     entries = []
     for command, number, table in _tables(document, path):
@@ -131,8 +131,13 @@ def _entry(command: str, options: dict[str, Any], folder: Path, where: str) -> a
     return entry
 
 
+<<<<<<< Updated upstream
 def _from_here(given: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Makes the command line's paths absolute, as an entry's start from the file's folder."""
+=======
+def _with_absolute_paths(given: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """An entry's paths start from the sweep file's folder, and the command line's do not."""
+>>>>>>> Stashed changes
     for key, value in given.items():
         is_path = key in NAMED_PATHS and Path(value).exists()
         yield key, str(Path(value).absolute()) if is_path else value

@@ -42,8 +42,13 @@ class Slot:
 
 
 @dataclass
+<<<<<<< Updated upstream
 class _Seat:
     """An agent and its current task, which is done when `answer` is ready."""
+=======
+class _AgentState:
+    """An agent, which is waited for until `answer` is ready. It starts with no task."""
+>>>>>>> Stashed changes
 
     agent: Any
     answer: Any
@@ -75,7 +80,7 @@ class Pool:
         self.tasks: collections.deque[Task] = collections.deque()
         self._gpus, self._progress = gpus, progress
         self._arguments = bool(gpus), environment, verbose
-        self._seats: dict[Slot, _Seat] = {}
+        self._seats: dict[Slot, _AgentState] = {}
         self._false_starts: collections.Counter[Slot] = collections.Counter()
 
     def work(self) -> None:
@@ -116,11 +121,11 @@ class Pool:
             "again with --resume once they are free"
         )
 
-    def _hire(self, slot: Slot) -> _Seat:
+    def _hire(self, slot: Slot) -> _AgentState:
         there = NodeAffinitySchedulingStrategy(slot.node_id, soft=False)
         needs: Any = {"num_cpus": slot.cpus, "num_gpus": self._gpus, "scheduling_strategy": there}
         agent: Any = ray.remote(**needs)(Agent).remote(slot.cpus, *self._arguments)
-        return _Seat(agent, agent.version.remote())
+        return _AgentState(agent, agent.version.remote())
 
     def _next_task(self, last: Task | None) -> Task:
         """Takes the next task, and prefers one for the model that the agent has prepared."""

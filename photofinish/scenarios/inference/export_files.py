@@ -137,7 +137,7 @@ outputs = predictor(items)  # image paths, texts or dictionaries of arrays, as t
 
 The outputs are a list, in the order of `predict.OUTPUTS`.
 Or run `python predict.py ITEM...`. The imports at the top of `predict.py` are all that it needs;
-`export.json` has their versions, the measured row and the check.{caution * bool(pickled)}
+`export.json` has their versions, the measured row and the check.{caution if pickled else ""}
 """,
         "utf-8",
     )

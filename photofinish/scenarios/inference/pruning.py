@@ -110,7 +110,8 @@ def _chains(module: nn.Module, example: Inputs) -> list[Chain]:
             chain, trial = [names[layer] for layer in layers], copy.deepcopy(module, dict(tensors))
             try:
                 _keep([trial.get_submodule(name) for name in chain], torch.arange(width - 1))
-                chains += [chain] * ([each.shape for each in trial(*example.values())] == shapes)
+                if [each.shape for each in trial(*example.values())] == shapes:
+                    chains.append(chain)
             except (RuntimeError, IndexError, ValueError, AssertionError):
                 continue
     return chains

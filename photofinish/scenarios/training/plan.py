@@ -14,7 +14,7 @@ from photofinish.scenarios.scenario import Planner, Sweep
 from photofinish.scenarios.training import calls, launch, remedies
 from photofinish.scenarios.training.figures import figures, judge, with_efficiency
 from photofinish.scenarios.training.recipes import Recipe, recipes_for
-from photofinish.scenarios.training.specs import Place, Prepared, RowSpec
+from photofinish.scenarios.training.specs import DevicePlan, Prepared, RowSpec
 from photofinish.storage.cache import digest
 
 # A compiler saves activations, but never this much.
@@ -28,7 +28,7 @@ def plan(prepared: Prepared, sweep: Sweep) -> Iterator[Job]:
         job(prepared, recipe, device, batch_size, sweep.threads, sweep.request_id)
         for device, batch_sizes in sweep.sizes.items()
         for batch_size in batch_sizes
-        for recipe in prepared.places[device].recipes
+        for recipe in prepared.device_plans[device].recipes
     )
 
 
@@ -40,7 +40,10 @@ def job(
     threads: int,
     request_id: str | None,
 ) -> Job:
-    baseline, shared = prepared.places[device].recipes[0], {"threads": threads} | prepared.params
+    baseline, shared = (
+        prepared.device_plans[device].recipes[0],
+        {"threads": threads} | prepared.params,
+    )
     place = (Prepared.scenario, prepared.name, device, batch_size, baseline.name, shared)
     reason = wrong_size(prepared.fixed_batch_size, batch_size) or why_unavailable(
         prepared, recipe, device
@@ -84,7 +87,7 @@ def why_unavailable(prepared: Prepared, recipe: Recipe, device: str) -> str | No
     if recipe.workers and not prepared.params["loader"]:
         return "synthetic batches have no loader; give --data or --workers"
     needs = ["", recipe.precision, *(k for k in ("compile", "graphs") if getattr(recipe, k))]
-    place, too_many = prepared.places[device], None
+    place, too_many = prepared.device_plans[device], None
     if recipe.processes > place.max_processes:
         what = "processes" if device == "cpu" else "GPUs"
         too_many = f"it needs {recipe.processes} {what}, and this run has {place.max_processes}"
@@ -103,8 +106,8 @@ def unbuilt(
     name: str, request: Request, devices: Sequence[str], _: Mapping[str, Variant]
 ) -> Prepared:
     """Stands in for a model without convolutions, on devices that can run every variant."""
-    places = {
-        device: Place(
+    device_plans = {
+        device: DevicePlan(
             recipes=recipes_for(request, device != "cpu", convolutional=False),
             lacks={},
             narrow=None,
@@ -112,7 +115,7 @@ def unbuilt(
         )
         for device in devices
     }
-    return Prepared(name=name, places=places, params={"loader": True})
+    return Prepared(name=name, device_plans=device_plans, params={"loader": True})
 
 
 def _remedies(

@@ -29,7 +29,7 @@ from photofinish.request import Request
 from photofinish.scenarios.scenario import Preparation
 from photofinish.scenarios.training import training_setup
 from photofinish.scenarios.training.recipes import Recipe, recipes_for
-from photofinish.scenarios.training.specs import Place, Prepared
+from photofinish.scenarios.training.specs import DevicePlan, Prepared
 from photofinish.scenarios.training.step import placed
 from photofinish.scenarios.training.training_setup import TrainingSetup
 from photofinish.storage import cache
@@ -81,7 +81,7 @@ def prepare(preparation: Preparation) -> Prepared:
         setup_file=setup_file,
         import_path=sys.path,
         folder=str(Path.cwd()),
-        places={device: _place(device, request, convolutional) for device in devices},
+        device_plans={device: _plan_device(device, request, convolutional) for device in devices},
         convolutional=convolutional,
         params=params
         | setup.facts
@@ -144,7 +144,7 @@ def _learning(model: Any) -> nn.Module:
     return model.requires_grad_(True)
 
 
-def _place(device: str, request: Request, convolutional: bool) -> Place:
+def _plan_device(device: str, request: Request, convolutional: bool) -> DevicePlan:
     on_gpu = device != "cpu"
     lacks = {
         "": missing_device(device),
@@ -159,7 +159,7 @@ def _place(device: str, request: Request, convolutional: bool) -> Place:
         too_old = "it needs a GPU of compute capability 8.0 or more"
         lacks, narrow = lacks | dict.fromkeys(("tf32", "bf16", "pure-bf16"), too_old), "fp16"
     gpus = on_gpu and torch.cuda.device_count() - (torch.device(device).index or 0)
-    return Place(
+    return DevicePlan(
         recipes=recipes_for(request, on_gpu, convolutional),
         lacks={what: why for what, why in lacks.items() if why},
         narrow=narrow,

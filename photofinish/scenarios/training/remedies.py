@@ -35,15 +35,15 @@ def trials(
         yield action, Trial(recipe, row.batch_size)
     if bound in HELPED_BY_A_LARGER_BATCH and not prepared.fixed_batch_size:
         size = larger.batch_size if larger else min(GROWTH * row.batch_size, MAX_BATCH_SIZE)
-        recipe = prepared.places[row.device].recipes[0]
+        recipe = prepared.device_plans[row.device].recipes[0]
         yield LARGER, Trial(recipe, size)
 
 
 def _remedies(
     bound: str, prepared: Prepared, device: str, cores: int
 ) -> Iterator[tuple[str, Recipe]]:
-    place = prepared.places[device]
-    now = place.recipes[0]
+    device_plan = prepared.device_plans[device]
+    now = device_plan.recipes[0]
     if bound == "input":
         workers = max(2 * now.workers, min(cores, MAX_WORKERS_TRIED), 2)
         yield f"give the DataLoader {workers} workers", replace(now, workers=workers)
@@ -54,15 +54,15 @@ def _remedies(
         yield action, replace(now, compile=True, graphs=True)
     if bound == "compute":
         yield "allow TF32 in matrix products", replace(now, precision="tf32")
-    if bound == "compute" and prepared.convolutional and not place.narrow:
+    if bound == "compute" and prepared.convolutional and not device_plan.narrow:
         yield "use channels-last convolutions", replace(now, channels_last=True)
     if bound == "bandwidth":
         yield "compile, which fuses element-wise operators", replace(now, compile=True)
     if bound == "capacity":
         yield "checkpoint the activations", replace(now, checkpointing=True)
-    if bound in ("compute", "bandwidth", "capacity") and place.narrow:
+    if bound in ("compute", "bandwidth", "capacity") and device_plan.narrow:
         layout = ", with channels-last convolutions" if prepared.convolutional else ""
         yield (
-            f"train under {place.narrow.upper()} autocast{layout}",
-            replace(now, precision=place.narrow, channels_last=prepared.convolutional),
+            f"train under {device_plan.narrow.upper()} autocast{layout}",
+            replace(now, precision=device_plan.narrow, channels_last=prepared.convolutional),
         )

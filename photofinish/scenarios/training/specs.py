@@ -9,10 +9,15 @@ from photofinish.scenarios.training.recipes import Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
+<<<<<<< Updated upstream
 class Place:
     """What one device can run.
 
     `lacks` says why a precision or a switch cannot run, and under the empty key why nothing can.
+=======
+class DevicePlan:
+    """A device. `lacks` says why a precision or a switch cannot run, or under "" why nothing can.
+>>>>>>> Stashed changes
 
     `narrow` is a mixed precision that its hardware has, if any.
     """
@@ -32,7 +37,7 @@ class Prepared:
 
     scenario: ClassVar[str] = "training"
     name: str
-    places: dict[str, Place]
+    device_plans: dict[str, DevicePlan]
     params: dict[str, Any]
     source: Source | None = None
     module_file: Path = Path()
@@ -46,7 +51,7 @@ class Prepared:
 
     @property
     def devices(self) -> list[str]:
-        return list(self.places)
+        return list(self.device_plans)
 
 
 @dataclass(frozen=True, kw_only=True)
