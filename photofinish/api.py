@@ -136,9 +136,9 @@ def train(
     outputs and the targets. `optimizer` is a name, a class, an optimizer whose settings are
     copied, or a function of the parameters.
     """
-    given = {"loss": loss, "optimizer": optimizer}
+    objects = {"loss": loss, "optimizer": optimizer}
     given = _Given(model, inputs_or_data, labels, classes, preprocess, name)
-    return _measured("train", given, options | given)
+    return _measured("train", given, options | objects)
 
 
 def estimate(

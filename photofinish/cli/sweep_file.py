@@ -131,13 +131,8 @@ def _entry(command: str, options: dict[str, Any], folder: Path, where: str) -> a
     return entry
 
 
-<<<<<<< Updated upstream
-def _from_here(given: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Makes the command line's paths absolute, as an entry's start from the file's folder."""
-=======
 def _with_absolute_paths(given: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """An entry's paths start from the sweep file's folder, and the command line's do not."""
->>>>>>> Stashed changes
+    """Makes the command line's paths absolute, as an entry's start from the file's folder."""
     for key, value in given.items():
         is_path = key in NAMED_PATHS and Path(value).exists()
         yield key, str(Path(value).absolute()) if is_path else value

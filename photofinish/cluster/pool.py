@@ -42,13 +42,8 @@ class Slot:
 
 
 @dataclass
-<<<<<<< Updated upstream
-class _Seat:
-    """An agent and its current task, which is done when `answer` is ready."""
-=======
 class _AgentState:
-    """An agent, which is waited for until `answer` is ready. It starts with no task."""
->>>>>>> Stashed changes
+    """An agent and its current task, which is done when `answer` is ready."""
 
     agent: Any
     answer: Any

@@ -9,15 +9,10 @@ from photofinish.scenarios.training.recipes import Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
-<<<<<<< Updated upstream
-class Place:
+class DevicePlan:
     """What one device can run.
 
     `lacks` says why a precision or a switch cannot run, and under the empty key why nothing can.
-=======
-class DevicePlan:
-    """A device. `lacks` says why a precision or a switch cannot run, or under "" why nothing can.
->>>>>>> Stashed changes
 
     `narrow` is a mixed precision that its hardware has, if any.
     """
