@@ -36,11 +36,11 @@ class RowFailure(Exception):
 
 
 class WorkerDied(RowFailure):
-    """Its process ended without an answer."""
+    """A worker's process ended without an answer."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Runtimes say so in the text of errors of many types."""
+    """Tells whether memory ran out. Runtimes report that in the text of many types of error."""
     text = str(error).lower()
     return isinstance(error, MemoryError) or any(each in text for each in OUT_OF_MEMORY_PHRASES)
 

@@ -1,4 +1,4 @@
-"""What backends and models give to the core, and what they get from it."""
+"""The records that backends, models and metrics give to the core, and those that they get."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Task = Literal["image", "text", "tensor"]
 
 @dataclass(frozen=True, kw_only=True)
 class Examples:
-    """Items for a model's `preprocess`, with their class indices where those are known."""
+    """The items for a model's `preprocess`, with their class indices where those are known."""
 
     name: str
     items: Sequence[Any]
@@ -34,10 +34,11 @@ class Model:
 
     `preprocess` turns a list of items (RGB images or strings, by `task`) into named tensors of one
     fixed shape per item. A model that brings `examples`, and `calibration` examples apart from
-    them, takes no other data. `batch_size` is for a model that takes no other.
+    them, takes no other data. `batch_size` is set for a model that runs at only that size.
 
-    If it `classifies`, its first output, or the one named `logits`, holds a score per class, and
-    `classes` lists the names that each class goes by. With None, it classifies if labels fit it.
+    If the model `classifies`, its first output, or the one named `logits`, holds a score per
+    class, and `classes` lists the names of each class. If `classifies` is None, the model is taken
+    for a classifier when the labels fit its output.
     """
 
     module: torch.nn.Module
@@ -56,7 +57,7 @@ class Model:
 class LanguageModel:
     """A causal or encoder-decoder model of Transformers, by its Hub id or folder.
 
-    With a `config`, its `model_type` and settings, random weights need no download.
+    `config` holds the `model_type` and its settings, so that random weights need no download.
     """
 
     checkpoint: str
@@ -67,8 +68,8 @@ class LanguageModel:
 class ModelRequest:
     """A model as the user asked for it, a field per option. Shapes have no batch dimension.
 
-    `weights` are loaded once the model is built, so it need not fetch any of its own. A
-    plug-in that loads them itself gives them as the model's `checkpoint`.
+    photofinish loads `weights` once the model is built, so the plug-in need not fetch any. A
+    plug-in that loads the file itself returns its name as the model's `checkpoint`.
     """
 
     name: str
@@ -120,9 +121,10 @@ class Metric:
 class Variant:
     """A backend at one precision, under a short name.
 
-    It runs on the device types in `devices`. A run without `--backends` takes it on those in
-    `default_on`, if `suits` accepts the module. It gets calibration examples if
-    `calibrates` does. For text generation, such a run takes it on those in `generates_on`.
+    The variant runs on the device types in `devices`. A run without `--backends` includes it on
+    the types in `default_on`, provided that `suits` accepts the module. For text generation,
+    `generates_on` replaces `default_on`. The variant gets calibration examples if `calibrates`
+    accepts the module.
     """
 
     name: str
@@ -147,9 +149,10 @@ class Target:
 
 
 class Build(Protocol):
-    """What a backend builds from. `calibration_id` belongs in the key of whatever is calibrated.
+    """The model, data and cache that a backend builds from.
 
-    It also covers `calibration_methods`, the ways of clipping ranges that the run allows.
+    `calibration_id` belongs in the cache key of whatever is calibrated. It identifies the examples
+    and the `calibration_methods`, which are the ways of clipping ranges that the run allows.
     `onnx` says that the model is an ONNX file. A model with a `fixed_batch_size` gets batches of
     that size, whatever is asked for.
     """
@@ -160,19 +163,19 @@ class Build(Protocol):
     fixed_batch_size: int | None
 
     def module(self) -> torch.nn.Module:
-        """A private FP32 copy of the model, on the CPU and in eval mode.
+        """Returns a private FP32 copy of the model, on the CPU and in eval mode.
 
         Its `forward` takes the values of `Target.example` in order and returns a tuple of tensors.
         """
 
     def batch(self, size: int) -> Inputs:
-        """Real inputs on the CPU, at any batch size."""
+        """Returns real inputs on the CPU, at any batch size."""
 
     def calibration(self, batch_size: int) -> Iterator[Inputs]:
-        """Full batches, on the CPU, of examples that are never scored."""
+        """Yields full batches, on the CPU, of examples that are never scored."""
 
     def cached(self, name: str, make: Callable[[Path], object], **key: object) -> Path:
-        """The folder that `make` fills, made once per model, input shape, machine and `key`."""
+        """Returns the folder that `make` fills, once per model, input shape, machine and `key`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,12 +201,13 @@ class Layer:
 
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
-    """How a variant generates text, from a model loaded in the 32 or 16 bits of `loads`.
+    """How a variant generates text. The model is loaded in the 32- or 16-bit precision `loads`.
 
-    The `loop` is Transformers' `generate`, photofinish's `static` one, or that where the model
-    allows. `convert` gives what replaces a layer, or None to keep it. The static loop hands each
-    repeated block to `compile`, and then its steps, whose state stays in place, to `replay`.
-    `ran` is asked for its facts once the steps have run.
+    The `loop` is Transformers' `generate` or photofinish's `static` loop. With `either`, it is
+    the static loop if the model allows that. `convert` returns a layer's replacement, or None to
+    keep the layer. The static loop passes each repeated block to `compile`, and then passes its
+    steps, whose tensors never move, to `replay`. `ran` is called once the steps have run, and
+    returns the facts of what ran.
     """
 
     loads: Precision

@@ -13,13 +13,22 @@ from rows import results, row, save
 from photofinish.cli import measuring
 from photofinish.cli.commands import main
 from photofinish.report.markdown import report
+from photofinish.report.metrics import interval_text
 from photofinish.report.page import fragment, page
 from photofinish.report.pick import PickOptions, pick
 from photofinish.report.records import records
 from photofinish.report.sections import sections
-from photofinish.report.text import f1_interval, percent, ratio, rise_interval
+from photofinish.report.text import percent, ratio, rise_interval
 from photofinish.results import ranking
-from photofinish.results.schema import Interval, Latency, Limits, Quality, Speedup, read_results
+from photofinish.results.schema import (
+    Interval,
+    Latency,
+    Limits,
+    Quality,
+    Score,
+    Speedup,
+    read_results,
+)
 from photofinish.results.writer import ResultFile
 
 ROOT = Path(__file__).parents[1]
@@ -138,7 +147,8 @@ def test_a_stored_f1_interval_of_no_width_gets_the_rule_of_three_everywhere(caps
 
 
 def test_rounding_does_not_close_an_interval():
-    assert f1_interval(Interval(value=0, low=-3e-5, high=3e-5)) == "-0.00003 to +0.00003"
+    change = Interval(value=0, low=-3e-5, high=3e-5)
+    assert interval_text(Score(value=0.9), change) == "-0.00003 to +0.00003"
     narrow = Interval(value=1, low=0.9999, high=1.0001)
     assert rise_interval(narrow) == "-0.01% to +0.01%"
     assert percent(narrow) == "100% (99.99–100.01)"

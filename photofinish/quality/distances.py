@@ -25,7 +25,10 @@ SKETCH_SUMS = 32
 
 @dataclass(frozen=True)
 class Padding:
-    """`spans` holds each example's first and past-the-last real position along the `axes`."""
+    """The padding of an output.
+
+    `spans` holds each example's first and past-the-last real position along the `axes`.
+    """
 
     spans: np.ndarray
     axes: tuple[int, ...]
@@ -35,16 +38,17 @@ class Padding:
         first, end = self.spans[start : start + shape[0]].T
         real = np.ones(shape, bool)
         for axis in self.axes:
-            places = np.arange(shape[axis])
-            inside = (places >= first[:, None]) & (places < end[:, None])
+            positions = np.arange(shape[axis])
+            inside = (positions >= first[:, None]) & (positions < end[:, None])
             real &= np.expand_dims(inside, [i for i in range(1, len(shape)) if i != axis])
         return real
 
 
 @dataclass(frozen=True, kw_only=True)
 class Distance:
-    """`error` covers all examples and `worst` is that of a single one.
+    """How far an output lies from the reference's.
 
+    `error` covers all examples, and `worst` is the largest error of a single example.
     `non_finite` counts the examples with a NaN, or with an infinity that the reference lacks.
     `unmasked` counts those with an ordinary value where the reference has a mask.
     """
@@ -57,9 +61,9 @@ class Distance:
 
 
 def distance(output: Output, reference: Output, padding: Padding | None = None) -> Distance:
-    """Divides the error by how much the reference varies between examples.
+    """Measures an output's error, relative to how much the reference varies between examples.
 
-    Against the reference's size, a constant would pass wherever outputs share a large offset.
+    Relative to the reference's size, a constant would pass wherever outputs share a large offset.
     """
     cutoff = _mask_cutoff(reference, padding)
     norms, products, non_finite, unmasked = [], [], 0, 0
@@ -85,7 +89,7 @@ def distance(output: Output, reference: Output, padding: Padding | None = None) 
 
 
 def output_error(output: Output, reference: Output, padding: Padding | None = None) -> float:
-    """Gives the error as one number, which is infinite if the shapes or the masks differ."""
+    """Returns the error as one number, which is infinite if the shapes or the masks differ."""
     if output.shape != reference.shape:
         return math.inf
     found = distance(output, reference, padding)
@@ -143,7 +147,7 @@ def parts(
 
 
 def _spread(reference: Output, padding: Padding | None, cutoff: float) -> float:
-    """Gives the root mean square distance from the mean, or the size if nothing varies."""
+    """Returns the root mean square distance from the mean, or the size if nothing varies."""
 
     def ordinary() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for part, real in parts(reference, padding):
@@ -160,7 +164,7 @@ def _spread(reference: Output, padding: Padding | None, cutoff: float) -> float:
 
 
 def _mask_cutoff(reference: Output, padding: Padding | None) -> float:
-    """Gives the size from which values are masks. Infinities always are.
+    """Returns the magnitude from which values count as masks. Infinities are always masks.
 
     Finite masks lie a power of ten or more beyond all other values. They either repeat exactly,
     or are large negative numbers that were added to ordinary values in some examples only.
@@ -194,14 +198,14 @@ def _mask_cutoff(reference: Output, padding: Padding | None) -> float:
 
 
 def _same_mask(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """A narrower type may round a fill value, or turn it into an infinity."""
+    """Marks the masks that match. A narrower type may round a fill value or make it infinite."""
     lowest = (ours <= LOWEST_FP16) & (theirs <= LOWEST_FP16)
     overflowed = np.isposinf(ours) & (theirs > -LOWEST_FP16)
     return np.isclose(ours, theirs, rtol=FILL_TOLERANCE) | lowest | overflowed
 
 
 def _mean_cosine(products: np.ndarray, scalars: bool) -> float:
-    """Averages over examples. Where each is one number, all together make one vector."""
+    """Averages the examples' cosines. Examples that are single numbers form one vector together."""
     product, ours, theirs = products.sum(1, keepdims=True) if scalars else products
     both_zero = (ours == theirs).astype(float)
     lengths = np.sqrt(ours * theirs)

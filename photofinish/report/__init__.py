@@ -1,1 +1,1 @@
-"""Reports and picks, from result files. Nothing here imports torch."""
+"""Reports, picks and comparisons, made from result files alone. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""Shares of a measured ceiling that pass 100%, and why they cannot be trusted."""
+"""Finds shares of a measured ceiling that pass 100%, and says why they cannot be trusted."""
 
 from collections.abc import Iterable
 

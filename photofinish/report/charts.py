@@ -1,4 +1,4 @@
-"""A model's charts, as Plotly figures."""
+"""Builds the charts of a section as Plotly figures."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from photofinish.report.plotting import (
     plain,
     sizes_axis,
 )
-from photofinish.report.sections import LOWER_IS_BETTER, RowGroup, Section, eligible_variant
+from photofinish.report.sections import RowGroup, Section, eligible_variant
 from photofinish.report.tables import peak_mb
 from photofinish.report.views import ranked_view
 from photofinish.results.intervals import has_width
@@ -28,10 +28,12 @@ MAX_OUTLIERS = 12
 
 
 def group_charts(section: Section, group: RowGroup) -> list[Chart]:
-    """For one device and batch size."""
+    """Returns the charts of one device and batch size."""
     rows = [row for row in group.rows if row.latency_ms]
-    makers = [_speedups, *[_trade_off] * bool(ranked_view(section).scored), _distributions]
-    found = [*(make(section, rows) for make in makers), *step_charts.for_heat(section, rows)]
+    makers = [_speedups, _distributions]
+    if ranked_view(section).scored:
+        makers.insert(1, _trade_off)
+    found = [*(make(section, rows) for make in makers), *step_charts.group_charts(section, rows)]
     return [chart for chart in found if chart["data"]]
 
 
@@ -50,11 +52,11 @@ def size_charts(section: Section) -> list[Chart]:
 
 
 def machines_chart(sections: Sequence[Section]) -> Chart:
-    """The sections are of one model."""
+    """Charts the best throughput on each machine. All sections must be of one model."""
     traces = []
     for section, device in ((each, device) for each in sections for device in each.devices):
-        best = [h.leaders[0] for h in section.groups if h.leaders and h.rows[0].device == device]
-        where = f", {section.rows[0].machine}" * section.one_of_several_machines
+        best = [g.leaders[0] for g in section.groups if g.leaders and g.rows[0].device == device]
+        where = f", {section.rows[0].machine}" if section.one_of_several_machines else ""
         trace = {
             "x": [row.batch_size for row in best],
             "y": [row.throughput for row in best],
@@ -70,7 +72,7 @@ def machines_chart(sections: Sequence[Section]) -> Chart:
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Of (time, score) pairs, those that no faster one matches."""
+    """Returns the (time, score) pairs whose score no faster pair reaches."""
     front: list[tuple[float, float]] = []
     for time, score in sorted(points, key=lambda point: (point[0], -point[1])):
         if not front or score > front[-1][1]:
@@ -102,13 +104,13 @@ def _speedups(section: Section, rows: Sequence[Row]) -> Chart:
 
 
 def _trade_off(section: Section, rows: Sequence[Row]) -> Chart:
-    kind, colours = section.score_kind, colours_of(section)
+    criterion, colours = section.criterion, colours_of(section)
     scored = [
         (row, row.latency_ms.median, score)
         for row in rows
-        if row.latency_ms and (score := section.score(row)) is not None
+        if row.latency_ms and row.quality and (score := criterion.value(row.quality)) is not None
     ]
-    sign = -1 if kind in LOWER_IS_BETTER else 1
+    sign = 1 if criterion.higher_is_better else -1
     front = pareto_front([(ms, sign * score) for row, ms, score in scored if row.status == "ok"])
     line = {
         "x": [ms for ms, _ in front],
@@ -124,7 +126,7 @@ def _trade_off(section: Section, rows: Sequence[Row]) -> Chart:
             "y": [score],
             "name": label_of(section, row),
             "mode": "markers",
-            "error_y": _doubt(row, kind),
+            "error_y": _error_bars(row, criterion.metric),
             "marker": {
                 "size": 11,
                 "color": colours[section.label(row)],
@@ -135,17 +137,16 @@ def _trade_off(section: Section, rows: Sequence[Row]) -> Chart:
     ]
     latency = axis_of("ms per batch", rangemode="tozero")
     traces = [*points, line] if points else []
-    return chart_of(f"Latency against {kind}", traces, latency, axis_of(kind), legend=True)
+    title, axis = f"Latency against {criterion.title}", axis_of(plain(criterion.title))
+    return chart_of(title, traces, latency, axis, legend=True)
 
 
-def _doubt(row: Row, kind: str) -> Chart:
-    """The interval on the score's change, without which chance would look like a difference."""
-    quality, unit = row.quality, 1.0
-    change = quality.f1_change if quality and kind == "F1" else None
-    if quality and quality.perplexity and (change := quality.perplexity_ratio):
-        unit = quality.perplexity / change.value
-    if not change or not has_width(change) or row.is_baseline:
+def _error_bars(row: Row, metric: str | None) -> Chart:
+    """Draws the interval of the metric's change, so that chance does not look like a difference."""
+    score = row.quality.scores.get(metric) if row.quality and metric else None
+    if not (score and (change := score.change) and has_width(change)) or row.is_baseline:
         return {"visible": False}
+    unit = score.value / (1 + change.value) if score.relative else 1.0
     return {
         "array": [(change.high - change.value) * unit],
         "arrayminus": [(change.value - change.low) * unit],
@@ -174,14 +175,14 @@ def _distributions(section: Section, rows: Sequence[Row]) -> Chart:
 
 
 def _box(samples: np.ndarray) -> Chart:
-    """Tukey's box of all samples. Its outliers are thinned by rank, so both extremes stay."""
+    """Computes Tukey's box of all samples, and thins its outliers by rank so both extremes stay."""
     samples.sort()
     ranks = np.arange(count := len(samples))
     q1, median, q3 = np.interp(np.array([0.25, 0.5, 0.75]) * (count - 1), ranks, samples).tolist()
     inside = (samples >= q1 - 1.5 * (q3 - q1)) & (samples <= q3 + 1.5 * (q3 - q1))
     within, outliers = samples[inside], samples[~inside]
     kept = np.linspace(0, len(outliers) - 1, min(len(outliers), MAX_OUTLIERS)).round().astype(int)
-    # Plotly draws no box for an empty sample; the median in it is no outlier, and does not show.
+    # Plotly draws no box for an empty sample, so the median is added. It is not drawn as a point.
     figures = {"q1": q1, "median": median, "q3": q3, "x": [median, *outliers[kept].tolist()]}
     figures |= {"lowerfence": float(within[0]), "upperfence": float(within[-1])}
     return {key: [value] for key, value in figures.items()}

@@ -1,4 +1,4 @@
-"""What changed between two result files, beyond the noise that they themselves show."""
+"""Finds what changed between two result files, beyond the noise that the files show."""
 
 import math
 from collections import defaultdict
@@ -9,13 +9,13 @@ import numpy as np
 
 from photofinish.errors import InputError
 from photofinish.report.doubts import Z
-from photofinish.report.pick import place
+from photofinish.report.pick import row_title
 from photofinish.report.tables import peak_mb
 from photofinish.report.text import escape, figure, listed, rise_interval, table
-from photofinish.report.views import ranked_view
+from photofinish.report.views import VIEWS, ranked_view
 from photofinish.results import ranking, stats
 from photofinish.results.intervals import has_width
-from photofinish.results.schema import Interval, Latency, Limits, Results, Row
+from photofinish.results.schema import Interval, Latency, Limits, Quality, Results, Row
 
 # Fresh processes that run the same code differ by about this much.
 MEMORY_NOISE_SHARE, MEMORY_NOISE_MB = 0.05, 16.0
@@ -31,14 +31,8 @@ HASHED = {
 }
 # The first release lacked two of these hashes, and computed that of the code in another way.
 NOT_IN_FIRST_RELEASE = ("code", "items", "calibration_data")
-# The options of a request that decide which rows a model gets.
-ROW_OPTIONS = (
-    *("backends", "batch_sizes", "devices", "prune", "prune_method", "baseline"),
-    *("prompt_tokens", "new_tokens", "beams", "phase"),
-    *("precisions", "optimizers", "workers", "compile", "fused", "channels_last", "checkpointing"),
-    *("seq_len", "image_size", "processes", "strategies"),
-    *("parameters", "world_sizes", "dtypes", "totals_gb"),
-)
+# These options of a request decide which rows a model gets. Each view adds those of its scenario.
+ROW_OPTIONS = ("backends", "batch_sizes", "devices", "baseline")
 # A slower prefill hides in a whole request's time, so each phase is judged too.
 PHASES = {"": "latency_ms", " prefill": "prefill_ms", " decode": "token_ms"}
 
@@ -47,9 +41,10 @@ Pair = tuple[Row, Row]
 
 @dataclass(frozen=True, kw_only=True)
 class Ratio(Interval):
-    """The new time over the old. `firm` is as much of it as every way of looking shows.
+    """The new time divided by the old time.
 
-    A row that was timed for `one_round` has no interval, and nothing of its ratio is firm.
+    `firm` is the part of the ratio that the medians, the fast calls and the yardstick all confirm.
+    A row that was timed for `one_round` has no interval, and no part of its ratio is firm.
     """
 
     firm: float
@@ -58,7 +53,7 @@ class Ratio(Interval):
 
 @dataclass(frozen=True)
 class Change:
-    """One row in both files."""
+    """A row that both files have, with the ways in which it got worse or better."""
 
     old: Row
     new: Row
@@ -88,7 +83,7 @@ def matched(old: Results, new: Results) -> list[Pair]:
 
 
 def _is_of_one_model(results: Results) -> bool:
-    """A model that could not be built has no rows, so the requests count as well."""
+    """Tells whether one model was run. Requests count too, since a failed model has no rows."""
     asked = {str(each) for request in results.requests.values() for each in _models(request)}
     return len({row.model for row in results.rows}) == 1 and len(asked) <= 1
 
@@ -125,22 +120,27 @@ def losses(old: Results, new: Results) -> list[str]:
             and not (options["batch_sizes"] == "auto" and any(r.name == row.name for r in kept))
         ]
         if missing:
-            names = listed(dict.fromkeys(map(place, missing)))
+            names = listed(dict.fromkeys(map(row_title, missing)))
             found.append(f"{model} has lost {names}, although NEW asked for the same rows")
     return found
 
 
 def _row_options(row: Row, results: Results) -> dict[str, object] | None:
     request = results.requests.get(str(row.request))
-    return None if request is None else {key: request.get(key) for key in ROW_OPTIONS}
+    keys = [*ROW_OPTIONS, *(key for view in VIEWS.values() for key in view.row_options)]
+    return None if request is None else {key: request.get(key) for key in keys}
 
 
 def comparable_here(pairs: Sequence[Pair], old: Results, new: Results) -> list[Pair]:
-    """A rematch has one set of libraries and hardware, and would hide a change of those."""
+    """Returns the measured pairs whose libraries and hardware are the same in both files.
+
+    A rematch runs both rows here, so it would hide a change of libraries or hardware.
+    """
     return [
         pair
         for pair in pairs
-        if not pair[0].estimates and old.machines[pair[0].machine] == new.machines[pair[1].machine]
+        if not pair[0].is_estimate
+        and old.machines[pair[0].machine] == new.machines[pair[1].machine]
     ]
 
 
@@ -148,10 +148,10 @@ def changes(
     old: Results,
     new: Results,
     percent: float,
-    raced: Mapping[str, Interval] | None = None,
+    rematched: Mapping[str, Interval] | None = None,
     f1_drop: float = Limits().max_f1_drop,
 ) -> list[Change]:
-    """`raced` has the time ratios of a rematch, by the new row's id."""
+    """Compares the paired rows. `rematched` has a rematch's time ratios, by the new row's id."""
     pairs = matched(old, new)
     # Many rows would raise a false alarm by chance, so the intervals hold for all together.
     compared = sum(ranked_view(row).compared_times for row, _ in pairs)
@@ -164,15 +164,16 @@ def changes(
             for phase, field in PHASES.items()
             if getattr(before, field) and getattr(after, field)
         }
-        if race := (raced or {}).get(after.id):
-            times = {"": Ratio(value=race.value, low=race.low, high=race.high, firm=race.value)}
+        if ratio := (rematched or {}).get(after.id):
+            times = {"": Ratio(value=ratio.value, low=ratio.low, high=ratio.high, firm=ratio.value)}
         found.append(_judged(before, after, times, percent / 100, old.limits, f1_drop))
     return found
 
 
 def _time_ratio(old: Latency, new: Latency, drift: float, confidence: float) -> Ratio:
-    """The ratio of the medians. It is firm where the fast calls show it too, and not the yardstick.
+    """Returns the ratio of the medians.
 
+    The ratio is firm as far as the fast calls show it too and the yardstick does not explain it.
     A busy machine only adds time, so what slows a model down must slow its fast calls too.
     """
     plain = math.log(new.median / old.median)
@@ -197,7 +198,7 @@ def _fast_share(latency: Latency) -> float:
 
 
 def _drift(old: Row, new: Row) -> float:
-    """How much slower the machine was, in so far as this row's rounds move as the yardstick's."""
+    """Returns the log of the machine's slowdown, as far as the row follows the yardstick."""
     if not (old.latency_ms and new.latency_ms and old.latency_ms.rounds and new.latency_ms.rounds):
         return 0.0
     own = [np.log(stats.medians(each.rounds)) for each in (old.latency_ms, new.latency_ms)]
@@ -208,7 +209,10 @@ def _drift(old: Row, new: Row) -> float:
 
 
 def _same_yardstick(before: Row, after: Row, old: Results, new: Results) -> bool:
-    """With another CPU, PyTorch or thread count, a slower yardstick is a change like any other."""
+    """Tells whether the two rows' yardsticks can show the machine's drift.
+
+    With another CPU, PyTorch or thread count, a slower yardstick is a real change.
+    """
     settings = {
         (machine.cpu, machine.versions.get("torch"), str(row.params.get("threads")))
         for row, machine in (
@@ -239,25 +243,30 @@ def _judged(
         worse.append(f"now not checked: {unchecked}")
     for phase, ratio in times.items():
         how = phase and f"{phase} ({ratio.value - 1:+.0%})"
-        worse += [f"slower{how}"] * (ratio.low > 1 and ratio.firm > 1 + share)
-        better += [f"faster{how}"] * (ratio.high < 1 and 1 / ratio.firm > 1 + share)
+        if ratio.low > 1 and ratio.firm > 1 + share:
+            worse.append(f"slower{how}")
+        if ratio.high < 1 and 1 / ratio.firm > 1 + share:
+            better.append(f"faster{how}")
     time, slower = times.get(""), "slower" in worse
-    was, now = (row.quality.perplexity if row.quality else None for row in (before, after))
-    if was and now and _same_examples(before, after):
-        worse += ["higher perplexity"] * (now / was > 1 + limits.max_perplexity_rise)
-        better += ["lower perplexity"] * (was / now > 1 + limits.max_perplexity_rise)
     if (peak := peak_mb(before)) and (new_peak := peak_mb(after)):
         noise = max(peak * max(share, MEMORY_NOISE_SHARE), MEMORY_NOISE_MB)
-        worse += ["more memory"] * (new_peak - peak > noise)
-        better += ["less memory"] * (peak - new_peak > noise)
-    if (gain := _f1_beyond_noise(before, after, f1_drop)) != 0:
-        (better if gain > 0 else worse).append("higher F1" if gain > 0 else "lower F1")
+        if new_peak - peak > noise:
+            worse.append("more memory")
+        elif peak - new_peak > noise:
+            better.append("less memory")
+    if (old := before.quality) and (new := after.quality):
+        same_examples = _same_examples(before, after)
+        for name, score in new.scores.items():
+            limit = ranking.metric_limit(name, new, replace(limits, max_f1_drop=f1_drop))
+            if change := _change_beyond_noise(name, old, new, same_examples, limit):
+                finding = f"{'higher' if change > 0 else 'lower'} {score.title}"
+                (worse if score.loss(change) > 0 else better).append(finding)
     unsure = bool(time and not slower and time.high > 1 + 2 * max(share, stats.MIN_DIFFERENCE))
     return Change(before, after, time, worse, better, unsure or bool(time and time.one_round))
 
 
 def _same_examples(before: Row, after: Row) -> bool:
-    """Whether both rows scored the same files, whatever their preprocessing and labels.
+    """Tells whether both rows scored the same files, whatever their preprocessing and labels.
 
     Where a row has no hash of its examples, the data's name and their number decide.
     """
@@ -269,19 +278,28 @@ def _same_examples(before: Row, after: Row) -> bool:
     return old.get("data") == new.get("data") or (named_alike and len(counts) == 1)
 
 
-def _f1_beyond_noise(before: Row, after: Row, limit: float) -> float:
-    """On the same examples F1 has no noise. On others, it has that of two samples."""
-    scores = [
-        (quality.f1, max(quality.examples, 1))
-        for quality in (before.quality, after.quality)
-        if quality and quality.f1 is not None
-    ]
-    if len(scores) < 2:
+def _change_beyond_noise(
+    name: str, old: Quality, new: Quality, same_examples: bool, limit: float
+) -> float:
+    """Returns the change in a metric if it passes both the limit and the noise, and otherwise 0.
+
+    On the same examples a metric has no noise. On other examples, a share has the noise of two
+    samples. The noise of any other metric is unknown, so its change is not judged.
+    """
+    if name not in old.scores:
         return 0
-    alike = _same_examples(before, after)
-    noise = 0 if alike else Z * math.sqrt(sum(max(f1 * (1 - f1), 0) / n for f1, n in scores))
-    gain = scores[1][0] - scores[0][0]
-    return gain if abs(gain) > max(limit, noise) + ranking.ROUNDING else 0
+    was, now, relative = old.scores[name].value, new.scores[name].value, new.scores[name].relative
+    if same_examples:
+        noise = 0.0
+    elif not relative and 0 <= was <= 1 and 0 <= now <= 1:
+        samples = ((was, old.examples), (now, new.examples))
+        noise = Z * math.sqrt(sum(share * (1 - share) / max(n, 1) for share, n in samples))
+    else:
+        return 0
+    change = now - was
+    if relative:
+        change = change / min(was, now) if min(was, now) > 0 else 0
+    return change if abs(change) > max(limit, noise) + ranking.ROUNDING else 0
 
 
 def report(found: Sequence[Change], old: Results, new: Results, rematched: bool) -> str:
@@ -297,8 +315,9 @@ def report(found: Sequence[Change], old: Results, new: Results, rematched: bool)
     if gone:
         verdicts.append(f"NEW lacks {gone} of OLD's rows")
     lines = [f"**{'; '.join(verdicts)}.**"]
-    score = " or ".join(sorted({_score(each.new)[0] for each in found}))
-    memory = "estimated MB" if all(each.new.estimates for each in found) else "MB above idle"
+    scored = [each for each in found if each.old.quality or each.new.quality] or found
+    score = " or ".join(sorted({escape(_scores(each)[0]) for each in scored}))
+    memory = "estimated MB" if all(each.new.is_estimate for each in found) else "MB above idle"
     headers = ["model", "row", "median ms", "change in time", memory, score, "finding"]
     if found:
         lines.append(table(headers, [_cells(each) for each in found], ["left"] * len(headers)))
@@ -324,9 +343,18 @@ def report(found: Sequence[Change], old: Results, new: Results, rematched: bool)
     return "\n\n".join(filter(None, [*lines, "\n".join(f"- {escape(n)}" for n in notes)])) + "\n"
 
 
-def _score(row: Row) -> tuple[str, float | None]:
-    race = ranked_view(row)
-    return race.score, race.value(row.quality) if row.quality else None
+def _scores(change: Change) -> tuple[str, list[float | None]]:
+    """Returns the title of the score that the table shows, and its old and new values.
+
+    The score is the new row's deciding metric, or else the old row's, or else that of the view.
+    """
+    qualities = [row.quality or Quality(examples=0) for row in (change.old, change.new)]
+    for quality in reversed(qualities):
+        if deciding := quality.deciding:
+            scores = (each.scores.get(str(quality.deciding_name)) for each in qualities)
+            return deciding.title, [score.value if score else None for score in scores]
+    view = ranked_view(change.new)
+    return view.score_title, [view.score_value(each) for each in qualities]
 
 
 def _cells(change: Change) -> list[str]:
@@ -335,14 +363,16 @@ def _cells(change: Change) -> list[str]:
         return "" if shown == ["–", "–"] else " → ".join(shown)
 
     rows, time = (change.old, change.new), change.time
-    finding = ", ".join([*(f"**{escape(each)}**" for each in change.regressions), *change.gains])
+    finding = ", ".join(
+        [*(f"**{escape(each)}**" for each in change.regressions), *map(escape, change.gains)]
+    )
     return [
         escape(" → ".join(dict.fromkeys(row.model for row in rows))),
-        escape(", ".join(filter(None, [place(change.new), change.new.setting]))),
+        escape(", ".join(filter(None, [row_title(change.new), change.new.setting]))),
         both([row.latency_ms.median if row.latency_ms else None for row in rows]),
         _change_in_time(time) if time else "",
         both([peak_mb(row) for row in rows]),
-        both([_score(row)[1] for row in rows], "{:.4f}".format),
+        both(_scores(change)[1], "{:.4f}".format),
         finding or ("too noisy to tell" if change.unsure else "no change"),
     ]
 
@@ -359,6 +389,9 @@ def _differences(found: Sequence[Change], old: Results, new: Results) -> Iterato
             vars(replace(machine, versions={})) | machine.versions | row.params
             for machine, row in zip(machines, (change.old, change.new), strict=True)
         )
+        scores = [row.quality and row.quality.deciding for row in (change.old, change.new)]
+        if len(titles := [score.title for score in scores if score]) == len(set(titles)) == 2:
+            yield f"{change.new.model} was judged by {titles[0]}, and is now judged by {titles[1]}."
         across_releases = ("items" in before) != ("items" in after)
         for key in (key for key in before | after if before.get(key) != after.get(key)):
             if across_releases and key in NOT_IN_FIRST_RELEASE:
@@ -387,4 +420,4 @@ def _differences(found: Sequence[Change], old: Results, new: Results) -> Iterato
 
 
 def _with_model(row: Row) -> str:
-    return f"{place(row)} of {row.model}"
+    return f"{row_title(row)} of {row.model}"

@@ -1,12 +1,13 @@
-"""What the rows say, in words."""
+"""Puts the findings of a section into sentences."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+from photofinish.report import metrics
 from photofinish.report.sections import RowGroup, Section, eligible_variant
 from photofinish.report.steps import MIN_GAIN, diagnoses
 from photofinish.report.tables import UNSOUND, peak_mb, smallest
-from photofinish.report.text import escape, f1_interval, figure, listed, ratio, rise_interval, span
+from photofinish.report.text import escape, figure, listed, ratio, span
 from photofinish.report.views import ranked_view
 from photofinish.results.intervals import has_width
 from photofinish.results.schema import Row
@@ -14,11 +15,11 @@ from photofinish.results.schema import Row
 
 def verdict(group: RowGroup) -> str:
     """Names the winner of a group and says how sure that is, as plain text."""
-    place = f"{group.rows[0].device}, batch {group.rows[0].batch_size}"
+    where = f"{group.rows[0].device}, batch {group.rows[0].batch_size}"
     if not group.leaders or not (latency := group.leaders[0].latency_ms):
-        return f"{place}: no sound variant"
+        return f"{where}: no sound variant"
     winner, *tied = group.leaders
-    text = f"{place}: {winner.name}, {figure(latency.median)} ms"
+    text = f"{where}: {winner.name}, {figure(latency.median)} ms"
     if winner.speedup and not winner.is_baseline:
         text += f", {ratio(winner.speedup)} the baseline"
     if rate := ranked_view(winner).rate(winner):
@@ -57,7 +58,7 @@ def findings(section: Section) -> list[tuple[str, str]]:
 
 
 def reasons(section: Section) -> list[str]:
-    """Why rows have no figure or cannot win; variants with one reason share a line."""
+    """Says why rows have no figure or cannot win. Variants with the same reason share a line."""
 
     def reason(row: Row) -> str | None:
         state = f"{UNSOUND} not sound" if row.status == "ok" else row.status
@@ -125,7 +126,7 @@ def _memory(section: Section) -> Iterator[str]:
 def _quantization(section: Section) -> Iterator[str]:
     by_variant = defaultdict(list)
     for row in section.rows:
-        quantized = row.ran.get("precision") in ("int8", "fp8") and not row.params.get("pruning")
+        quantized = row.ran.get("precision") in ("int8", "fp8") and not row.pruning
         if quantized and row.speedup and row.quality:
             by_variant[section.label(row)].append(row)
     if ranked_view(section).scored and not by_variant:
@@ -147,12 +148,12 @@ def _quantization(section: Section) -> Iterator[str]:
 
 
 def _pruning(section: Section) -> Iterator[str]:
-    """Each pruned row is held against its unpruned twin, since both have one baseline."""
+    """Compares each pruned row with the unpruned row of its variant, which has its baseline."""
     measured = [row for row in section.rows if row.speedup and row.status == "ok"]
-    twins = {(row.baseline_id, row.name): row.speedup for row in measured}
+    by_name = {(row.baseline_id, row.name): row.speedup for row in measured}
     by_pruning = defaultdict(list)
-    for row in (row for row in measured if row.params.get("pruning")):
-        by_pruning[str(row.params["pruning"])].append(row)
+    for row in (row for row in measured if row.pruning):
+        by_pruning[row.pruning].append(row)
     for pruning, rows in by_pruning.items():
         sparsity = rows[0].ran.get("sparsity")
         text = f"Asked for {pruning}, it takes out "
@@ -161,12 +162,12 @@ def _pruning(section: Section) -> Iterator[str]:
         text += f"{_quality_cost(alone, section.random_weights)}. "
         gains = [
             f"{section.label(row).replace(row.name, row.backend)} "
-            f"{figure(row.speedup.value / twin.value)}× at batch {row.batch_size}"
+            f"{figure(row.speedup.value / unpruned.value)}× at batch {row.batch_size}"
             for row in rows
             if row.speedup
-            and (twin := twins.get((row.baseline_id, row.backend)))
+            and (unpruned := by_name.get((row.baseline_id, row.backend)))
             and has_width(row.speedup)
-            and row.speedup.low > twin.high * MIN_GAIN
+            and row.speedup.low > unpruned.high * MIN_GAIN
         ]
         nothing = "Nothing got faster: no pruned row is clearly ahead of its unpruned twin."
         yield text + (f"Faster than unpruned: {listed(gains)}." if gains else nothing)
@@ -174,19 +175,16 @@ def _pruning(section: Section) -> Iterator[str]:
 
 def _quality_cost(rows: Sequence[Row], random_weights: bool) -> str:
     qualities = [row.quality for row in rows if row.quality]
-    if rises := [quality.perplexity_ratio for quality in qualities if quality.perplexity_ratio]:
-        most = max(rises, key=lambda rise: rise.value)
-        return (
-            f" and changes perplexity by {most.value - 1:+.1%} at worst "
-            f"(95% interval {rise_interval(most)})"
-        )
     cosines = [quality.cosine for quality in qualities if quality.cosine is not None]
     if cosines and not random_weights:
         return f" with a cosine similarity of {span(cosines, '{:.4f}'.format)}"
-    if changes := [quality.f1_change for quality in qualities if quality.f1_change]:
-        worst = min(changes, key=lambda change: change.value)
-        text = f" and changes F1 by {worst.value:+.4f} at worst"
-        return f"{text} (95% interval {f1_interval(worst)})" if has_width(worst) else text
+    scores = filter(None, (quality.deciding for quality in qualities))
+    if changes := [(score, score.change) for score in scores if score.change]:
+        score, worst = max(changes, key=lambda pair: pair[0].loss(pair[1].value))
+        text = f" and changes {score.title} by {metrics.change_text(score, worst.value)} at worst"
+        if has_width(worst):
+            text += f" (95% interval {metrics.interval_text(score, worst)})"
+        return text
     agreements = [quality.agreement for quality in qualities if quality.agreement is not None]
     if agreements and not random_weights:
         return (

@@ -7,10 +7,10 @@ from photofinish.report.sections import RowGroup
 from photofinish.report.text import figure, listed, span
 from photofinish.results.schema import Row
 
-DRIFT = 1.10
+MAX_DRIFT = 1.10
 MAX_WAITED = 0.10
-# From one end of a speed-up's interval to the other.
-WIDEST = 1.3
+# A speed-up is noisy if the ends of its interval differ by more than this factor.
+MAX_INTERVAL_RATIO = 1.3
 # Any large product brings a GPU to its power cap, so that counts only with a clock this low.
 LOW_CLOCK_SHARE = 0.6
 SEVERE = {"thermal", "hardware thermal", "hardware slowdown", "power brake"}
@@ -31,7 +31,9 @@ def warnings(groups: Sequence[RowGroup]) -> Iterator[str]:
             f"{_named(crowded)}, so those times are too long. Stop other programs, or use fewer "
             "--threads, and measure again."
         )
-    if noisy := [r for r in rows if r.speedup and r.speedup.high > WIDEST * r.speedup.low]:
+    if noisy := [
+        r for r in rows if r.speedup and r.speedup.high > MAX_INTERVAL_RATIO * r.speedup.low
+    ]:
         yield (
             f"The times were noisy, so the speed-up is rough for {_named(noisy)}. "
             "Raise --rounds, or use a quieter machine."
@@ -52,8 +54,8 @@ def warnings(groups: Sequence[RowGroup]) -> Iterator[str]:
 
 
 def throttling(row: Row) -> str | None:
-    held = [each for each in row.settled if each.throttle]
-    if 2 * len(held) <= len(row.settled):
+    held = [each for each in row.settled_telemetry if each.throttle]
+    if 2 * len(held) <= len(row.settled_telemetry):
         return None
     clock, top = row.typical("clock_mhz"), row.typical("top_clock_mhz")
     reasons = {reason for each in held for reason in each.throttle}
@@ -64,15 +66,17 @@ def throttling(row: Row) -> str | None:
 
 
 def _drift(group: RowGroup) -> str | None:
-    """Where times in one column were taken under conditions too unlike to compare."""
+    """Describes the baseline's times if they varied too much for the group's times to compare."""
     times_ms = [r.speedup.baseline_ms for r in group.rows if r.speedup and r.speedup.baseline_ms]
     if group.baseline and group.baseline.latency_ms:
         times_ms.append(group.baseline.latency_ms.median)
-    if not times_ms or max(times_ms) <= DRIFT * min(times_ms):
+    if not times_ms or max(times_ms) <= MAX_DRIFT * min(times_ms):
         return None
     return f"{figure(min(times_ms))} to {figure(max(times_ms))} ms at {group.rows[0].group_label}"
 
 
 def _named(rows: Sequence[Row]) -> str:
     names = [f"{row.name} ({row.group_label})" for row in rows[:MAX_NAMED]]
-    return listed(names + [f"{len(rows) - MAX_NAMED} more"] * (len(rows) > MAX_NAMED))
+    if len(rows) > MAX_NAMED:
+        names.append(f"{len(rows) - MAX_NAMED} more")
+    return listed(names)

@@ -1,4 +1,4 @@
-"""What a measurement cannot vouch for about its winner."""
+"""Lists what a measurement cannot vouch for about its winner."""
 
 import math
 import statistics
@@ -10,28 +10,27 @@ from photofinish.report.text import listed
 from photofinish.report.views import ranked_view
 from photofinish.results import ranking
 from photofinish.results.intervals import rule_of_three
-from photofinish.results.schema import Row
+from photofinish.results.schema import Quality, Row, Score
 
 Z = statistics.NormalDist().inv_cdf(0.975)
-MIN_TOKENS = 64
 
 
 def doubts(winner: Row, rows: Sequence[Row], section: Section, p99_limited: bool) -> Iterator[str]:
-    params, quality, race = winner.params, winner.quality, ranked_view(section)
+    quality, view = winner.quality, ranked_view(section)
     yield from dict.fromkeys(winner.warnings)
-    yield from race.doubts(winner)
+    yield from view.doubts(winner)
     if section.from_older_log:
         yield "This is an older log: its times have no intervals, and no output was checked."
-    elif race.scored and section.random_weights:
-        yield f"The weights are random, so nothing vouches for {race.score}."
-    elif race.scored and quality:
+    elif view.scored and section.random_weights:
+        yield f"The weights are random, so nothing vouches for {view.score_title}."
+    elif view.scored and quality:
         yield from _doubts_of_quality(winner, section)
-        if params.get("dataset") in ranking.STAND_INS:
-            yield f"It ran on {params['dataset']} only; give --data for a real check."
+        if winner.dataset in ranking.STAND_INS:
+            yield f"It ran on {winner.dataset} only; give --data for a real check."
     if p99_limited and winner.latency_ms and winner.latency_ms.p99 is None:
         count = sum(map(len, winner.latency_ms.rounds))
         yield f"{count} calls are too few for a p99, so the slowest stands in; raise --rounds."
-    yield from warnings([h for h in section.groups if any(row is winner for row in h.rows)])
+    yield from warnings([g for g in section.groups if any(row is winner for row in g.rows)])
     if section.unreadable:
         yield f"{section.unreadable[0]} unreadable example(s) were left out."
     if broken := [row for row in rows if row.status in ("failed", "oom", "timeout")]:
@@ -43,43 +42,23 @@ def _doubts_of_quality(winner: Row, section: Section) -> Iterator[str]:
     quality, limits = winner.quality, section.limits
     if quality is None or (count := quality.examples) < 1:
         return
-    if rise := quality.perplexity_ratio:
-        if count < MIN_TOKENS:
-            yield f"{count} tokens are too few to vouch for the perplexity; give a longer text."
-        elif (
-            not winner.is_baseline and rise.high - 1 > limits.max_perplexity_rise + ranking.ROUNDING
-        ):
-            yield (
-                f"{count} tokens are too few to vouch for the perplexity limit of "
-                f"{limits.max_perplexity_rise * 100:g}%: it may rise by {rise.high - 1:.1%}."
-            )
-        return
+    score = quality.deciding
     if quality.beats_chance is False:
         yield (
-            "The baseline does not clearly beat guessing, so F1 says little; check the labels "
-            "(--label-map) and the preprocessing, or score more examples."
+            "The baseline does not clearly beat guessing, so "
+            f"{score.title if score else ranked_view(section).score_title} says little; "
+            "check the labels (--label-map) and the preprocessing, or score more examples."
         )
     if quality.cosine is not None and not quality.unchecked:
-        if quality.agreement is not None and quality.f1 is None:
+        if quality.agreement is not None and score is None:
             yield (
                 "Nothing shows that the model classifies, so cosine and output error decided; "
                 "if it does, give labels or run it with --outputs classes."
             )
         if count < 30:
             yield f"{count} example(s) are too few to vouch for the output error; give more."
-    if (change := quality.f1_change) and winner.is_baseline:
-        if count * limits.max_f1_drop < 3:
-            yield f"{count} examples are too few to vouch for the F1 of any row but the baseline."
-    elif change:
-        # Where no prediction changed, up to 3 in as many examples still might (the rule of three).
-        margin = max(change.value - change.low, rule_of_three(count))
-        if margin > (room := limits.max_f1_drop + change.value) + ranking.ROUNDING:
-            needed = _needed(count, change.value - change.low, room)
-            yield (
-                f"{count} examples are too few to vouch for the F1 limit of "
-                f"{limits.max_f1_drop:g}: they can hide a loss of {margin - change.value:.4f}"
-                f"{needed}."
-            )
+    if score and score.change:
+        yield from _doubts_of_metric(winner, quality, score, section)
     elif quality.agreement is not None and quality.cosine is None and not quality.unchecked:
         yield "There are no labels, so agreement with the baseline stands in for F1."
         if (least := _wilson_low(quality.agreement, count)) < limits.min_agreement:
@@ -89,7 +68,34 @@ def _doubts_of_quality(winner: Row, section: Section) -> Iterator[str]:
             )
 
 
+def _doubts_of_metric(
+    winner: Row, quality: Quality, score: Score, section: Section
+) -> Iterator[str]:
+    """Says if the deciding metric was scored on too few items to show that it is in its limit."""
+    view, count, change = ranked_view(section), quality.examples, score.change
+    limit = ranking.metric_limit(str(quality.deciding_name), quality, section.limits)
+    too_few = f"{count} {view.scored}s are too few to vouch for the {score.title}"
+    if count < view.min_scored:
+        yield f"{too_few}; {view.more_data}."
+    elif winner.is_baseline:
+        if count * limit < 3:
+            yield f"{too_few} of any row but the baseline."
+    elif change:
+        loss = score.loss(change.value)
+        measured = max(score.loss(change.low), score.loss(change.high)) - loss
+        # Where no prediction changed, up to 3 in as many examples still might (the rule of three).
+        margin = max(measured, rule_of_three(count))
+        if margin > (room := limit - loss) + ranking.ROUNDING:
+            worst = ranking.loss_text(score, loss + margin)
+            if score.higher_is_better:
+                risk = f"they can hide a loss of {worst}{_needed(count, measured, room)}"
+            else:
+                risk = f"it may rise by {worst}"
+            yield f"{too_few} limit of {ranking.limit_text(score, limit)}: {risk}."
+
+
 def _needed(count: int, margin: float, room: float) -> str:
+    """Estimates how many examples would shrink the `margin` to the `room` below the limit."""
     if room <= ranking.ROUNDING:
         return ""
     needed = 3 / room
@@ -100,6 +106,6 @@ def _needed(count: int, margin: float, room: float) -> str:
 
 
 def _wilson_low(share: float, count: int) -> float:
-    """Written out, since importing SciPy would take longer than the whole report."""
+    """Returns the low end of Wilson's interval. Importing SciPy would outlast the whole report."""
     half = Z * math.sqrt(max(share * (1 - share), 0) / count + (Z / count) ** 2 / 4)
     return (share + Z**2 / count / 2 - half) / (1 + Z**2 / count)

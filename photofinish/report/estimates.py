@@ -1,4 +1,4 @@
-"""The errors of estimates, where a row was measured too."""
+"""Tabulates the errors of estimates for the rows that were also measured."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,21 +11,21 @@ HEADINGS = {name: name for name in CATEGORIES} | {"kv_cache": "KV cache"}
 
 
 def across(sections: Sequence[Section]) -> list[Table]:
-    """Rows of `photofinish estimate` against measured rows of any of the files."""
+    """Compares the rows of `photofinish estimate` with measured rows from any of the files."""
 
     def key(row: Row) -> str:
         of = row.params.get("of")
-        place = (of or row.scenario, row.model, row.backend if of else row.name)
-        return repr((place, row.device[:3], row.batch_size, *map(row.params.get, ALIKE)))
+        case = (of or row.scenario, row.model, row.backend if of else row.name)
+        return repr((case, row.device[:3], row.batch_size, *map(row.params.get, ALIKE)))
 
     rows = [row for section in sections for row in section.rows]
-    made = {key(row): row for row in rows if row.estimates and row.estimate_bytes}
-    pairs = [(made[key(row)], row) for row in rows if not row.estimates and key(row) in made]
+    made = {key(row): row for row in rows if row.is_estimate and row.estimate_bytes}
+    pairs = [(made[key(row)], row) for row in rows if not row.is_estimate and key(row) in made]
     return errors(pairs, lambda row: f"{row.model} {row.name}")
 
 
 def errors(pairs: Sequence[tuple[Row, Row]], name: Callable[[Row], str]) -> list[Table]:
-    """Each pair is an estimated row and a measured one, which may be the same."""
+    """Tabulates errors. Each pair is an estimated row and a measured row, which may be the same."""
     lines = []
     for estimated, row in pairs:
         if not (row.memory_mb and row.latency_ms and estimated.estimate_bytes):

@@ -1,4 +1,4 @@
-"""Whole reports: on their own, or between two markers in a README."""
+"""Renders markdown reports, on their own or between two markers in a README."""
 
 import html
 import re
@@ -12,7 +12,6 @@ from photofinish.report.disturbances import warnings
 from photofinish.report.sections import Section
 from photofinish.report.text import escape
 from photofinish.report.views import ranked_view, table_view
-from photofinish.results.ranking import is_replayed
 from photofinish.storage.paths import write_whole
 
 START, END = "<!-- results:start -->", "<!-- results:end -->"
@@ -48,22 +47,25 @@ def _body(section: Section) -> str:
     environment = f"**Environment.** {escape(setting.environment(section.machine))}"
     warned = [f"**Warning.** {escape(text)}" for text in row_warnings(section)]
     warned += map(escape, warnings(section.groups))
-    if sheet := table_view(section):
-        remarks = "\n".join(f"- {escape(text)}" for text in sheet.remarks(section))
-        parts = [facts, *map(str, sheet.tables(section)), remarks, *warned]
-        return "\n\n".join(filter(None, [*parts, environment * (not section.rows[0].estimates)]))
-    race = ranked_view(section)
+    if unranked := table_view(section):
+        remarks = "\n".join(f"- {escape(text)}" for text in unranked.remarks(section))
+        parts = [facts, *map(str, unranked.tables(section)), remarks, *warned]
+        if not section.rows[0].is_estimate:
+            parts.append(environment)
+        return "\n\n".join(filter(None, parts))
+    view = ranked_view(section)
     parts = [
         facts,
-        tables.summary(section, race),
-        *race.timings(section),
+        tables.summary(section, view),
+        *view.timings(section),
         "\n".join(f"- {escape(text)}" for text in reasons(section) + unchecked(section)),
         *warned,
         tables.memory(section),
-        race.quality(section),
+        view.quality(section),
+        *tables.further_metrics(section),
         *map(str, steps.tables(section)),
-        *tables.running_costs(section, race),
-        LEGEND + GRAPHS * any(map(is_replayed, section.rows)),
+        *tables.running_costs(section, view),
+        LEGEND + GRAPHS if any(row.replays_graph for row in section.rows) else LEGEND,
         f"**Conclusions**\n\n{conclusions(section)}",
         environment,
     ]

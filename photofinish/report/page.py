@@ -1,4 +1,4 @@
-"""The report as one HTML file that needs no network, and as a fragment for a notebook."""
+"""Renders the report as one HTML file that needs no network, or as a fragment for a notebook."""
 
 import functools
 from collections import defaultdict
@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from photofinish.report import charts, conclusions, estimates, setting, steps
+from photofinish.report import charts, conclusions, estimates, metrics, setting, steps
 from photofinish.report.disturbances import warnings
 from photofinish.report.pick import Pick, PickOptions, describe, pick
 from photofinish.report.records import records
@@ -17,10 +17,12 @@ from photofinish.report.sections import Section
 from photofinish.report.text import duration, figure, ratio
 from photofinish.report.views import ranked_view, table_view
 from photofinish.results.intervals import has_width
-from photofinish.results.schema import PHASES
+from photofinish.results.schema import PHASES, Row
 
-# A record's key, the column's heading, and how its values are shown.
-COLUMNS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
+# A column has a record's key, a heading, and a function that formats its values.
+Column = tuple[str, str, Callable[[Any], str]]
+Cell = tuple[Any, str]
+BEFORE_METRICS: tuple[Column, ...] = (
     ("device", "device", str),
     ("batch_size", "batch", str),
     ("median_ms", "median ms", figure),
@@ -44,8 +46,8 @@ COLUMNS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
     ("process_peak_mb", "peak MB above idle", figure),
     ("max_allocated_mb", "allocated MB", figure),
     ("kv_cache_mb", "KV cache MB", figure),
-    ("perplexity", "perplexity", "{:.2f}".format),
-    ("f1", "F1", "{:.4f}".format),
+)
+AFTER_METRICS: tuple[Column, ...] = (
     ("agreement", "agreement", "{:.1%}".format),
     ("cosine", "cosine", "{:.4f}".format),
     ("output_error", "output error", "{:.2g}".format),
@@ -95,7 +97,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _picks(section: Section) -> list[Pick]:
-    """For the usual objective, and for any other that gives another row."""
+    """Returns the pick for the usual objective, and for any other objective with another winner."""
     first, *others = (
         pick(section, PickOptions(objective=each)) for each in ranked_view(section).objectives
     )
@@ -103,20 +105,38 @@ def _picks(section: Section) -> list[Pick]:
 
 
 def _table(section: Section) -> dict[str, Any]:
-    """Each cell is a value to sort by and a text to show. Columns with no value are left out."""
+    """Builds the table of every row. Columns with no value are left out.
+
+    Each cell is a value to sort by and a text to show.
+    """
     found = records([section])
-    columns = [each for each in COLUMNS if any(record[each[0]] is not None for record in found)]
+    before, after = (
+        [column for column in columns if any(record[column[0]] is not None for record in found)]
+        for columns in (BEFORE_METRICS, AFTER_METRICS)
+    )
     leaders = {row.id for group in section.groups for row in group.leaders}
     lines = []
     for row, record in zip(section.rows, found, strict=True):
         cells = {
             key: (record[key], "" if record[key] is None else show(record[key]))
-            for key, _, show in columns
+            for key, _, show in (*before, *after)
         }
         if row.speedup and has_width(row.speedup):
             unpaired = "" if row.speedup.paired else " unpaired"
             cells["speedup"] = (row.speedup.value, ratio(row.speedup) + unpaired)
+        figures = list(cells.values())
+        figures[len(before) : len(before)] = [_metric_cell(row, name) for name in section.metrics]
         state = row.status if row.status != "ok" else section.state(row)
         kind = "leader" if row.id in leaders else "unsound" if section.why_unsound(row) else ""
-        lines.append({"kind": kind, "cells": [(row.name,) * 2, (state,) * 2, *cells.values()]})
-    return {"headings": ["variant", "state", *(each[1] for each in columns)], "lines": lines}
+        lines.append({"kind": kind, "cells": [(row.name,) * 2, (state,) * 2, *figures]})
+    headings = [
+        *(column[1] for column in before),
+        *(score.title for score in section.metrics.values()),
+        *(column[1] for column in after),
+    ]
+    return {"headings": ["variant", "state", *headings], "lines": lines}
+
+
+def _metric_cell(row: Row, name: str) -> Cell:
+    score = row.quality.scores.get(name) if row.quality else None
+    return (score.value, metrics.value_text(score)) if score else (None, "")

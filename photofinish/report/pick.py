@@ -1,4 +1,4 @@
-"""The choice among a model's rows: the winner within the user's limits, and how sure that is."""
+"""Picks the winner among a model's rows within the user's limits, and says how sure that is."""
 
 import dataclasses
 import fnmatch
@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from photofinish.errors import InputError
+from photofinish.report import metrics
 from photofinish.report.doubts import doubts
 from photofinish.report.sections import RowGroup, Section
 from photofinish.report.tables import peak_mb
-from photofinish.report.text import duration, f1_interval, figure, listed, one_line, ratio
+from photofinish.report.text import duration, figure, listed, one_line, ratio
 from photofinish.report.views import ranked_view
 from photofinish.results import ranking
 from photofinish.results.intervals import has_width
@@ -33,10 +34,10 @@ class PickOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Pick:
-    """`row` is the winner, or None where no row meets the limits.
+    """The choice among a model's rows. `row` is the winner, or None if no row meets the limits.
 
-    `tied` are too close to it to call. `lost` has each faster row with the reason why it lost,
-    and `doubts` say what the measurement cannot vouch for. `export` is the check of an export.
+    The `tied` rows are too close to it to call. `lost` has each faster row with the reason why it
+    lost. `doubts` say what the measurement cannot vouch for. `export` is the check of an export.
     `states` has the state of each row by its id, and `unchecked` says why the winner's quality
     was not checked, if it was not.
     """
@@ -83,9 +84,8 @@ class Pick:
         if self.row is None:
             return "no row meets the limits"
         best = "lowest latency" if self.objective == "latency" else "highest throughput"
-        return (
-            f"{place(self.row)} {'ties for' if self.tied else 'has'} the {best} within the limits"
-        )
+        verb = "ties for" if self.tied else "has"
+        return f"{row_title(self.row)} {verb} the {best} within the limits"
 
     @property
     def findings(self) -> list[str]:
@@ -101,12 +101,11 @@ class Pick:
         if (peak := peak_mb(row)) and row.memory_mb:
             idle = f"'s {figure(row.memory_mb.idle)}" if row.memory_mb.idle else ""
             facts.append(f"{figure(peak)} MB above the idle process{idle}")
-        if quality and quality.perplexity and (rise := quality.perplexity_ratio):
-            facts.append(f"perplexity {quality.perplexity:.2f} ({rise.value - 1:+.1%})")
-        elif quality and quality.cosine is not None:
+        if quality and quality.cosine is not None:
             facts.append(f"cosine {quality.cosine:.4f}, output error {quality.output_error}")
-        elif quality and quality.f1_change and quality.f1 is not None:
-            facts.append(f"F1 {quality.f1:.4f} ({quality.f1_change.value:+.4f})")
+        elif quality and (score := quality.deciding) and score.change:
+            change = metrics.change_text(score, score.change.value)
+            facts.append(f"{one_line(score.title)} {metrics.value_text(score)} ({change})")
         elif quality and quality.agreement is not None:
             facts.append(f"agrees on {quality.agreement:.1%} of predictions")
         ties = [f"Too close to call with {listed(map(describe, self.tied))}."] if self.tied else []
@@ -114,9 +113,13 @@ class Pick:
 
     def _quality_findings(self, row: Row) -> list[str]:
         found = []
-        change = row.quality.f1_change if row.quality else None
-        if change and has_width(change) and not row.is_baseline:
-            found.append(f"The 95% interval on the change in F1 is {f1_interval(change)}.")
+        score = row.quality.deciding if row.quality else None
+        change = score.change if score and not score.relative else None
+        if score and change and has_width(change) and not row.is_baseline:
+            interval = metrics.interval_text(score, change)
+            found.append(
+                f"The 95% interval on the change in {one_line(score.title)} is {interval}."
+            )
         if self.unchecked:
             found.append(f"Its quality is not checked: {one_line(self.unchecked)}.")
         elif self.state:
@@ -146,12 +149,15 @@ class Pick:
 
 
 def pick(section: Section, pick_options: PickOptions) -> Pick:
-    """Within a batch size, paired speed-ups and finals rank the rows; across sizes, their times."""
+    """Picks a section's winner.
+
+    Paired speed-ups and finals rank the rows of one batch size, and times decide between sizes.
+    """
     objective = pick_options.objective or ranked_view(section).objectives[0]
     groups = _wanted_groups(section, pick_options)
     rows = [row for group in groups for row in group.rows]
     refusals = {row.id: why for row in rows if (why := _refusal(row, section, pick_options))}
-    fronts = [
+    leaders = [
         ranking.leaders(
             [r for r in group.rows if r.id not in refusals], group.finals, section.limits
         )
@@ -162,12 +168,12 @@ def pick(section: Section, pick_options: PickOptions) -> Pick:
         size = row.samples if objective == "throughput" else 1
         return row.latency_ms.median / size if row.latency_ms else math.inf
 
-    fronts = sorted(filter(None, fronts), key=lambda front: cost(front[0]))
-    winner = fronts[0][0] if fronts else None
+    leaders = sorted(filter(None, leaders), key=lambda rows: cost(rows[0]))
+    winner = leaders[0][0] if leaders else None
     tied, lost = [], rows
     if winner:
-        near = (row for front in fronts[1:] for row in front)
-        tied = fronts[0][1:] + [row for row in near if cost(row) <= cost(winner) * ranking.CLOSE]
+        near = (row for others in leaders[1:] for row in others)
+        tied = leaders[0][1:] + [row for row in near if cost(row) <= cost(winner) * ranking.CLOSE]
         ahead = (row for row in rows if cost(row) < cost(winner) or _outruns(row, winner))
         lost = [row for row in ahead if row not in tied]
     return Pick(
@@ -183,12 +189,12 @@ def pick(section: Section, pick_options: PickOptions) -> Pick:
     )
 
 
-def place(row: Row) -> str:
+def row_title(row: Row) -> str:
     return one_line(f"{row.name} on {row.device} at {row.group_label}")
 
 
 def describe(row: Row) -> str:
-    return f"{place(row)} ({_speed(row)})" if row.latency_ms else place(row)
+    return f"{row_title(row)} ({_speed(row)})" if row.latency_ms else row_title(row)
 
 
 def _speed(row: Row) -> str:
@@ -207,7 +213,7 @@ def _wanted_groups(section: Section, pick_options: PickOptions) -> list[RowGroup
         in (None, group.rows[0].device, group.rows[0].device.partition(":")[0])
     ]
     if not groups:
-        found = listed(f"{h.rows[0].batch_size} on {h.rows[0].device}" for h in section.groups)
+        found = listed(f"{g.rows[0].batch_size} on {g.rows[0].device}" for g in section.groups)
         raise InputError(f"{section.model} was measured at batch {found}; ask for one of those")
     names = {row.backend for row in section.rows}
     if pick_options.backends and not any(_is_allowed(name, pick_options) for name in names):
@@ -223,7 +229,7 @@ def _is_allowed(backend: str, pick_options: PickOptions) -> bool:
 
 
 def _refusal(row: Row, section: Section, pick_options: PickOptions) -> str | None:
-    """What is not known cannot be shown to meet a limit."""
+    """Says why the row cannot be picked. A row fails a limit on a figure that it lacks."""
     if reason := section.why_unsound(row):
         return reason if row.status == "ok" else f"{row.status}: {reason}"
     if not _is_allowed(row.backend, pick_options):
@@ -260,7 +266,7 @@ def _refusal(row: Row, section: Section, pick_options: PickOptions) -> str | Non
 def _outruns(row: Row, winner: Row) -> bool:
     if row.baseline_id != winner.baseline_id or not (row.speedup and winner.speedup):
         return False
-    by_time = ranking.is_replayed(row) and ranking.is_replayed(winner)
+    by_time = row.replays_graph and winner.replays_graph
     return row.speedup.value > winner.speedup.value and not by_time
 
 

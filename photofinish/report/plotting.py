@@ -1,4 +1,4 @@
-"""What all charts share: layout, axes, colours and labels."""
+"""The layout, axes, colours and labels that all charts share."""
 
 import html
 import itertools
@@ -27,7 +27,7 @@ def chart_of(title: str, data: list[Any], x: Chart, y: Chart, legend: bool = Fal
         "height": 300 + (12 * lines if legend else 22 * max(lines - 8, 0)),
         "font": {"family": "system-ui, sans-serif", "size": 12},
         "hoverlabel": {"namelength": -1},
-        # A finger on a chart scrolls the page.
+        # Dragging is off, so that a finger on a chart scrolls the page.
         "dragmode": False,
     }
     return {"title": title, "data": data, "layout": layout}
@@ -50,9 +50,9 @@ def colours_of(section: Section) -> dict[str, str]:
 
 
 def label_of(section: Section, row: Row) -> str:
-    return plain(row.name) + " †" * bool(section.why_unsound(row))
+    return f"{plain(row.name)} †" if section.why_unsound(row) else plain(row.name)
 
 
 def plain(words: str) -> str:
-    """Plotly reads tags in its labels."""
+    """Escapes text for a label, in which Plotly would read HTML tags."""
     return html.escape(one_line(words), quote=False)

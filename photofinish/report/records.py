@@ -1,4 +1,4 @@
-"""Rows as flat records, for a spreadsheet or a data frame."""
+"""Flattens rows into records for a spreadsheet or a data frame."""
 
 import csv
 import io
@@ -29,7 +29,7 @@ def to_csv(sections: Sequence[Section]) -> str:
 
 
 def _as_text(value: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from running a name as a formula."""
+    """Puts text on one line, after an apostrophe if a spreadsheet would run it as a formula."""
     if not isinstance(value, str):
         return value
     line = " ".join(value.split())
@@ -52,6 +52,7 @@ def _record(row: Row, section: Section) -> dict[str, Any]:
         return {f"{name}_low": of(shown, "low"), f"{name}_high": of(shown, "high")}
 
     change, state = of(row.quality, "f1_change"), section.state(row)
+    deciding = of(row.quality, "deciding")
     warnings = [*dict.fromkeys(row.warnings), untrusted([row])]
     scores = ("examples", "accuracy", "f1", "agreement", "cosine", "output_error")
     return {
@@ -59,7 +60,7 @@ def _record(row: Row, section: Section) -> dict[str, Any]:
         "source": section.source,
         "hardware": section.hardware(row.device),
         "backend": row.backend,
-        "pruning": row.params.get("pruning"),
+        "pruning": row.pruning,
         "device": row.device,
         "batch_size": row.batch_size,
         "status": row.status,
@@ -116,4 +117,8 @@ def _record(row: Row, section: Section) -> dict[str, Any]:
         **{name: getattr(row, name) for name in COPIED},
         "state": state,
         "warnings": " ".join(filter(None, warnings)) or None,
+        "metric": of(row.quality, "deciding_name"),
+        "metric_value": of(deciding, "value"),
+        "metric_change": of(of(deciding, "change"), "value"),
+        **ends("metric_change", of(deciding, "change")),
     }

@@ -1,23 +1,29 @@
-"""The rows of one model and one set of lengths, arranged as its tables need them."""
+"""Arranges rows into sections, one for each model, machine and setting, and those into groups."""
 
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from photofinish.results import ranking
 from photofinish.results.intervals import with_quality_intervals
-from photofinish.results.schema import Final, Limits, Machine, Results, Row, Search
+from photofinish.results.schema import Final, Limits, Machine, Quality, Results, Row, Score, Search
 
-LOWER_IS_BETTER = ("perplexity", "output error")
-SCORES = {
-    "perplexity": "perplexity",
-    "cosine similarity": "cosine",
-    "F1": "f1",
-    "agreement": "agreement",
-    "output error": "output_error",
-}
+
+@dataclass(frozen=True)
+class Criterion:
+    """The figure that a section's rows are judged by. `metric` is its name, if it is a metric."""
+
+    title: str
+    value: Callable[[Quality], float | None]
+    higher_is_better: bool = True
+    metric: str | None = None
+
+
+COSINE = Criterion("cosine similarity", lambda quality: quality.cosine)
+AGREEMENT = Criterion("agreement", lambda quality: quality.agreement)
+OUTPUT_ERROR = Criterion("output error", lambda quality: quality.output_error, False)
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,11 @@ class RowGroup:
 
 @dataclass(frozen=True)
 class Section:
-    """`source` names the result file. `prices` are hourly, by device or words of its name."""
+    """The rows of one model, machine and setting, which a report shows under one heading.
+
+    `source` names the result file. `prices` maps a device, or words of its hardware's name, to
+    the price of an hour.
+    """
 
     model: str
     machine: Machine
@@ -64,14 +74,14 @@ class Section:
 
     @functools.cached_property
     def labels(self) -> list[str]:
-        """First those of rows that ran."""
+        """The distinct labels of the rows, starting with the rows that ran."""
         return list(
             dict.fromkeys(map(self.label, sorted(self.rows, key=lambda r: not r.latency_ms)))
         )
 
     @property
     def setting(self) -> str:
-        machine = f"machine {self.rows[0].machine}" * self.one_of_several_machines
+        machine = f"machine {self.rows[0].machine}" if self.one_of_several_machines else ""
         return ", ".join(filter(None, [self.rows[0].setting, machine]))
 
     @property
@@ -80,11 +90,11 @@ class Section:
 
     @property
     def random_weights(self) -> bool:
-        return bool(self.groups[0].rows[0].params.get("random_weights"))
+        return self.rows[0].random_weights
 
     @property
     def from_older_log(self) -> bool:
-        return bool(self.groups[0].rows[0].params.get("older_log"))
+        return self.rows[0].from_older_log
 
     @property
     def has_intervals(self) -> bool:
@@ -100,25 +110,41 @@ class Section:
         return None
 
     @functools.cached_property
-    def score_kind(self) -> str:
-        """What the rows are judged by."""
-        qualities = [row.quality for row in self.rows if row.quality]
-        kinds = (
-            k for k, field in SCORES.items() for q in qualities if getattr(q, field) is not None
-        )
-        return "output error" if self.random_weights else next(kinds, "output error")
+    def metrics(self) -> dict[str, Score]:
+        """One score of each metric that the rows have, by name. The deciding metric comes first."""
+        found: dict[str, Score] = {}
+        for row in sorted(self.rows, key=lambda row: row.status != "ok"):
+            if quality := row.quality:
+                scores = quality.scores
+                for name in sorted(scores, key=lambda name: name != quality.deciding_name):
+                    found.setdefault(name, scores[name])
+        return found
 
-    def score(self, row: Row) -> float | None:
-        return getattr(row.quality, SCORES[self.score_kind], None)
+    @functools.cached_property
+    def criterion(self) -> Criterion:
+        """The figure that the rows are judged by. A row has a `cosine` only where that decides."""
+        if self.random_weights:
+            return OUTPUT_ERROR
+        qualities = [row.quality for row in self.rows if row.quality]
+        for each in (COSINE, *map(self.metric_criterion, self.metrics), AGREEMENT):
+            if any(each.value(quality) is not None for quality in qualities):
+                return each
+        return OUTPUT_ERROR
+
+    def metric_criterion(self, name: str) -> Criterion:
+        def value(quality: Quality) -> float | None:
+            return score.value if (score := quality.scores.get(name)) else None
+
+        return Criterion(self.metrics[name].title, value, self.metrics[name].higher_is_better, name)
 
     def hardware(self, device: str) -> str:
-        if self.rows[0].estimates and device != "cpu":
+        if self.rows[0].is_estimate and device != "cpu":
             named = (row.estimate.gpu for row in self.rows if row.estimate and row.estimate.gpu)
             return next(named, "gpu").upper()
         return self.machine.cpu if device == "cpu" else self.machine.gpu or device
 
     def price_keys(self, device: str) -> list[str]:
-        """Those that apply to the device, the most particular first."""
+        """Returns the keys of `prices` that apply to the device, the most specific first."""
         if not self.prices:
             return []
         kinds, name = ("", device.partition(":")[0], device), self.hardware(device).casefold()
@@ -127,9 +153,8 @@ class Section:
         return sorted(named, key=len, reverse=True) + [k for k in kinds[::-1] if k in self.prices]
 
     def cost_per_million(self, row: Row) -> float | None:
-        """Of inferences, or of new tokens."""
-        keys, count = self.price_keys(row.device), row.params.get("new_tokens")
-        rate = (row.throughput or 0) * (count if isinstance(count, int) and count < 2**32 else 1)
+        """Returns the cost of a million samples, or of a million new tokens if the row has any."""
+        keys, rate = self.price_keys(row.device), (row.throughput or 0) * row.units_per_sample
         return self._price(row, keys[0]) / rate * 1e6 if keys and rate else None
 
     def cost_per_epoch(self, row: Row) -> float | None:
@@ -137,7 +162,7 @@ class Section:
         return self._price(row, keys[0]) * row.epoch_s if keys and row.epoch_s else None
 
     def _price(self, row: Row, key: str) -> float:
-        """Of a second, on each of the row's GPUs or on each host whose CPU it uses."""
+        """Returns the price of one second on all of the row's GPUs, or on all of its CPU hosts."""
         hosts = len({rank.host for rank in row.scaling.ranks}) if row.scaling else 1
         return self.prices[key] / 3600 * (hosts if row.device == "cpu" else row.processes)
 
@@ -175,7 +200,7 @@ def sections(
             model,
             results.machines[machine],
             results.limits,
-            [_group(groups[place], finals, results) for place in sorted(groups, key=_gpu_first)],
+            [_group(groups[key], finals, results) for key in sorted(groups, key=_gpu_first)],
             [s for s in results.searches if (s.model, s.setting) == (model, setting) and s.probes],
             source,
             prices or {},
@@ -185,12 +210,12 @@ def sections(
     ]
 
 
-def _gpu_first(place: tuple[str, int, str]) -> tuple[bool, str, int]:
-    return place[0] == "cpu", *place[:2]
+def _gpu_first(key: tuple[str, int, str]) -> tuple[bool, str, int]:
+    return key[0] == "cpu", *key[:2]
 
 
 def _group(rows: list[Row], numbers: Mapping[str, list[int]], results: Results) -> RowGroup:
-    """`numbers` are the places of the finals in which each row is the first."""
+    """Ranks a group. `numbers` maps a row's id to the indices of the finals that it is first in."""
     finals = [results.finals[each] for each in sorted(n for r in rows for n in numbers[r.id])]
     leaders = ranking.leaders(rows, finals, results.limits)
     unchecked = ranking.why_unchecked(leaders[0], results.limits) if leaders else None

@@ -1,4 +1,4 @@
-"""What a model's rows were measured on and with, as plain text for any report."""
+"""Describes the hardware, data and options of a section, as plain text for any report."""
 
 from photofinish.report.sections import Section
 from photofinish.report.text import figure, listed
@@ -10,7 +10,7 @@ MAX_NAMED = 10
 
 def title(section: Section) -> str:
     hardware = " and ".join(section.hardware(device) for device in section.devices)
-    if section.rows[0].estimates and section.devices == ["cpu"]:
+    if section.rows[0].is_estimate and section.devices == ["cpu"]:
         hardware = "a CPU"
     return f"{section.name} on {hardware}{', random weights' if section.random_weights else ''}"
 
@@ -21,19 +21,19 @@ def facts(section: Section) -> dict[str, object]:
             "Source": "an older log of mean times, which photofinish did not measure or check. "
             "Its memory is the GPU's, even for rows on the CPU"
         }
-    if sheet := table_view(section):
-        return dict(sheet.facts(section))
-    params, race = section.rows[0].params, ranked_view(section)
+    if unranked := table_view(section):
+        return dict(unranked.facts(section))
+    params, view = section.rows[0].params, ranked_view(section)
     examples = next((row.quality.examples for row in section.rows if row.quality), None)
-    shapes, spread = params.get("input_shapes"), any(row.scaling for row in section.rows)
-    unit = race.scored and race.scored + "s" * (examples != 1)
+    shapes, distributed = params.get("input_shapes"), any(row.scaling for row in section.rows)
+    unit = f"{view.scored}s" if view.scored and examples != 1 else view.scored
     found = {
         "Weights": "random" if section.random_weights else params.get("checkpoint"),
         "Baseline": params.get("baseline"),
         "Scored on": examples
         and unit
         and f"{params.get('dataset', 'unnamed data')}, {examples} {unit}",
-        **race.facts(section),
+        **view.facts(section),
         "Unreadable and left out": section.unreadable and _unreadable(*section.unreadable),
         "Classes taken to be": params.get("classes"),
         "Preprocessing": params.get("preprocessing"),
@@ -46,7 +46,7 @@ def facts(section: Section) -> dict[str, object]:
             for key in section.price_keys(device)[:1]
         ),
         "Measured ceilings": _ceilings(section),
-        "Threads in a process" if spread else "Threads": params.get("threads"),
+        "Threads in a process" if distributed else "Threads": params.get("threads"),
         "Nodes": ", ".join(dict.fromkeys(row.node for row in section.rows if row.node)),
         "Copies to and from the GPU": params.get("include_transfers") and "timed",
     }
@@ -63,14 +63,13 @@ def environment(machine: Machine) -> str:
 def _ceilings(section: Section) -> str:
     found: dict[str, None] = {}
     for row in section.rows:
+        where = f" on {row.device}" if len(section.devices) > 1 else ""
         if ceilings := row.ceilings if row.latency_ms else None:
-            where = f" on {row.device}" * (len(section.devices) > 1)
             found[f"{figure(ceilings.bandwidth_gb_s)} GB/s{where}"] = None
             if ceilings.tflops:
                 kind = str(row.ran.get("activations")).upper()
                 found[f"{figure(ceilings.tflops)} TFLOP/s in {kind}{where}"] = None
         elif row.work and row.is_baseline:
-            where = f" on {row.device}" * (len(section.devices) > 1)
             found[f"{figure(row.work.bandwidth_gb_s)} GB/s{where}"] = None
     return ", ".join(found)
 

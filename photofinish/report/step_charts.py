@@ -16,7 +16,7 @@ from photofinish.report.plotting import (
 from photofinish.report.sections import Section
 from photofinish.results.schema import MB, PHASES, Row
 
-# A reading's field, the chart's title, its unit, and the factor to that.
+# Each entry has a field of `Reading`, the chart's title, its unit, and the factor to that unit.
 TELEMETRY = (
     ("utilization", "GPU utilization", "% of the time", 100),
     ("power_w", "Power", "W", 1),
@@ -26,8 +26,8 @@ TELEMETRY = (
 BAR_HEIGHT = 24
 
 
-def for_heat(section: Section, rows: Sequence[Row]) -> list[Chart]:
-    """Some may have no data."""
+def group_charts(section: Section, rows: Sequence[Row]) -> list[Chart]:
+    """Returns the step charts of one group. Some of them may have no data."""
     phases = {label_of(section, row): row.phases_ms for row in rows if row.phases_ms}
     memory = {label_of(section, row): row for row in rows}
     return [

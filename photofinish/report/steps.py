@@ -1,4 +1,4 @@
-"""What holds measured steps back: the roofline, the GPU's state and the diagnosis."""
+"""Reports what limits the measured steps: the roofline, the GPU's state and the diagnosis."""
 
 from collections.abc import Iterator
 
@@ -14,13 +14,13 @@ OUTSIDE_THE_MODEL = ("input", "throttled", "communication")
 
 
 def tables(section: Section) -> list[Table]:
-    """Those for which there are figures."""
+    """Returns the tables of scaling, bounds, telemetry and estimates that have any figures."""
     diagnosed = [row for row in section.rows if row.diagnosis]
     watched = [row for row in diagnosed if row.telemetry]
     own = [(row, row) for row in section.rows if row.estimate_bytes]
-    spread = [_scaling(section, row, row.scaling) for row in section.rows if row.scaling]
+    scaled = [_scaling(section, row, row.scaling) for row in section.rows if row.scaling]
     return [
-        *filled("Scaling, with that batch on each rank", spread),
+        *filled("Scaling, with that batch on each rank", scaled),
         *filled("What holds each step back", [_position(section, row) for row in diagnosed]),
         *filled("The GPU under a stream of steps", [_state(section, row) for row in watched]),
         *estimates.errors(own, section.label),
@@ -28,7 +28,7 @@ def tables(section: Section) -> list[Table]:
 
 
 def diagnoses(section: Section) -> Iterator[str]:
-    """Of the baselines, and of any other row that something outside the model holds back."""
+    """Words the diagnosis of each baseline, and of rows limited by something outside the model."""
     for row in section.rows:
         found = row.diagnosis
         if not found or not (row.is_baseline or found.bound in OUTSIDE_THE_MODEL):
@@ -53,7 +53,7 @@ def reached_tflops(row: Row) -> float | None:
 
 
 def _helps(advice: Advice) -> bool:
-    """Where the baseline did not fit, to run at all is the gain."""
+    """Tells whether a remedy helped. If the baseline did not fit, running at all is a gain."""
     gain = advice.gain
     return not advice.failure and (gain is None or _is_clear(gain))
 
@@ -88,7 +88,7 @@ def _scaling(section: Section, row: Row, scaling: Scaling) -> dict[str, str]:
     return {
         "variant": section.label(row),
         "batch": str(row.batch_size),
-        "ranks": f"{row.processes}{' on shared cores' * bool(row.ran.get('shares_cores'))}",
+        "ranks": f"{row.processes}{' on shared cores' if row.ran.get('shares_cores') else ''}",
         "samples/s": figure(row.throughput or 0),
         "efficiency": percent(share) if share else "",
         "exposed communication, ms": figure(scaling.exposed_ms),
@@ -103,7 +103,7 @@ def _state(section: Section, row: Row) -> dict[str, str]:
     def shown(quantity: str, form: str = "{:,.0f}") -> str:
         return "" if (value := row.typical(quantity)) is None else form.format(value)
 
-    reasons = sorted({reason for each in row.settled for reason in each.throttle})
+    reasons = sorted({reason for each in row.settled_telemetry for reason in each.throttle})
     return {
         "variant": section.label(row),
         "batch": str(row.batch_size),

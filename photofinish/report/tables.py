@@ -1,10 +1,11 @@
-"""A model's tables: a line per variant and a column per batch size."""
+"""The markdown tables of a section, with a line per variant and a column per batch size."""
 
 from collections import defaultdict
 from collections.abc import Callable
 
+from photofinish.report import metrics
 from photofinish.report.scenarios.view import RankedView
-from photofinish.report.sections import RowGroup, Section
+from photofinish.report.sections import Criterion, RowGroup, Section
 from photofinish.report.text import escape, figure, ratio, table
 from photofinish.results.schema import MB, Row
 
@@ -12,17 +13,17 @@ UNSOUND = "†"
 MEMORY_TIE = 1.01
 
 
-def summary(section: Section, race: RankedView) -> str:
+def summary(section: Section, view: RankedView) -> str:
     def cell(row: Row) -> str | None:
         if row.latency_ms is None:
             return None
-        per_sample = f"{figure(row.latency_ms.median / (1 if race.whole else row.samples))} ms"
+        per_sample = f"{figure(row.latency_ms.median / (1 if view.end_to_end else row.samples))} ms"
         if row.speedup is None:
             return per_sample
         return f"{ratio(row.speedup)}{'' if row.speedup.paired else ' unpaired'}, {per_sample}"
 
     interval = " (95% interval)" if section.has_intervals else ""
-    time = "end-to-end latency" if race.whole else "time per sample"
+    time = "end-to-end latency" if view.end_to_end else "time per sample"
     title = f"Speed-up over the baseline{interval}, and {time}"
     return grid(section, title, cell, lambda group: group.leaders)
 
@@ -48,14 +49,53 @@ def memory(section: Section) -> str:
     return grid(section, title, cell, lambda group: smallest(section, group))
 
 
-def running_costs(section: Section, race: RankedView) -> list[str]:
-    """The tables for which there are figures."""
+def metric_table(section: Section, name: str, title: str | None = None) -> str:
+    """Returns the table of one metric. Among several metrics, it says which one decides."""
+
+    def cell(row: Row) -> str | None:
+        score = row.quality.scores.get(name) if row.quality else None
+        return metrics.value_text(score) if score else None
+
+    title = title or escape(metrics.heading(section.metrics[name]))
+    if len(section.metrics) > 1 and name == next(iter(section.metrics)):
+        title += ", which decides"
+    return grid(
+        section, title, cell, lambda group: best_rows(group, section.metric_criterion(name))
+    )
+
+
+def further_metrics(section: Section) -> list[str]:
+    """Returns tables of the metrics that the view's table of quality leaves out.
+
+    The view accounts for a single metric, even where another figure decides.
+    """
+    if len(section.metrics) < 2:
+        return []
+    names = (name for name in section.metrics if name != section.criterion.metric)
+    return [metric_table(section, name) for name in names]
+
+
+def best_rows(group: RowGroup, criterion: Criterion) -> list[Row]:
+    """Returns the rows that have the group's best value of the criterion."""
+    values = {
+        row.id: value
+        for row in group.rows
+        if row.status == "ok"
+        and row.quality
+        and (value := criterion.value(row.quality)) is not None
+    }
+    best = (max if criterion.higher_is_better else min)(values.values(), default=0.0)
+    return [row for row in group.rows if values.get(row.id) == best]
+
+
+def running_costs(section: Section, view: RankedView) -> list[str]:
+    """Returns the tables of cost and energy for which the rows have figures."""
     figures: dict[str, Callable[[Row], float | None]] = {
         "Cost of an epoch, in the price's currency": section.cost_per_epoch,
-        f"Cost of a million {race.units}, in the price's currency": section.cost_per_million,
+        f"Cost of a million {view.units}, in the price's currency": section.cost_per_million,
         "Energy of the whole GPU, joules per new token": lambda row: row.joules_per_token,
     }
-    if not race.whole:
+    if not view.end_to_end:
         figures["Energy of the whole GPU, mJ per sample"] = lambda r: (r.energy_j or 0) * 1e3
 
     def one(title: str, value: Callable[[Row], float | None]) -> str:
@@ -65,7 +105,7 @@ def running_costs(section: Section, race: RankedView) -> list[str]:
 
 
 def peak_mb(row: Row) -> float | None:
-    if row.estimates:
+    if row.is_estimate:
         return row.estimate_bytes["total"] / MB if row.estimate_bytes else None
     return row.memory_mb.process_peak if row.memory_mb else None
 
@@ -84,6 +124,7 @@ def grid(
     cell: Callable[[Row], str | None],
     best: Callable[[RowGroup], list[Row]] = lambda _: [],
 ) -> str:
+    """Returns a table of each row's `cell`, with each group's `best` rows in bold."""
     sizes = sorted({row.batch_size for row in section.rows})
     lines: dict[str, dict[int, str]] = defaultdict(dict)
     for group in section.groups:

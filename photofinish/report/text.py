@@ -1,4 +1,4 @@
-"""Figures and users' words as markdown text."""
+"""Formats figures, intervals and users' words as markdown text."""
 
 import math
 import re
@@ -18,21 +18,21 @@ ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 @dataclass(frozen=True)
 class Table:
-    """Plain text, for any report. Its first column holds words, and the rest figures."""
+    """A table of plain text for any report. The first column holds words, and the rest figures."""
 
     title: str
     headers: Sequence[str]
     lines: Sequence[Sequence[str]]
 
     def __str__(self) -> str:
-        """As markdown."""
+        """Renders the table as markdown."""
         align = ["left"] + ["right"] * (len(self.headers) - 1)
         lines = [[escape(cell) for cell in line] for line in self.lines]
         return f"**{escape(self.title)}**\n\n{table(self.headers, lines, align)}"
 
 
 def filled(title: str, lines: Sequence[Mapping[str, str]]) -> list[Table]:
-    """A table of the columns that hold anything; none, if there is no line."""
+    """Returns a table without its empty columns, or no table if there are no lines."""
     headers = [key for key in (lines[0] if lines else ()) if any(line[key] for line in lines)]
     cells = [[line[key] for key in headers] for line in lines]
     return [Table(title, headers, cells)] if lines else []
@@ -49,7 +49,7 @@ def escape(text: object) -> str:
 
 
 def figure(value: float) -> str:
-    """Three significant digits, which is all that a timing can carry, but whole numbers in full."""
+    """Rounds to three significant digits, all that a timing can carry, but keeps whole digits."""
     if value <= 0:
         return f"{value:g}"
     return f"{value:,.{max(0, 2 - math.floor(math.log10(float(f'{value:.3g}'))))}f}"
@@ -78,12 +78,8 @@ def percent(share: Interval, digits: int = 0) -> str:
     return f"{text} ({low}–{high})"
 
 
-def f1_interval(change: Interval) -> str:
-    return " to ".join(bounds(change.low, change.high, 4, "+"))
-
-
 def rise_interval(rise: Interval) -> str:
-    """Words the interval of a ratio as changes in percent."""
+    """Formats the interval of a ratio as changes in percent."""
     low, high = bounds((rise.low - 1) * 100, (rise.high - 1) * 100, 1, "+")
     return f"{low}% to {high}%"
 

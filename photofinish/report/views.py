@@ -1,4 +1,4 @@
-"""The view of each scenario, and the choice among sections that have a winner."""
+"""The table of the scenarios' views, and the selection of sections for `pick`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -37,13 +37,15 @@ def table_view(rows: Row | Section) -> TableView | None:
 
 
 def matching(found: Sequence[Section], asked: Mapping[str, Any]) -> list[Section]:
-    """`asked` may name a `model`, a `scenario`, a `machine`, and a language model's lengths.
+    """Returns the sections that have a winner and match `asked`.
 
-    It may also hold limits, which must apply to some row of the sections that match.
+    `asked` may name a `model`, a `scenario`, a `machine`, and a language model's lengths. It may
+    also hold limits, which must apply to some row of the sections that match.
     """
     if not (found := [each for each in found if not table_view(each)]):
+        titles = listed(view.title for view in VIEWS.values() if isinstance(view, TableView))
         raise InputError(
-            "estimates and copy-outs have no winner to pick; see `photofinish report`, "
+            f"{titles} have no winner to pick; see `photofinish report`, "
             "or measure with `photofinish run` or `train`"
         )
     wanted = [
@@ -55,7 +57,7 @@ def matching(found: Sequence[Section], asked: Mapping[str, Any]) -> list[Section
         and all(asked.get(key) in (None, section.rows[0].params.get(key)) for key in LENGTHS)
     ]
     if not wanted:
-        raise _which(found)
+        raise _ambiguous(found)
     refuse_unusable_limits(wanted, asked)
     return wanted
 
@@ -78,19 +80,21 @@ def refuse_unusable_limits(found: Sequence[Section], options: Mapping[str, Any])
 
 def one_model(found: Sequence[Section], asked: Mapping[str, Any]) -> Section:
     if len(wanted := matching(found, asked)) > 1:
-        raise _which(wanted)
+        raise _ambiguous(wanted)
     return wanted[0]
 
 
-def _which(found: Sequence[Section]) -> InputError:
+def _ambiguous(found: Sequence[Section]) -> InputError:
     flags = ["--model"] if len({each.model for each in found}) > 1 else []
     kinds = {(each.model, each.scenario) for each in found}
-    flags += ["--scenario"] * (len(kinds) > len({each.model for each in found}))
+    if len(kinds) > len({each.model for each in found}):
+        flags.append("--scenario")
     flags += [
         f"--{key.replace('_', '-')}"
         for key in LENGTHS
         if len({str(value) for each in found if (value := each.rows[0].params.get(key))}) > 1
     ]
-    flags += ["--machine"] * (len({each.rows[0].machine for each in found}) > 1)
+    if len({each.rows[0].machine for each in found}) > 1:
+        flags.append("--machine")
     names = ", ".join(each.name for each in found)
     return InputError(f"the results are of {names}; name one with {listed(flags or ['--model'])}")

@@ -1,4 +1,4 @@
-"""Intervals of stored results, as every report shows them.
+"""Helpers for the intervals of stored results.
 
 Result files store a figure that has no interval with both bounds equal to it.
 """

@@ -1,4 +1,4 @@
-"""The `benchmark_log.json` of softwaremill/model_optimization, as a result document.
+"""Converts the `benchmark_log.json` of softwaremill/model_optimization to a result document.
 
 Its rows keep their own names, since photofinish did not run or check them.
 """
@@ -21,8 +21,11 @@ def is_older_log(document: Any) -> bool:
     return any(isinstance(entry, dict) and "benchmark_name" in entry for entry in entries)
 
 
-def from_older_log(log: dict[str, Any]) -> dict[str, Any]:
-    """The log only grows, so of entries for one variant and batch size the last counts."""
+def from_older_log(log: dict[str, Any], scenario: str) -> dict[str, Any]:
+    """Converts a log to rows of `scenario`.
+
+    The log only grows, so the last entry for a variant and batch size counts.
+    """
     latest: dict[tuple[str, str, str, int], Entry] = {}
     for model, entries in log.items():
         for number, entry in enumerate(entries if isinstance(entries, list) else [entries], 1):
@@ -37,14 +40,14 @@ def from_older_log(log: dict[str, Any]) -> dict[str, Any]:
     rows = []
     for (model, device, name, size), entry in latest.items():
         own, baseline = ((model, device, each, size) for each in (name, BASELINES[device]))
-        place = {"model": model, "device": device, "backend": name, "batch_size": size}
+        case = {"model": model, "device": device, "backend": name, "batch_size": size}
         identity = {"id": repr(own), "baseline_id": repr(baseline), "machine": "m1"}
         # Without the baseline's F1, the best of the model's FP32 entries stands in.
         full = (e for key, e in latest.items() if key[0] == model and key[2].endswith("FP32"))
         best = max((f1 for e in full if (f1 := _number(e, F1)) is not None), default=None)
         own_f1 = _number(latest.get(baseline, {}), F1)
         figures = _figures(entry, latest.get(baseline, {}), best if own_f1 is None else own_f1)
-        rows.append(place | identity | figures | {"scenario": "inference"})
+        rows.append(case | identity | figures | {"scenario": scenario})
     machine = {"cpu": "an unrecorded CPU", "gpu": "an unrecorded GPU"}
     return {"machines": {"m1": machine}, "rows": rows}
 

@@ -1,9 +1,9 @@
-"""Whether a row is sound, not sound or not checked, and which rows win."""
+"""Decides whether a row is sound, not sound or not checked, and which rows win."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from photofinish.results.schema import Final, Interval, Limits, Quality, Row
+from photofinish.results.schema import METRIC_LIMITS, Final, Interval, Limits, Quality, Row, Score
 
 State = Literal["sound", "not sound", "not checked"]
 
@@ -17,12 +17,13 @@ STAND_INS = (
     "generated reviews",
     "a built-in sample text",
 )
-# What each limit applies to, in words.
+# Each field of `Limits` applies to the figure that is named here.
 FIGURE_NAMES = {
     "max_perplexity_rise": "perplexity",
     "min_cosine": "cosine similarity",
     "max_output_error": "output error",
     "max_f1_drop": "F1",
+    "max_metric_drop": "metric score",
     "min_agreement": "agreement",
 }
 NEARNESS_LIMITS = {"min_cosine", "max_output_error", "min_agreement"}
@@ -39,21 +40,14 @@ def why_unsound(row: Row, limits: Limits) -> str | None:
     if row.status != "ok":
         return row.reason or row.status
     quality = row.quality or Quality(examples=0)
-    scored = _has_scores(quality) and not row.params.get("random_weights")
-    if row.params.get("pruning"):
-        # The output check held it against the pruned model, so it says nothing of the pruning.
+    scored = _has_scores(quality) and not row.random_weights
+    if row.pruning:
+        # The output check compares a pruned row with the pruned model, so it cannot show the cost.
         if not scored:
             return "without trained weights, nothing shows what pruning has cost"
-        if quality.unchecked and quality.f1_change is None:
+        if quality.unchecked and not _metric_decides(quality):
             return "without labels, nothing shows what pruning has cost this model"
-    figures = _default_figures(quality) if scored else {}
-    figures |= {name: value for name, value in figures_of(row).items() if name in limits.typed}
-    faults = (
-        _fault(name, figures[name], getattr(limits, name))
-        for name in FIGURE_NAMES
-        if name in figures
-    )
-    return next(filter(None, faults), None)
+    return next(filter(None, _faults(quality, limits, scored)), None)
 
 
 def why_unchecked(row: Row, limits: Limits) -> str | None:
@@ -63,22 +57,21 @@ def why_unchecked(row: Row, limits: Limits) -> str | None:
     """
     if why_unsound(row, limits):
         return None
-    params, quality, figures = row.params, row.quality, figures_of(row)
-    if row.estimates:
+    quality, figures = row.quality, figures_of(row)
+    if row.is_estimate:
         return "it was estimated, and did not run"
-    if row.bytes is not None:
-        # A copy has no quality to lose: the output check compares every byte.
+    if row.kind.exact:
         return None
-    if params.get("older_log"):
+    if row.from_older_log:
         return "it comes from an older log, which photofinish did not measure"
-    if params.get("random_weights"):
+    if row.random_weights:
         return "the weights are random"
     if quality and quality.unchecked:
         return quality.unchecked.rstrip(".")
     if quality and quality.losses:
         return "a few training steps cannot show how a run converges"
-    if params.get("dataset") in STAND_INS:
-        return f"it ran on stand-in data ({params['dataset']})"
+    if row.dataset in STAND_INS:
+        return f"it ran on stand-in data ({row.dataset})"
     if quality is None or not _has_scores(quality):
         return "its outputs were not scored"
     for name in FIGURE_NAMES:
@@ -96,37 +89,83 @@ def flag_of(limit: str) -> str:
 
 def figures_of(row: Row) -> dict[str, float]:
     """Returns every figure of the row that a limit can apply to, by the limit's name."""
-    return _all_figures(row.quality) if row.quality else {}
+    if (quality := row.quality) is None:
+        return {}
+    figures = _nearness_figures(quality)
+    for name, score in quality.scores.items():
+        if score.change:
+            figures |= dict.fromkeys(_limit_names(name, quality), score.loss(score.change.value))
+    return figures
 
 
-def _all_figures(quality: Quality) -> dict[str, float]:
-    rise, change = quality.perplexity_ratio, quality.f1_change
+def metric_limit(name: str, quality: Quality, limits: Limits) -> float:
+    """Returns how much the metric `name` may worsen.
+
+    `max_metric_drop` replaces the default of the metric that decides. If the user also typed that
+    metric's own limit, both apply.
+    """
+    own = METRIC_LIMITS.get(name)
+    limit: float = getattr(limits, own) if own else quality.scores[name].limit
+    if limits.max_metric_drop is None or name != quality.deciding_name:
+        return limit
+    return min(limit, limits.max_metric_drop) if own in limits.typed else limits.max_metric_drop
+
+
+def loss_text(score: Score, loss: float) -> str:
+    return f"{loss:.1%}" if score.relative else f"{loss:.4f}"
+
+
+def limit_text(score: Score, limit: float) -> str:
+    return f"{limit * 100:g}%" if score.relative else f"{limit:g}"
+
+
+def _limit_names(metric: str, quality: Quality) -> list[str]:
+    """Returns the fields of `Limits` that apply to a metric."""
+    names = [METRIC_LIMITS[metric]] if metric in METRIC_LIMITS else []
+    return [*names, "max_metric_drop"] if metric == quality.deciding_name else names
+
+
+def _faults(quality: Quality, limits: Limits, scored: bool) -> Iterator[str | None]:
+    """Tests each limit that applies. Typed limits always do, and defaults if the row is scored."""
+    figures = _default_nearness_figures(quality) if scored else {}
+    figures |= {name: v for name, v in _nearness_figures(quality).items() if name in limits.typed}
+
+    def nearness_fault(name: str) -> str | None:
+        return _fault(name, figures[name], getattr(limits, name)) if name in figures else None
+
+    yield nearness_fault("min_cosine")
+    yield nearness_fault("max_output_error")
+    for name, score in quality.scores.items():
+        typed = any(each in limits.typed for each in _limit_names(name, quality))
+        if typed or (scored and name == quality.deciding_name):
+            yield _metric_fault(score, metric_limit(name, quality, limits))
+    yield nearness_fault("min_agreement")
+
+
+def _nearness_figures(quality: Quality) -> dict[str, float]:
+    """Returns the figures that compare the row's outputs with the baseline's, without labels."""
     cosines = (quality.cosine, quality.least_cosine, quality.further_cosine)
     errors = (quality.output_error, quality.further_error)
     figures = {
-        "max_perplexity_rise": rise.value - 1 if rise else None,
         "min_cosine": min((each for each in cosines if each is not None), default=None),
         "max_output_error": max((each for each in errors if each is not None), default=None),
-        "max_f1_drop": -change.value if change else None,
         "min_agreement": quality.agreement,
     }
     return {name: value for name, value in figures.items() if value is not None}
 
 
-def _default_figures(quality: Quality) -> dict[str, float]:
-    """Returns the figures that decide even if the user typed no limit."""
-    every = _all_figures(quality)
-    if quality.perplexity_ratio:
-        return {"max_perplexity_rise": every["max_perplexity_rise"]}
-    figures = {"max_f1_drop": every.get("max_f1_drop")}
-    if not quality.unchecked:
-        if quality.cosine is not None:
-            figures |= {name: every.get(name) for name in ("min_cosine", "max_output_error")}
-        else:
-            figures["min_cosine"] = quality.further_cosine
-            figures["max_output_error"] = quality.further_error
-            if quality.f1_change is None:
-                figures["min_agreement"] = quality.agreement
+def _default_nearness_figures(quality: Quality) -> dict[str, float]:
+    """Returns the nearness figures that decide even if the user typed no limit."""
+    if quality.unchecked:
+        return {}
+    figures: dict[str, float | None]
+    if quality.cosine is not None:
+        every = _nearness_figures(quality)
+        figures = {name: every.get(name) for name in ("min_cosine", "max_output_error")}
+    else:
+        figures = {"min_cosine": quality.further_cosine, "max_output_error": quality.further_error}
+        if not _metric_decides(quality):
+            figures["min_agreement"] = quality.agreement
     return {name: value for name, value in figures.items() if value is not None}
 
 
@@ -135,26 +174,36 @@ def _fault(name: str, value: float, limit: float) -> str | None:
     if excess <= ROUNDING:
         return None
     return {
-        "max_perplexity_rise": f"raises perplexity by {value:.1%}, "
-        f"and the limit is {limit * 100:g}%",
         "min_cosine": f"has a cosine similarity of {value:.4f} with the baseline, "
         f"and {limit:g} is needed",
         "max_output_error": f"has an output error of {value:g}, and the limit is {limit:g}",
-        "max_f1_drop": f"loses {value:.4f} of F1, and the limit is {limit:g}",
         "min_agreement": f"agrees with the baseline on {value:.1%} of predictions, "
         f"and {limit * 100:g}% is needed",
     }[name]
 
 
+def _metric_fault(score: Score, limit: float) -> str | None:
+    if score.change is None or (loss := score.loss(score.change.value)) - limit <= ROUNDING:
+        return None
+    amount, title = loss_text(score, loss), score.title
+    worse = (
+        f"loses {amount} of {title}" if score.higher_is_better else f"raises {title} by {amount}"
+    )
+    return f"{worse}, and the limit is {limit_text(score, limit)}"
+
+
+def _metric_decides(quality: Quality) -> bool:
+    return bool((score := quality.deciding) and score.change)
+
+
 def _has_scores(quality: Quality) -> bool:
-    scores = (quality.f1_change, quality.agreement, quality.cosine, quality.perplexity_ratio)
-    return any(each is not None for each in scores)
+    return _metric_decides(quality) or quality.agreement is not None or quality.cosine is not None
 
 
 def leaders(group: Sequence[Row], finals: Sequence[Final], limits: Limits) -> list[Row]:
     """Returns the fastest row that can win among rows with one baseline, then its near ties."""
-    racing = (row for row in group if row.latency_ms and not row.ran.get("ceiling"))
-    eligible = [row for row in racing if not why_unsound(row, limits)]
+    timed = (row for row in group if row.latency_ms and not row.is_ceiling)
+    eligible = [row for row in timed if not why_unsound(row, limits)]
     ids = {row.id for row in eligible}
     held = [final for final in finals if {final.first, final.second} <= ids]
     beaten = {each for f in held if f.winner for each in (f.first, f.second) if each != f.winner}
@@ -169,18 +218,16 @@ def leaders(group: Sequence[Row], finals: Sequence[Final], limits: Limits) -> li
     return [row for row in ranked if any(_near(v[row.id], v[ranked[0].id]) for v in views)]
 
 
-def is_replayed(row: Row) -> bool:
-    """A CUDA graph runs at the GPU's pace, whatever the host does to an eager baseline."""
-    return bool(row.ran.get("cuda_graph"))
-
-
 def _graphs_by_time(ranked: Sequence[Row]) -> list[Row]:
-    """Replayed rows change places so that their own times order them, and the clearly slow go."""
-    rates = _rates([row for row in ranked if is_replayed(row)])
+    """Orders the rows that replay CUDA graphs by their own times, and drops the clearly slow ones.
+
+    A busy host slows an eager baseline but not a graph, which distorts the graphs' speed-ups.
+    """
+    rates = _rates([row for row in ranked if row.replays_graph])
     by_time = sorted((row for row in ranked if row.id in rates), key=lambda r: -rates[r.id].value)
     slow = {row.id for row in by_time if not _near(rates[row.id], rates[by_time[0].id])}
-    places = iter(by_time)
-    ordered = (next(places) if row.id in rates else row for row in ranked)
+    in_order = iter(by_time)
+    ordered = (next(in_order) if row.id in rates else row for row in ranked)
     return [row for row in ordered if row.id not in slow]
 
 
@@ -189,7 +236,7 @@ def _near(speed: Interval, best: Interval) -> bool:
 
 
 def _speeds(rows: Sequence[Row]) -> dict[str, Interval]:
-    """Speed-ups, which drift does not touch; where the baseline did not run, plain speeds."""
+    """Returns the speed-ups, which drift cannot affect, or plain speeds if a row has none."""
     if all(row.speedup for row in rows):
         return {row.id: row.speedup for row in rows if row.speedup}
     return _rates(rows)

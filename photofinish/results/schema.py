@@ -1,11 +1,11 @@
-"""The result format, as values. `docs/results.md` describes each field."""
+"""The result format, as frozen dataclasses. `docs/results.md` describes each field."""
 
 from __future__ import annotations
 
 import json
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -18,10 +18,11 @@ from photofinish.results.older_logs import from_older_log, is_older_log
 FORMAT = 1
 MB = 2**20
 MAX_FILE_MB = 512
-SETTINGS = {"training": "training", "copyout": "copy-out"}
+# These keys of `params` hold a language model's lengths, a training recipe and its ranks.
 LENGTHS = ("prompt_tokens", "new_tokens", "beams", "phase")
 RECIPE = ("precision", "compile", "graphs", "fused", "channels_last", "checkpointing", "workers")
 SPREAD = ("strategy", "world_size")
+# These are the keys of `Row.phases_ms` and of `Row.estimate_bytes`.
 PHASES = ("data", "transfer", "forward", "backward", "optimizer")
 CATEGORIES = (
     *("parameters", "buffers", "gradients", "activations"),
@@ -31,7 +32,7 @@ Bound = Literal[
     "input", "launch", "compute", "bandwidth", "optimizer", "capacity", "throttled", "communication"
 ]
 Status = Literal["ok", "wrong", "unavailable", "failed", "oom", "timeout"]
-# Checked on reading, so that a report can divide by any of them and take their logarithms.
+# These bounds are checked on reading, so that reports can divide and take logarithms safely.
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**32)]
 Amount = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
@@ -205,7 +206,7 @@ class Quality:
 
 @dataclass(frozen=True, kw_only=True)
 class Sketch:
-    """One output on the first `examples`, folded into a few sums that keep its distances.
+    """A count sketch of one output on the first `examples`: a few sums that preserve distances.
 
     Values as large as `cutoff` are masks, and count as zero. `scale` is the distance between
     two sketches at which the output error is 1, and `noise` the error that the same model may
@@ -231,7 +232,7 @@ class Ceilings:
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """What goes with a row's `estimate_bytes`. `guessed` says why it is no more than a guess."""
+    """The details of a row's `estimate_bytes`. `guessed` says why they are only a guess."""
 
     reserved_bytes: Count | None = None
     modules: dict[str, dict[str, Count]] = field(default_factory=dict)
@@ -248,7 +249,7 @@ class Estimate:
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
-    """An eager step's, with the device's measured ceilings and the least times that they allow."""
+    """The work of an eager step, the device's measured ceilings, and the times that they allow."""
 
     flops: Count
     bytes: Count
@@ -275,7 +276,7 @@ class Reading:
 
 @dataclass(frozen=True, kw_only=True)
 class Advice:
-    """A remedy that was tried: its `gain` in samples a second, or why it is of no use."""
+    """A remedy that was tried, with its `gain` in throughput or the reason why it is of no use."""
 
     action: str
     backend: str
@@ -303,7 +304,10 @@ class Rank:
 
 @dataclass(frozen=True, kw_only=True)
 class Scaling:
-    """`efficiency` is a rank's throughput over that of the same variant in one plain process."""
+    """How a row scales over its ranks.
+
+    `efficiency` is a rank's throughput divided by that of the same variant in a single process.
+    """
 
     efficiency: Interval | None = None
     exposed_ms: Amount
@@ -312,8 +316,50 @@ class Scaling:
     ranks: list[Rank]
 
 
+def lengths_in_words(params: Mapping[str, Any]) -> str:
+    prompt, new, beams, phase = (params.get(key) for key in LENGTHS)
+    words = [f"{prompt} prompt + {new} new tokens"]
+    if beams not in (None, 1):
+        words.append(f"{beams} beams")
+    if phase not in (None, "both"):
+        words.append(f"{phase} alone")
+    return ", ".join(words)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowKind:
+    """What the rows of a scenario mean, as far as the format has to know.
+
+    `setting` words the `params` that put a model's rows into separate sections. The figures of
+    `estimated` rows are all predicted. The outputs of `exact` rows are compared byte for byte, so
+    those rows have no quality to lose.
+    """
+
+    setting: Callable[[Mapping[str, Any]], str]
+    estimated: bool = False
+    exact: bool = False
+
+
+# A scenario need not be listed here. Its rows then form one section under the scenario's name.
+ROW_KINDS = {
+    "inference": RowKind(setting=lambda _: ""),
+    "generation": RowKind(
+        setting=lambda params: lengths_in_words(params) if "prompt_tokens" in params else ""
+    ),
+    "training": RowKind(setting=lambda _: "training"),
+    "copyout": RowKind(setting=lambda _: "copy-out", exact=True),
+    "estimate": RowKind(setting=lambda params: f"{params.get('of')}, estimated", estimated=True),
+}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Row:
+    """One variant of a model, on one device and at one batch size.
+
+    `params` holds what was asked for, and `ran` what was observed. Scenarios and backends may put
+    any JSON values into them. Every key that can decide a winner is read through a property.
+    """
+
     id: str
     baseline_id: str
     machine: str
@@ -374,67 +420,107 @@ class Row:
         return self.id == self.baseline_id
 
     @property
-    def name(self) -> str:
-        """The variant, and what tells the row from others of that variant."""
-        if self.estimates:
-            return ", ".join(filter(None, [self.backend, str(self.params.get("case") or "")]))
-        pruning = self.params.get("pruning")
-        return f"{self.backend} pruned {pruning}" if pruning else self.backend
+    def kind(self) -> RowKind:
+        return ROW_KINDS.get(self.scenario) or RowKind(setting=lambda _: self.scenario)
 
     @property
-    def group_label(self) -> str:
-        """What tells its group from the others of that model, setting and device."""
-        return str(self.params.get("layout") or f"batch {self.batch_size}")
+    def is_estimate(self) -> bool:
+        """Whether all of the row's figures are predicted, and none is measured."""
+        return self.kind.estimated
+
+    @property
+    def random_weights(self) -> bool:
+        """`params["random_weights"]`: the model is untrained, so its scores show nothing."""
+        return bool(self.params.get("random_weights"))
+
+    @property
+    def pruning(self) -> str | None:
+        """`params["pruning"]`: how the model was pruned, in words. Only scores show the cost."""
+        return str(pruning) if (pruning := self.params.get("pruning")) else None
+
+    @property
+    def dataset(self) -> str | None:
+        """`params["dataset"]`: the name of the data. Stand-in data leaves a row not checked."""
+        return str(dataset) if (dataset := self.params.get("dataset")) else None
+
+    @property
+    def from_older_log(self) -> bool:
+        """`params["older_log"]`: the row was read from a log that photofinish did not write."""
+        return bool(self.params.get("older_log"))
 
     @property
     def processes(self) -> int:
-        count = not self.estimates and "strategy" in self.params and self.params.get("world_size")
-        return count if type(count) is int and 0 < count < 2**32 else 1
+        """`params["world_size"]`: the number of ranks, if a measured row has a `strategy`."""
+        distributed = "strategy" in self.params and not self.is_estimate
+        return _count_or_one(self.params.get("world_size")) if distributed else 1
+
+    @property
+    def units_per_sample(self) -> int:
+        """`params["new_tokens"]`: how many priced units a sample yields, which is usually 1."""
+        return _count_or_one(self.params.get("new_tokens"))
+
+    @property
+    def is_ceiling(self) -> bool:
+        """`ran["ceiling"]`: the row only shows what the hardware allows, and cannot win."""
+        return bool(self.ran.get("ceiling"))
+
+    @property
+    def replays_graph(self) -> bool:
+        """`ran["cuda_graph"]`: the row runs at the GPU's pace, however slow the host is."""
+        return bool(self.ran.get("cuda_graph"))
+
+    @property
+    def name(self) -> str:
+        """The variant's name, and whatever distinguishes the row from others of that variant."""
+        if self.is_estimate:
+            return ", ".join(filter(None, [self.backend, str(self.params.get("case") or "")]))
+        return f"{self.backend} pruned {self.pruning}" if self.pruning else self.backend
+
+    @property
+    def group_label(self) -> str:
+        """The batch size or layout that names the row's group within a section and device."""
+        return str(self.params.get("layout") or f"batch {self.batch_size}")
+
+    @property
+    def setting(self) -> str:
+        """The words that name the row's section among those of its model, if it needs any."""
+        return self.kind.setting(self.params)
 
     @property
     def samples(self) -> int:
-        """Those of a call, over all its processes."""
+        """The number of samples in one call, summed over ranks."""
         return self.batch_size * self.processes
 
     def per_batch(self, rounds_ms: list[list[float]]) -> list[list[float]]:
-        """Its calls' times for each batch, of which every process takes one."""
+        """Converts times per call to times per batch, since each rank takes a batch in a call."""
         count = self.processes
         return [[sample / count for sample in each] for each in rounds_ms]
 
     @property
-    def estimates(self) -> bool:
-        """Whether its figures are all predicted, and none is measured."""
-        return self.scenario == "estimate"
-
-    @property
-    def setting(self) -> str:
-        """What sets a model's rows in separate tables, in words; for inference, nothing."""
-        if self.estimates:
-            return f"{self.params.get('of')}, estimated"
-        if "prompt_tokens" in self.params:
-            return lengths_in_words(self.params)
-        return SETTINGS.get(self.scenario, "")
-
-    @property
-    def settled(self) -> list[Reading]:
+    def settled_telemetry(self) -> list[Reading]:
         """The later half of the telemetry, since the driver's figures lag behind."""
         return self.telemetry[len(self.telemetry) // 2 :]
 
     def typical(self, quantity: str) -> float | None:
-        values = [value for each in self.settled if (value := getattr(each, quantity)) is not None]
+        """Returns the median of one field of `Reading` over the settled telemetry."""
+        values = [
+            value
+            for each in self.settled_telemetry
+            if (value := getattr(each, quantity)) is not None
+        ]
         return statistics.median(values) if values else None
 
 
-def lengths_in_words(params: Mapping[str, Any]) -> str:
-    prompt, new, beams, phase = (params.get(key) for key in LENGTHS)
-    words = [f"{prompt} prompt + {new} new tokens"]
-    words += [f"{beams} beams"] * (beams not in (None, 1))
-    return ", ".join(words + [f"{phase} alone"] * (phase not in (None, "both")))
+def _count_or_one(value: Any) -> int:
+    return value if type(value) is int and 0 < value < 2**32 else 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Final(Interval):
-    """Two rows in fresh pairs of workers. The interval is on `first`'s speed over `second`'s."""
+    """A tie-break between two rows, timed in several fresh pairs of workers.
+
+    The interval is on the speed of `first` divided by that of `second`.
+    """
 
     first: str
     second: str
@@ -451,7 +537,7 @@ class Probe:
 
 @dataclass(frozen=True, kw_only=True)
 class Search:
-    """The baseline over growing batches. `limit` says why none larger than `largest` was run."""
+    """The baseline's runs at growing batch sizes. `limit` says why they ended at `largest`."""
 
     model: str
     device: str
@@ -475,7 +561,7 @@ class Results:
 
 
 def read_results(path: Path) -> Results:
-    """Fields that this version does not know are passed over."""
+    """Reads a result file or an older log, and ignores fields that this version does not know."""
     if (size_mb := path.stat().st_size / MB) > MAX_FILE_MB:
         raise InputError(
             f"{path} has {size_mb:,.0f} MB, and a result file may have {MAX_FILE_MB}; "
@@ -490,7 +576,7 @@ def read_results(path: Path) -> Results:
                 "upgrade photofinish"
             )
         if is_older_log(document):
-            document = from_older_log(document)
+            document = from_older_log(document, scenario="inference")
         elif found != FORMAT:
             raise ValueError('it has no "format" number')
         results = msgspec.convert(document, Results)
@@ -508,7 +594,8 @@ def _document(content: bytes) -> Any:
     try:
         return msgspec.json.decode(content)
     except msgspec.DecodeError:
-        # Five times slower, but it takes an older log's NaN and a file name that is not Unicode.
+        # `json` is five times slower, but it accepts an older log's NaN, and a file name that
+        # is not Unicode.
         return json.loads(content, parse_float=_finite, parse_constant=_finite)
 
 

@@ -1,4 +1,7 @@
-"""From samples to figures. Ratios are averaged as logarithms, so A over B mirrors B over A."""
+"""Turns timing samples into figures with intervals.
+
+Ratios are averaged as logarithms, so that A over B is the exact inverse of B over A.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,11 +19,12 @@ CONFIDENCE = 0.95
 TAIL_SAMPLES = 5
 # Steady differences between two processes of the same code reach this size.
 MIN_DIFFERENCE = 0.02
-WIDEST_FINAL = 1.03
+# The pairs of a final disagree if its interval reaches further than this factor from its value.
+MAX_FINAL_MARGIN = 1.03
 # Ratios are kept to five digits, so even identical ones are known no better than this.
 MIN_MARGIN = 1e-4
-# Now and then a process is steadily a tenth slower, so this share of the pairs goes at each end.
-# With so few left, the interval covers 95% only if it is asked for a little more.
+# Now and then a process is steadily 10% slower, so this share of the pairs is dropped at each end.
+# With so few pairs left, the interval covers 95% only if its nominal level is a little higher.
 TRIMMED_SHARE, TRIMMED_ALPHA = 0.2, 0.03
 
 
@@ -44,7 +48,7 @@ def round_ratios(baseline: Rounds, variant: Rounds) -> list[float]:
 
 
 def typical_ratio(baseline: Rounds, variant: Rounds) -> float:
-    """The mean of the middle half of the rounds, so that a disturbed turn does not count."""
+    """Returns the mean ratio of the middle half of the rounds, which ignores disturbed rounds."""
     return digits(np.exp(stats.trim_mean(np.log(round_ratios(baseline, variant)), 0.25)))
 
 
@@ -78,7 +82,7 @@ def paired_speedup(baseline: Rounds, variant: Rounds) -> Speedup:
 
 
 def unpaired_speedup(baseline: Rounds, variant: Rounds, confidence: float = CONFIDENCE) -> Speedup:
-    """Welch's interval, for rounds that did not take turns."""
+    """Returns the speed-up with Welch's interval, for rounds that did not alternate."""
     ours, theirs = np.log(medians(variant)), np.log(medians(baseline))
     change = theirs.mean() - ours.mean()
     if min(len(ours), len(theirs)) == 1:
@@ -92,7 +96,7 @@ def unpaired_speedup(baseline: Rounds, variant: Rounds, confidence: float = CONF
 
 
 def across_processes(speedup: Speedup) -> Speedup:
-    """Adds to an interval over rounds what no round shows: how fresh processes would differ."""
+    """Widens an interval over rounds by the difference between processes, which no round shows."""
     if not has_width(speedup):
         return speedup
     margin = np.exp(np.hypot(np.log(speedup.high / speedup.low) / 2, MIN_DIFFERENCE))
@@ -101,7 +105,7 @@ def across_processes(speedup: Speedup) -> Speedup:
 
 def disagree(pair_ratios: Sequence[float]) -> bool:
     interval = ratio_interval(pair_ratios)
-    return interval.high > WIDEST_FINAL * interval.value
+    return interval.high > MAX_FINAL_MARGIN * interval.value
 
 
 def decide_final(first: str, second: str, pair_ratios: list[float], trimmed: bool = False) -> Final:

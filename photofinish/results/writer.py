@@ -1,4 +1,4 @@
-"""The file that a run keeps current: always whole, and written by one run at a time."""
+"""Writes the result file during a run. The file is always complete, and has one writer."""
 
 import contextlib
 import dataclasses
@@ -27,7 +27,7 @@ from photofinish.storage.growing_file import GrowingFile
 from photofinish.storage.paths import draft_of, results_folder
 
 MACHINE_ID = "m1"
-CLAIM = ".photofinish-lock"
+LOCK_SUFFIX = ".photofinish-lock"
 
 
 class ResultFile:
@@ -51,7 +51,7 @@ class ResultFile:
         )
 
     def set_machine(self, machine: Machine) -> None:
-        """A run adds rows only to a file of its own machine, whose GPU it may leave unused."""
+        """Records the machine, and refuses a file from another one. A run may leave the GPU out."""
         if self._machine_is_set and not machine.gpu:
             return
         self.machines.setdefault(MACHINE_ID, machine)
@@ -65,7 +65,7 @@ class ResultFile:
         self._machine_is_set = True
 
     def id_of(self, machine: Machine) -> str:
-        """For a cluster's node. Machines that are alike share an id."""
+        """Returns the id of a cluster node's machine. Identical machines share an id."""
         ids = (f"m{number}" for number in itertools.count(1))
         return next(each for each in ids if self.machines.setdefault(each, machine) == machine)
 
@@ -78,13 +78,13 @@ class ResultFile:
     def add(
         self, rows: Sequence[Row] = (), finals: Sequence[Final] = (), instead_of: Sequence[Row] = ()
     ) -> None:
-        """All in one save. The rows that they replace go with their finals."""
+        """Adds rows and finals in one save, and removes the rows `instead_of` and their finals."""
         if gone := {row.id for row in instead_of}:
             for row_id in gone - {row.id for row in rows}:
                 del self.rows[row_id], self._rows[row_id]
-            kept = [place for place, final in enumerate(self.finals) if final.first not in gone]
-            self.finals = [self.finals[place] for place in kept]
-            self._finals = [self._finals[place] for place in kept]
+            kept = [index for index, final in enumerate(self.finals) if final.first not in gone]
+            self.finals = [self.finals[index] for index in kept]
+            self._finals = [self._finals[index] for index in kept]
         self._rows |= {row.id: _line(row) for row in rows}
         self.rows |= {row.id: row for row in rows}
         self.finals += finals
@@ -92,7 +92,7 @@ class ResultFile:
         self._save()
 
     def _save(self) -> None:
-        """What changes often comes last."""
+        """Saves the file, with the parts that change most often at its end."""
         head = {"format": FORMAT, "created": self._start.created, "limits": self.limits}
         tail = {"searches": self.searches, "requests": self.requests}
         parts = [
@@ -117,16 +117,16 @@ class ResultFile:
 def open_result_file(
     path: Path | None, *, resume: bool = False, overwrite: bool = False, resumable: bool = True
 ) -> Iterator[ResultFile]:
-    """Claims the file and proves it writable. Nothing is written until the first row."""
+    """Locks the file and checks that it is writable. Nothing is written until the first row."""
     if path is None:
         name = f"run-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}.json"
         path = newest_run() if resume else results_folder() / name
     if path.is_dir():
         raise InputError(f"{path} is a folder; give --out a file, such as {path / 'run.json'}")
     path = path.resolve()
-    with _claimed(path):
+    with _locked(path):
         if path.exists() and not (resume or overwrite):
-            going_on = "--resume to go on with it or " * resumable
+            going_on = "--resume to go on with it or " if resumable else ""
             raise InputError(f"{path} exists; add {going_on}--overwrite to replace it")
         if resume and path.exists():
             start = read_results(path)
@@ -137,16 +137,16 @@ def open_result_file(
 
 
 @contextlib.contextmanager
-def _claimed(path: Path) -> Iterator[None]:
-    """The lock lies beside the file, so that runs with different caches see it too."""
-    claim = FileLock(path.with_name(f".{path.name}{CLAIM}"))
+def _locked(path: Path) -> Iterator[None]:
+    """Holds a lock beside the file, where runs with different caches see it too."""
+    lock = FileLock(path.with_name(f".{path.name}{LOCK_SUFFIX}"))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        for left in path.parent.glob(f".*{CLAIM}"):
+        for left in path.parent.glob(f".*{LOCK_SUFFIX}"):
             with contextlib.suppress(OSError), FileLock(left, timeout=0):
-                _clear_up(left)
-        # Another run may be trying it for a moment, as above.
-        claim.acquire(timeout=0.5)
+                _remove_lock(left)
+        # Another run may hold the lock for a moment while it looks for stale locks, as above.
+        lock.acquire(timeout=0.5)
     except Timeout:
         raise InputError(f"another run is writing {path}; wait, or give another --out") from None
     except OSError as error:
@@ -159,14 +159,14 @@ def _claimed(path: Path) -> Iterator[None]:
             raise _unwritable(path, error) from error
         yield
     finally:
-        _clear_up(Path(claim.lock_file))
-        claim.release()
+        _remove_lock(Path(lock.lock_file))
+        lock.release()
 
 
-def _clear_up(claim: Path) -> None:
-    """Removes a claim that this process holds, with the drafts of its run."""
-    GrowingFile(claim.with_name(claim.name[1:].removesuffix(CLAIM))).tidy()
-    claim.unlink(missing_ok=True)
+def _remove_lock(lock: Path) -> None:
+    """Removes a lock file that this process holds, and the drafts of its run."""
+    GrowingFile(lock.with_name(lock.name[1:].removesuffix(LOCK_SUFFIX))).tidy()
+    lock.unlink(missing_ok=True)
 
 
 def _unwritable(path: Path, error: OSError) -> InputError:

@@ -1,1 +1,1 @@
-"""How each scenario's rows are told, a file each. `report.views` finds a section's."""
+"""The view of each scenario, in a file of its own. `report.views` holds the table of them."""

@@ -52,7 +52,8 @@ def charts(section: Section) -> list[Chart]:
             "mode": "markers",
             "marker": {"color": colour, "size": 10},
         }
-        traces += [trace] * bool(rows)
+        if rows:
+            traces.append(trace)
     rates, layouts = axis_of("GB/s", rangemode="tozero"), named_axis() | {"autorange": "reversed"}
     chart = chart_of("Copy-out by method", traces, rates, layouts, legend=True)
     chart["layout"]["height"] += LINE_HEIGHT * max(len(section.groups) - 8, 0)
@@ -72,4 +73,11 @@ def _times(row: Row) -> str:
     return " / ".join(figure(each) for each in (row.gpu_ms, row.cpu_ms) if each)
 
 
-VIEW = TableView(facts=facts, tables=tables, remarks=remarks, charts=charts)
+VIEW = TableView(
+    title="copy-outs",
+    facts=facts,
+    tables=tables,
+    remarks=remarks,
+    charts=charts,
+    row_options=("parameters", "world_sizes", "dtypes", "totals_gb"),
+)

@@ -20,7 +20,7 @@ KERNELS = {
 
 
 def in_order(section: Section) -> list[Row]:
-    """Case by case, each from its smallest batch up."""
+    """Returns the rows case by case, and those of a case from the smallest batch up."""
     names = list(dict.fromkeys(row.name for row in section.rows))
     return sorted(section.rows, key=lambda row: names.index(row.name))
 
@@ -74,7 +74,7 @@ def remarks(section: Section) -> Iterator[str]:
 
 def charts(section: Section) -> list[Chart]:
     rows = in_order(section)
-    # The table has the whole names, which would leave no room for the bars.
+    # Whole names would leave no room for the bars, so the words that all names share are dropped.
     words = [[*row.name.split(", "), f"batch {row.batch_size}"] for row in rows]
     shared = set.intersection(*map(set, words)) if len(rows) > 1 else set()
     names = (", ".join(word for word in each if word not in shared) for each in words)
@@ -88,7 +88,9 @@ def charts(section: Section) -> list[Chart]:
 
 
 def _largest(size: int) -> str:
-    return f"{size:,}{' or more' * (size == MAX_BATCH_SIZE)}" if size else "none"
+    if size == MAX_BATCH_SIZE:
+        return f"{size:,} or more"
+    return f"{size:,}" if size else "none"
 
 
 def _line(row: Row) -> dict[str, str]:
@@ -114,8 +116,10 @@ def _megabytes(size: int) -> str:
 
 
 VIEW = TableView(
+    title="estimates",
     facts=facts,
     tables=tables,
     remarks=remarks,
     charts=charts,
+    row_options=("seq_len", "image_size"),
 )

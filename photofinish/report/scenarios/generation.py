@@ -1,14 +1,15 @@
-"""The tables of a language model, with prefill and decode apart."""
+"""The tables of a language model, which show prefill and decode separately."""
 
+from photofinish.report import metrics
 from photofinish.report.scenarios.view import RankedView
 from photofinish.report.sections import Section
 from photofinish.report.tables import grid
-from photofinish.report.text import figure, ratio
-from photofinish.results.schema import Row
+from photofinish.report.text import escape, figure, ratio
+from photofinish.results.schema import LENGTHS, Row
 
 
 def phases(section: Section) -> list[str]:
-    """Those for which there are figures."""
+    """Returns the tables of prefill and of decode for which the rows have figures."""
     tables = []
     if any(row.ttft_ms for row in section.rows):
         title = "Prefill: ms to the first token, prompt tokens/s (share of the compute ceiling)"
@@ -26,17 +27,19 @@ def quality(section: Section) -> str:
     def cell(row: Row) -> str | None:
         if not (found := row.quality) or found.agreement is None:
             return None
-        if found.perplexity is None:
+        if (score := found.deciding) is None:
             return (
                 f"{found.output_error:.2g}, {found.agreement:.1%}"
                 if section.random_weights
                 else None
             )
-        rise = found.perplexity_ratio
-        change = f" ({rise.value - 1:+.1%})" if rise and not row.is_baseline else ""
-        return f"{found.perplexity:.2f}{change}, {found.agreement:.1%}"
+        text = metrics.value_text(score)
+        if score.change and not row.is_baseline:
+            text += f" ({metrics.change_text(score, score.change.value)})"
+        return f"{text}, {found.agreement:.1%}"
 
-    first = "Output error" if section.random_weights else "Perplexity (its change)"
+    title = next(map(metrics.heading, section.metrics.values()), "Perplexity")
+    first = "Output error" if section.random_weights else f"{escape(title)} (its change)"
     return grid(section, f"{first}, and next-token agreement with the baseline", cell)
 
 
@@ -73,11 +76,13 @@ def _rate(row: Row) -> str | None:
 VIEW = RankedView(
     timings=phases,
     quality=quality,
-    score="perplexity",
-    value=lambda quality: quality.perplexity,
+    score_title="perplexity",
     units="new tokens",
     scored="token",
+    min_scored=64,
+    more_data="give a longer text",
     compared_times=3,
-    whole=True,
+    end_to_end=True,
+    row_options=LENGTHS,
     rate=_rate,
 )

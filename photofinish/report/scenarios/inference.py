@@ -1,8 +1,8 @@
-"""The tables of inference rows: their latency, and F1 or what stands in for it."""
+"""The tables of inference rows: their latency, and their metric or what stands in for it."""
 
 from photofinish.report.scenarios.view import RankedView
-from photofinish.report.sections import RowGroup, Section
-from photofinish.report.tables import grid
+from photofinish.report.sections import AGREEMENT, COSINE, Section
+from photofinish.report.tables import best_rows, grid, metric_table
 from photofinish.report.text import figure
 from photofinish.results.schema import Row
 
@@ -21,38 +21,29 @@ def latency(section: Section) -> list[str]:
 
 
 def quality(section: Section) -> str:
-    kind = section.score_kind
-    sign = -1 if kind == "output error" else 1
+    criterion = section.criterion
 
     def cell(row: Row) -> str | None:
-        if (value := section.score(row)) is None or row.quality is None:
+        if row.quality is None or (value := criterion.value(row.quality)) is None:
             return None
-        if kind == "cosine similarity":
+        if criterion is COSINE:
             return f"{value:.4f} ({row.quality.output_error or 0:.2g})"
-        forms = {
-            "F1": "{:.4f}",
-            "agreement": "agrees {:.1%}",
-            "output error": "output error {:.2g}",
-        }
-        return forms.get(kind, "{:.4g}").format(value)
+        return f"agrees {value:.1%}" if criterion is AGREEMENT else f"output error {value:.2g}"
 
-    def best(group: RowGroup) -> list[Row]:
-        scores = {
-            r.id: s for r in group.rows if r.status == "ok" and (s := section.score(r)) is not None
-        }
-        top = max(scores.values(), key=lambda score: sign * score, default=0.0)
-        return [row for row in group.rows if scores.get(row.id) == top]
+    def table(title: str) -> str:
+        return grid(section, title, cell, lambda group: best_rows(group, criterion))
 
-    if kind == "cosine similarity":
-        text = grid(section, "Cosine similarity with the baseline (and output error)", cell, best)
+    f1_title = "F1, as logged" if section.from_older_log else "F1, macro average"
+    if criterion.metric:
+        return metric_table(section, criterion.metric, {"f1": f1_title}.get(criterion.metric))
+    if criterion is COSINE:
+        text = table("Cosine similarity with the baseline (and output error)")
         return f"{text}\n\n{_why_no_f1(section)}"
-    text = grid(
-        section, "F1, as logged" if section.from_older_log else "F1, macro average", cell, best
-    )
+    text = table(f1_title)
     params = section.rows[0].params
     if section.random_weights:
         return f"{text}\n\nRandom weights have no F1, so the output error alone decides."
-    if kind == "F1" or section.from_older_log or not any(row.quality for row in section.rows):
+    if section.from_older_log or not any(row.quality for row in section.rows):
         return text
     if params.get("labelled"):
         return f"{text}\n\nF1 needs a first output with a score for each of two or more classes."
@@ -78,8 +69,8 @@ def _why_no_f1(section: Section) -> str:
 VIEW = RankedView(
     timings=latency,
     quality=quality,
-    score="F1",
-    value=lambda quality: quality.f1,
+    score_title="F1",
     units="inferences",
     exports=True,
+    row_options=("prune", "prune_method"),
 )

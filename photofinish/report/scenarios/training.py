@@ -10,8 +10,11 @@ from photofinish.results.schema import PHASES, Row
 
 
 def phases(section: Section) -> list[str]:
-    title = "Samples/s" + " (tokens/s)" * any(row.tokens_per_s for row in section.rows)
-    title += ", and the time of an epoch" * any(row.epoch_s for row in section.rows)
+    title = "Samples/s"
+    if any(row.tokens_per_s for row in section.rows):
+        title += " (tokens/s)"
+    if any(row.epoch_s for row in section.rows):
+        title += ", and the time of an epoch"
     return [
         grid(section, title, _rates, lambda group: group.leaders),
         grid(section, f"Step, median ms: {' + '.join(PHASES)}", _phases),
@@ -68,11 +71,15 @@ def _phases(row: Row) -> str | None:
 VIEW = RankedView(
     timings=phases,
     quality=quality,
-    score="last loss",
-    value=lambda quality: quality.losses[-1] if quality.losses else None,
+    score_title="last loss",
+    score_value=lambda quality: quality.losses[-1] if quality.losses else None,
     units="samples",
     scored=None,
     objectives=("throughput",),
+    row_options=(
+        *("precisions", "workers", "compile", "fused", "channels_last", "checkpointing"),
+        *("optimizers", "processes", "strategies"),
+    ),
     facts=facts,
     doubts=doubts,
     rate=lambda row: f"{figure(row.throughput)} samples/s" if row.throughput else None,

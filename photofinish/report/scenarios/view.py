@@ -1,4 +1,4 @@
-"""What a scenario's file gives to every kind of report."""
+"""The two kinds of view, through which a scenario tells every report how to show its rows."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,23 +11,32 @@ from photofinish.results.schema import Quality, Row
 
 @dataclass(frozen=True, kw_only=True)
 class RankedView:
-    """A scenario with a winner. `timings` and `quality` give tables in markdown.
+    """The view of a scenario whose rows have a winner that `pick` can choose."""
 
-    `units` are what a million are priced of, and `scored` what quality is counted in. `score`
-    names the figure that `value` gives. The first of `objectives` is the usual one. A call has
-    `compared_times` that can regress, and is `whole` if its samples wait for it together.
-    """
-
+    # These return the tables of times and of quality, in markdown.
     timings: Callable[[Section], list[str]]
     quality: Callable[[Section], str]
-    score: str
-    value: Callable[[Quality], float | None]
+    # Reports fall back on this score for a row that has no metric.
+    score_title: str
+    score_value: Callable[[Quality], float | None] = lambda _: None
+    # Costs are given for a million of these units.
     units: str
+    # Quality is scored on items of this kind, or on none. With fewer than `min_scored` of them,
+    # the winner's score is doubted, and `more_data` is the advice.
     scored: str | None = "example"
+    min_scored: int = 0
+    more_data: str = "give more"
+    # `pick` uses the first objective unless the user names another.
     objectives: tuple[str, ...] = ("latency", "throughput")
+    # `compare` tests this many times of each row.
     compared_times: int = 1
-    whole: bool = False
+    # If true, every sample waits for the whole call, so times are not divided by the batch size.
+    end_to_end: bool = False
+    # If true, `pick --export` can write the winner out.
     exports: bool = False
+    # These options of a request decide which rows a model gets, beside those of every scenario.
+    row_options: tuple[str, ...] = ()
+    # These add to a section's facts, to the winner's doubts and to the verdict's speed.
     facts: Callable[[Section], Mapping[str, object]] = lambda _: {}
     doubts: Callable[[Row], Iterable[str]] = lambda _: ()
     rate: Callable[[Row], str | None] = lambda _: None
@@ -35,9 +44,14 @@ class RankedView:
 
 @dataclass(frozen=True, kw_only=True)
 class TableView:
-    """A scenario with no winner to deploy, shown as plain tables and charts."""
+    """The view of a scenario that has no winner to deploy, only tables and charts.
 
+    `title` names its rows in the plural. `row_options` is as in `RankedView`.
+    """
+
+    title: str
     facts: Callable[[Section], Mapping[str, object]]
     tables: Callable[[Section], list[Table]]
     remarks: Callable[[Section], Iterable[str]]
     charts: Callable[[Section], list[Chart]]
+    row_options: tuple[str, ...] = ()

@@ -12,7 +12,7 @@ from photofinish.scenarios.inference.specs import Prepared
 FEWER_BITS = "compute in fewer bits", lambda row: row.ran.get("precision") != "fp32"
 FUSED = "use a runtime that fuses operators", lambda row: row.ran.get("fuses", True)
 REMEDIES: dict[str, list[tuple[str, Callable[[Row], bool]]]] = {
-    "launch": [("replay a CUDA graph", ranking.is_replayed), FUSED],
+    "launch": [("replay a CUDA graph", lambda row: row.replays_graph), FUSED],
     "compute": [FEWER_BITS],
     "bandwidth": [FUSED, FEWER_BITS],
     "capacity": [FEWER_BITS],

@@ -1,0 +1,25 @@
+"""Formats a metric's value, change and interval in the same way for every report."""
+
+from photofinish.report.text import bounds
+from photofinish.results.schema import Interval, Score
+
+
+def value_text(score: Score) -> str:
+    """Formats the value. A relative score, such as perplexity, is large and needs few decimals."""
+    return f"{score.value:.{2 if score.relative else 4}f}"
+
+
+def change_text(score: Score, change: float) -> str:
+    return f"{change:+.1%}" if score.relative else f"{change:+.4f}"
+
+
+def interval_text(score: Score, change: Interval) -> str:
+    if score.relative:
+        return "{}% to {}%".format(*bounds(change.low * 100, change.high * 100, 1, "+"))
+    return "{} to {}".format(*bounds(change.low, change.high, 4, "+"))
+
+
+def heading(score: Score) -> str:
+    """Capitalizes the title, unless its first word has a spelling of its own, as mAP does."""
+    first_word = score.title.partition(" ")[0]
+    return score.title[0].upper() + score.title[1:] if first_word.islower() else score.title
