@@ -1,4 +1,4 @@
-"""A training row against a bare loop on the same model, in turns, and against its own phases."""
+"""Compare a training row with a plain loop on the same model, and with the sum of its phases."""
 
 import itertools
 import os
@@ -22,12 +22,13 @@ from photofinish.runs.server import start_server
 from photofinish.storage import cache
 
 ROUNDS, TURN_MS = 10, 600
-# Left to itself, glibc hands pages back in one process and not in another, worth a sixth on a CPU.
+# By default glibc returns freed pages in some processes and not in others, which changes the time
+# of a step on a CPU by up to a sixth.
 STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
-class Bare:
-    """No marks and no clock inside: it waits for the device at the ends of a turn alone."""
+class PlainLoop:
+    """A training loop with no timing inside, which waits for the device only between turns."""
 
     def __init__(
         self, name: str, batch_size: int, device: str, precision: str, threads: int
@@ -61,22 +62,23 @@ class Bare:
 
 
 def check(server: ForkServer, job: Job, folder: Path) -> list[object]:
+    """Time the row and the loop in turns, and return their line of the table."""
     row, timeout_s = job.row, MeasureOptions.timeout_s
     ours = rounds.load(server, job, server.call(job.build), timeout_s)
-    with ours, server.spawn(timeout_s) as bare:
+    with ours, server.spawn(timeout_s) as loop:
         ours.ask("score", timeout_s, folder / row.id)
         runner = rounds.warm(ours)
-        place = (row.model, row.batch_size, row.device, row.params["precision"], job.threads)
-        bare.keep(Call("benchmarks.bare_loop:Bare", place))
-        steps, own_ms, bare_ms = max(int(TURN_MS / runner.call_ms), 2), [], []
+        settings = (row.model, row.batch_size, row.device, row.params["precision"], job.threads)
+        loop.keep(Call("benchmarks.bare_loop:PlainLoop", settings))
+        steps, own_ms, loop_ms = max(int(TURN_MS / runner.call_ms), 2), [], []
         for _ in range(ROUNDS):
-            with bare.awake():
-                bare_ms.append([bare.ask("step_ms", steps)])
+            with loop.awake():
+                loop_ms.append([loop.ask("step_ms", steps)])
             with ours.awake():
                 own_ms.append(ours.ask("timing", runner.dropped, steps))
         with ours.awake():
             timed = Timed(own_ms, ours.ask("gaps"))
-    step_ms, pace = stats.latency(own_ms).median, stats.paired_speedup(bare_ms, own_ms)
+    step_ms, pace = stats.latency(own_ms).median, stats.paired_speedup(loop_ms, own_ms)
     summed = sum(job.figures(row, timed, None).phases_ms.values()) / step_ms
     return [
         f"{row.model}, {row.batch_size}",

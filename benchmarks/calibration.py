@@ -1,14 +1,13 @@
-"""How often a final, or a row's interval, tells a variant from itself or misses a slowdown.
+"""Count how often photofinish reports a false difference in speed, or misses a real one.
 
-quiet: a variant meets itself, and may be called different 8 times in 100.
-bursts: the same, beside a process that takes a core on and off.
-planted: one side spins for 5% of each call, which must be found 90 times in 100.
-rows: as quiet, but counts the rows whose own interval leaves out 1.
+quiet: A variant meets itself in a final. At most 8 finals in 100 may name a winner.
+bursts: The same test runs beside a process that takes a core now and then.
+planted: One side is made 5% slower. At least 90 finals in 100 must find that.
+rows: A variant is measured against itself. At most 8 intervals in 100 may exclude 1.
 """
 
 import contextlib
 import multiprocessing
-import pkgutil
 import random
 import statistics
 import time
@@ -35,6 +34,8 @@ BURST_S = 0.05, 1.0
 
 
 class Slowed:
+    """A workload that spins after each step, for a given share of the step's time."""
+
     def __init__(self, workload: Any, share: float) -> None:
         self._workload, self._share = workload, share
         self.ran, self.scored_batches = workload.ran, workload.scored_batches
@@ -49,7 +50,7 @@ class Slowed:
 
 @contextlib.contextmanager
 def open_slowed(workload: Call, share: float, artifact: Path) -> Iterator[Slowed]:
-    with pkgutil.resolve_name(workload.name)(*workload.args, artifact) as opened:
+    with workload.run(artifact) as opened:
         yield Slowed(opened, share)
 
 
@@ -82,32 +83,32 @@ def slowed(job: Job, name: str, share: float) -> Job:
 
 def finals(server: ForkServer, job: Job, check: str, times: int) -> list[object]:
     planted, measure_options = check == "planted", MeasureOptions()
-    sides = slowed(job, "first", 0), slowed(job, "second", SLOWDOWN * planted)
-    held = []
+    sides = slowed(job, "first", 0), slowed(job, "second", SLOWDOWN if planted else 0)
+    decided = []
     with bursts() if check == "bursts" else contextlib.nullcontext():
         for _ in range(times):
-            held.append(
+            decided.append(
                 final := run_final(
                     server, *sides, measure_options.final_pairs, measure_options.timeout_s
                 )
             )
             print(check, ratio(final), final.winner, final.pair_ratios, flush=True)
-    count = sum(each.winner == "first" if planted else bool(each.winner) for each in held)
+    count = sum(each.winner == "first" if planted else bool(each.winner) for each in decided)
     met = count >= MIN_FOUND * times if planted else count <= MAX_FALSE * times
-    middle = statistics.median(each.value for each in held)
-    pairs = statistics.mean(len(each.pair_ratios) for each in held)
+    middle = statistics.median(each.value for each in decided)
+    pairs = statistics.mean(len(each.pair_ratios) for each in decided)
     return [check, f"{count} of {times}", f"{middle:.3f}", f"{pairs:.1f}", met]
 
 
 def rows(server: ForkServer, job: Job, times: int) -> list[object]:
-    twin, found = replace(job, row=replace(job.row, id="twin")), []
+    copy, found = replace(job, row=replace(job.row, id="copy")), []
     with cache.scratch() as folder, open_result_file(folder / "rows.json") as file:
         file.rows[job.row.id] = job.row
         for _ in range(times):
             with contextlib.closing(
-                PairedGroup([job, twin], None, server, file, MeasureOptions(), folder)
+                PairedGroup([job, copy], None, server, file, MeasureOptions(), folder)
             ) as group:
-                row = group.row(twin)
+                row = group.row(copy)
             assert row.speedup, row.reason
             found.append(row.speedup)
             print("rows", ratio(row.speedup), row.speedup.round_ratios, flush=True)

@@ -1,4 +1,4 @@
-"""What the GPU can multiply at best, and how much multiplying a model needs."""
+"""Measure the GPU's peak rate of arithmetic, and count the arithmetic that a model needs."""
 
 import statistics
 
@@ -12,7 +12,7 @@ SIDE = 8192
 
 
 def peak_tflops(precision: str) -> float:
-    """Of one large product of random matrices, repeated for long enough to meet the power limit."""
+    """Time a large matrix product, repeated for long enough to reach the GPU's power limit."""
     dtype = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}[precision]
     a, b = torch.randn(2, SIDE, SIDE, device="cuda").to(dtype)
     one = torch.ones((), device="cuda")
@@ -31,7 +31,7 @@ def peak_tflops(precision: str) -> float:
 
 
 def flops_per_example(name: str) -> int:
-    """Of its matrix products and convolutions, attention's included."""
+    """Count the operations in the model's matrix products, convolutions and attention."""
     module, batches = model_and_inputs(name, 1, "cuda")
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         module(**batches[0])

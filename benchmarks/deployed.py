@@ -1,6 +1,6 @@
-"""What a GPU row says against what its user gets: the export's speed, and the GPU's own power.
+"""Compare a GPU row's latency with its export's, and its energy with the GPU's power sensor.
 
-An export also copies to and from the host, so it is held against a row that times those copies.
+An export copies its inputs and outputs to and from the host, so the row times those copies too.
 """
 
 import statistics

@@ -1,4 +1,4 @@
-"""Five planted cases must get their diagnosis, and the advice for the first two must help."""
+"""Check the diagnosis of five models with known bottlenecks. Advice must help the first two."""
 
 from pathlib import Path
 
@@ -8,7 +8,8 @@ from photofinish.request import Request
 from photofinish.runs.server import start_server
 
 PLANTED = Path(__file__).with_name("planted.py")
-# The function, its diagnosis, the batch size, and the rows of an example on a CPU and on a GPU.
+# Each case holds a function of planted.py, the expected diagnosis, the batch size, and the number
+# of rows in an example on a CPU and on a GPU.
 CASES = [
     ("slow_loader", "input", 32, None),
     ("tiny", "launch", 1, (1, 1)),

@@ -1,7 +1,7 @@
-"""Estimates of training steps against their measurements.
+"""Compare estimates of training steps with their measurements.
 
-`predict` needs no GPU and writes the estimates. `measure` reads them on their GPU, times
-the operators and the steps, and prints the errors. `cost` shows what an estimate itself takes.
+`predict` needs no GPU and writes the estimates. `measure` reads them on their GPU, times the
+operators and the steps, and prints the errors. `cost` shows the time and memory of estimating.
 """
 
 import argparse
@@ -33,11 +33,11 @@ from photofinish.scenarios.training.recipes import Recipe
 from photofinish.storage import cache
 
 
-def _case(model: str, batch_size: int, narrow: str, **options: Any) -> Request:
+def _case(model: str, batch_size: int, precision: str, **options: Any) -> Request:
     return Request(
         models=(model,),
         batch_sizes=(batch_size,),
-        precisions=("fp32", narrow),
+        precisions=("fp32", precision),
         checkpointing=(False, True),
         scenario="training",
         random_weights=True,
@@ -53,7 +53,7 @@ CASES = [
     _case("llama3-1b", 4, "mixed", seq_len=(1024,), optimizers=("adam",)),
 ]
 CNNS = ("resnet50",)
-EFFORT = MeasureOptions(
+MEASURE_OPTIONS = MeasureOptions(
     min_rounds=3, row_budget_ms=0, final_pairs=0, conditions=False, preflight=False
 )
 
@@ -70,7 +70,7 @@ def measurements(server: ForkServer, predicted: list[Row], out: Path) -> list[Ro
         for case in CASES:
             names = tuple(row.backend for row in predicted if row.model in case.models)
             request = replace(case, backends=names, precisions=None, checkpointing=None)
-            list(run(replace(request, devices=("cuda",)), EFFORT, server, file))
+            list(run(replace(request, devices=("cuda",)), MEASURE_OPTIONS, server, file))
         return file.results.rows
 
 
@@ -106,12 +106,12 @@ def errors(predicted: list[Row], timed: list[Row], measured: list[Row]) -> None:
         ("time by operators, median", statistics.median(found["operators"]), 0.1),
         ("time by roofline, median", statistics.median(found["roofline"]), 0.25),
     ]
-    lines = [[what, f"{error:.2%}", f"{most:.0%}", error < most] for what, error, most in checks]
+    lines = [[what, f"{error:.2%}", f"{limit:.0%}", error < limit] for what, error, limit in checks]
     finish(["error", "measured", "under"], lines)
 
 
 def cost_of(model: str) -> tuple[int, float, float]:
-    """In a worker: the parameters, the seconds of one estimate, and the process's peak in GB."""
+    """Return the model's parameter count, the seconds of one estimate and the worker's peak GB."""
     from photofinish import registry
     from photofinish.estimation.weightless_model import WeightlessModel
 

@@ -1,7 +1,7 @@
-"""BERT-base and ViT-B at batch 64 with random weights, so for speed only.
+"""Measure the speed of BERT-base and ViT-B in 8 bits, at batch 64 and with random weights.
 
-The best 8-bit row must be 1.25 times as fast as the best 16-bit row, and that at most 5% slower
-than `plain_gpu.py`.
+The best 8-bit row must be 1.25 times as fast as the best 16-bit row. The best 16-bit row may be at
+most 5% slower than `plain_gpu.py`.
 """
 
 import argparse
@@ -24,7 +24,7 @@ HEADERS = ["model", "best 16-bit", "plain ms", "ours ÷ plain", "best 8-bit", "8
 
 @functools.cache
 def ceiling_tflops(server: ForkServer, precision: str) -> float:
-    """INT8's rated peak is FP8's, and PyTorch has no INT8 product that comes near it."""
+    """Measure the GPU's peak. INT8 takes FP8's equal rating, since PyTorch's INT8 is far slower."""
     return server.call(Call("benchmarks.ceilings:peak_tflops", (precision.replace("int", "fp"),)))
 
 

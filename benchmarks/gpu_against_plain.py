@@ -1,4 +1,4 @@
-"""photofinish's default GPU rows beside `plain_gpu.py`, in one run.
+"""Compare photofinish's default GPU rows with the hand-tuned script `plain_gpu.py`.
 
 Our best row may be at most 5% slower than the script's best. Our baseline may be no slower than
 the script's slowest round, over three fresh processes, since eager rows are noisy.

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Every check that needs a GPU, from a plain checkout.
-# Usage: gpu_checks.sh FOLDER [STEP...], where FOLDER takes the result files.
+# Runs every check that needs a GPU. The checkout does not need to be installed.
+# Usage: gpu_checks.sh FOLDER [STEP...], where FOLDER receives the result files.
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 out=${1:?give a folder for the result files}
 python=${PYTHON:-python3}

@@ -1,4 +1,4 @@
-"""Our copy-out kernel on a GPU, against a plain copy and against PyTorch's fused kernel."""
+"""Compare our copy-out kernel with a plain copy and with PyTorch's fused kernel, on a GPU."""
 
 import argparse
 from dataclasses import replace
@@ -13,24 +13,26 @@ from photofinish.results.writer import open_result_file
 from photofinish.runs.run import run
 from photofinish.runs.server import start_server
 
-USUAL = Request(
+DEFAULT_SWEEP = Request(
     models=(MADE_UP,), scenario="copyout", devices=("cuda",), backends=("fused", "triton")
 )
-# The usual sweep, many parameters in few bytes, and every method on two layouts.
+# These cover the default sweep, many small parameters, and every method on two layouts.
 REQUESTS = [
-    USUAL,
-    replace(USUAL, parameters=(150,), totals_gb=(0.2,), world_sizes=(8,), dtypes=("mixed",)),
-    replace(USUAL, backends=None, parameters=(9, 150), world_sizes=(8,), dtypes=("mixed",)),
+    DEFAULT_SWEEP,
+    replace(
+        DEFAULT_SWEEP, parameters=(150,), totals_gb=(0.2,), world_sizes=(8,), dtypes=("mixed",)
+    ),
+    replace(DEFAULT_SWEEP, backends=None, parameters=(9, 150), world_sizes=(8,), dtypes=("mixed",)),
 ]
-EFFORT = MeasureOptions(min_rounds=6, row_budget_ms=0, final_pairs=0, conditions=False)
-MIN_MEMORY_SHARE, FROM_BYTES = 0.9, 0.199e9
+MEASURE_OPTIONS = MeasureOptions(min_rounds=6, row_budget_ms=0, final_pairs=0, conditions=False)
+MIN_SHARE_OF_COPY, MIN_JUDGED_BYTES = 0.9, 0.199e9
 
 
 def line(group: RowGroup) -> list[object]:
     rows = {row.backend: row for row in group.rows}
     ours, fused = rows["triton"], rows["fused"]
     assert ours.status == fused.status == "ok", ours.reason or fused.reason
-    fast = ours.bytes < FROM_BYTES or ours.share_of_copy >= MIN_MEMORY_SHARE
+    fast = ours.bytes < MIN_JUDGED_BYTES or ours.share_of_copy >= MIN_SHARE_OF_COPY
     return [
         ours.group_label,
         figure(rows["plain-copy"].gb_per_s),
@@ -48,7 +50,7 @@ def main() -> None:
         open_result_file(parser.parse_args().out, overwrite=True) as file,
     ):
         for request in REQUESTS:
-            list(run(request, EFFORT, server, file))
+            list(run(request, MEASURE_OPTIONS, server, file))
     (section,) = sections(file.results)
     finish(["layout", "plain copy, GB/s", "fused", "ours"], list(map(line, section.groups)))
 

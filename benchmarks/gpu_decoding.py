@@ -1,4 +1,4 @@
-"""A model of Llama 2 7B's shape at batch 1, against the GPU's ceilings and against `generate`."""
+"""Compare a model of Llama 2 7B's shape, at batch 1, with the GPU's ceilings and `generate`."""
 
 import argparse
 from dataclasses import replace
@@ -21,16 +21,16 @@ PREFILL = replace(DECODE, backends=("compile-bf16",), prompt_tokens=(2048,), pha
 
 
 def checks(server: ForkServer, out: Path, rounds: int) -> list[list[object]]:
-    (_, wide, *narrow), (_, prefill) = (
+    (_, bf16, *quantized), (_, prefill) = (
         measured(server, request, out / f"generation-gpu-{name}.json", False, rounds).rows
         for name, request in (("llama", DECODE), ("prefill", PREFILL))
     )
     found = [
-        ("decode, share of the bandwidth ceiling", wide, lambda r: r.ceilings.decode_share, 0.7),
-        ("decode, times `generate`", wide, lambda r: r.decode_speedup.value, 6),
+        ("decode, share of the bandwidth ceiling", bf16, lambda r: r.ceilings.decode_share, 0.7),
+        ("decode, times `generate`", bf16, lambda r: r.decode_speedup.value, 6),
         *(
-            ("decode, times 16 bits", row, lambda r: wide.token_ms.median / r.token_ms.median, 1.4)
-            for row in narrow
+            ("decode, times 16 bits", row, lambda r: bf16.token_ms.median / r.token_ms.median, 1.4)
+            for row in quantized
         ),
         (
             "prefill, share of the compute ceiling",
@@ -40,10 +40,10 @@ def checks(server: ForkServer, out: Path, rounds: int) -> list[list[object]]:
         ),
     ]
     return [
-        [what, row.backend, f"{figure(row):.3g}", least, figure(row) >= least]
+        [what, row.backend, f"{figure(row):.3g}", target, figure(row) >= target]
         if row.status == "ok"
-        else [what, row.backend, row.status, least, False]
-        for what, row, figure, least in found
+        else [what, row.backend, row.status, target, False]
+        for what, row, figure, target in found
     ]
 
 

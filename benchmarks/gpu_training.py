@@ -1,4 +1,4 @@
-"""ResNet50's default training variants on a GPU. The best must be twice as fast as eager FP32."""
+"""Train ResNet50's default variants on a GPU. The best must be twice as fast as eager FP32."""
 
 import argparse
 from pathlib import Path

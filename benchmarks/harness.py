@@ -1,4 +1,4 @@
-"""What the benchmarks share: real jobs and rows, and a table that sets the exit status."""
+"""Helpers that plan jobs, measure rows, and print a table of targets for every benchmark."""
 
 import argparse
 import contextlib
@@ -27,6 +27,7 @@ def device_parser(about: str | None) -> argparse.ArgumentParser:
 
 @contextlib.contextmanager
 def planned(server: ForkServer, request: Request) -> Iterator[list[Job]]:
+    """Prepare the request's one model and yield its jobs, without measuring them."""
     (name,), devices, machine = check(request, server)
     with cache.scratch() as folder:
         yield jobs_for(name, request, devices, machine, server, folder)
@@ -40,19 +41,20 @@ def measured(
     rounds: int = MeasureOptions.min_rounds,
     **more: Any,
 ) -> Results:
+    """Run the request. Further keywords are fields of `MeasureOptions`."""
     with (
         cache.scratch() as folder,
         open_result_file(out or folder / "rows.json", overwrite=True) as file,
     ):
         measure_options = MeasureOptions(
-            min_rounds=rounds, final_pairs=MeasureOptions.final_pairs * finals, **more
+            min_rounds=rounds, final_pairs=MeasureOptions.final_pairs if finals else 0, **more
         )
         list(run(request, measure_options, server, file))
         return file.results
 
 
 def finish(headers: Sequence[str], lines: Sequence[Sequence[object]]) -> NoReturn:
-    """The last spec of each line says whether it met its target."""
+    """Print the table and exit. The last item of each line says whether it met its target."""
     shown = [[*line[:-1], "met" if line[-1] else "MISSED"] for line in lines]
     print(tabulate(shown, [*headers, "target"], "pipe", disable_numparse=True))
     sys.exit(0 if all(line[-1] for line in lines) else 1)

@@ -1,4 +1,4 @@
-"""Checks the instruments: the clock against another, memory against a known size, worker start."""
+"""Check the clock against another, the memory meter on a known size, and a worker's start."""
 
 import statistics
 import time

@@ -1,4 +1,4 @@
-"""A model whose memory is known: next to no weights, and one temporary of 256 MB."""
+"""A model with known memory use: it has no weights, and allocates 256 MB in each call."""
 
 import torch
 

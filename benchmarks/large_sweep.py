@@ -1,6 +1,6 @@
-"""A sweep of 10,000 rows: listing it, saving it row by row, and reporting it.
+"""Time the listing, saving and reporting of a sweep with 10,000 rows.
 
-The rows are copies of a real group of the quickest model, so saving weighs as much as it can.
+The rows are copies of real rows of the fastest model, for which saving costs the largest share.
 """
 
 import subprocess
@@ -39,13 +39,15 @@ def listing_s(path: Path) -> float:
 
 
 def saving_s(path: Path, group: Results) -> float:
-    """As in a run, each group has a final, and its baseline is saved again with its diagnosis."""
+    """Save rows as a run does: each group adds a final, and then its baseline's diagnosis."""
     start = time.perf_counter()
     with open_result_file(path) as file:
         file.set_machine(group.machines["m1"])
         for model, size in ((f"m{model}", size) for model in range(MODELS) for size in SIZES):
-            place = {"model": model, "batch_size": size, "baseline_id": f"{model}-{size}-0"}
-            rows = [replace(r, id=f"{model}-{size}-{n}", **place) for n, r in enumerate(group.rows)]
+            fields = {"model": model, "batch_size": size, "baseline_id": f"{model}-{size}-0"}
+            rows = [
+                replace(r, id=f"{model}-{size}-{n}", **fields) for n, r in enumerate(group.rows)
+            ]
             for row in (replace(rows[0], diagnosis=None), *rows[1:], rows[0]):
                 file.add_row(row)
             pair = {"first": rows[1].id, "second": rows[2].id, "pair_ratios": [1.0] * 5}

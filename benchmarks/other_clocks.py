@@ -1,4 +1,4 @@
-"""A model in eager mode under a clock that is not photofinish's."""
+"""Time a model in eager mode with a clock that is not photofinish's."""
 
 import itertools
 
@@ -9,7 +9,7 @@ from benchmarks.plain_gpu import model_and_inputs
 
 
 class OtherClock:
-    """torch.utils.benchmark on a CPU, and CUDA events on a GPU. It takes turns as a row does."""
+    """Times with torch.utils.benchmark on a CPU and with CUDA events on a GPU, turn by turn."""
 
     def __init__(self, name: str, batch_size: int, device: str, threads: int) -> None:
         torch.set_num_threads(threads)

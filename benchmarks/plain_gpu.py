@@ -26,7 +26,7 @@ def model_and_inputs(
 
 
 def measure(name: str, batch_size: int, way: str) -> list[float]:
-    """The median of each round in ms. `way` is `eager`, `graph` or `compile`."""
+    """Return each round's median in ms. `way` is `eager`, `graph` or `compile`."""
     module, batches = model_and_inputs(name, batch_size, "cuda")
     with tempfile.TemporaryDirectory() as own_cache, torch.inference_mode():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = own_cache
@@ -63,7 +63,7 @@ def graphed(module: Callable[..., object], static: Batch) -> Callable[[Batch], o
 
 
 def _rounds(call: Callable[[Batch], object], batches: list[Batch]) -> list[float]:
-    """Eleven rounds of 0.1 s, of which the first two warm up."""
+    """Time eleven rounds of 0.1 s, and drop the first two as a warm-up."""
     rotation = itertools.cycle(batches)
     medians = []
     for _ in range(11):

@@ -1,4 +1,4 @@
-"""Models that are each held back by one known thing. A row of their input has 8 numbers."""
+"""Models that each have one known bottleneck. Each row of their input has 8 numbers."""
 
 import time
 
@@ -11,7 +11,7 @@ WIDTH = 2048
 
 
 class Between(nn.Module):
-    """The inputs and outputs are small, so that only `middle` takes time."""
+    """A model with small inputs and outputs, so that only its `middle` layers take time."""
 
     def __init__(self, *middle: nn.Module, width: int = WIDTH) -> None:
         super().__init__()
@@ -22,7 +22,7 @@ class Between(nn.Module):
 
 
 def slow_loader() -> Model:
-    """Each example takes 2 ms to fetch, as from a slow disk."""
+    """Build a model whose examples each take 2 ms to fetch, as from a slow disk."""
 
     def fetch(items: list[Tensor]) -> dict[str, Tensor]:
         time.sleep(0.002 * len(items))

@@ -1,4 +1,4 @@
-"""`compare` must pass runs of one model, and catch one with 15% more work, nine times in ten."""
+"""Check that `compare` passes an unchanged model and flags 15% more work, nine times in ten."""
 
 import itertools
 from pathlib import Path
@@ -32,10 +32,10 @@ def main() -> None:
             )
             return Origin(results=measured(server, request, out), path=out)
 
-        def flagged(old: Origin, new: Origin, again: bool) -> bool:
+        def flagged(old: Origin, new: Origin, with_rematch: bool) -> bool:
             pairs = compare.matched(old.results, new.results)
-            raced = rematch(pairs, [old, new], PAIRS, server) if again else None
-            (change,) = compare.changes(old.results, new.results, PERCENT, raced)
+            rematched = rematch(pairs, [old, new], PAIRS, server) if with_rematch else None
+            (change,) = compare.changes(old.results, new.results, PERCENT, rematched)
             print(change.time, change.regressions, change.unsure, flush=True)
             return bool(change.regressions)
 
@@ -47,12 +47,13 @@ def main() -> None:
             "15% more work": list(itertools.product(usual, slower)),
         }
         lines = []
-        for again, (case, pairs) in itertools.product((False, True), cases.items()):
+        for with_rematch, (case, pairs) in itertools.product((False, True), cases.items()):
             if flags := [
-                flagged(*pair, again) for pair in pairs[: args.rematches if again else None]
+                flagged(*pair, with_rematch)
+                for pair in pairs[: args.rematches if with_rematch else None]
             ]:
                 right = flags.count(case != "the same model")
-                how = "--rematch" if again else "the files alone"
+                how = "--rematch" if with_rematch else "the files alone"
                 lines.append(
                     [case, how, f"{sum(flags)} of {len(flags)}", right >= 0.9 * len(flags)]
                 )

@@ -1,4 +1,4 @@
-"""Each variant beside a short script that drives its runtime with the same artifact.
+"""Compare each variant with a short script that runs the same artifact on the same runtime.
 
 The variant may be at most 5% slower. The two take turns, in fresh pairs of processes.
 """

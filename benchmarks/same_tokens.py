@@ -1,4 +1,4 @@
-"""Each FP32 variant must give the greedy tokens of Transformers' `generate`, prompt by prompt."""
+"""Check that each FP32 variant gives the greedy tokens of Transformers' `generate`."""
 
 import torch
 from transformers import AutoTokenizer

@@ -1,4 +1,4 @@
-"""Ten times the examples may take ten times as long, and must take under twice the memory."""
+"""Check that ten times the examples take at most ten times as long and twice the memory."""
 
 import contextlib
 import subprocess
@@ -23,16 +23,16 @@ def classifier() -> nn.Module:
 
 
 def segmenter() -> nn.Module:
-    """Its outputs are as large as its inputs."""
+    """Build a model whose outputs are as large as its inputs."""
     return nn.Conv2d(3, 3, 3, padding=1)
 
 
 def images(folder: Path, count: int) -> Path:
     rng = np.random.default_rng(0)
     for index in range(count):
-        (place := folder / "images" / str(index % 2)).mkdir(parents=True, exist_ok=True)
+        (class_folder := folder / "images" / str(index % 2)).mkdir(parents=True, exist_ok=True)
         pixels = rng.integers(256, size=(16, 16, 3), dtype=np.uint8)
-        Image.fromarray(pixels).resize((320, 240)).save(place / f"{index}.jpg")
+        Image.fromarray(pixels).resize((320, 240)).save(class_folder / f"{index}.jpg")
     return folder / "images"
 
 
@@ -44,7 +44,7 @@ def arrays(folder: Path, count: int) -> Path:
 
 
 def timed(function: str, data: Path) -> tuple[float, float]:
-    """Seconds, and the peak of all the run's processes together. A shared page counts once."""
+    """Return a run's seconds and the peak MB of all its processes, with shared pages once."""
     options = ["--examples=all", "--backends=onnx-fp32", "--batch-sizes=16", "--final-pairs=0"]
     options += ["--device=cpu", f"--data={data}", f"--out={data.parent / 'run.json'}"]
     command = [sys.executable, "-m", "photofinish", "run", f"{__file__}:{function}", *options]

@@ -1,4 +1,4 @@
-"""A few lines per runtime that run one of photofinish's artifacts, with none of its backends."""
+"""Short scripts that run photofinish's artifacts on each runtime, without its backends."""
 
 import itertools
 import json
@@ -69,7 +69,7 @@ SCRIPTS = {
 
 
 class Timed:
-    """A script under a clock of its own. It takes turns as a row does."""
+    """Times a script with a clock of its own, in turns with a row."""
 
     @torch.inference_mode()
     def __init__(self, artifact: Path, spec: RowSpec) -> None:

@@ -1,4 +1,4 @@
-"""Two models of equal layers, of which the second does 15% more work."""
+"""Two stacks of identical layers, of which the second does 15% more work."""
 
 from torch import nn
 

@@ -1,4 +1,4 @@
-"""A model of one's own, for `photofinish run models.py:build --data FOLDER`."""
+"""Your own model. Measure it with `photofinish run models.py:build --data FOLDER`."""
 
 import timm
 from torch import Tensor, nn

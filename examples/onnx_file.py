@@ -1,4 +1,4 @@
-"""An ONNX file from another exporter. Usage: python onnx_file.py [TEXTS.csv]"""
+"""Measure an ONNX file from another exporter. Usage: python onnx_file.py [TEXTS.csv]"""
 
 import sys
 

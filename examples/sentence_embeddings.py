@@ -1,4 +1,4 @@
-"""A sentence-embedding model from the Hub. Usage: python sentence_embeddings.py [TEXTS.csv]"""
+"""Measure an embedding model from the Hub. Usage: python sentence_embeddings.py [TEXTS.csv]"""
 
 import sys
 

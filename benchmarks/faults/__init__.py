@@ -1,1 +1,1 @@
-"""Runs that go wrong on purpose: `python -m benchmarks.faults`."""
+"""Runs that go wrong on purpose. Start them with `python -m benchmarks.faults`."""

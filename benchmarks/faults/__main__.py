@@ -1,7 +1,8 @@
-"""Faults and limits, each in a real run with no network and 4 GB of memory for a process.
+"""Cause faults in real runs, with no network and 4 GB of memory for each process.
 
-After each, the finished rows are in a valid file and no process is left. Then `--resume` measures
-the other rows alone, and leaves no temporary file. Needs `unshare` with user namespaces.
+After each fault, the finished rows must be in a valid file and no process may be left. `--resume`
+must then measure only the other rows, and leave no temporary file. This script needs `unshare`
+with user namespaces.
 """
 
 import argparse
@@ -19,20 +20,20 @@ from typing import Any
 
 from benchmarks.faults import cases
 from benchmarks.faults.model import FAULTS
-from benchmarks.faults.sites import Site
+from benchmarks.faults.sandbox import Sandbox
 from benchmarks.harness import finish
 
 LIMITS = ("batch size", "input size", "image pixels", "rows in a plan", "result file")
-# Each with its earliest moment. Ctrl-C gets a traceback until Python has reached our `main`.
+# Each signal has an earliest time, since Ctrl-C gives a traceback until Python reaches `main`.
 STOPS = ("Ctrl-C", signal.SIGINT, 0.1), ("kill -9", signal.SIGKILL, 0.0)
-Case = tuple[str, Callable[[Site], str]]
+Case = tuple[str, Callable[[Sandbox], str]]
 
 
 def single_cases() -> Iterator[Case]:
     for fault in FAULTS:
         yield f"a worker {fault}", partial(cases.faulty_worker, fault=fault)
-    yield "the output's disk fills", lambda site: cases.full_disk(site, site.out.parent)
-    yield "the cache's disk fills", lambda site: cases.full_disk(site, site.cache)
+    yield "the output's disk fills", lambda sandbox: cases.full_disk(sandbox, sandbox.out.parent)
+    yield "the cache's disk fills", lambda sandbox: cases.full_disk(sandbox, sandbox.cache)
     yield "a read-only output folder", cases.read_only
     yield "truncated cache entries", cases.truncated_cache
     yield "two runs share a cache", cases.shared_cache
@@ -52,14 +53,14 @@ def stops(moments: int, run_s: float) -> Iterator[Case]:
             yield name, partial(cases.stopped, number=number, after_s=after_s)
 
 
-def at_a_site(case: Callable[[Site], Any]) -> Any:
+def in_a_sandbox(case: Callable[[Sandbox], Any]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
-        return case(Site(Path(folder)))
+        return case(Sandbox(Path(folder)))
 
 
-def outcome(name: str, case: Callable[[Site], str]) -> tuple[str, str, bool]:
+def outcome(name: str, case: Callable[[Sandbox], str]) -> tuple[str, str, bool]:
     try:
-        found = name, at_a_site(case), True
+        found = name, in_a_sandbox(case), True
     except AssertionError as error:
         found = name, " ".join(str(error).split()), False
     print(*found[:2], sep=": ", file=sys.stderr, flush=True)
@@ -68,8 +69,8 @@ def outcome(name: str, case: Callable[[Site], str]) -> tuple[str, str, bool]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--moments", type=int, default=50, help="for each of the two signals")
-    parser.add_argument("--only", default="", help="cases with these words")
+    parser.add_argument("--moments", type=int, default=50, help="how often to send each signal")
+    parser.add_argument("--only", default="", help="run only the cases whose name contains this")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -80,15 +81,15 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     found = defaultdict(list)
     with ThreadPoolExecutor(args.jobs) as pool:
-        run_s = args.moments and min(pool.map(at_a_site, [cases.whole_run_s] * args.jobs))
+        run_s = args.moments and min(pool.map(in_a_sandbox, [cases.whole_run_s] * args.jobs))
         chosen = (c for c in (*single_cases(), *stops(args.moments, run_s)) if args.only in c[0])
-        for name, text, held in pool.map(lambda case: outcome(*case), chosen):
-            found[name].append((text, held))
+        for name, text, passed in pool.map(lambda case: outcome(*case), chosen):
+            found[name].append((text, passed))
     lines = []
     for name, outcomes in found.items():
         counts = sorted(Counter(text for text, _ in outcomes).items())
-        told = "; ".join(text + f" ({count}×)" * (len(outcomes) > 1) for text, count in counts)
-        lines.append([name, told, all(held for _, held in outcomes)])
+        texts = [f"{text} ({count}×)" if len(outcomes) > 1 else text for text, count in counts]
+        lines.append([name, "; ".join(texts), all(passed for _, passed in outcomes)])
     finish(["fault", "outcome"], lines)
 
 

@@ -1,4 +1,4 @@
-"""A small model whose worker commits the fault named in `FAULT`, at one batch size."""
+"""A small model that causes the fault named in the variable `FAULT`, at one batch size."""
 
 import os
 import signal

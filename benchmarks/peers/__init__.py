@@ -1,1 +1,1 @@
-"""photofinish beside optimum-benchmark and ONNX Runtime's benchmark script, on a CPU."""
+"""A comparison with optimum-benchmark and ONNX Runtime's benchmark script, on a CPU."""

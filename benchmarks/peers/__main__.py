@@ -1,8 +1,8 @@
-"""photofinish beside optimum-benchmark and ONNX Runtime's benchmark script, on a CPU.
+"""Compare photofinish with optimum-benchmark and ONNX Runtime's benchmark script, on a CPU.
 
-For each model, every tool first sweeps the same cells from empty caches, under a clock around its
-commands. Each peer then runs again, and in every cell its own timing loop takes turns with
-photofinish's row of that backend and with photofinish's best sound row.
+A cell is one backend at one batch size. For each model, every tool first measures the same cells
+from empty caches, and its whole sweep is timed. Each peer then runs again. In every cell, its own
+timing loop takes turns with photofinish's row of that backend and with the best sound row.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from tabulate import tabulate
 
 from benchmarks.harness import finish, planned
 from benchmarks.peers.environments import OPTIMUM, PEERS, Peer, install
-from benchmarks.peers.running import environment, held, wall_s
+from benchmarks.peers.running import environment, paused, wall_s
 from benchmarks.peers.sweeps import BACKENDS, IMAGE, Sweep, optimum_benchmark
 from photofinish.measure import rounds
 from photofinish.measure.jobs import Job
@@ -39,21 +39,24 @@ MODELS = {
     "distilbert": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", 64),
     "resnet50": ("microsoft/resnet-50", None),
 }
-# Its parent spins, which spoils the latency, so only the sweep's time is taken with this launcher.
-ADVISED = replace(
+# This launcher's parent spins, which spoils the latency, so only its sweep's time is used.
+WITH_PROCESS_LAUNCHER = replace(
     OPTIMUM,
     name="optimum-benchmark, process launcher",
     commands=functools.partial(optimum_benchmark, launcher="process"),
 )
-MIN_SOONER = 5
-MAX_SLOWER = 1.05
+MIN_SWEEP_SPEEDUP = 5
+MAX_LATENCY_RATIO = 1.05
 ROUNDS = 6
 TIMEOUT_S = 600
 
 
 @dataclass(frozen=True, kw_only=True)
-class Race:
-    """A peer's cell. The ratios are our time over its, for the `same` backend and our `best`."""
+class Comparison:
+    """One cell of a peer. `same` and `best` divide our time by the peer's time.
+
+    `same` uses our row of the same backend, and `best` uses our best sound row.
+    """
 
     peer: str
     model: str
@@ -93,7 +96,7 @@ def sweep_theirs(peer: Peer, python: Path, sweep: Sweep, parent: Path) -> float:
 
 
 def best_backends(results: Results) -> dict[int, str]:
-    """By batch size, the sound row that photofinish puts first."""
+    """Map each batch size to the backend of the sound row that photofinish ranks first."""
     for row in results.rows:
         if not row.latency_ms:
             sys.exit(f"photofinish's {row.name} is {row.status}: {row.reason}")
@@ -106,10 +109,10 @@ def best_backends(results: Results) -> dict[int, str]:
     }
 
 
-def race(
+def time_in_turns(
     server: ForkServer, theirs: rounds.Runner, jobs: Sequence[Job], warmup: int
 ) -> list[list[list[float]]]:
-    """The peer's rounds, then each job's."""
+    """Return the samples of the peer's rounds, followed by those of each job."""
     with contextlib.ExitStack() as stack:
         runners = [theirs]
         for job in jobs:
@@ -118,24 +121,24 @@ def race(
         return rounds.take_turns(runners, ROUNDS)
 
 
-def races(
+def comparisons(
     model: str, sweep: Sweep, request: Request, pythons: dict[Peer, Path], parent: Path
-) -> Iterator[Race]:
+) -> Iterator[Comparison]:
     best = best_backends(read_results(parent / "rows.json"))
     with start_server() as server, planned(server, request) as planned_jobs:
         jobs = {(job.row.backend, job.row.batch_size): job for job in planned_jobs}
         for peer, python in pythons.items():
             folder = Path(tempfile.mkdtemp(dir=parent))
             for command in peer.commands(sweep, folder):
-                with held(python, peer.main, command.arguments, folder) as process:
+                with paused(python, peer.main, command.arguments, folder) as process:
                     for backend, size in command.cells:
                         print(f"  {peer.name}: {backend} at batch {size}", file=sys.stderr)
-                        planned_variants = [
-                            jobs[b, size] for b in dict.fromkeys([backend, best[size]])
-                        ]
+                        ours_to_time = [jobs[b, size] for b in dict.fromkeys([backend, best[size]])]
                         with process.next_cell(sweep.warmup) as runner:
-                            theirs, *ours = race(server, runner, planned_variants, sweep.warmup)
-                        yield Race(
+                            theirs, *ours = time_in_turns(
+                                server, runner, ours_to_time, sweep.warmup
+                            )
+                        yield Comparison(
                             peer=peer.name,
                             model=model,
                             backend=backend,
@@ -148,26 +151,26 @@ def races(
                         )
 
 
-def grouped(found: Sequence[Race], *fields: str) -> dict[tuple, list[Race]]:
-    groups: dict[tuple, list[Race]] = {}
+def grouped(found: Sequence[Comparison], *fields: str) -> dict[tuple, list[Comparison]]:
+    groups: dict[tuple, list[Comparison]] = {}
     for each in found:
         groups.setdefault(tuple(getattr(each, field) for field in fields), []).append(each)
     return groups
 
 
-def latency_targets(found: Sequence[Race]) -> Iterator[list[object]]:
+def latency_targets(found: Sequence[Comparison]) -> Iterator[list[object]]:
     for (peer, model, backend), cells in grouped(found, "peer", "model", "backend").items():
         overall = stats.ratio_interval([each.same.value for each in cells])
-        claim = f"{model} {backend}: ours ÷ theirs at most {MAX_SLOWER}"
-        yield [peer, claim, ratio(overall), overall.value <= MAX_SLOWER]
+        claim = f"{model} {backend}: ours ÷ theirs at most {MAX_LATENCY_RATIO}"
+        yield [peer, claim, ratio(overall), overall.value <= MAX_LATENCY_RATIO]
     for (peer, model, size), cells in grouped(found, "peer", "model", "batch_size").items():
-        # All of them met the same row of ours, so the closest is their best, whatever the drift.
+        # Each cell was paired with the same row of ours, so the closest one is the peer's best.
         rival = max(cells, key=lambda each: each.best.value)
         claim = f"{model} batch {size}: our {rival.best_backend} ÷ their {rival.backend} under 1"
         yield [peer, claim, ratio(rival.best), rival.best.value < 1]
 
 
-def show_cells(found: Sequence[Race]) -> None:
+def show_cells(found: Sequence[Comparison]) -> None:
     lines = []
     for each in found:
         faster = "the peer" if each.same.low > 1 else "photofinish" if each.same.high < 1 else ""
@@ -192,7 +195,7 @@ def parse() -> argparse.Namespace:
     add("--batch-sizes", nargs="+", type=int, default=[1, 2, 4, 8], metavar="N")
     add("--warmup", type=int, default=2, metavar="N")
     add("--iterations", type=int, default=10, metavar="N")
-    add("--examples", type=int, default=32, metavar="N", help="that photofinish scores a row on")
+    add("--examples", type=int, default=32, metavar="N", help="examples scored in each row")
     add("--images", type=os.path.abspath, metavar="PATH", help="as photofinish's --data")
     add("--texts", type=os.path.abspath, metavar="PATH", help="as photofinish's --data")
     return parser.parse_args()
@@ -211,7 +214,7 @@ def main() -> None:
     folders = {m: Path(snapshot_download(MODELS[m][0], allow_patterns=files)) for m in args.models}
     os.environ.update(environment(threads))
     seconds: dict[str, dict[str, float]] = {}
-    found: list[Race] = []
+    found: list[Comparison] = []
     for index, (model, weights) in enumerate(folders.items()):
         checkpoint, tokens = MODELS[model]
         sweep = Sweep(
@@ -240,22 +243,23 @@ def main() -> None:
             tools = {"photofinish": functools.partial(sweep_ours, sweep, request, folder)}
             for peer, python in pythons.items():
                 tools[peer.name] = functools.partial(sweep_theirs, peer, python, sweep, folder)
-            tools[ADVISED.name] = functools.partial(
-                sweep_theirs, ADVISED, pythons[OPTIMUM], sweep, folder
+            tools[WITH_PROCESS_LAUNCHER.name] = functools.partial(
+                sweep_theirs, WITH_PROCESS_LAUNCHER, pythons[OPTIMUM], sweep, folder
             )
             for tool in reversed(tools) if index % 2 else tools:
                 print(f"  {tool}: sweep", file=sys.stderr)
                 seconds.setdefault(tool, {})[model] = tools[tool]()
-            found += races(model, sweep, request, pythons, folder)
+            found += comparisons(model, sweep, request, pythons, folder)
     times = [
         [tool, *(f"{s:.0f}" if s else "" for s in own.values())] for tool, own in seconds.items()
     ]
     show(["cold sweep, s", *folders], times)
     print("ONNX Runtime's script has no ResNet and no OpenVINO, and warms up with one call.")
     show_cells(found)
-    sooner = sum(seconds[ADVISED.name].values()) / sum(seconds["photofinish"].values())
-    claim = f"cold sweep, process launcher: theirs ÷ ours at least {MIN_SOONER}"
-    lines = [[OPTIMUM.name, claim, f"{figure(sooner)}×", sooner >= MIN_SOONER]]
+    total_s = {tool: sum(own.values()) for tool, own in seconds.items()}
+    sooner = total_s[WITH_PROCESS_LAUNCHER.name] / total_s["photofinish"]
+    claim = f"cold sweep, process launcher: theirs ÷ ours at least {MIN_SWEEP_SPEEDUP}"
+    lines = [[OPTIMUM.name, claim, f"{figure(sooner)}×", sooner >= MIN_SWEEP_SPEEDUP]]
     finish(["peer", "claim", "measured"], [*lines, *latency_targets(found)])
 
 

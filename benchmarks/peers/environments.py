@@ -1,4 +1,4 @@
-"""The peers, each in a virtual environment of its own."""
+"""Install each peer in a virtual environment of its own."""
 
 import subprocess
 import sys
@@ -23,7 +23,7 @@ class Patch:
 
 @dataclass(frozen=True, kw_only=True)
 class Peer:
-    """`main` is the function behind its command, as `module:function`."""
+    """Another benchmark tool. `main` names the function behind its command: `module:function`."""
 
     name: str
     packages: str
@@ -65,7 +65,7 @@ PEERS = (OPTIMUM, ONNX_RUNTIME)
 
 
 def install(peer: Peer, environments: Path) -> Path:
-    """Gives the environment's Python, and prints what it holds. A finished one is reused."""
+    """Install the peer unless it is there, print its packages, and return its Python."""
     folder = environments.absolute() / peer.name
     python, record = folder / "bin" / "python", folder / "installed.txt"
     if not record.exists() or record.read_text() != peer.packages:

@@ -1,4 +1,4 @@
-"""A peer's command, run whole under a clock, or cell by cell in turns with photofinish's rows."""
+"""Run a peer's command, either whole and timed, or cell by cell in turns with our rows."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ LOG = "output.log"
 
 
 def environment(threads: int) -> dict[str, str]:
-    """For every tool. The models are on disk, so none of them waits for a network."""
+    """Return the variables for every tool. The models are on disk, so no tool needs a network."""
     quiet = {key: value for key, value in ENVIRONMENT.items() if "TELEMETRY" in key}
     return quiet | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": str(threads)}
 
@@ -35,8 +35,8 @@ def failure(folder: Path) -> SystemExit:
     return SystemExit(f"{(folder / LOG).read_text()[-4000:]}\nThe command above failed.")
 
 
-class Held:
-    """A peer under `turns.py`. It answers as a worker does, and is suspended between its turns."""
+class PausedPeer:
+    """A peer that `turns.py` runs. It answers like a worker, and is suspended between turns."""
 
     def __init__(self, process: subprocess.Popen[str], folder: Path) -> None:
         self._process, self._folder = process, folder
@@ -67,7 +67,7 @@ class Held:
 
 
 @contextlib.contextmanager
-def held(python: Path, main: str, arguments: Sequence[str], folder: Path) -> Iterator[Held]:
+def paused(python: Path, main: str, arguments: Sequence[str], folder: Path) -> Iterator[PausedPeer]:
     command = [str(python), "-P", str(Path(__file__).with_name("turns.py")), main, *arguments]
     pipe = subprocess.PIPE
     with (
@@ -77,6 +77,6 @@ def held(python: Path, main: str, arguments: Sequence[str], folder: Path) -> Ite
         ) as process,
     ):
         try:
-            yield Held(process, folder)
+            yield PausedPeer(process, folder)
         finally:
             process.kill()

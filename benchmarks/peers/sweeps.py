@@ -1,4 +1,4 @@
-"""What every tool is asked to measure, and how each peer is asked."""
+"""The sweep that every tool measures, and the commands that ask each peer for it."""
 
 import json
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from photofinish.system.machine import cpu_flags
 
 BACKENDS = ("eager-fp32", "onnx-fp32", "onnx-int8", "openvino-fp32")
 IMAGE = (3, 224, 224)
-# The flag that a CPU must have for each of Optimum's INT8 presets, best first.
+# This maps CPU flags to Optimum's INT8 presets, with the best preset first.
 PRESETS = {"avx512_vnni": "avx512_vnni", "avx512f": "avx512", "avx2": "avx2"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sweep:
-    """One model, in a folder. It reads texts of so many `tokens`, or else images."""
+    """The cells of a model in a folder. It reads images, unless `tokens` gives a text length."""
 
     model: Path
     tokens: int | None
@@ -27,14 +27,14 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Command:
-    """A peer's arguments, and the backends and batch sizes that it then times, in its order."""
+    """A peer's arguments, with the backends and batch sizes that it times, in their order."""
 
     arguments: list[str]
     cells: list[tuple[str, int]]
 
 
 def optimum_benchmark(sweep: Sweep, folder: Path, launcher: str = "inline") -> list[Command]:
-    """One Hydra sweep, so that with the inline launcher it imports its libraries only once."""
+    """Build one Hydra sweep, so that the inline launcher imports its libraries only once."""
     cells = [(backend, size) for backend in sweep.backends for size in sweep.batch_sizes]
     (folder / "cell").mkdir()
     for index, (backend, size) in enumerate(cells):
@@ -55,11 +55,11 @@ def optimum_benchmark(sweep: Sweep, folder: Path, launcher: str = "inline") -> l
 def _optimum_cell(sweep: Sweep, backend: str, size: int) -> dict[str, object]:
     if sweep.tokens:
         task, lengths = "text-classification", {"sequence_length": sweep.tokens}
-        # Otherwise it makes position ids, which DistilBERT does not take.
+        # Otherwise the tool makes position ids, which DistilBERT does not take.
         shapes = lengths | {"max_position_embeddings": 0}
     else:
         task, shapes = "image-classification", {"height": IMAGE[1], "width": IMAGE[2]}
-        # Optimum's name for the second dimension, whatever it holds.
+        # Optimum calls the second dimension `sequence_length`, even for images.
         lengths = shapes | {"sequence_length": IMAGE[0]}
     onnx = {"export": True, "session_options": {"intra_op_num_threads": sweep.threads}}
     int8 = {
@@ -99,10 +99,10 @@ def _optimum_cell(sweep: Sweep, backend: str, size: int) -> dict[str, object]:
 
 
 def onnxruntime_script(sweep: Sweep, folder: Path) -> list[Command]:
-    """A command for each precision. The script knows no ResNet, and has no OpenVINO engine."""
+    """Build a command for each precision. The script supports neither ResNet nor OpenVINO."""
     if not sweep.tokens:
         return []
-    # It takes only names from its own list, and Transformers looks for a folder of that name first.
+    # The script takes only names on its list, but Transformers prefers a folder of that name.
     (folder / (name := "distilbert-base-uncased")).symlink_to(sweep.model)
     common = (
         f"--models {name} --model_class AutoModelForSequenceClassification --input_counts 2 "

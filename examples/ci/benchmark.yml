@@ -1,4 +1,4 @@
-# For .github/workflows/, with check.sh copied to ci/ and photofinish in requirements.txt.
+# Copy this file to .github/workflows/ and check.sh to ci/, and add photofinish to requirements.txt.
 name: benchmark
 on: pull_request
 permissions:

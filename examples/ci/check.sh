@@ -13,6 +13,6 @@ git worktree add --quiet --detach "$old" "$base"
 (cd "$old" && photofinish run "$@" --out "$out/old.json" --overwrite >/dev/null)
 photofinish run "$@" --out "$out/new.json" --overwrite >/dev/null
 photofinish report "$out/new.json" --out "$out/report.html"
-# A shared runner drifts by more than most regressions, so the two race side by side.
+# A shared runner drifts by more than most regressions, so the two are timed again in turns.
 photofinish compare "$out/old.json" "$out/new.json" --rematch "${PAIRS:-8}" |
     tee -a "${GITHUB_STEP_SUMMARY:-/dev/null}"

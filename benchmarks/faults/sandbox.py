@@ -1,4 +1,4 @@
-"""Real runs in a folder of their own, and what must hold after any fault."""
+"""Real runs in a folder of their own, and the checks that must pass after any fault."""
 
 import contextlib
 import os
@@ -22,18 +22,18 @@ OPTIONS = (
 )
 ROWS = 6
 MEMORY_CAP = 4 * 2**30
-LONGEST_S = 300
+MAX_RUN_S = 300
 
 
 @dataclass(frozen=True)
-class Ended:
+class Outcome:
     status: int
     errors: str
     seconds: float
 
 
-class Site:
-    """Its processes are known by their cache, which is in their environment."""
+class Sandbox:
+    """A folder to run in. Its processes are recognized by the cache in their environment."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -56,24 +56,24 @@ class Site:
     def start_run(self, *words: object, **variables: str) -> subprocess.Popen[str]:
         return self.start("run", MODEL, *OPTIONS, "--out", self.out, *words, **variables)
 
-    def end(self, run: subprocess.Popen[str], before: str = "") -> Ended:
-        """Every row that the run told of is in a valid file, and nothing of it goes on."""
+    def end(self, run: subprocess.Popen[str], before: str = "") -> Outcome:
+        """Wait for the run, and check that it kept every finished row and left no process."""
         start = time.monotonic()
-        errors = before + run.communicate(timeout=LONGEST_S)[1]
+        errors = before + run.communicate(timeout=MAX_RUN_S)[1]
         seconds = time.monotonic() - start
         assert "Traceback" not in errors, f"a traceback: {errors[-600:]}"
         _, alive = psutil.wait_procs(list(self._processes()), timeout=5)
         assert not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE], alive
         assert len(self.finished()) >= errors.count(" ms"), "a finished row is lost"
-        return Ended(run.returncode, errors, seconds)
+        return Outcome(run.returncode, errors, seconds)
 
     def finished(self) -> list[Row]:
-        """Without their diagnoses, which are added later."""
+        """Return the finished rows without their diagnoses, which a run adds later."""
         rows = read_results(self.out).rows if self.out.exists() else []
         return [replace(row, diagnosis=None) for row in rows if row.status == "ok"]
 
     def resume(self) -> int:
-        """Gives the number of rows that it kept."""
+        """Resume the run, check its rows, and return how many it kept from before."""
         kept = self.finished()
         ended = self.end(self.start_run("--resume"))
         assert ended.status == 0, ended.errors[-600:]
