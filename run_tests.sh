@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Sets up and runs the tests. Further arguments go to pytest.
+# Sets up and runs the tests. Further arguments go to pytest, so `-m quick` runs the quick set.
 set -euo pipefail
 
 cd "$(dirname "${BASH_SOURCE[0]}")"
 bash scripts/setup.sh openvino ray tensorrt-rtx
-exec .venv/bin/python -m pytest --numprocesses 2 "$@"
+exec .venv/bin/python -m pytest --numprocesses 2 --dist worksteal "$@"

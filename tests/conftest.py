@@ -1,3 +1,5 @@
+"""Fixtures that all tests share, and the choice of the quick set."""
+
 import contextlib
 import dataclasses
 import functools
@@ -36,6 +38,25 @@ settings.load_profile("tests")
 
 ROOT = Path(__file__).parents[1]
 KNOWN_CEILINGS = {}
+# The quick set holds the tests marked `quick`, and those in these files that start no fork server.
+QUICK_FILES = {
+    "test_architecture.py",
+    "test_compare.py",
+    "test_data_forms.py",
+    "test_data_spec.py",
+    "test_diagnosis.py",
+    "test_disturbances.py",
+    "test_live_data.py",
+    "test_memory.py",
+    "test_output_check.py",
+    "test_own_data.py",
+    "test_pick.py",
+    "test_pruning.py",
+    "test_released.py",
+    "test_report.py",
+    "test_states.py",
+    "test_statistics.py",
+}
 
 
 def full_name(model):
@@ -47,6 +68,12 @@ def take_fields(kind, options):
     """Remove the options that are fields of a dataclass, and return them."""
     names = options.keys() & {each.name for each in dataclasses.fields(kind)}
     return {name: options.pop(name) for name in names}
+
+
+def pytest_itemcollected(item):
+    is_slow = "server" in item.fixturenames or any(map(item.get_closest_marker, ("gpu", "hub")))
+    if item.path.name in QUICK_FILES and not is_slow:
+        item.add_marker("quick")
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,4 @@
-"""Small language models of real architectures, and what Transformers itself generates."""
+"""Tiny language models of real architectures, and the tokens that Transformers gives for them."""
 
 import string
 
@@ -11,7 +11,7 @@ from photofinish.loading.language_source import Source
 from photofinish.scenarios.generation.specs import Lengths
 
 SIZES = {"vocab_size": 300, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-# Weights large enough for attention to matter, and windows shorter than the tests' texts.
+# The weights are large enough for attention to matter, and the windows are shorter than the texts.
 CAUSAL = SIZES | {"initializer_range": 0.1, "max_position_embeddings": 64, "pad_token_id": 0}
 LLAMA = CAUSAL | {"intermediate_size": 96, "num_key_value_heads": 2}
 TINY = {
@@ -47,7 +47,7 @@ CALIBRATION = list(range(3, 15))
 
 
 def load(name, dtype=torch.float32, device="cpu"):
-    """One of `TINY`, or a checkpoint."""
+    """Load a model of `TINY` with random weights, or a checkpoint by its name."""
     config = {"model_type": name, **TINY[name]} if name in TINY else None
     model = LanguageModel(checkpoint=name, config=config)
     source = Source(model=model, folder=".", random_weights=bool(config), trust_remote_code=False)
@@ -55,7 +55,7 @@ def load(name, dtype=torch.float32, device="cpu"):
 
 
 def folder(name, parent, **settings):
-    """Settings alone, for `--random-weights`."""
+    """Save a model's configuration without weights, for use with `--random-weights`."""
     config = AutoConfig.for_model(name, architectures=[CLASSES[name]], **TINY[name] | settings)
     config.save_pretrained(parent / name)
     return str(parent / name)
@@ -72,7 +72,7 @@ def checkpoint(name, parent, dtype=torch.float32):
 
 
 def one_by_one(model, prompts, count, beams=1):
-    """Each prompt alone, so with no padding."""
+    """Generate with Transformers from each prompt alone, so that no padding is involved."""
     model.generation_config.eos_token_id = model.generation_config.forced_eos_token_id = None
     options = {"max_new_tokens": count, "num_beams": beams, "do_sample": False}
     batches = (torch.tensor([prompt], device=model.device) for prompt in prompts)
@@ -83,7 +83,7 @@ def one_by_one(model, prompts, count, beams=1):
 
 
 def as_one_batch(engine, prompts, count, beams=1, prefilled=False, device="cpu"):
-    """The second run is given, since one must not depend on what the last has left behind."""
+    """Generate twice and return the second result, which the first run must not have changed."""
     rows = [torch.tensor(prompt, device=device) for prompt in prompts]
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=7)
     lengths = Lengths(prompt_tokens=ids.shape[1], new_tokens=count, beams=beams)

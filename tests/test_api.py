@@ -1,3 +1,5 @@
+"""Test the Python API on live modules, tensors and datasets."""
+
 import copy
 import random
 import threading
@@ -65,6 +67,7 @@ def test_one_example_is_enough_to_time_and_said_to_be_too_few_to_trust(measured)
     assert "1 example(s) are too few" in str(results.pick())
 
 
+@pytest.mark.quick
 def test_items_with_a_preprocess_function_and_one_logit_for_two_classes(measured):
     def lengths(words):
         return torch.tensor([[len(word) - 3.5] for word in words])

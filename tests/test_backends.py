@@ -1,3 +1,5 @@
+"""Test that each backend runs what its name says, or says why it cannot."""
+
 import dataclasses
 import platform
 import re
@@ -45,6 +47,7 @@ def test_defaults_leave_out_what_is_unlikely_to_win(measure):
     assert {row.backend for row in measure(":linear").rows} == usual | {"dynamic-int8"}
 
 
+@pytest.mark.quick
 def test_a_gpu_that_is_not_there_gives_unavailable_rows(measure):
     """A runtime that falls back to the CPU would give CPU times under a GPU's name."""
     results = measure(":linear", "onnx-fp32", "cudagraph-fp16", devices=("cuda:63",))
@@ -144,6 +147,7 @@ def test_onnx_fp16_is_unavailable_where_fp32_kernels_would_run_it(measure):
     assert "runs none of this model's convolutions or matrix products in FP16" in row.reason
 
 
+@pytest.mark.quick
 def test_a_trace_that_only_suits_full_masks_is_wrong(measure):
     """A trace keeps the branch that unpadded examples took, so the check must add padded ones."""
     baseline, traced = measure(":branches_on_mask", "torchscript-fp32").rows
@@ -177,6 +181,7 @@ def test_a_transformer_is_quantized_dynamically_and_sets_no_examples_aside(measu
     assert row.ran["quantized_share"] > 0.9
 
 
+@pytest.mark.quick
 def test_fp16_overflow_is_wrong_and_earns_no_accuracy(measure):
     """Values above 65,504 become NaN in FP16, and an argmax would read that as class 0."""
     row = measure(":overflows_fp16", "eager-fp16").rows[1]

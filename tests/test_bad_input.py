@@ -1,4 +1,4 @@
-"""Whatever is given, the answer is a result or a message. `test_sweeps.py` covers sweep files."""
+"""Test that any input gives a result or a message. `test_sweeps.py` covers sweep files."""
 
 import copy
 import dataclasses
@@ -35,41 +35,43 @@ REMOVED = object()
 sharing_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 
-def holds(kept, stored):
-    """Later versions may add fields."""
+def keeps_all(kept, stored):
+    """Tell whether every stored value is kept. Later versions may add fields."""
     if isinstance(stored, dict):
-        return all(key in kept and holds(kept[key], value) for key, value in stored.items())
+        return all(key in kept and keeps_all(kept[key], value) for key, value in stored.items())
     if isinstance(stored, list):
-        return len(kept) == len(stored) and all(map(holds, kept, stored))
+        return len(kept) == len(stored) and all(map(keeps_all, kept, stored))
     return kept == stored
 
 
 @pytest.mark.parametrize("scenario", ["inference", "generation", "training", "estimate", "copyout"])
+@pytest.mark.quick
 def test_a_frozen_file_of_each_scenario_opens_whole(scenario, capsys):
     results = read_results(FROZEN[scenario])
     assert {each.scenario for each in results.rows} == {scenario}
-    assert holds(dataclasses.asdict(results), DOCUMENTS[scenario])
+    assert keeps_all(dataclasses.asdict(results), DOCUMENTS[scenario])
     for kind in ("markdown", "csv", "html"):
         assert main(["report", str(FROZEN[scenario]), "--format", kind]) == 0
         assert results.rows[0].backend in capsys.readouterr().out
 
 
-def places(value, path=()):
+def paths_in(value, path=()):
+    """Yield the path of each value in a JSON document, up to the third item of a list."""
     if isinstance(value, dict | list):
         keys = value if isinstance(value, dict) else range(len(value))[:3]
         for key in keys:
             yield (*path, key)
-            yield from places(value[key], (*path, key))
+            yield from paths_in(value[key], (*path, key))
 
 
-def damaged(scenario, place, value):
+def damaged(scenario, keys, value):
     holder = document = copy.deepcopy(DOCUMENTS[scenario])
-    for key in place[:-1]:
+    for key in keys[:-1]:
         holder = holder[key]
     if value is REMOVED:
-        del holder[place[-1]]
+        del holder[keys[-1]]
     else:
-        holder[place[-1]] = value
+        holder[keys[-1]] = value
     return json.dumps(document)
 
 
@@ -79,11 +81,11 @@ def statuses(path, original):
     return {main(list(map(str, words))) for words in commands}
 
 
-PLACES = [(name, place) for name, document in DOCUMENTS.items() for place in places(document)]
+PATHS = [(name, keys) for name, document in DOCUMENTS.items() for keys in paths_in(document)]
 
 
 @sharing_fixtures
-@given(st.sampled_from(PLACES), st.sampled_from([*ODD_VALUES, REMOVED]))
+@given(st.sampled_from(PATHS), st.sampled_from([*ODD_VALUES, REMOVED]))
 def test_a_result_file_with_one_odd_value_gives_a_result_or_a_message(
     tmp_path, capsys, where, value
 ):

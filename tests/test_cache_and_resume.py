@@ -1,3 +1,5 @@
+"""Test the artifact cache, and resuming a run from its result file."""
+
 import json
 import os
 import signal
@@ -51,6 +53,7 @@ def test_edited_code_is_built_again(measure, tmp_path, edit):
     assert (after.status, after.build_cached) == ("ok", False)
 
 
+@pytest.mark.quick
 def test_a_truncated_entry_is_made_again():
     def make(folder):
         (folder / "file").write_text("whole")
@@ -70,6 +73,7 @@ def test_scratch_that_a_killed_run_left_is_removed_and_a_live_runs_is_not():
     assert not live.exists()
 
 
+@pytest.mark.quick
 def test_only_what_photofinish_made_is_removed_from_a_folder_it_shares(tmp_path, monkeypatch):
     monkeypatch.setenv("PHOTOFINISH_CACHE", str(tmp_path))
     theirs = [
@@ -129,6 +133,7 @@ def test_resume_refuses_other_weights_data_or_hardware(measure, tmp_path):
         measure("digits", "eager-fp32", out=out)
 
 
+@pytest.mark.quick
 def test_two_runs_cannot_share_a_file(tmp_path):
     path = tmp_path / "out.json"
     with open_result_file(path), pytest.raises(InputError, match="another run"):

@@ -1,3 +1,5 @@
+"""Test the shell scripts, and the commands' messages and exit statuses."""
+
 import importlib.util
 import json
 import os
@@ -55,7 +57,7 @@ def test_the_script_runs_from_anywhere_and_its_next_commands_work(tmp_path):
 
 @pytest.mark.parametrize("gpus", ["GPU 0: NVIDIA L4", "No devices were found"])
 def test_set_up_tries_tensorrt_once_beside_a_gpu_and_carries_on_if_that_fails(tmp_path, gpus):
-    """In a copy that is set up already, with stand-ins for `nvidia-smi` and a failing Poetry."""
+    """The script runs in a copy that is already set up, with a fake `nvidia-smi` and Poetry."""
     for name in ("scripts/setup.sh", "poetry.lock", "pyproject.toml"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
@@ -106,6 +108,7 @@ def test_a_run_that_measures_nothing_exits_with_1(shared_server, tmp_path, capsy
         "--calibration-method=best",
     ],
 )
+@pytest.mark.quick
 def test_a_bad_option_exits_with_2(option, capsys):
     with pytest.raises(SystemExit) as stopped:
         main(["run", "digits", option])
@@ -113,6 +116,7 @@ def test_a_bad_option_exits_with_2(option, capsys):
     assert f"argument {option.split('=')[0]}" in capsys.readouterr().err
 
 
+@pytest.mark.quick
 def test_earlier_results_are_not_replaced_unasked(tmp_path, capsys):
     (out := tmp_path / "out.json").write_text("earlier")
     assert main(["run", "digits", "--out", str(out)]) == 2

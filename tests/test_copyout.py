@@ -1,3 +1,5 @@
+"""Test the methods and the rows of FSDP's copy-out."""
+
 import itertools
 import os
 import subprocess
@@ -21,19 +23,19 @@ from photofinish.scenarios.copyout.workload import CopyOut, method_for
 
 QUICK = {"scenario": "copyout", "batch_sizes": None, "parameters": (3,), "world_sizes": (8,)}
 SHARDS = st.integers(0, 40) | st.integers(0, 9).map(lambda n: 16 * n) | st.integers(0, 20_000)
-# Each output has a shard's bytes, and begins so many bytes into its allocation.
+# Each output is given by its shard's size and its offset in its allocation, both in bytes.
 OUTPUTS = st.lists(st.tuples(SHARDS, st.sampled_from([16, 16, 16, 8, 3])), min_size=1, max_size=5)
 
 
 def check_copy(method, device, world_size, outputs, offset):
-    """Against each rank's bytes, cut out one by one. Nothing around an output may change."""
+    """Compare a copy with each rank's bytes, and check that nothing beside an output changes."""
     sizes = [size for size, _ in outputs]
     gathered = np.random.default_rng(0).bytes(offset + world_size * sum(sizes) + 1)
     flat = torch.tensor(list(gathered), dtype=torch.uint8, device=device)[offset:-1]
-    rooms = [flat.new_full([world_size * size + 32], 7) for size in sizes]
+    allocations = [flat.new_full([world_size * size + 32], 7) for size in sizes]
     views = [
-        room[at : at + world_size * size].view(world_size, size)
-        for room, (size, at) in zip(rooms, outputs, strict=True)
+        allocation[at : at + world_size * size].view(world_size, size)
+        for allocation, (size, at) in zip(allocations, outputs, strict=True)
     ]
     copy = method_for(method, flat.view(world_size, sum(sizes)), views)
     for _ in range(2 if device == "cuda" else 1):
@@ -41,9 +43,11 @@ def check_copy(method, device, world_size, outputs, offset):
             view.zero_()
         copy()
     starts = itertools.accumulate(sizes, initial=offset)
-    for room, (size, at), start in zip(rooms, outputs, starts, strict=False):
+    for allocation, (size, at), start in zip(allocations, outputs, starts, strict=False):
         shards = (gathered[start + rank * sum(sizes) :][:size] for rank in range(world_size))
-        assert room.cpu().numpy().tobytes() == b"\7" * at + b"".join(shards) + b"\7" * (32 - at)
+        assert allocation.cpu().numpy().tobytes() == b"\7" * at + b"".join(shards) + b"\7" * (
+            32 - at
+        )
 
 
 def check_any_sizes(method, device, examples):
@@ -62,7 +66,7 @@ def test_odd_unaligned_and_empty_sizes_are_right(method):
     check_any_sizes(method, "cpu", 15)
 
 
-def test_the_kernel_is_right_for_them_in_tritons_interpreter():
+def test_the_kernel_is_right_for_odd_sizes_in_tritons_interpreter():
     pytest.importorskip("triton")
     code = "import test_copyout; test_copyout.check_any_sizes('triton', 'cpu', 33)"
     environment = os.environ | {"TRITON_INTERPRET": "1"}
@@ -72,7 +76,7 @@ def test_the_kernel_is_right_for_them_in_tritons_interpreter():
 
 
 @pytest.mark.gpu
-def test_the_kernel_is_right_for_them_on_a_gpu():
+def test_the_kernel_is_right_for_odd_sizes_on_a_gpu():
     check_any_sizes("triton", "cuda", 400)
 
 
@@ -87,6 +91,7 @@ def test_the_kernel_follows_an_output_that_moves_and_reaches_past_4_gb():
     assert (old.any(), torch.equal(torch.cat(outputs, 1), flat)) == (False, True)
 
 
+@pytest.mark.quick
 def test_rows_have_their_bytes_and_their_share_of_a_plain_copy(measure, tmp_path, capsys):
     out, options = tmp_path / "out.json", {"totals_gb": (0.001,), "dtypes": ("mixed",)}
     found = measure(MADE_UP, "fused", "tri*", out=out, **QUICK | options)
@@ -105,6 +110,7 @@ def test_rows_have_their_bytes_and_their_share_of_a_plain_copy(measure, tmp_path
     assert "no winner" in capsys.readouterr().err
 
 
+@pytest.mark.quick
 def test_one_wrong_byte_makes_the_row_wrong():
     layout = layouts.Layout(shards=((5, "bfloat16"), (3, "uint8")), world_size=4, dtypes="mixed")
     workload = CopyOut(layout, "fused", torch.device("cpu"))

@@ -1,4 +1,4 @@
-"""The forms that people's data files come in: each gives its examples, or a message with a cure."""
+"""Test that each common form of data file gives its examples, or a message with a cure."""
 
 import gzip
 import json

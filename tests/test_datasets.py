@@ -1,3 +1,5 @@
+"""Test reading, labelling and sampling the examples of a dataset."""
+
 import csv
 import functools
 import hashlib
@@ -48,6 +50,7 @@ def make_folder(root, counts):
         ("0", "217", "701"),
     ],
 )
+@pytest.mark.quick
 def test_folders_map_to_the_models_own_classes(chosen, tmp_path, names):
     """Numbering a few ImageNet folders in sorted order would give wrong labels and no F1."""
     scored = chosen(IMAGES, data=make_folder(tmp_path, dict.fromkeys(names, 2))).scored
@@ -71,6 +74,7 @@ def test_a_label_that_is_unknown_or_ambiguous_is_refused(label, message):
         class_indices([label], IMAGES.classes, "photos")
 
 
+@pytest.mark.quick
 def test_a_sample_is_seeded_and_stratified(chosen, tmp_path):
     """Taking the first files of a folder that is sorted by class would score only one class."""
     data = make_folder(tmp_path, {"0": 50, "1": 30, "2": 20})
@@ -79,6 +83,7 @@ def test_a_sample_is_seeded_and_stratified(chosen, tmp_path):
     assert list(scored.items) == list(chosen(IMAGES, data=data, examples=20).scored.items)
 
 
+@pytest.mark.quick
 def test_a_rare_class_gets_more_than_its_share_of_a_sample(chosen, tmp_path):
     """Half of the 24 examples are divided equally among the three classes."""
     data = make_folder(tmp_path, {"0": 60, "1": 35, "2": 5})
@@ -124,7 +129,7 @@ def test_a_model_with_its_own_examples_leaves_data_aside(measure, tmp_path):
 
 @pytest.fixture
 def served(tmp_path, monkeypatch):
-    """The address of a local web server for `tmp_path`."""
+    """Serve `tmp_path` over HTTP on this host, and yield the address."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as web:
@@ -134,7 +139,7 @@ def served(tmp_path, monkeypatch):
 
 
 def test_imagenette_is_downloaded_and_unpacked(chosen, tmp_path, monkeypatch, served):
-    """torchvision's own download, pointed at a small archive of the same layout."""
+    """This runs torchvision's own download, pointed at a small archive of the same layout."""
     for split in ("train", "val"):
         make_folder(tmp_path / "imagenette2-320" / split, {"n01440764": 1, "n03888257": 1})
     archive = tmp_path / "imagenette2-320.tgz"

@@ -1,4 +1,4 @@
-"""The loops, the cache and the kernels, here in the test's own process."""
+"""Test the generation loops, the key-value cache and the kernels, in the test's own process."""
 
 from dataclasses import replace
 
@@ -68,6 +68,7 @@ def test_compiled_and_graphed_decoding_gives_the_same_tokens_and_never_waits(nam
 
 
 @pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.quick
 def test_a_token_that_ends_the_text_neither_stops_it_nor_is_suppressed(loop):
     """A loop that stops early would be credited with tokens that it never generated."""
     (right,) = one_by_one(model := load("gpt2"), PROMPTS[:1], 8)
@@ -78,6 +79,7 @@ def test_a_token_that_ends_the_text_neither_stops_it_nor_is_suppressed(loop):
 
 @pytest.mark.parametrize("beams", [1, 2])
 @pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.quick
 def test_losses_through_the_cache_are_those_of_whole_windows(loop, beams):
     windows = torch.randint(300, (3, 20), generator=torch.Generator().manual_seed(0))
     logits = (model := load("gpt_neo"))(windows).logits[:, :-1]
@@ -193,18 +195,19 @@ def test_attention_to_the_cache_is_plain_attention_to_the_part_in_use(
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("precision", "error"), [("int8", 0.01), ("fp8", 0.04)])
+@pytest.mark.quick
 def test_8_bit_weights_give_nearly_the_same_product_for_any_count_of_rows(device, precision, error):
     torch.manual_seed(0)
     linear = nn.Linear(2600, 301, device=device, dtype=torch.bfloat16)
-    narrow = WeightOnlyLinear(linear, precision)
-    assert narrow.weight.itemsize == 1
+    quantized = WeightOnlyLinear(linear, precision)
+    assert quantized.weight.itemsize == 1
     for count in (1, 5, 70, 300):
         rows = torch.randn(count, 1, 2600, device=device, dtype=torch.bfloat16)
         right = linear(rows).float()
-        assert (narrow(rows) - right).norm() < error * right.norm()
+        assert (quantized(rows) - right).norm() < error * right.norm()
 
 
-def test_dynamic_int8_bears_a_large_channel_and_a_large_token():
+def test_dynamic_int8_tolerates_a_large_channel_and_a_large_token():
     torch.manual_seed(0)
     linear, rows = nn.Linear(128, 64), torch.randn(4, 128)
     rows[:, 5] *= 500

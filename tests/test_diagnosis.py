@@ -1,3 +1,5 @@
+"""Test the diagnosis of what limits a row, and the ceilings that it uses."""
+
 import pytest
 from rows import results, row
 
@@ -10,7 +12,7 @@ from photofinish.runs.ceilings import DeviceCeilings, rechecking_generation
 
 
 def step(compute_ms=0, memory_ms=0, operators=500, state=None, **phases_ms):
-    """Of 100 ms."""
+    """Make the row of a step that takes 100 ms."""
     sizes = {"flops": 1, "bytes": 1, "bandwidth_gb_s": 1, "operators": operators}
     state = {"utilization": 1.0, "clock_mhz": 1900, "top_clock_mhz": 1980} | (state or {})
     return row(

@@ -1,3 +1,5 @@
+"""Test training under DDP and FSDP, with several processes on one host."""
+
 import contextlib
 import os
 import shutil
@@ -40,9 +42,9 @@ def scaled(share=0.1, low=0.05):
 def test_two_ranks_reach_the_weights_of_one_process_with_twice_the_batch(
     server, tmp_path, strategy
 ):
-    def weights(worker, *place):
+    def weights(worker, *arguments):
         return worker.call(
-            Call("real_steps:weights_after_steps", (*place, str(tmp_path / "store")))
+            Call("real_steps:weights_after_steps", (*arguments, str(tmp_path / "store")))
         )
 
     with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
@@ -117,6 +119,7 @@ def test_under_torchrun_two_nodes_write_one_file(tmp_path):
     assert not (tmp_path / "1/run.json").exists()
 
 
+@pytest.mark.quick
 def test_efficiency_is_against_the_same_variant_in_one_process():
     four = {
         "scenario": "training",

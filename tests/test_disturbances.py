@@ -1,3 +1,5 @@
+"""Test the warnings about a throttled, busy or noisy machine."""
+
 import sys
 from dataclasses import replace
 

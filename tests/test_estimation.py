@@ -1,3 +1,5 @@
+"""Test estimates of memory and time against real steps and known sizes."""
+
 import itertools
 
 import language
@@ -22,7 +24,8 @@ def totals(rows):
     return [row.estimate_bytes["total"] for row in rows]
 
 
-def really(server, function, *arguments):
+def real_step(server, function, *arguments):
+    """Run a function of `plugins/real_steps.py` in a worker."""
     return server.call(Call(f"real_steps:{function}", arguments))
 
 
@@ -45,7 +48,7 @@ def test_an_estimate_for_the_cpu_is_what_its_allocator_hands_out(kind, estimated
     folder = language.folder(kind, tmp_path, **WIDE)
     options = {"scenario": "training", "devices": ("cpu",), "seq_len": (64,), "batch_sizes": (8,)}
     rows = estimated(folder, checkpointing=(False, True), **options)
-    real = [really(server, "peak_bytes", folder, 8, 64, each) for each in (False, True)]
+    real = [real_step(server, "peak_bytes", folder, 8, 64, each) for each in (False, True)]
     assert totals(rows) == pytest.approx(real, rel=0.02)
     assert real[1] < 0.9 * real[0]
 
@@ -55,18 +58,19 @@ def test_one_rank_of_fsdp_takes_what_fully_shard_does(batch_size, estimated, ser
     folder = language.folder("llama", tmp_path, **WIDE)
     options = {"scenario": "training", "devices": ("cpu",), "seq_len": (64,), "world_sizes": (1, 8)}
     alone, ddp, fsdp = totals(rows := estimated(folder, batch_sizes=(batch_size,), **options))
-    real = really(server, "peak_bytes", folder, batch_size, 64, False, 8)
+    real = real_step(server, "peak_bytes", folder, batch_size, 64, False, 8)
     assert fsdp == pytest.approx(real, rel=0.05)
     assert ddp - alone == 4 * rows[0].parameters
 
 
+@pytest.mark.quick
 def test_the_kv_cache_holds_every_token_but_the_last(estimated, tmp_path):
     lengths = {"prompt_tokens": (4,), "new_tokens": (60,), "precisions": ("fp32", "bf16")}
     rows = estimated(language.folder("llama", tmp_path), beams=3, **lengths)
     layers, heads, width = 2, 2, 16
     numbers = 2 * layers * (4 * 3) * heads * 63 * width
     assert [row.backend for row in rows] == ["eager-fp32", "eager-bf16"]
-    # To grow, one of its four tensors is copied.
+    # While the cache grows, one of its four tensors exists twice.
     for row, size in zip(rows, (4, 2), strict=True):
         assert 0.99 < row.estimate_bytes["kv_cache"] / (size * numbers) <= 1.25
 
@@ -202,6 +206,7 @@ REQUESTS = strategies.lists(
 
 
 @given(REQUESTS)
+@pytest.mark.quick
 def test_the_allocators_blocks_never_overlap_and_all_comes_back(requests):
     pool, held = CachingAllocator(None), []
     for wanted, frees in requests:
@@ -223,7 +228,7 @@ def test_the_allocator_hands_out_what_pytorchs_does(server):
     pool = CachingAllocator(None)
     blocks = [pool.allocate(size) for size in sizes]
     ours = (sum(size for _, size in blocks), pool.reserved)
-    assert ours == really(server, "allocated_on_gpu", sizes)
+    assert ours == real_step(server, "allocated_on_gpu", sizes)
 
 
 @pytest.mark.gpu

@@ -1,3 +1,5 @@
+"""Test the files in `examples/`, and the contents of the wheel."""
+
 import os
 import re
 import subprocess

@@ -1,3 +1,5 @@
+"""Test that an exported folder runs by itself and gives the measured outputs."""
+
 import dataclasses
 import importlib.util
 import json
@@ -41,6 +43,7 @@ def predicted(folder, *items):
     return [line.split("\t")[1] for line in done.stdout.splitlines()]
 
 
+@pytest.mark.quick
 def test_an_onnx_export_classifies_images_without_photofinish_or_torch(exported, tmp_path):
     names = {"<script>": "red", "=1+1": "green", "a|b": "blue"}
     for label, colour in names.items():
@@ -115,7 +118,7 @@ def test_an_export_that_fails_its_check_is_not_left_behind(exported, tmp_path):
     assert [each.name for each in tmp_path.iterdir()] == ["run.json"]
 
 
-def test_an_export_that_leans_on_the_users_own_files_fails_its_check(
+def test_an_export_that_depends_on_the_users_own_files_fails_its_check(
     exported, tmp_path, monkeypatch
 ):
     (tmp_path / "helper.py").write_text("def act(x): return x.relu()\n")

@@ -1,4 +1,4 @@
-"""Runs of language models, and the reports of their rows."""
+"""Test runs of language models, and the reports of their rows."""
 
 import csv
 import dataclasses
@@ -60,7 +60,7 @@ def test_run_sends_a_language_model_to_generation_and_sweeps_its_lengths(measure
         assert sum(map(len, each.token_ms.rounds)) == 4 * sum(map(len, each.latency_ms.rounds))
         assert 0 < each.ttft_ms < each.latency_ms.median
         assert 0 < each.ceilings.decode_share < 1
-    # Keys and values of 2 layers, 2 sequences and 64 floats: all but the last token, or all.
+    # A token's keys and values take 2,048 bytes. Only the static cache has room for the last one.
     assert [r.ran["kv_cache_bytes"] for r in (eager, quantized)] == [2048 * 10, 2048 * 11]
     assert quantized.ran["quantized_share"] == 1
     assert 0 < quantized.quality.output_error < 0.1
@@ -68,6 +68,7 @@ def test_run_sends_a_language_model_to_generation_and_sweeps_its_lengths(measure
     assert len(sections(found)) == 2
 
 
+@pytest.mark.quick
 def test_only_new_tokens_count_and_the_first_belongs_to_prefill():
     """Counting the prompt's tokens, or the first new one, would inflate the decode rate."""
     ran = {"kv_cache_bytes": 2**20, "prefill_flops": 10**11, "bytes_per_step": 10**9}
@@ -81,6 +82,7 @@ def test_only_new_tokens_count_and_the_first_belongs_to_prefill():
     assert (found.joules_per_token, found.memory_mb.kv_cache) == (2, 1)
 
 
+@pytest.mark.quick
 def test_decode_runs_alone_with_beams_and_its_profile_has_no_prefill(measure, tmp_path):
     options = SHORT | {"phase": "decode", "beams": 2, "profile": tmp_path / "profile"}
     found = measure(language.folder("t5", tmp_path), "dynamic-int8", **options).rows
@@ -124,7 +126,7 @@ def test_gpu_variants_generate_from_a_graph(measure, tmp_path, variant):
     assert "_attend" in next(tmp_path.glob(f"*{variant}*.txt")).read_text()
 
 
-def test_a_batch_that_does_not_fit_is_a_cell_and_the_run_goes_on(measure, tmp_path):
+def test_a_batch_that_does_not_fit_is_a_row_and_the_run_goes_on(measure, tmp_path):
     # The logits of the large batch alone take a terabyte.
     model = language.folder("gpt2", tmp_path, vocab_size=2**22, hidden_size=4, num_hidden_layers=1)
     options = SHORT | {"batch_sizes": (1, 65536), "prompt_tokens": (1,), "new_tokens": (1, 2)}
@@ -185,6 +187,7 @@ def test_a_text_is_read_however_it_was_saved_and_other_files_are_refused(tmp_pat
             texts.read_tokens(spec_of(str(tmp_path / name), options), tokenizer, 256)
 
 
+@pytest.mark.quick
 def test_a_row_that_raises_perplexity_too_much_cannot_win(tmp_path, capsys):
     rows = generated("base"), generated("ruined", 4, 1.03), generated("good", 2, 1.01, ttft_ms=9)
     path = save(tmp_path / "run.json", *rows)
@@ -213,7 +216,7 @@ def test_lengths_are_reported_and_picked_apart(tmp_path, capsys):
     assert "## net (512 prompt + 10 new tokens) on A CPU" in report(found)
     first = next(csv.DictReader(io.StringIO(to_csv(found))))
     assert (first["prompt_tokens"], first["ttft_ms"], first["perplexity"]) == ("16", "5.0", "50.0")
-    # 4 sequences of 10 tokens in 12 ms, at a thousandth a second.
+    # The row makes 4 sequences of 10 tokens in 12 ms, and a second costs 0.001.
     assert float(first["cost_per_million"]) == pytest.approx(0.3)
 
 
@@ -248,5 +251,5 @@ def test_graphs_are_ranked_by_their_own_times_whatever_the_baseline_did_meanwhil
 
 def test_a_rematch_overrules_what_the_files_say_of_a_phase():
     old, new = results(generated("base")), results(generated("base", ttft_ms=7.0))
-    raced = {"base128": Interval(value=1, low=0.99, high=1.01)}
-    assert compare.changes(old, new, 5, raced)[0].regressions == []
+    rematched = {"base128": Interval(value=1, low=0.99, high=1.01)}
+    assert compare.changes(old, new, 5, rematched)[0].regressions == []

@@ -1,3 +1,5 @@
+"""Test the variants and instruments that need an NVIDIA GPU."""
+
 import itertools
 
 import onnxruntime

@@ -1,4 +1,4 @@
-"""What photofinish asks of the network, as seen by a local server that stands in for the Hub."""
+"""Test which requests photofinish makes, with a local server in place of the Hub."""
 
 import json
 import threading
@@ -43,7 +43,7 @@ class Recorder(BaseHTTPRequestHandler):
 
 @pytest.fixture(scope="module")
 def hub(environment, tmp_path_factory):
-    """A fork server whose Hub, and whose proxy for every other host, is the recorder."""
+    """Start a fork server that uses the recorder as its Hub and as its proxy for other hosts."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Recorder) as http:
         http.paths = []
         threading.Thread(target=http.serve_forever, daemon=True).start()
@@ -70,7 +70,7 @@ def project(tmp_path_factory):
 
 @pytest.fixture
 def requests(hub):
-    """The paths asked for, which for the first test include those of the server's start."""
+    """Yield the requested paths. The first test also sees those of the server's start."""
     yield hub[1]
     hub[1].clear()
 

@@ -1,4 +1,4 @@
-"""A fault costs its own row, and nothing outlives a run."""
+"""Test that a fault costs only its own row, and that no process outlives a run."""
 
 import json
 import os
@@ -48,6 +48,7 @@ def test_variants_that_do_not_fit_beside_the_baseline_run_after_it(measure):
     assert (paired.speedup.paired, len(paired.speedup.round_ratios)) == (True, 2)
 
 
+@pytest.mark.quick
 def test_without_a_baseline_no_row_passes_unchecked(measure):
     baseline, variant = measure(":broken", "faulty-none").rows
     assert (baseline.status, variant.status) == ("failed", "failed")
@@ -122,7 +123,7 @@ def test_a_stopped_run_keeps_its_rows_and_leaves_no_process(start_cli, tmp_path,
     for line in run.stderr:
         if "eager-fp32" in line:
             break
-    # The server, the suspended baseline and the worker that hangs.
+    # Wait for the server, the suspended baseline and at least one more worker.
     while len(family := psutil.Process(run.pid).children(recursive=True)) < 3:
         assert run.poll() is None
         time.sleep(0.05)

@@ -1,4 +1,4 @@
-"""Which examples and labels are taken from a caller's batches, datasets and loaders."""
+"""Test which examples and labels are taken from a caller's batches, datasets and loaders."""
 
 import itertools
 from collections import Counter
@@ -74,7 +74,7 @@ def test_a_list_of_batches_gives_the_examples_in_them(read, data):
     assert pairs(read(data)) == [(i, i % 2) for i in range(30)]
 
 
-def test_lists_without_labels_are_told_apart_by_a_loaders_marks(read):
+def test_lists_without_labels_are_recognized_as_batches_or_examples(read):
     assert len(read(list(DataLoader(X, batch_size=7))).items) == 30
     assert len(read(list(DataLoader(TensorDataset(X), batch_size=10))).items) == 30
     images = read(list(torch.ones(5, 3, 4, 4)))

@@ -1,3 +1,5 @@
+"""Test the memory meter on models of known size."""
+
 import os
 from types import SimpleNamespace
 

@@ -1,3 +1,5 @@
+"""Test the built-in models, and the messages for one that cannot be built."""
+
 import json
 
 import language
@@ -87,9 +89,9 @@ def test_a_language_model_that_is_cast_to_fp32_says_so_once(
 ):
     folder = language.checkpoint("llama", tmp_path, dtype)
     (row,) = measure(str(folder), "eager-fp32", **options).rows
-    told = [line for line in capfd.readouterr().err.splitlines() if "is stored in" in line]
+    notes = [line for line in capfd.readouterr().err.splitlines() if "is stored in" in line]
     assert row.status == "ok", row.reason
-    assert [note in line for line in told] == ([True] if note else [])
+    assert [note in line for line in notes] == ([True] if note else [])
 
 
 @pytest.mark.hub

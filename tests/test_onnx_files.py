@@ -1,4 +1,4 @@
-"""ONNX files whose inputs or outputs are not all tensors that begin with the batch."""
+"""Test ONNX files whose inputs or outputs are not all tensors that begin with the batch."""
 
 import json
 import runpy
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 @pytest.fixture
 def deployed(measure, server, tmp_path):
-    """Measures a file on these arrays, and gives its rows and the names in its export."""
+    """Return a function that measures and exports a file, and gives its rows and `predict.py`."""
 
     def deployed(path, arrays, *backends, **options):
         np.savez(data := tmp_path / "data.npz", **arrays)

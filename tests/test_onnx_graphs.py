@@ -1,3 +1,5 @@
+"""Test the export of ONNX graphs and the rewrites that are applied to them."""
+
 import shutil
 import tempfile
 from pathlib import Path
@@ -22,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def error(build, graph):
-    """Unoptimized: with a free batch size, ONNX Runtime's fusions can crash on FP16 on a CPU."""
+    """Return a graph's output error. ONNX Runtime's fusions stay off: they can crash on FP16."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     inputs = build.batch(32)
@@ -41,7 +43,7 @@ def test_a_transformer_runs_on_fused_kernels_and_narrows_to_its_class_token(meas
 
 @pytest.mark.parametrize("model", [":tiny_bert", ":tiny_gpt2", ":torch_encoder"])
 def test_fused_attention_keeps_masks_right_in_fp16_too(build_context, model):
-    """Padded, causal and absent masks. The CUDA provider is given this graph."""
+    """The three models have padded, causal and no masks. The CUDA provider gets this graph."""
     build, target = build_context(model, "onnx-fp16")
     graph = onnx_runtime.graph_for(build, target)
     operators = [node.op_type for node in onnx.load(graph / "model.onnx").graph.node]
@@ -95,7 +97,7 @@ class Formula(nn.Module):
 
 @pytest.fixture
 def exported(tmp_path):
-    """Exports a `Formula`, and gives as much of a build as that needs, with the graph's folder."""
+    """Return a function that exports a `Formula`, and gives a minimal build and the folder."""
 
     def cached(name, make, **key):
         make(folder := Path(tempfile.mkdtemp(dir=tmp_path)))

@@ -1,3 +1,5 @@
+"""Test a user's own images, tables and arrays."""
+
 import json
 import tracemalloc
 from dataclasses import replace
@@ -178,7 +180,7 @@ def test_arrays_that_do_not_fit_get_a_message(chosen, tmp_path, arrays, message)
 
 @pytest.mark.parametrize("kind", ["npz", "jsonl", "csv"])
 def test_data_and_outputs_pass_through_memory_a_part_at_a_time(chosen, tmp_path, kind):
-    """Each step sees 100 MB."""
+    """Each step handles 100 MB, and may hold only half of that at once."""
     path, count, width = tmp_path / f"large.{kind}", 400, 2**16
     if kind == "npz":
         np.savez(path, input=np.ones((count, width), np.float32))
@@ -186,7 +188,8 @@ def test_data_and_outputs_pass_through_memory_a_part_at_a_time(chosen, tmp_path,
     else:
         text = "word" * width
         line = json.dumps({"text": text}) if kind == "jsonl" else text
-        path.write_text("text\n" * (kind == "csv") + f"{line}\n" * count)
+        header = "text\n" if kind == "csv" else ""
+        path.write_text(header + f"{line}\n" * count)
         model = Model(
             module=None, task="text", preprocess=lambda t: {"input": torch.ones(len(t), width)}
         )

@@ -1,3 +1,5 @@
+"""Test a user's own model files, saved programs and weights."""
+
 import io
 import json
 import zipfile
@@ -47,7 +49,7 @@ class TwoInputs(nn.Module):
 
 
 class Touch:
-    """Unpickling it makes a file."""
+    """An object that creates a file when it is unpickled."""
 
     def __init__(self, path):
         self.path = path
@@ -65,7 +67,7 @@ def statuses(results):
 
 
 def linear_onnx(path, batch="N", **saving):
-    """Written node by node, at an old opset, with its weights also listed as inputs."""
+    """Write a linear model at an old opset, with its weights also listed as inputs."""
     weight = numpy_helper.from_array(np.eye(64, 4, dtype=np.float32), "w")
     inputs = [("my input", [batch, 64]), ("w", [64, 4])]
     graph = helper.make_graph(
@@ -206,7 +208,8 @@ def test_the_missing_weights_of_an_onnx_file_are_named(tmp_path):
 
 
 @pytest.mark.parametrize("zipped", [True, False])
-def test_a_pickle_or_bare_weights_are_not_a_model_and_nothing_is_run(tmp_path, zipped):
+@pytest.mark.quick
+def test_a_pickle_or_a_state_dict_are_not_a_model_and_nothing_is_run(tmp_path, zipped):
     """Unpickling can run any code, and a state dict does not say which module it belongs to."""
     module, path, marker = nn.Linear(4, 2), tmp_path / "model.pt", tmp_path / "ran"
     torch.save(module.state_dict(), path, _use_new_zipfile_serialization=zipped)

@@ -1,3 +1,5 @@
+"""Test pruning, and the rows of a pruned model."""
+
 import copy
 import dataclasses
 import json

@@ -1,3 +1,5 @@
+"""Test calibration and the 8-bit layers and graphs."""
+
 from types import SimpleNamespace
 
 import numpy as np
@@ -24,6 +26,7 @@ def observed(*batches):
     return calibration.observe(lambda: (("x", torch.tensor(each)) for each in batches))["x"]
 
 
+@pytest.mark.quick
 def test_each_method_clips_where_its_definition_says():
     normal = np.random.default_rng(0).normal(size=10**6).astype(np.float32)
     found = observed(normal, np.zeros(10**6, np.float32), np.float32([-9, 40]))
@@ -101,7 +104,7 @@ def test_a_fragile_layer_stays_in_floating_point(build_context):
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
 @pytest.mark.parametrize("batch_size", [1, 64])
 def test_scaled_products_keep_a_transformer_s_outputs(build_context, precision, batch_size):
-    """On the CPU's versions of the products; `test_gpu.py` compiles them."""
+    """This uses the CPU's versions of the products. `test_gpu.py` compiles them for a GPU."""
     build, target = build_context("digits-vit", f"compile-{precision}")
     tuned, facts = load_module(scaled_linear.build_scaled(build, target), target)
     assert (facts["quantized_ops"], facts["merged_layers"], facts["patch_products"]) == (8, 6, 1)
@@ -148,6 +151,7 @@ def test_openvino_rows_say_what_their_kernels_compute_in(measure):
 
 
 @pytest.mark.parametrize("variant", ["onnx-int8", "openvino-int8"])
+@pytest.mark.quick
 def test_static_int8_does_not_saturate(measure, variant):
     """On a CPU without VNNI, sums of 8-bit products can overflow their 16-bit registers."""
     row = measure(":saturating_convolution", variant).rows[1]
@@ -168,8 +172,8 @@ def test_every_convolution_around_a_residual_sum_runs_in_int8(measure):
     assert (row.status, row.ran["products"]) == ("ok", {"int8": 4})
 
 
-def built_in(folder, module=None):
-    """As much of a build as one step needs."""
+def minimal_build(folder, module=None):
+    """Return the parts of a `Build` that a single step needs."""
     return SimpleNamespace(
         module=lambda: module, cached=lambda _, make, **key: make(folder) or folder
     )
@@ -182,7 +186,7 @@ def test_dynamic_int8_runs_pytorch_s_own_encoder(tmp_path):
     encoder = torch.nn.TransformerEncoder(layer, 1).eval()
     inputs = {"src": torch.randn(4, 5, 32), "src_key_padding_mask": torch.zeros(4, 5).bool()}
     expected = encoder(**inputs).numpy()
-    artifact = dynamic_int8.build(built_in(tmp_path, encoder), None)
+    artifact = dynamic_int8.build(minimal_build(tmp_path, encoder), None)
     quantized = torch.load(artifact / "module.pt", weights_only=False)
     assert read_facts(artifact)["quantized_ops"] == 2
     assert 1e-4 < output_error(quantized(**inputs).numpy(), expected) < 0.05
@@ -220,4 +224,4 @@ def test_a_quantized_graph_stays_valid_in_fp16_at_any_opset(tmp_path, opset, act
     """)
     onnx.save(model, tmp_path / "model.onnx")
     write_facts(tmp_path, {})
-    onnx.checker.check_model(fp16_graph(built_in(tmp_path), tmp_path) / "model.onnx", True)
+    onnx.checker.check_model(fp16_graph(minimal_build(tmp_path), tmp_path) / "model.onnx", True)

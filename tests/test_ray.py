@@ -1,3 +1,5 @@
+"""Test runs on a Ray cluster, whose nodes are all on this host."""
+
 import contextlib
 import socket
 import time
@@ -41,7 +43,7 @@ def test_two_nodes_give_a_local_runs_rows_though_one_is_killed(tmp_path, measure
             True, head_node_args={"num_cpus": 1, "include_dashboard": False}
         )
         try:
-            doomed = cluster.add_node(num_cpus=1)
+            second_node = cluster.add_node(num_cpus=1)
             command = f"""run {model} --data {data} --input-shape 8 --backends torchscript-fp32
                 --batch-sizes 1,2,3,4 --iterations 4 --final-pairs 0 --out {out}
                 --ray {cluster.address}"""
@@ -50,7 +52,7 @@ def test_two_nodes_give_a_local_runs_rows_though_one_is_killed(tmp_path, measure
                 out.exists() and len(log.read_text().splitlines()) > 1
             ):
                 time.sleep(0.05)
-            cluster.remove_node(doomed, allow_graceful=False)
+            cluster.remove_node(second_node, allow_graceful=False)
             _, errors = run.communicate(timeout=240)
         finally:
             cluster.shutdown()
@@ -85,15 +87,16 @@ def test_a_node_whose_cores_stay_taken_ends_the_run_with_the_cause(tmp_path, mon
 
 
 def test_an_address_where_nothing_listens_is_refused_at_once(tmp_path):
-    with kept_to_this_machine(tmp_path), socket.socket() as deaf:
+    with kept_to_this_machine(tmp_path), socket.socket() as unused:
         pytest.importorskip("ray")
-        deaf.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
         with pytest.raises(InputError, match="ConnectionRefused"), connected(address, False):
             pass
 
 
-def test_a_parcel_holds_what_a_request_needs_and_its_paths_lead_there(tmp_path, monkeypatch):
+@pytest.mark.quick
+def test_a_bundle_holds_what_a_request_needs_and_its_paths_lead_there(tmp_path, monkeypatch):
     wanted = [
         *("code/package/__init__.py", "code/package/net.py", "code/settings.json"),
         *("graphs/net.onnx", "graphs/net.onnx.data", "data/table.csv", "data/photos/a.png"),

@@ -1,4 +1,4 @@
-"""Rows and exports answer to the model as the user gave it."""
+"""Test that rows and exports are checked against the model as the user gave it."""
 
 import dataclasses
 import importlib
@@ -272,9 +272,9 @@ def test_a_row_that_misses_a_rare_class_is_not_sound(benchmark):
     labels = torch.arange(5000) % 1000 == 7
     features = torch.stack([torch.full((5000,), 1000.0), labels.float()], dim=1)
     results = benchmark(model, features, ["dynamic-int8"], labels=labels.long(), examples=64)
-    baseline, narrow = (row.quality for row in results.rows)
+    baseline, quantized = (row.quality for row in results.rows)
     assert (baseline.f1, baseline.examples) == (1, 64)
-    assert narrow.f1 == pytest.approx(0.5, abs=0.001)
+    assert quantized.f1 == pytest.approx(0.5, abs=0.001)
     assert results.pick().backend == "eager-fp32"
 
 

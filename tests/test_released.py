@@ -1,4 +1,4 @@
-"""What the first release offered and wrote must keep working. `formats/` holds its own files."""
+"""Test that the first release's interface and files, kept in `formats/`, still work."""
 
 import json
 import shutil

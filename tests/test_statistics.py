@@ -1,3 +1,5 @@
+"""Test the clock, the order of turns, intervals, finals and scores."""
+
 import contextlib
 import time
 
@@ -16,7 +18,7 @@ from photofinish.scenarios.generation.quality import judge as judge_generation
 
 
 class Queued:
-    """Work that is handed over at once and done only when it is waited for, as on a GPU."""
+    """A workload that queues its work at once and does it when waited for, as a GPU does."""
 
     pending_s = 0.0
 
@@ -116,17 +118,19 @@ def test_a_final_has_a_winner_only_beyond_doubt(ratios, winner):
 
 
 @pytest.mark.parametrize(
-    ("slowdown", "spread", "least", "most"),
+    ("slowdown", "spread", "min_rate", "max_rate"),
     [(1, 0.02, 0, 0.05), (1, 0.2, 0, 0.06), (1.05, 0.02, 0.9, 1)],
 )
-def test_two_stages_keep_their_error_rates_though_a_process_is_odd(slowdown, spread, least, most):
+def test_two_stages_keep_their_error_rates_though_a_process_is_odd(
+    slowdown, spread, min_rate, max_rate
+):
     rng, winners = np.random.default_rng(0), []
     for _ in range(400):
         odd = rng.choice([0.87, 1, 1.15], 10, p=[0.04, 0.92, 0.04])
         ratios = list(slowdown * odd * rng.lognormal(0, spread, 10))
         again = stats.disagree(ratios[:5])
         winners.append(stats.decide_final("a", "b", ratios[: 10 if again else 5], again).winner)
-    assert least <= np.mean(list(map(bool, winners))) <= most
+    assert min_rate <= np.mean(list(map(bool, winners))) <= max_rate
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""Test sweep files, dry runs and large result files."""
+
 import itertools
 import json
 import os
@@ -141,6 +143,7 @@ def test_the_committed_sweep_covers_every_published_file(sweep):
         ("models = 'a'\n[[run]]\nmax-f1-drop = 0\n[[run]]\nmax-f1-drop = 1", "differ in max_f1"),
     ],
 )
+@pytest.mark.quick
 def test_a_faulty_sweep_says_where_and_why(tmp_path, text, message):
     (tmp_path / "sweep.toml").write_text(text)
     with pytest.raises(InputError, match=message):
@@ -174,7 +177,8 @@ def test_a_large_file_is_whole_and_current_after_every_save(tmp_path_factory, ch
         file.set_machine(Machine(cpu="A CPU"))
         for step, (name, with_final) in enumerate(changes):
             expected[str(name)] = row(str(name), reason="x" * (step * 37 % 50))
-            file.add([expected[str(name)]], [final(str(name), "b", None)] * with_final)
+            finals = [final(str(name), "b", None)] if with_final else []
+            file.add([expected[str(name)]], finals)
             assert read_results(path) == file.results
             assert file.results.rows == list(expected.values())
     assert list(path.parent.iterdir()) == [path]
@@ -193,6 +197,7 @@ def test_saving_a_row_of_a_large_file_writes_only_its_end(tmp_path):
     assert len(read_results(file.path).rows) == 2003
 
 
+@pytest.mark.quick
 def test_unlike_machines_stand_apart_and_a_pick_must_name_one(tmp_path):
     file = ResultFile(tmp_path / "out.json", results(row("base")))
     ids = [file.id_of(Machine(cpu=name)) for name in ("Another", "A CPU", "Another")]

@@ -1,4 +1,4 @@
-"""What can be checked of TensorRT and Torch-TensorRT without a GPU. `test_gpu.py` has the rest."""
+"""Test TensorRT and Torch-TensorRT as far as no GPU is needed. `test_gpu.py` has the rest."""
 
 import importlib
 import sys
@@ -20,7 +20,7 @@ from photofinish.system import packages
 pytestmark = pytest.mark.filterwarnings("ignore")
 RTX_4090, T4 = (8, 9), (7, 5)
 ERRORS = {"fp32": (0, 1e-5), "fp16": (1e-5, 0.01), "int8": (0.002, 0.2)}
-# Those that multiply by weights: three convolutions and a head, or six a layer and two on top.
+# These operators multiply by weights. BERT has six in its one layer and two in its head.
 PRODUCTS = {"digits": {"Conv": 3, "Gemm": 1}, ":tiny_bert": {"MatMul": 6, "Gemm": 2}}
 
 
@@ -53,8 +53,8 @@ def test_engines_build_from_graphs_that_give_the_right_numbers(
     session = onnxruntime.InferenceSession(graph / "model.onnx", options)
     inputs = build.batch(64)
     (ours,) = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
-    least, most = ERRORS[precision]
-    assert least <= output_error(ours, build.module()(*inputs.values())[0].numpy()) < most
+    min_error, max_error = ERRORS[precision]
+    assert min_error <= output_error(ours, build.module()(*inputs.values())[0].numpy()) < max_error
 
 
 @pytest.mark.parametrize("model", ["digits", "digits-vit", ":residual"])

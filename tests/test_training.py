@@ -1,3 +1,5 @@
+"""Test the training scenario."""
+
 import copy
 import json
 import time
@@ -29,6 +31,7 @@ def by_name(results):
     return {row.backend: row for row in results.rows}
 
 
+@pytest.mark.quick
 def test_a_step_is_the_callers_own_loop_and_leaves_their_model_alone(api):
     model = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 2))
     x, y = torch.randn(1, 5).repeat(8, 1), torch.randn(1, 2).repeat(8, 1)
@@ -46,7 +49,7 @@ def test_a_step_is_the_callers_own_loop_and_leaves_their_model_alone(api):
     assert row.quality.losses == pytest.approx(losses, rel=1e-3)
     assert (row.ran["optimizer"], row.params["loss"]) == ("SGD", "SmoothL1Loss")
     assert row.epoch_s == pytest.approx(8 / row.throughput, rel=1e-3)
-    # Forward, and backward for the weights; the first layer's input needs no gradient.
+    # Each layer has three products, but the first has two, since its input needs no gradient.
     assert row.work.flops == 2 * 4 * (2 * 5 * 7 + 3 * 7 * 2)
 
 
@@ -56,10 +59,10 @@ def test_each_variant_runs_as_named_and_learns_like_the_baseline(train, tmp_path
     rows = by_name(train(language.folder("llama", tmp_path), *names, "eager-tf32", **options))
     assert rows.pop("eager-tf32").status == "unavailable"
     assert {row.status for row in rows.values()} == {"ok"}
-    plain, narrow, scaled, checkpointed, _ = (rows[name] for name in ["eager-fp32", *names])
+    plain, bf16, scaled, checkpointed, _ = (rows[name] for name in ["eager-fp32", *names])
     assert plain.quality.losses == sorted(plain.quality.losses, reverse=True)
-    assert checkpointed.quality.losses == plain.quality.losses != narrow.quality.losses
-    assert (checkpointed.ran["checkpointed_blocks"], narrow.ran["autocast"]) == (2, "bf16")
+    assert checkpointed.quality.losses == plain.quality.losses != bf16.quality.losses
+    assert (checkpointed.ran["checkpointed_blocks"], bf16.ran["autocast"]) == (2, "bf16")
     assert (scaled.ran["fused"], scaled.ran["loss_scale"] > 1) == (True, True)
     assert plain.tokens_per_s == pytest.approx(12 * plain.throughput, rel=1e-3)
     assert list(plain.phases_ms) == list(PHASES)
@@ -134,9 +137,9 @@ def test_saved_programs_train(train, tmp_path):
 
 def test_one_package_holds_the_model_the_loss_and_the_optimizer(train, tmp_path):
     (package := tmp_path / "project").mkdir()
-    (package / "__init__.py").write_text("LEAST = 100\n")
+    (package / "__init__.py").write_text("MIN_LOSS = 100\n")
     (package / "losses.py").write_text(
-        "from . import LEAST\ndef loss(outputs, _): return LEAST + outputs.square().mean()\n"
+        "from . import MIN_LOSS\ndef loss(outputs, _): return MIN_LOSS + outputs.square().mean()\n"
     )
     (package / "net.py").write_text(
         "from torch import nn, optim\n"
@@ -152,7 +155,7 @@ def test_one_package_holds_the_model_the_loss_and_the_optimizer(train, tmp_path)
     ).rows
     assert row.ran["optimizer"] == "Adagrad"
     assert row.quality.losses[0] == pytest.approx(101, abs=0.01)
-    # The batch norm cannot learn from one example, which takes nothing from the other size.
+    # The batch norm cannot learn from one example, but batch 4 is still diagnosed.
     assert (alone.status, row.diagnosis is None) == ("failed", False)
 
 

@@ -1,4 +1,4 @@
-"""A user's model file is imported as Python itself would import it."""
+"""Test that a user's model file is imported as Python itself would import it."""
 
 import pytest
 

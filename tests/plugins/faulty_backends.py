@@ -1,4 +1,4 @@
-"""Backends that run the real module and then go wrong, each in its own way."""
+"""Backends that run the real module, each with a different fault."""
 
 import os
 import signal
@@ -13,6 +13,7 @@ from photofinish import Backend, Loaded, Variant, register_backend
 
 
 def siblings():
+    """Return the other workers of the same fork server."""
     return [each for each in psutil.Process().parent().children() if each.pid != os.getpid()]
 
 
@@ -38,7 +39,7 @@ def load(artifact: Path, target):
     real = eager.load(artifact, target).function
     fault = FAULTS.get(target.variant.name.removeprefix("faulty-"))
     ran = {"threads": torch.get_num_threads(), "others": [each.status() for each in siblings()]}
-    # The best that a constant can do: the mean of real outputs.
+    # The mean of real outputs is the constant that comes closest to them.
     mean = [each.mean(0, keepdim=True).expand_as(each) for each in real(target.example)]
 
     def function(inputs):
@@ -52,6 +53,6 @@ def load(artifact: Path, target):
 VARIANTS = [Variant(name=f"faulty-{name}", precision="fp32") for name in [*FAULTS, "none"]]
 # INT8 has the widest limit on the output error.
 VARIANTS.append(Variant(name="faulty-constant", precision="int8"))
-# Has a run prepare calibration examples, for tests that build a GPU variant's graph without one.
+# This variant makes a run prepare calibration data, so tests can build GPU graphs without a GPU.
 VARIANTS.append(Variant(name="calibrated", precision="fp32", calibrates=lambda _: True))
 register_backend(Backend(variants=VARIANTS, build=eager.build, load=load))

@@ -1,4 +1,4 @@
-"""Small real models, each with a trait that trips benchmarks up."""
+"""Small real models, each with one trait that benchmarks tend to get wrong."""
 
 import dataclasses
 import os
@@ -13,6 +13,7 @@ from photofinish import Examples, Model
 
 
 def vectors(module, count=16, shape=(8,), name="x"):
+    """Wrap a module as a `Model` with seeded random examples, labels and calibration data."""
     generator = torch.Generator().manual_seed(1)
     items = list(torch.randn(2 * count, *shape, generator=generator))
     labels = torch.randint(2, (count,), generator=generator).tolist()
@@ -26,7 +27,7 @@ def vectors(module, count=16, shape=(8,), name="x"):
 
 
 def tokenize(texts):
-    """In a tokenizer's order, which is not that of BERT's `forward`."""
+    """Return inputs in a tokenizer's order, which differs from the order in BERT's `forward`."""
     ids = torch.zeros(len(texts), 12, dtype=torch.int64)
     for row, text in zip(ids, texts, strict=True):
         words = [1 + sum(word.encode()) % 49 for word in text.split()][:12]
@@ -69,7 +70,7 @@ class BranchesOnMask(nn.Module):
 
 
 def branches_on_mask():
-    """None of its examples is padded."""
+    """Build a model that branches on its mask, with examples that need no padding."""
     texts = [" ".join(f"w{row * word}" for word in range(20)) for row in range(1, 17)]
     examples = Examples(name="long texts", items=texts)
     return Model(module=BranchesOnMask(), task="text", preprocess=tokenize, examples=examples)
@@ -109,7 +110,7 @@ def returns_tensor():
 
 
 def fixed_shape():
-    """Its batch size becomes a constant in any trace."""
+    """Build a model whose batch size becomes a constant in any trace."""
     return vectors(Wrapped(lambda y: torch.stack([y[i] * 2 for i in range(len(y))])), count=70)
 
 
@@ -125,7 +126,7 @@ def convolutions_only():
 
 
 def saturating_convolution(groups=1):
-    """Its weights all quantize to 127, and its inputs to around 128."""
+    """Build a convolution whose weights all quantize to 127, and its inputs to around 128."""
     conv = nn.Conv2d(16, 16, 3, bias=False, groups=groups)
     nn.init.constant_(conv.weight, 0.1)
     return vectors(nn.Sequential(conv, nn.Flatten()), shape=(16, 8, 8), name="input")
@@ -191,7 +192,7 @@ def fits_in_16_bits_only():
 
 
 def embedding_of_2_gb():
-    """2.1 GiB of weights. Its examples read the last rows, which lie past 2 GiB in any file."""
+    """Build 2.1 GiB of weights. The examples read the last rows, which lie past 2 GiB in a file."""
     rows, width = 2**17 + 2**13, 2**12
     table = torch.empty(rows, width).zero_()
     table[-99:] = torch.randn(99, width)
@@ -204,7 +205,7 @@ def embedding_of_2_gb():
 
 
 class OneFragileLayer(nn.Module):
-    """The third layer's input has a channel a thousand times the rest, which it all but ignores."""
+    """The third layer almost ignores one input channel that is 1,000 times the others' size."""
 
     def __init__(self):
         super().__init__()
@@ -232,7 +233,7 @@ def one_fragile_layer_on_huge_examples():
 
 
 class Residual(nn.Module):
-    """Only the 64 channels inside the block pass from one layer to just one other."""
+    """A residual block, in which only the 64 inner channels can be pruned."""
 
     def __init__(self):
         super().__init__()
@@ -323,7 +324,7 @@ def a_gigabyte_an_example():
 
 
 class Brightest(nn.Module):
-    """Its class is the image's brightest channel."""
+    """Predicts the index of the image's brightest channel."""
 
     def forward(self, image):
         return image.mean((2, 3))
@@ -343,7 +344,7 @@ def drifts_under_autocast():
 
 
 class OnRankOne(nn.Linear):
-    """At batch 3 its process is killed, at batch 5 it raises, and at batch 6 it dawdles."""
+    """On rank 1, this layer kills its process at batch 3, raises at 5 and is slow at 6."""
 
     def forward(self, x):
         if torch.distributed.is_initialized() and torch.distributed.get_rank() == 1:

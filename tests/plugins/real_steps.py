@@ -1,4 +1,4 @@
-"""Plain PyTorch on real tensors, for a worker to run: what the estimates are held against."""
+"""Real training steps that a worker runs, to check estimates and distributed training."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ from photofinish.scenarios.training.training_setup import TrainingSetup
 
 
 def peak_bytes(folder, batch_size, tokens, checkpointing, world_size=1):
-    """The most that the CPU's allocator has handed out during a second step of AdamW."""
+    """Return the peak of the CPU's allocator during the second step of AdamW."""
     torch.set_num_threads(1)
     config = AutoConfig.from_pretrained(folder, use_cache=False)
     with profiler.profile(profile_memory=True) as watched:
@@ -49,7 +49,7 @@ def allocated_on_gpu(sizes):
 
 
 def weights_after_steps(strategy, rank, world_size, store):
-    """Three steps, of whose batches each rank takes an equal part. One layer is never used."""
+    """Train three steps, with an equal part of each batch on each rank. One layer is unused."""
     cpu, draws = torch.device("cpu"), torch.Generator().manual_seed(0)
     torch.set_num_threads(1)
     torch.manual_seed(0)
