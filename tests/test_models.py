@@ -23,7 +23,9 @@ def build(name, **options):
 
 @pytest.mark.parametrize("model", BUILT_IN)
 def test_a_constant_is_wrong_on_every_built_in_model(measure, model):
-    results = measure(model, "faulty-constant", random_weights=True, examples=2, batch_sizes=(2,))
+    """Only the outputs matter here, so these large models are timed for a single call."""
+    options = {"random_weights": True, "examples": 2, "batch_sizes": (2,)}
+    results = measure(model, "faulty-constant", warmup=0, iterations=1, **options)
     baseline, constant = results.rows
     assert (baseline.status, constant.status) == ("ok", "wrong")
     assert constant.quality.output_error >= 0.99
