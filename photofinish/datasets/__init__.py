@@ -1,1 +1,1 @@
-"""From a user's files to preprocessed examples on disk."""
+"""Reads a user's data files, and stores them on disk as preprocessed examples."""

@@ -1,6 +1,7 @@
-"""`.npz` and `.npy` files: an array per input, with a row per example, and perhaps labels."""
+"""Reads `.npz` and `.npy` files, with an array per input, a row per example, and perhaps labels."""
 
 import functools
+import re
 import shutil
 import tempfile
 import zipfile
@@ -13,11 +14,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from photofinish.datasets.array_names import roles_of, split_keys
 from photofinish.datasets.preprocessing import Input
 from photofinish.datasets.source import Lazy, Source, unused_note
+from photofinish.datasets.splits import SPLITS, preferred_splits
+from photofinish.datasets.tables import LABEL_COLUMNS
 from photofinish.errors import InputError
 from photofinish.request import check_example
+
+# A name in the second group counts only if no array has a name from the first.
+LABEL_NAMES = (
+    (*LABEL_COLUMNS, "y"),
+    ("y_true", "ytrue", "true_labels", "targets", "ys", "gt", "ground_truth"),
+)
+INPUT_NAMES = ("x", "xs", "input", "inputs", "data", "features", "images")
+SPLIT = "|".join(sorted(SPLITS, key=len, reverse=True))
+WITH_SPLIT = (
+    re.compile(rf"(?P<name>[xy]|.+(?=_))_?(?P<split>{SPLIT})"),
+    re.compile(rf"(?P<split>{SPLIT})(_|(?=[xy]$))(?P<name>.+)"),
+)
 
 VALUES_PER_SCAN = 2**22
 READ_ERRORS = (zipfile.BadZipFile, zlib.error, ValueError, EOFError)
@@ -25,7 +39,10 @@ READ_ERRORS = (zipfile.BadZipFile, zlib.error, ValueError, EOFError)
 
 @dataclass
 class _Rows:
-    """Gives one row of each input. A pickle of it holds the files' paths, and not their data."""
+    """A function that returns one row of each input.
+
+    Its pickle holds the files' paths, and not their data.
+    """
 
     files: Mapping[str, Path]
 
@@ -41,7 +58,7 @@ class _Rows:
 
 
 def has_train_arrays(path: Path) -> bool:
-    """Tells whether the file holds a training split beside the one that is scored."""
+    """Return whether the file holds a training split beside the one that is scored."""
     if not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive:
@@ -100,10 +117,101 @@ def read_arrays(
     )
 
 
-def labels_of(array: np.ndarray) -> list[str] | None:
-    """Gives each example's class, or empty text where that is missing.
+@dataclass(frozen=True)
+class Roles:
+    """The role of each array in a file.
 
-    The targets of a regression, a tagger or a segmentation are no classes, and give None.
+    `inputs` maps each input's name to the key of its array, and `labels` is the key of the labels.
+    """
+
+    inputs: dict[str, str]
+    labels: str | None
+    split: str | None
+
+
+def roles_of(
+    path: Path,
+    ranks: Mapping[str, int],
+    inputs: Sequence[Input],
+    label_column: str | None,
+    train: bool = False,
+) -> Roles:
+    """Match a file's arrays to the model's inputs and to the labels.
+
+    `ranks` maps each array's key to its number of dimensions.
+    """
+    own = {each.name.casefold() for each in inputs}
+    split, keys = split_keys(list(ranks), own, train)
+    label = _label_key(path, list(ranks), keys, own, label_column)
+    keys = {name: key for name, key in keys.items() if key != label}
+    found = {
+        each.name: keys[each.name.casefold()] for each in inputs if each.name.casefold() in keys
+    }
+    required = max(sum(not each.optional for each in inputs), 1)
+    unnamed = list(keys.values())
+    if not found and all(re.fullmatch(r"arr_\d+", key) for key in unnamed):
+        # In `savez(file, x, y)`, the labels follow the inputs.
+        spare = len(unnamed) > required and label is None
+        if spare and (len(unnamed) == len(inputs) + 1 or ranks[unnamed[-1]] == 1):
+            label = unnamed.pop()
+        if len(unnamed) <= len(inputs):
+            found = {each.name: key for each, key in zip(inputs, unnamed, strict=False)}
+    elif not found:
+        usual = [key for name, key in keys.items() if name in INPUT_NAMES or len(keys) == 1]
+        if len(usual) == 1:
+            found = {inputs[0].name: usual[0]}
+    if not found or any(each.name not in found and not each.optional for each in inputs):
+        raise InputError(
+            f"{path} holds {', '.join(keys.values()) or 'no inputs'}, and the model takes "
+            f"{', '.join(each.name for each in inputs)}; save the arrays under those names, "
+            "and any labels as `labels`"
+        )
+    return Roles(found, label, split)
+
+
+def split_keys(
+    keys: Sequence[str], own: set[str], train: bool
+) -> tuple[str | None, dict[str, str]]:
+    """Pick one split of keys such as `X_train` and `X_test`, and map `x` to that split's key.
+
+    Keys that name no split, or that are among the model's `own` input names, are kept.
+    """
+    by_split: dict[str | None, dict[str, str]] = {None: {}}
+    for key in keys:
+        matches = (pattern.fullmatch(key.casefold()) for pattern in WITH_SPLIT)
+        if key.casefold() not in own and (match := next(filter(None, matches), None)):
+            by_split.setdefault(match["split"], {})[match["name"]] = key
+        else:
+            by_split[None][key.casefold()] = key
+    for split in preferred_splits(by_split, train):
+        if by_split[None].keys().isdisjoint(by_split[split]):
+            return split, by_split[None] | by_split[split]
+    return None, by_split[None]
+
+
+def _label_key(
+    path: Path, all_keys: Sequence[str], keys: Mapping[str, str], own: set[str], asked: str | None
+) -> str | None:
+    if asked:
+        # `y_test` stands for `y_train` too, when the other split is read.
+        names = {*split_keys([asked], set(), train=False)[1], asked.casefold()}
+        found = [key for name, key in keys.items() if name in names]
+        found = found or [key for key in all_keys if key.casefold() == asked.casefold()]
+    else:
+        groups = (
+            [keys[name] for name in names if name in keys.keys() - own] for names in LABEL_NAMES
+        )
+        found = next(filter(None, groups), [])
+    if len(found) > 1 or (asked and not found):
+        raise InputError(f"{path} holds {', '.join(all_keys)}; name the labels with --label-column")
+    return found[0] if found else None
+
+
+def labels_of(array: np.ndarray) -> list[str] | None:
+    """Return each example's class, or an empty string where the class is missing.
+
+    Return None for targets that are not classes, such as those of a regression, a tagger or a
+    segmentation.
     """
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
@@ -127,7 +235,10 @@ def labels_of(array: np.ndarray) -> list[str] | None:
 
 
 def check_input(path: Path, key: str, array: np.ndarray, wanted: Input) -> None:
-    """Integers are not cast to floats: they would be pixels that nobody has scaled."""
+    """Refuse an array whose type or shape the model's input does not take.
+
+    Integers are not cast to floats, because they are probably pixels that nobody has scaled.
+    """
     check_example(f"{key} in {path}", array.shape[1:])
     floats = array.dtype.kind == "f"
     if array.dtype.kind not in "fiub" or (wanted.dtype and floats != ("float" in wanted.dtype)):
@@ -143,7 +254,10 @@ def check_input(path: Path, key: str, array: np.ndarray, wanted: Input) -> None:
 
 
 def _rows_with_nan(file: Path) -> list[int]:
-    """Scans a mapping of its own, so that the pages which were read do not stay in this process."""
+    """List the rows that hold NaN.
+
+    The file is mapped anew, so that the pages which the scan reads do not stay in this process.
+    """
     array = _mapped(file)
     if array.dtype.kind != "f":
         return []
@@ -155,7 +269,10 @@ def _rows_with_nan(file: Path) -> list[int]:
 
 
 def _unpack(path: Path, scratch: Path) -> dict[str, Path]:
-    """NumPy reads a member only whole, and maps only plain files."""
+    """Extract an `.npz` file's arrays into `scratch`, so that they can be memory-mapped.
+
+    NumPy can only read a member of an archive whole, and can only map a plain file.
+    """
     folder, files = Path(tempfile.mkdtemp(dir=scratch)), {}
     try:
         with zipfile.ZipFile(path) as archive:

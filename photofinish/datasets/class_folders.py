@@ -1,4 +1,4 @@
-"""Folders of images or texts, labelled by a folder per class, by a metadata table, or not."""
+"""Reads folders of images or texts. Any labels come from class folders or a metadata table."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +25,7 @@ METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
 def unwrapped(root: Path, may_be_class: Callable[[str], bool] = lambda name: False) -> Path:
-    """Goes down through folders that hold only one other folder, as unpacked archives do."""
+    """Descend through folders that hold only one other folder, as unpacked archives do."""
     while True:
         inside = children(root)
         folders = [each for each in inside if each.is_dir()]
@@ -40,9 +40,10 @@ def unwrapped(root: Path, may_be_class: Callable[[str], bool] = lambda name: Fal
 
 
 def find_split(root: Path, train: bool) -> Path | None:
-    """Finds the part to calibrate on or to score. One with labels goes first.
+    """Find the subfolder to calibrate on (`train`) or to score, preferring one with labels.
 
-    `train` and `valid` are also classes, so a split holds labels or has only splits beside it.
+    `train` and `valid` can also be names of classes. A folder therefore counts as a split only if
+    it holds labels, or if all the folders beside it are splits too.
     """
     folders = {each.name.lower(): each for each in subfolders(root)}
     splits = [folders[name] for name in preferred_splits(folders, train)]
@@ -60,6 +61,7 @@ def read_split(
     train: bool,
     may_be_class: Callable[[str], bool],
 ) -> Source:
+    """Read the split of a folder to calibrate on (`train`) or to score."""
     root, notes = data.path, []
     folder = top = unwrapped(root, may_be_class)
     if split := find_split(top, train):
@@ -89,6 +91,7 @@ def holds_images(root: Path) -> bool:
 def read_folder(
     root: Path, name: str, task: Task, scratch: Path, encoding: str | None = None
 ) -> Source:
+    """Read the images or texts under `root`, each labelled with the name of its subfolder."""
     loose: list[Path] = []
     by_class: list[Path] = []
     stray: list[Path] = []
@@ -144,7 +147,7 @@ def _has_labels(metadata: Path, data: DataSpec) -> bool:
 def _read_by_metadata(
     metadata: Path, folder: Path, name: str, scratch: Path, data: DataSpec
 ) -> Source:
-    """Reads the images in `folder` with the labels of a table, which may also list other splits."""
+    """Read the images in `folder` with the labels of a table, which may also list other splits."""
     listed = tables.read_table(
         metadata,
         name,

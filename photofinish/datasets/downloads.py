@@ -1,4 +1,4 @@
-"""Public datasets that `--data` takes by name."""
+"""Downloads the public datasets that `--data` takes by name."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from photofinish.storage import cache
 
 
 def download(name: str, train: bool) -> Path:
-    """The folder or table of one split."""
+    """Download one split of a dataset, and return the path of its folder or table."""
     try:
         return _imagenette(train) if name == "imagenette" else _imdb(train)
     except Exception as error:

@@ -13,7 +13,7 @@ DESCRIPTIONS = {"readme.txt", "license.txt", "classes.txt", "labels.txt"}
 
 
 def is_example(file: Path) -> bool:
-    """Tells an image or a text from a file that describes the data."""
+    """Return whether a file is an image or a text, and not a description of the data."""
     known = any(file.suffix.lower() in suffixes for suffixes in SUFFIXES.values())
     return known and file.name.lower() not in DESCRIPTIONS
 
@@ -27,7 +27,7 @@ def subfolders(root: Path) -> list[Path]:
 
 
 def files_under(root: Path) -> Iterator[Path]:
-    """Walks the whole tree. Links to folders are followed, unless they lead back up."""
+    """Yield every file in the tree. Links to folders are followed, unless they lead back up."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"cannot list {error.filename} ({error.strerror}); make it readable")

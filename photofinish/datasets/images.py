@@ -1,4 +1,4 @@
-"""Image files, decoded as a viewer shows them."""
+"""Decodes image files as an image viewer would show them."""
 
 import io
 from dataclasses import dataclass
@@ -12,16 +12,17 @@ from photofinish.errors import InputError
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif"}
 SUFFIXES |= {".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".jp2", ".tga"}
-# Pillow cannot decode these. They count as examples all the same, so that they get named.
+# Pillow cannot decode these formats. They still count as examples, so that each is reported as
+# unreadable.
 SUFFIXES |= {".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".arw", ".dcm", ".svg"}
 MAX_PIXELS = 100_000_000
-# Resizing a sliver by its short side would make it vast.
+# A very thin image would become huge when it is resized by its short side.
 MAX_ASPECT = 1000
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """An image file's bytes, from a table."""
+    """The bytes of an image file that is stored in a table."""
 
     name: str
     content: bytes
@@ -35,7 +36,7 @@ def read_image(file: Path | Encoded) -> Image.Image:
     name = file if isinstance(file, Path) else file.name
     try:
         with Image.open(file if isinstance(file, Path) else io.BytesIO(file.content)) as opened:
-            # Known from the header, before any pixel is decoded.
+            # The size is known from the header, before any pixel is decoded.
             short, long = sorted(opened.size)
             if short * long > MAX_PIXELS or long > MAX_ASPECT * short:
                 raise Image.DecompressionBombError
@@ -52,10 +53,11 @@ def read_image(file: Path | Encoded) -> Image.Image:
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    """Upright, in 8 bits, and with white behind what is transparent."""
+    """Convert an image to upright 8-bit RGB, with white behind any transparent part."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
-        # 32 bits say nothing of the range that is used, so it is the least usual one that fits.
+        # A 32-bit mode does not say which range is used, so take the smallest usual range that
+        # fits.
         levels = np.asarray(image)
         ranges = {"F": (1, 255), "I": (255,)}.get(image.mode, ())
         top = next((each for each in ranges if levels.max() <= each), 65535)

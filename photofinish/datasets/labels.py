@@ -1,4 +1,4 @@
-"""From labels as people write them to the model's own class indices."""
+"""Maps labels, as people write them, to the model's own class indices."""
 
 import re
 import unicodedata
@@ -9,7 +9,7 @@ from timm.data import ImageNetInfo
 
 from photofinish.errors import InputError
 
-# As spreadsheets and NumPy write one, too: 1.0, 1,00 or 1.000e+00.
+# This also matches a whole number as spreadsheets and NumPy write it: 1.0, 1,00 or 1.000e+00.
 WHOLE_NUMBER = r"(\d{1,9})([.,]0*)?([eE]\+?0+)?"
 SYNSET = r"n\d{8}"
 BINARY = (("false", "neg", "negative", "no"), ("true", "pos", "positive", "yes"))
@@ -20,17 +20,17 @@ Classes = Sequence[Sequence[str]]
 
 
 def imagenet_classes() -> list[list[str]]:
-    """Each class by its synset id, its full description and each of its names."""
+    """List ImageNet's classes, each with its synset id, its names and its full description."""
     info = ImageNetInfo("imagenet-1k")
     descriptions = zip(info.label_names(), info.label_descriptions(detailed=False), strict=True)
     return [[synset, *names.split(", "), names] for synset, names in descriptions]
 
 
 def named_classes(names: Sequence[str]) -> Classes:
-    """From a Transformers configuration, with the other names that its classes go by."""
+    """Add the usual alternative names to the class names of a Transformers configuration."""
     if len(names) == 1000 and names[0].startswith("tench"):
         return imagenet_classes()
-    # Two unnamed classes are in the order of IMDb and SST-2.
+    # Two unnamed classes are assumed to be in the order of IMDb and SST-2.
     if list(names) == ["LABEL_0", "LABEL_1"]:
         return [[name, *usual] for name, usual in zip(names, SENTIMENTS, strict=True)]
     short = {word: pair for pair in SENTIMENTS for word in pair}
@@ -43,9 +43,9 @@ def class_indices(
     where: str,
     label_map: Mapping[str, str] | None = None,
 ) -> list[int | None]:
-    """A label is one of a class's names, or its index; the order of folders means nothing.
+    """Return each label's class index, or None for a label that `label_map` maps to nothing.
 
-    A label that is mapped to nothing has no index.
+    A label is one of a class's names, or its index. The order of the folders plays no part.
     """
     by_name = defaultdict(set)
     for index, names in enumerate(classes):
@@ -83,7 +83,7 @@ def class_indices(
 
 
 def _renumbering(labels: Sequence[str], count: int) -> str | None:
-    """Gives the label map for numbered labels that do not start at 0, such as 1, 2, 3 or -1, 1."""
+    """Suggest a label map for numbered labels that do not start at 0, such as 1, 2, 3 or -1, 1."""
     distinct = {_plain(label) for label in set(labels)}
     if not all(re.fullmatch(r"-?\d{1,9}(\.0*)?", label) for label in distinct):
         return None
@@ -101,7 +101,7 @@ def _renumbering(labels: Sequence[str], count: int) -> str | None:
 def infer_classes(
     labels: Collection[str], count: int, label_map: Mapping[str, str]
 ) -> tuple[Classes, str | None]:
-    """Names for a model's `count` unnamed classes, and the assumption behind them, if any."""
+    """Name a model's `count` unnamed classes, and describe any assumption behind the names."""
     mapped = {_plain(label) for label in label_map}
     spellings = sorted({label for label in labels if _plain(label) not in mapped})
     # Accents sort as they are stored, composed or not, since that is how ImageFolder sorts them.
@@ -120,17 +120,19 @@ def infer_classes(
     for pair in zip(*BINARY, strict=True):
         if count == 2 and set(pair).issuperset(names):
             return [[name] for name in pair], f"in the order {pair[0]}, {pair[1]}"
-    # Where capitals would sort otherwise, there is no telling which order training used.
+    # If capital letters would change the order, we cannot know which order training used.
     one_order = len(spellings) > len(names) or [_plain(each) for each in spellings] == names
     if len(names) == count and one_order:
         first = {_plain(label): label for label in reversed(spellings)}
-        order = ", ".join(first[name] for name in names[:4]) + ", …" * (count > 4)
+        order = ", ".join(first[name] for name in names[:4])
+        if count > 4:
+            order += ", …"
         return [[first[name]] for name in names], f"in alphabetical order ({order})"
     return [[]] * count, None
 
 
 def may_be_class(name: str, classes: Classes, label_map: Mapping[str, str]) -> bool:
-    """Tells whether a label could name one of the classes, or one that would be inferred."""
+    """Return whether a label could name one of the classes, or one that would be inferred."""
     known = [*(classes or [*imagenet_classes(), *BINARY]), list(label_map)]
     plain = _plain(name)
     is_index = plain.isdecimal() and int(plain) < (len(classes) or 1000)
@@ -138,7 +140,7 @@ def may_be_class(name: str, classes: Classes, label_map: Mapping[str, str]) -> b
 
 
 def class_names(classes: Classes) -> list[str]:
-    """One name for each class, for people to read."""
+    """Return one readable name for each class."""
     readable = ([name for name in names if not re.fullmatch(SYNSET, name)] for names in classes)
     return [names[0] if names else str(index) for index, names in enumerate(readable)]
 
@@ -149,7 +151,10 @@ def count_classes(labels: Collection[str], label_map: Mapping[str, str]) -> int:
 
 
 def _plain(name: str) -> str:
-    """Gives the form in which labels are compared. macOS stores accents apart from letters."""
+    """Return the form in which labels are compared.
+
+    The text is normalized, because macOS stores accents apart from their letters.
+    """
     return _folded(unicodedata.normalize("NFC", name))
 
 

@@ -1,9 +1,9 @@
-"""Tables of numbers for a model that takes tensors: a column per feature, or one per input."""
+"""Reads tables of numbers for a model that takes tensors, with a column per feature or input."""
 
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,7 @@ from typing import Any
 import numpy as np
 
 from photofinish.datasets import tables
-from photofinish.datasets.array_names import LABEL_NAMES, roles_of
-from photofinish.datasets.arrays import check_input
-from photofinish.datasets.number_cells import decimal_mark, is_missing, is_number, parse_number
+from photofinish.datasets.arrays import LABEL_NAMES, check_input, roles_of
 from photofinish.datasets.preprocessing import Input
 from photofinish.datasets.records import DELIMITED, Record, Table, records
 from photofinish.datasets.source import Source, spool, unused_note
@@ -25,11 +23,21 @@ SAMPLED_ROWS = 1000
 MAX_NAMED_COLUMNS = 12
 ROW_NUMBERS = re.compile(r"id|idx|index|unnamed: \d+", re.IGNORECASE)
 
+MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "-", "?"}
+BOOLEANS = {"false": 0.0, "true": 1.0}
+# This matches a number in any spelling, even one with a unit, which `parse_number` refuses.
+NUMBER_LIKE = re.compile(r"[-+\u2212($€£'\s]*[.,]?\d[\d.,'\u2019\s]*([eE][-+]?\d+)?[-%)$€£\s]*")
+AMBIGUOUS = re.compile(r"[-+\u2212(]?[1-9]\d{0,2}[.,]\d{3}\)?")
+FRACTION = re.compile(r"(?P<whole>.*)(?P<mark>[.,])\d+([eE][-+]?\d+)?\)?")
+GROUPED = re.compile(
+    r"[-+]?[1-9]\d{0,2}(?P<separator>[.,'\u2019\s])\d{3}((?P=separator)\d{3})*(?!\d)"
+)
+
 Row = tuple[str, list[Any]]
 
 
 @dataclass(frozen=True)
-class _Opened:
+class _OpenTable:
     """A table whose `first` rows have been read. `rows` yields those again, and then the rest."""
 
     header: list[str]
@@ -38,29 +46,29 @@ class _Opened:
     unreadable: list[str]
     has_header: bool
 
-    def values(self, place: int) -> list[Any]:
-        cells = (row[place] for row in self.first)
+    def values(self, column: int) -> list[Any]:
+        cells = (row[column] for row in self.first)
         return [cell for cell in cells if not is_missing(cell)]
 
-    def holds_lists(self, place: int) -> bool:
-        return any(isinstance(cell, list) for cell in self.values(place))
+    def holds_lists(self, column: int) -> bool:
+        return any(isinstance(cell, list) for cell in self.values(column))
 
-    def holds_numbers(self, place: int) -> bool:
-        return any(map(is_number, self.values(place)))
+    def holds_numbers(self, column: int) -> bool:
+        return any(map(is_number, self.values(column)))
 
 
 def holds_numbers(table: Table, label_column: str | None) -> bool:
-    """Tells whether most columns, apart from labels and row numbers, hold numbers or arrays."""
+    """Return whether most columns, apart from labels and row numbers, hold numbers or arrays."""
     opened = _open(table, label_column)
     labels = tables.find_columns(opened.header, [label_column or "", *tables.LABEL_COLUMNS])
-    places = [
-        place
-        for place, cell in enumerate(opened.header)
-        if place not in labels and not tables.ROW_NUMBERS.fullmatch(cell)
+    indices = [
+        column
+        for column, cell in enumerate(opened.header)
+        if column not in labels and not tables.ROW_NUMBERS.fullmatch(cell)
     ]
-    if any(map(opened.holds_lists, places)):
+    if any(map(opened.holds_lists, indices)):
         return True
-    return 2 * sum(map(opened.holds_numbers, places)) > len(places)
+    return 2 * sum(map(opened.holds_numbers, indices)) > len(indices)
 
 
 def read_numbers(
@@ -70,10 +78,10 @@ def read_numbers(
     header, unreadable = opened.header, opened.unreadable
     if not opened.first:
         raise tables.no_examples(path)
-    label = _label_place(path, header, inputs, label_column)
+    label = _label_index(path, header, inputs, label_column)
     columns = _input_columns(path, opened, inputs, label)
-    used = [place for places in columns.values() for place in places]
-    mark = decimal_mark(cell for place in used for cell in opened.values(place))
+    used = [column for indices in columns.values() for column in indices]
+    mark = decimal_mark(cell for column in used for cell in opened.values(column))
     notes = (
         [] if opened.has_header else [f"{path.name} has no header, so its columns are numbered."]
     )
@@ -84,7 +92,7 @@ def read_numbers(
         classes = None
     else:
         classes = label
-    readers = [_InputReader(path, opened, each, places, mark) for each, places in columns.items()]
+    readers = [_InputReader(path, opened, each, indices, mark) for each, indices in columns.items()]
     labels: list[str] = []
 
     def items() -> Iterator[dict[str, np.ndarray]]:
@@ -100,12 +108,12 @@ def read_numbers(
                 yield item
 
     spooled = spool(items(), scratch)
-    for each, places in columns.items():
-        notes.append(f"The model takes {each.name!r} from {_listed(header, places)}.")
+    for each, indices in columns.items():
+        notes.append(f"The model takes {each.name!r} from {_listed(header, indices)}.")
     unused = [
-        tables.column_name(header, place)
-        for place in range(len(header))
-        if place not in (*used, label) and (header[place] or opened.values(place))
+        tables.column_name(header, column)
+        for column in range(len(header))
+        if column not in (*used, label) and (header[column] or opened.values(column))
     ]
     notes += unused_note("columns", unused, path.name, labelled=label is not None)
     return Source(name, spooled, labels or None, unreadable, notes)
@@ -115,24 +123,26 @@ class _InputReader:
     """Reads one input from each row. All rows must have the first one's shape."""
 
     def __init__(
-        self, path: Path, opened: _Opened, wanted: Input, places: list[int], mark: str | None
+        self, path: Path, opened: _OpenTable, wanted: Input, indices: list[int], mark: str | None
     ) -> None:
-        self.name, self._wanted, self._places, self._mark = wanted.name, wanted, places, mark
+        self.name, self._wanted, self._indices, self._mark = wanted.name, wanted, indices, mark
         self._path, self._header = path, opened.header
-        self._columns = _listed(opened.header, places)
-        self._lists = opened.holds_lists(places[0])
+        self._columns = _listed(opened.header, indices)
+        self._lists = opened.holds_lists(indices[0])
         self._shape: tuple[int, ...] | None = None
         if wanted.dtype:
             self._integers = "float" not in wanted.dtype
         else:
-            self._integers = self._lists and all(map(_all_integers, opened.values(places[0])))
+            self._integers = self._lists and all(map(_all_integers, opened.values(indices[0])))
 
     def read(self, where: str, cells: list[Any]) -> np.ndarray:
-        """A missing value is NaN."""
+        """Return this input's array for one row, with NaN for a missing value."""
         if self._lists:
-            array = self._from_list(where, cells[self._places[0]])
+            array = self._from_list(where, cells[self._indices[0]])
         else:
-            array = np.array([self._number(where, place, cells[place]) for place in self._places])
+            array = np.array(
+                [self._number(where, column, cells[column]) for column in self._indices]
+            )
             if self._wanted.shape == () and len(array) == 1:
                 array = array.reshape(())
         if np.isnan(array).any():
@@ -159,30 +169,30 @@ class _InputReader:
             return np.array(cell or math.nan, np.float64)
         except (ValueError, TypeError, OverflowError) as error:
             raise InputError(
-                f"{where}, has no array of numbers in {self._header[self._places[0]]}; "
+                f"{where}, has no array of numbers in {self._header[self._indices[0]]}; "
                 "give lists of numbers, all of one length"
             ) from error
 
-    def _number(self, where: str, place: int, cell: Any) -> float:
+    def _number(self, where: str, column: int, cell: Any) -> float:
         try:
             return parse_number(cell, self._mark)
         except ValueError:
             raise InputError(
-                f"{where}, has {str(cell)[:30]!r} in {tables.column_name(self._header, place)}; "
+                f"{where}, has {str(cell)[:30]!r} in {tables.column_name(self._header, column)}; "
                 "write all numbers as in 1234.5, with no unit or thousands separator"
             ) from None
 
 
-def _open(table: Table, label_column: str | None) -> _Opened:
+def _open(table: Table, label_column: str | None) -> _OpenTable:
     names = [label_column] if label_column else [*itertools.chain(*LABEL_NAMES)]
 
-    def likeness_to_header(cells: Sequence[str]) -> int:
+    def header_score(cells: Sequence[str]) -> int:
         if any(";" in cell or "\t" in cell for cell in cells) or sum(map(bool, cells)) < 2:
             return 0
         named = tables.find_columns(cells, [name for name in names if not name.isdecimal()])
         return 2 if named else 1
 
-    found: Iterator[Record] = records(table, likeness_to_header)
+    found: Iterator[Record] = records(table, header_score)
     number, top = next(found)
     header = [tables.plain_cell(cell) for cell in top]
     delimited = not table.shards and suffix_of(table.path) in DELIMITED
@@ -190,75 +200,84 @@ def _open(table: Table, label_column: str | None) -> _Opened:
         # `numpy.savetxt` separates by spaces.
         header = header[0].split()
         found = ((line, " ".join(row).split()) for line, row in found)
-    has_header = not delimited or likeness_to_header(header) == 2 or _are_names(header)
+    has_header = not delimited or header_score(header) == 2 or _are_names(header)
     named = has_header and not all(map(is_number, header))
     if not has_header:
         found = itertools.chain([(number, header)], found)
-        header = [str(place + 1) for place in range(len(header))]
+        header = [str(column + 1) for column in range(len(header))]
     unreadable: list[str] = []
     rows = tables.rows_of(table.path, header, found, unreadable, skip_header=named)
     first = list(itertools.islice(rows, SAMPLED_ROWS))
     cells = [row for _, row in first]
-    return _Opened(header, cells, itertools.chain(first, rows), unreadable, has_header)
+    return _OpenTable(header, cells, itertools.chain(first, rows), unreadable, has_header)
 
 
 def _are_names(cells: Sequence[str]) -> bool:
-    """Tells a header from a row of numbers. pandas names columns 0, 1, 2 and so on."""
+    """Return whether the cells are a header and not a row of numbers.
+
+    pandas names its columns 0, 1, 2 and so on.
+    """
     numbers = [cell for cell in cells if is_number(cell)]
     counted = numbers == [str(index) for index in range(len(numbers))]
     return counted or 2 * len(numbers) < sum(map(bool, cells))
 
 
-def _label_place(
+def _label_index(
     path: Path, header: list[str], inputs: Sequence[Input], label_column: str | None
 ) -> int | None:
     if label_column:
-        if (place := tables.only_column(path, header, [label_column], "label")) is None:
+        if (column := tables.only_column(path, header, [label_column], "label")) is None:
             raise tables.no_column(path, header, [label_column], "label")
-        return place
+        return column
     taken = {each.name.casefold() for each in inputs}
     if len(tables.find_columns(header, ["x", "z"])) == 2:
         taken.add("y")
     for group in (tables.LABEL_COLUMNS, ("y",), LABEL_NAMES[1]):
         names = [name for name in group if name not in taken]
-        if (place := tables.only_column(path, header, names, "label")) is not None:
-            return place
+        if (column := tables.only_column(path, header, names, "label")) is not None:
+            return column
     return None
 
 
 def _input_columns(
-    path: Path, opened: _Opened, inputs: Sequence[Input], label: int | None
+    path: Path, opened: _OpenTable, inputs: Sequence[Input], label: int | None
 ) -> dict[Input, list[int]]:
-    """Columns of lists, and those of a model with several inputs, go by name. Others are joined."""
+    """Return the indices of the columns that feed each input.
+
+    Columns are matched by name if they hold lists or if the model has several inputs. Otherwise all
+    columns of numbers are joined into one input.
+    """
     header = opened.header
-    others = [place for place in range(len(header)) if place != label]
-    lists = [place for place in others if opened.holds_lists(place)]
+    others = [column for column in range(len(header)) if column != label]
+    lists = [column for column in others if opened.holds_lists(column)]
     if lists or sum(not each.optional for each in inputs) > 1:
         own = tables.find_columns(header, [each.name for each in inputs])
-        keys = {header[place]: place for place in others if place in (*lists, *own) or not lists}
+        keys = {
+            header[column]: column for column in others if column in (*lists, *own) or not lists
+        }
         roles = roles_of(path, dict.fromkeys(keys, 2), inputs, None)
         return {
             each: [keys[roles.inputs[each.name]]] for each in inputs if each.name in roles.inputs
         }
-    places = [
-        place
-        for place in others
-        if header[place]
-        and not ROW_NUMBERS.fullmatch(header[place])
-        and opened.holds_numbers(place)
+    indices = [
+        column
+        for column in others
+        if header[column]
+        and not ROW_NUMBERS.fullmatch(header[column])
+        and opened.holds_numbers(column)
     ]
-    if not places:
+    if not indices:
         raise InputError(
             f"{path} has no column of numbers in {[cell[:30] for cell in header[:10]]}, and the "
             "model takes tensors; give a column for each feature, or an .npz file"
         )
-    if not inputs[0].takes((len(places),)) and (inputs[0].shape, len(places)) != ((), 1):
+    if not inputs[0].takes((len(indices),)) and (inputs[0].shape, len(indices)) != ((), 1):
         raise InputError(
-            f"{path} has numbers in {_listed(header, places)}, and the model takes the shape "
+            f"{path} has numbers in {_listed(header, indices)}, and the model takes the shape "
             f"{inputs[0].shape}; keep a column for each of its features, and name the labels with "
             "--label-column, or give an .npz file"
         )
-    return {inputs[0]: places}
+    return {inputs[0]: indices}
 
 
 def _all_integers(cell: Any) -> bool:
@@ -266,7 +285,7 @@ def _all_integers(cell: Any) -> bool:
 
 
 def _are_classes(cells: Sequence[Any]) -> bool:
-    """Lists and fractions are the targets of other tasks than classification."""
+    """Return whether the cells are classes. Lists and fractions are the targets of other tasks."""
     if not cells or not all(isinstance(cell, str) for cell in cells):
         return False
     numbers = (cell.replace(",", ".") for cell in cells)
@@ -274,12 +293,46 @@ def _are_classes(cells: Sequence[Any]) -> bool:
     return all(float(cell).is_integer() for cell in numbers if re.fullmatch(pattern, cell))
 
 
-def _listed(header: Sequence[str], places: Sequence[int]) -> str:
-    names = [header[place] for place in places]
+def _listed(header: Sequence[str], indices: Sequence[int]) -> str:
+    names = [header[column] for column in indices]
     if len(names) > MAX_NAMED_COLUMNS:
         names = [*names[: MAX_NAMED_COLUMNS - 1], "…", names[-1]]
     return (
         f"the column {names[0]}"
         if len(names) == 1
-        else f"{len(places)} columns ({', '.join(names)})"
+        else f"{len(indices)} columns ({', '.join(names)})"
     )
+
+
+def is_missing(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.lower() in MISSING
+
+
+def is_number(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(cell.lower() in BOOLEANS or NUMBER_LIKE.fullmatch(cell))
+
+
+def decimal_mark(cells: Iterable[Any]) -> str | None:
+    """Return the decimal mark that cells such as 0,5 or 1,234.5 show. 1,234 alone is ambiguous."""
+    numbers = (cell for cell in cells if is_number(cell) and not AMBIGUOUS.fullmatch(cell))
+    fractions = filter(None, map(FRACTION.fullmatch, numbers))
+    marks = {each["mark"] for each in fractions if each["mark"] not in each["whole"]}
+    return marks.pop() if len(marks) == 1 else None
+
+
+def parse_number(cell: Any, mark: str | None) -> float:
+    """Parse a cell, or return NaN if it is missing.
+
+    Without a decimal `mark`, a comma raises ValueError.
+    """
+    text = str(cell).lower()
+    if text in MISSING or text in BOOLEANS:
+        return BOOLEANS.get(text, math.nan)
+    text = text.replace("\u2212", "-")
+    if text.startswith("(") and text.endswith(")"):
+        text = f"-{text[1:-1]}"
+    grouped = GROUPED.match(text)
+    if grouped and grouped["separator"] not in (mark or ".,"):
+        text = grouped[0].replace(grouped["separator"], "") + text[grouped.end() :]
+    # Swapping the two marks makes `float` refuse a stray point among decimal commas.
+    return float(text.translate(str.maketrans(",.", ".,")) if mark == "," else text)

@@ -1,4 +1,7 @@
-"""The usual ways from items to tensors. Each can write itself out as source, for an export."""
+"""The usual ways to turn items into tensors. Each can write itself as source, for an export.
+
+The source of `stack` and `pixels` is pasted into exports, so they may use only NumPy and Pillow.
+"""
 
 import dataclasses
 import inspect
@@ -18,9 +21,9 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 @dataclass(frozen=True)
 class Input:
-    """One argument of a model, without its batch dimension. What is not known is None.
+    """One argument of a model, without its batch dimension. An unknown field or size is None.
 
-    Random integers for it lie below `bound`.
+    Random integers that are drawn for this input lie below `bound`.
     """
 
     name: str
@@ -38,7 +41,7 @@ class Input:
 
 @dataclass(frozen=True)
 class Tensors:
-    """Items that are named arrays already."""
+    """Preprocessing for items that are already named arrays."""
 
     inputs: Sequence[Input]
 
@@ -46,7 +49,7 @@ class Tensors:
         return _tensors(stack(items, self._dtypes))
 
     def in_given_types(self, items: Sequence[Mapping[str, Any]]) -> Inputs:
-        """Gives the same batch with its floats in the type that they came in."""
+        """Return the same batch, but keep its floats in the type that they came in."""
         return _tensors(stack(items, self._dtypes, floats=None))
 
     def export(self, folder: Path) -> str:
@@ -60,7 +63,7 @@ class Tensors:
 def stack(
     items: Any, dtypes: dict[str, str | None], floats: str | None = "float32"
 ) -> dict[str, np.ndarray]:
-    """Stacks items that are each a dictionary with an array per input."""
+    """Stack items that are each a dictionary with an array per input."""
     batch = {}
     for name in (name for name in dtypes if name in items[0]):
         array = np.stack([item[name] for item in items])
@@ -72,7 +75,7 @@ def stack(
 
 @dataclass(frozen=True, kw_only=True)
 class Images:
-    """Resized, cropped at the centre and normalized, to the same values as by torchvision."""
+    """Preprocessing that resizes, centre-crops and normalizes images as torchvision does."""
 
     name: str
     shape: tuple[int, ...]
@@ -98,15 +101,15 @@ class Images:
 
 def pixels(items: Any, settings: dict[str, Any]) -> dict[str, np.ndarray]:
     channels, height, width = settings["shape"]
-    least_height, least_width = (int(side / settings["crop_share"]) for side in (height, width))
+    min_height, min_width = (int(side / settings["crop_share"]) for side in (height, width))
     arrays = []
     for image in items:
         if settings["squash"]:
-            size = (least_width, least_height)
-        elif image.width * least_height <= image.height * least_width:
-            size = (least_width, int(least_width * image.height / image.width))
+            size = (min_width, min_height)
+        elif image.width * min_height <= image.height * min_width:
+            size = (min_width, int(min_width * image.height / image.width))
         else:
-            size = (int(least_height * image.width / image.height), least_height)
+            size = (int(min_height * image.width / image.height), min_height)
         image = image.resize(size, Image.Resampling[settings["interpolation"].upper()])
         left, top = round((size[0] - width) / 2), round((size[1] - height) / 2)
         image = image.crop((left, top, left + width, top + height))
@@ -120,7 +123,10 @@ def pixels(items: Any, settings: dict[str, Any]) -> dict[str, np.ndarray]:
 
 @dataclass(frozen=True)
 class Tokens:
-    """A Transformers tokenizer, padding or cutting to one length. `inputs` are those to keep."""
+    """Preprocessing by a Transformers tokenizer, which pads or cuts each text to one length.
+
+    `inputs`, if given, selects which of the tokenizer's outputs are kept.
+    """
 
     tokenizer: Any
     length: int
@@ -134,7 +140,7 @@ class Tokens:
         return _tensors({i.name: np.array(found[i.name], i.dtype or "int64") for i in self.inputs})
 
     def export(self, folder: Path) -> str:
-        # A call leaves its padding and truncation in the tokenizer, and so in the file.
+        # A call stores its padding and truncation in the tokenizer, and so in the saved file.
         dtypes = {name: str(tensor.numpy().dtype) for name, tensor in self(["a"]).items()}
         self.tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
         return f"""

@@ -1,4 +1,4 @@
-"""The rows of a delimited, JSON, Parquet or Arrow table, one at a time."""
+"""Reads the rows of a delimited, JSON, Parquet or Arrow table, one at a time."""
 
 import csv
 import itertools
@@ -26,13 +26,13 @@ HEADER_WITHIN_LINES = 20
 ARROW_ROWS = 64
 MISSING_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
-# A line's or row's number, and its cells or why it has none.
+# A record is a line's or row's number, with its cells or the reason why it has none.
 Record = tuple[int, list[Any] | str]
 
 
 @dataclass(frozen=True)
 class Table:
-    """A file, or a folder with the `shards` in it that are read."""
+    """A table's file, or a folder together with the `shards` in it that are read."""
 
     path: Path
     encoding: str | None = None
@@ -40,7 +40,7 @@ class Table:
 
     @property
     def folder(self) -> Path:
-        """The folder that paths in the table start from."""
+        """The folder that relative paths in the table start from."""
         return self.path if self.shards else self.path.parent
 
 
@@ -49,7 +49,7 @@ def is_table(path: Path) -> bool:
 
 
 def records(table: Table, wanted_in: Callable[[Sequence[str]], int]) -> Iterator[Record]:
-    """Yields the header, then the rows. `wanted_in` counts the wanted columns that a line names."""
+    """Yield the header, then the rows. `wanted_in` counts the wanted columns that a line names."""
     path, suffix = table.path, suffix_of(table.path)
     try:
         if table.shards or suffix in shards.SUFFIXES:
@@ -70,7 +70,10 @@ def records(table: Table, wanted_in: Callable[[Sequence[str]], int]) -> Iterator
 
 
 def _delimited(table: Table, wanted_in: Callable[[Sequence[str]], int]) -> Iterator[Record]:
-    """The header is the line that names most of the wanted columns, under any separator."""
+    """Read a delimited file.
+
+    Its header is the line that names most of the wanted columns, under any separator.
+    """
     csv.field_size_limit(2**31 - 1)
     with open_text(table.path, table.encoding) as file:
         top = list(itertools.islice(file, HEADER_WITHIN_LINES))
@@ -79,11 +82,13 @@ def _delimited(table: Table, wanted_in: Callable[[Sequence[str]], int]) -> Itera
         if "\0" in top[0]:
             raise UnicodeError
 
-        def named(place: tuple[int, str]) -> tuple[int, bool]:
-            cells = next(csv.reader([top[place[0]]], delimiter=place[1], skipinitialspace=True), [])
+        def score(candidate: tuple[int, str]) -> tuple[int, bool]:
+            cells = next(
+                csv.reader([top[candidate[0]]], delimiter=candidate[1], skipinitialspace=True), []
+            )
             return wanted_in(cells), len(cells) > 1
 
-        first, separator = max(itertools.product(range(len(top)), SEPARATORS), key=named)
+        first, separator = max(itertools.product(range(len(top)), SEPARATORS), key=score)
         lines = itertools.chain(top[first:], file)
         plain = separator == "\t" and _is_unquoted(table, first)
         quoting: Any = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
@@ -102,7 +107,10 @@ def _delimited(table: Table, wanted_in: Callable[[Sequence[str]], int]) -> Itera
 
 
 def _is_unquoted(table: Table, first: int) -> bool:
-    """Many tab-separated files know no quoting: each line is a row, and some quote is just text."""
+    """Return whether quotes in a tab-separated file are just text.
+
+    Many such files use no quoting. In them every line is a whole row, and some quote is unmatched.
+    """
     widths, stray = set(), False
     with open_text(table.path, table.encoding) as file:
         for line in filter(str.strip, itertools.islice(file, first, None)):
@@ -112,7 +120,7 @@ def _is_unquoted(table: Table, first: int) -> bool:
 
 
 def _json_rows(numbered: Callable[[], Iterable[tuple[int, Any]]]) -> Iterator[Record]:
-    """The header has every key of any object. Letter case does not tell keys apart."""
+    """Yield a header with every key of any object, then the rows. Keys are case-insensitive."""
     header = list(dict.fromkeys(key for _, each in numbered() for key in _object(each) or ()))
     if not header:
         raise ValueError(
@@ -132,7 +140,7 @@ def _object(value: Any) -> dict[str, Any] | None:
 
 
 def _json_lines(table: Table) -> Iterator[tuple[int, Any]]:
-    """Yields each line's value, or None for a line that is broken."""
+    """Yield each line's number and value. A line that is not valid JSON has the value None."""
     with open_text(table.path, table.encoding) as file:
         for number, line in enumerate(file, 1):
             if "\0" in line and number == 1:
@@ -149,7 +157,10 @@ def _parsed(line: str) -> Any:
 
 
 def _is_json_lines(table: Table) -> bool:
-    """Either form is found under the other's suffix, so the first two lines decide."""
+    """Return whether the file is JSON Lines and not one JSON document.
+
+    Both forms are found under both suffixes, so the first two lines decide.
+    """
     top = [value for _, value in itertools.islice(_json_lines(table), 2)]
     if suffix_of(table.path) == ".json":
         return len(top) == 2 and isinstance(top[0], dict)
@@ -159,7 +170,7 @@ def _is_json_lines(table: Table) -> bool:
 
 
 def _json_document(table: Table) -> list[Any]:
-    """Reads an array of examples, an object around one, or columns as pandas writes them."""
+    """Read an array of examples, an object that wraps one, or columns as pandas writes them."""
     with open_text(table.path, table.encoding) as file:
         document = json.load(file)
     if not isinstance(document, dict):
@@ -181,7 +192,10 @@ def _json_document(table: Table) -> list[Any]:
 
 
 def _columnar(table: Table) -> Iterator[Record]:
-    """A shard in a folder such as `label=1` has that value in each of its rows."""
+    """Read Parquet or Arrow files.
+
+    A shard in a folder such as `label=1` has that value in each of its rows.
+    """
     header: list[str] | None = None
     number = 0
     for file in table.shards or [table.path]:
@@ -206,7 +220,7 @@ def _columnar(table: Table) -> Iterator[Record]:
 
 
 def _batches(file: Path) -> Iterator[Any]:
-    """Yields the file's schema, then its rows in small batches."""
+    """Yield the file's schema, then its rows in small batches."""
     if file.suffix.lower() == ".arrow":
         with pyarrow.memory_map(str(file)) as mapped:
             yield (stream := pyarrow.ipc.open_stream(mapped)).schema

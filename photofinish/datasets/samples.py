@@ -1,4 +1,4 @@
-"""Unlabelled stand-ins for a model that is given no data. All are seeded."""
+"""Seeded, unlabelled examples for a model that is given no data."""
 
 import random
 
@@ -39,7 +39,10 @@ def examples(task: Task, count: int, seed: int) -> Examples:
 
 
 def probes(task: Task) -> list[str]:
-    """Checked and never scored, so that padded and unpadded inputs both meet every graph."""
+    """Return a very short and a very long text, or nothing for a task other than text.
+
+    These are checked but never scored, so that every graph meets both padded and unpadded inputs.
+    """
     return ["Fine.", "It goes on and on. " * 500] if task == "text" else []
 
 

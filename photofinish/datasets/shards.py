@@ -54,7 +54,10 @@ def split_shards(root: Path, shards: Sequence[Path], train: bool) -> Shards:
 
 
 def _split_of(relative: Path) -> str | None:
-    """A partition such as `label=train` names a class, and no split."""
+    """Return the split that a shard's path names.
+
+    A partition such as `label=train` names a class, not a split.
+    """
     parts = (part.lower().removeprefix("split=") for part in reversed(relative.parts))
     words = (word for part in parts if "=" not in part for word in re.findall("[a-z]+", part))
     return next((word for word in words if word in SPLITS), None)

@@ -1,4 +1,4 @@
-"""What every reader gives, and sequences that leave their items on disk."""
+"""The `Source` that every reader returns, and sequences that leave their items on disk."""
 
 import array
 import pickle
@@ -13,9 +13,9 @@ from typing import Any
 class Source:
     """Examples as they were found, with their labels as they were written.
 
-    `unreadable` names each one that is left out, with the cause. Where the items are a
-    sample, `label_counts` has the whole data's number of examples for each label; it is None
-    where the items are all the data.
+    `unreadable` names each example that is left out, with the cause. If the items are a sample,
+    `label_counts` has the number of examples of each label in the whole data. It is None if the
+    items are all the data.
     """
 
     name: str
@@ -27,7 +27,7 @@ class Source:
 
 
 def unused_note(kind: str, names: Sequence[str], where: str, labelled: bool) -> list[str]:
-    """Gives the note that names a file's unused columns or arrays, or no note if it has none."""
+    """Return the note that names a file's unused columns or arrays, or no note if it has none."""
     if not names:
         return []
     cure = "" if labelled else " If one holds the classes, name it with --label-column."
@@ -36,7 +36,7 @@ def unused_note(kind: str, names: Sequence[str], where: str, labelled: bool) -> 
 
 @dataclass(frozen=True)
 class Lazy(Sequence[Any]):
-    """Each item is made from its key when it is asked for."""
+    """A sequence that makes each item from its key when the item is asked for."""
 
     make: Callable[[Any], Any]
     keys: Sequence[Any]
@@ -50,7 +50,7 @@ class Lazy(Sequence[Any]):
 
 
 def spool(items: Iterable[Any], folder: Path) -> Lazy:
-    """Writes the items into a new file in `folder`, one at a time."""
+    """Write the items to a new file in `folder`, and return a sequence that reads them back."""
     offsets = array.array("q")
     with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
         for item in items:

@@ -8,6 +8,6 @@ SPLITS = (*SCORED_SPLITS, *TRAIN_SPLITS)
 
 
 def preferred_splits(names: Collection[str | None], train: bool) -> list[str]:
-    """Lists the splits among `names`, with the best one for calibration or for scoring first."""
+    """List the splits among `names`, with the best one for calibration or for scoring first."""
     order = (*TRAIN_SPLITS, *SCORED_SPLITS) if train else SPLITS
     return [name for name in order if name in names]

@@ -20,9 +20,10 @@ CHUNK = 16
 
 @dataclass(frozen=True)
 class Store:
-    """`fields` gives each named input's dtype and its shape for one example.
+    """A folder of preprocessed examples, with one binary file for each input.
 
-    `unreadable` gives the cause for each item, by its position, that is left out.
+    `fields` has each named input's dtype and its shape for one example. `unreadable` maps the
+    position of each item that was left out to the cause.
     """
 
     folder: Path
@@ -37,7 +38,7 @@ class Store:
         return sum(np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in fields)
 
     def read(self, start: int, size: int) -> dict[str, np.ndarray]:
-        """A batch that runs past the last example goes on with the first."""
+        """Read `size` examples from `start`, and wrap around to the first after the last."""
         batch = {}
         for index, (name, (dtype, shape)) in enumerate(self.fields.items()):
             batch[name] = array = np.empty((size, *shape), dtype)
@@ -60,7 +61,10 @@ def write_store(
     exclude: Collection[str] = (),
     exact: bool = False,
 ) -> tuple[Store, list[str]]:
-    """Also gives each example's hash. Examples whose hash is in `exclude` are left out."""
+    """Preprocess the items into a new store, and return it with each example's hash.
+
+    Examples whose hash is in `exclude` are left out.
+    """
     folder.mkdir()
     fields: dict[str, tuple[str, tuple[int, ...]]] = {}
     hashes = []
@@ -86,7 +90,7 @@ def write_store(
 
 
 def readable(items: Iterable[Any], faults: dict[int, str]) -> Iterator[Any]:
-    """The items, with image files decoded. Those that cannot be are entered in `faults`."""
+    """Yield the items with image files decoded, and record those that fail in `faults`."""
     for position, item in enumerate(items):
         try:
             yield decoded(item)
@@ -97,7 +101,7 @@ def readable(items: Iterable[Any], faults: dict[int, str]) -> Iterator[Any]:
 def preprocessed(
     items: Sequence[Any], preprocess: Callable[[Sequence[Any]], Inputs], exact: bool = False
 ) -> dict[str, np.ndarray]:
-    """Gives a batch as backends get it, with floats in FP32. An `exact` one keeps float64."""
+    """Return a batch as backends get it, with floats in FP32. An `exact` batch keeps float64."""
     if exact:
         preprocess = getattr(preprocess, "in_given_types", preprocess)
     try:
@@ -114,7 +118,7 @@ def preprocessed(
 
 
 def as_array(value: Any) -> np.ndarray:
-    """Converts a tensor or array without loss. Floats of fewer than 32 bits become FP32."""
+    """Convert a tensor or array to NumPy without loss. Floats of fewer than 32 bits become FP32."""
     # The parent process loads this module, and must not import PyTorch.
     if hasattr(value, "detach"):
         value = value.detach().cpu()

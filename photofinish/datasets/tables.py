@@ -1,4 +1,4 @@
-"""Tables: a column of texts or images and, where there is one, a column of labels."""
+"""Reads tables that have a column of texts or images, and perhaps a column of labels."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -40,7 +40,7 @@ def read_table(
     header = [plain_cell(cell) for cell in next(found)[1]]
     item = only_column(path, header, item_names, task)
     label = only_column(path, header, label_names, "label") if labelled else None
-    rest = {place for place, cell in enumerate(header) if not ROW_NUMBERS.fullmatch(cell)}
+    rest = {index for index, cell in enumerate(header) if not ROW_NUMBERS.fullmatch(cell)}
     rest -= {item, *find_columns(header, label_names)}
     if item is None and not item_column and len(rest) == 1 and find_columns(header, label_names):
         item = rest.pop()
@@ -50,11 +50,11 @@ def read_table(
         raise no_column(path, header, label_names, "label")
     labels: list[str] = []
     unreadable: list[str] = []
-    filled = {place for place, cell in enumerate(header) if cell}
+    filled = {index for index, cell in enumerate(header) if cell}
 
     def items(column: int) -> Iterator[Any]:
         for where, cells in rows_of(path, header, found, unreadable):
-            filled.update(place for place, cell in enumerate(cells) if cell)
+            filled.update(index for index, cell in enumerate(cells) if cell)
             value = _image(cells[column], table.folder, where) if task == "image" else cells[column]
             if not value or (task == "text" and not isinstance(value, str)):
                 unreadable.append(f"{where}: it has no {task}")
@@ -68,7 +68,7 @@ def read_table(
     spooled = spool(items(item), scratch)
     if not spooled and not unreadable:
         raise no_examples(path)
-    unused = [column_name(header, place) for place in sorted(filled - {item, label})]
+    unused = [column_name(header, index) for index in sorted(filled - {item, label})]
     notes = unused_note("columns", unused, path.name, labelled=True)
     return Source(name, spooled, labels or None, unreadable, notes)
 
@@ -80,9 +80,9 @@ def rows_of(
     unreadable: list[str],
     skip_header: bool = True,
 ) -> Iterator[tuple[str, list[Any]]]:
-    """Yields each row's place and a cell per column. Broken rows are added to `unreadable`.
+    """Yield each row's location and its cells, and add broken rows to `unreadable`.
 
-    With `skip_header`, a row that repeats the header is no example.
+    With `skip_header`, a row that repeats the header is skipped.
     """
     for number, row in found:
         where = f"{path}, row {number}"
@@ -107,21 +107,21 @@ def header_of(table: Table) -> list[str]:
 
 
 def holds_images(path: Path, encoding: str | None = None) -> bool:
-    """Tells whether the table names a column of images, and none of texts."""
+    """Return whether the table has a column of images, and none of texts."""
     header = header_of(Table(path, encoding))
     images, texts = (find_columns(header, ITEM_COLUMNS[task]) for task in ("image", "text"))
     return bool(images) and not texts
 
 
 def plain_cell(value: Any) -> Any:
-    """Gives plain values as text, and missing ones as empty text."""
+    """Return a scalar as text, and a missing value as an empty string."""
     if isinstance(value, bytes | dict | list):
         return value or ""
     return "" if value is None or value != value else str(value).strip()
 
 
-def column_name(header: Sequence[str], place: int) -> str:
-    return header[place] or f"column {place + 1} (no name)"
+def column_name(header: Sequence[str], index: int) -> str:
+    return header[index] or f"column {index + 1} (no name)"
 
 
 def find_columns(header: Sequence[str], names: Sequence[str]) -> list[int]:
@@ -149,7 +149,11 @@ def no_examples(path: Path) -> InputError:
 
 
 def _image(cell: Any, folder: Path, where: str) -> Path | Encoded | None:
-    """A path from the table's folder, a file's bytes, or either as the Hub's datasets hold it."""
+    """Return the image in a cell, or None if it has none.
+
+    A cell holds a path from the table's folder, a file's bytes, or a dictionary with either, as the
+    Hub's datasets do.
+    """
     if isinstance(cell, dict):
         cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, bytes):

@@ -11,7 +11,7 @@ from photofinish.errors import InputError
 
 
 def suffix_of(path: Path) -> str:
-    """Gives the suffix that names the file's format: `.csv` for `reviews.CSV.gz`."""
+    """Return the suffix that names the file's format, such as `.csv` for `reviews.CSV.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 

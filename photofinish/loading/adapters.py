@@ -1,4 +1,4 @@
-"""From a module that brings no preprocessing to a `Model`, by its inputs and the user's data."""
+"""Builds a `Model` from a module that has no preprocessing, using its inputs and the data."""
 
 import contextlib
 import functools
@@ -30,14 +30,17 @@ IMAGE_SHAPE = (3, 224, 224)
 TOKENS = 128
 TOKEN_INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
 RANDOM_EXAMPLES, RANDOM_CALIBRATION = 128, 32
-# Fewer examples cannot spare any for calibration.
-ENOUGH_TO_SHARE = 16
+# With fewer examples than this, none can be set aside for calibration.
+MIN_EXAMPLES_TO_SPLIT = 16
 
 
 def from_module(
     module: nn.Module, request: ModelRequest, batch: Any = None, task: Task | None = None
 ) -> Model:
-    """`batch` holds inputs that the module takes. Without other data, they are the examples."""
+    """Build a `Model` from a plain module.
+
+    `batch` holds inputs that the module takes. They become the examples if there is no other data.
+    """
     if batch is None:
         module, inputs = named(module, [parse_input(each) for each in request.inputs])
         return from_inputs(module, inputs, request, task=task)
@@ -50,23 +53,23 @@ def from_module(
 def from_rows(
     module: nn.Module, names: Sequence[str], rows: Examples, request: ModelRequest
 ) -> Model:
-    """Each of the rows is a list with an array per name."""
+    """Build a `Model` from a module and its examples, each a list with one array per name."""
     given = [
         Input(name, array.shape, "float32" if array.dtype.kind == "f" else str(array.dtype))
         for name, array in zip(names, rows.items[0], strict=True)
     ]
-    bare, (module, inputs) = module, named(module, given)
+    original, (module, inputs) = module, named(module, given)
     items = Lazy(lambda row: {i.name: a for i, a in zip(inputs, row, strict=True)}, rows.items)
     model = _model(module, "tensor", Tensors(inputs), request)
     if isinstance(module, AsDictionary) and len(names) == 1 and not _runs(model, items, 2):
-        return from_rows(bare, [""], rows, request)
+        return from_rows(original, [""], rows, request)
     if not _runs(model, items, 2 if len(items) == 3 else 3) and _runs(model, items, len(items)):
         model = replace(model, batch_size=len(items))
     if request.data:
         return replace(from_inputs(module, inputs, request), batch_size=model.batch_size)
     calibration = None
-    if len(items) < ENOUGH_TO_SHARE and any(each.dtype == "float32" for each in inputs):
-        shuffles = Lazy(functools.partial(_shuffled, items), range(ENOUGH_TO_SHARE))
+    if len(items) < MIN_EXAMPLES_TO_SPLIT and any(each.dtype == "float32" for each in inputs):
+        shuffles = Lazy(functools.partial(_shuffled, items), range(MIN_EXAMPLES_TO_SPLIT))
         calibration = Examples(name="shuffles of the given inputs", items=shuffles)
     return replace(model, examples=replace(rows, items=items), calibration=calibration)
 
@@ -78,17 +81,20 @@ def from_inputs(
     folder: Path | None = None,
     task: Task | None = None,
 ) -> Model:
-    """`module` takes these inputs by name. A tokenizer and a config may lie near `folder`."""
+    """Build a `Model` from a module that takes these inputs by name.
+
+    A tokenizer and a `config.json` are looked for in `folder` and in its parent.
+    """
     model = _for_task(module, inputs, request, folder, task)
-    places = (each / "config.json" for each in ((folder, folder.parent) if folder else ()))
-    for file in (file for file in places if file.is_file()):
+    configs = (each / "config.json" for each in ((folder, folder.parent) if folder else ()))
+    for file in (file for file in configs if file.is_file()):
         with contextlib.suppress(ValueError, AttributeError):
             return _with_classes(model, json.loads(file.read_bytes()).get("id2label"))
     return model
 
 
 def _with_classes(model: Model, id2label: Mapping[Any, str] | None) -> Model:
-    """Only classes that have real names are known to be classes."""
+    """Give the model the classes of `id2label`, unless their names are only placeholders."""
     names = [name for _, name in sorted((id2label or {}).items(), key=lambda pair: int(pair[0]))]
     if len(names) < 2 or names[0] == "LABEL_0":
         return model
@@ -127,7 +133,7 @@ def _for_task(
 
 
 def timm_images(name: str, module: nn.Module, shape: tuple[int, ...]) -> Images:
-    """The preprocessing that a timm model was evaluated with."""
+    """Return the preprocessing that a timm model was evaluated with."""
     config = timm.data.resolve_model_data_config(module)
     return Images(
         name=name,
@@ -182,8 +188,8 @@ def _images(module: nn.Module, needed: Sequence[Input], request: ModelRequest) -
 def _own_tokenizer(module: nn.Module, inputs: Sequence[Input], folder: Path | None) -> str | None:
     if all(each.name != "input_ids" for each in inputs):
         return None
-    places = (folder, folder.parent) if folder else ()
-    beside = (str(place) for place in places if (place / "tokenizer.json").is_file())
+    folders = (folder, folder.parent) if folder else ()
+    beside = (str(each) for each in folders if (each / "tokenizer.json").is_file())
     return next(beside, getattr(module, "name_or_path", None) or None)
 
 
@@ -214,13 +220,16 @@ def _tokens(
 
 
 def _sized(given: Input, request: ModelRequest, usual: Sequence[int] | None = None) -> Input:
-    """With every size known: from the model, `--input`, `--input-shape` or else as is usual."""
-    told = {each.name: each for each in map(parse_input, request.inputs)}.get(given.name)
-    asked = told.shape if told else request.input_shape
+    """Return the input with every size known.
+
+    The sizes come from the model, from `--input`, from `--input-shape`, or else from `usual`.
+    """
+    option = {each.name: each for each in map(parse_input, request.inputs)}.get(given.name)
+    asked = option.shape if option else request.input_shape
     fixed = given.shape is not None and None not in given.shape
     if asked is not None and given.takes([int(size or 0) for size in asked]):
-        return replace(given, shape=asked, bound=told.bound if told else given.bound)
-    if asked is not None and (told or not fixed or len(asked) == len(given.shape or ())):
+        return replace(given, shape=asked, bound=option.bound if option else given.bound)
+    if asked is not None and (option or not fixed or len(asked) == len(given.shape or ())):
         shape = ",".join(str(size or "ANY") for size in given.shape or ())
         raise InputError(f"{given.name} of {request.name} has the shape {shape}; ask for that")
     if fixed:
@@ -248,7 +257,10 @@ def _noise(inputs: Sequence[Input], seed: int) -> dict[str, np.ndarray]:
 
 
 def _shuffled(items: Sequence[dict[str, np.ndarray]], seed: int) -> dict[str, np.ndarray]:
-    """The same ranges in another order. Integers stay, since they may be indices or masks."""
+    """Return an item with its floats shuffled, which keeps their range.
+
+    Integers stay as they are, since they may be indices or masks.
+    """
     rng = np.random.default_rng(seed)
     return {
         name: rng.permuted(array) if array.dtype.kind == "f" and array.ndim else array
@@ -258,8 +270,9 @@ def _shuffled(items: Sequence[dict[str, np.ndarray]], seed: int) -> dict[str, np
 
 @torch.no_grad()
 def _runs(model: Model, items: Sequence[Any], size: int) -> bool:
+    """Return whether the model runs on a batch of `size` items."""
     if any(each.is_meta for each in model.module.parameters()):
-        # An estimate's model has no weights to try it with.
+        # A model that is built for an estimate has no weights, so it cannot be tried.
         return True
     module = in_fp32(model.module.cpu())
     try:

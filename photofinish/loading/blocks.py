@@ -1,4 +1,4 @@
-"""A model's repeated blocks: what is checkpointed, and what FSDP gathers at a time."""
+"""Finds a model's repeated blocks, which are the units of checkpointing and of FSDP's gathers."""
 
 import collections
 import functools
@@ -12,7 +12,11 @@ from photofinish.errors import Unavailable
 
 
 def repeated_blocks(module: nn.Module) -> dict[str, nn.Module]:
-    """Those that Transformers marks, or else the innermost composite layers that a list repeats."""
+    """Return the repeated blocks by name.
+
+    These are the layers that Transformers marks for checkpointing, or else the innermost composite
+    layers that a `Sequential` or `ModuleList` repeats.
+    """
     parts = dict(module.named_modules())
     found = {k: each for k, each in parts.items() if isinstance(each, GradientCheckpointingLayer)}
     if not found:
@@ -27,7 +31,7 @@ def repeated_blocks(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def checkpoint_blocks(module: nn.Module) -> int:
-    """Each block keeps only its inputs, and runs again in the backward pass."""
+    """Make each block keep only its inputs and rerun in the backward pass, and return the count."""
     if not (blocks := repeated_blocks(module)):
         raise Unavailable(
             "the model has no repeated blocks in a Sequential or ModuleList to checkpoint"

@@ -1,4 +1,4 @@
-"""From a model's name and the options about it to the `Model` that a run measures."""
+"""Builds the `Model` that a run measures, from its name and the options about it."""
 
 import dataclasses
 import sys
@@ -20,13 +20,16 @@ from photofinish.loading.weights import load_weights
 from photofinish.request import Request
 
 NORM_CALIBRATION_EXAMPLES = 16
-# Layers that compute something else in training mode.
-LEARNING = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
+# These layers compute something else in training mode.
+MODE_DEPENDENT_LAYERS = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
 
 
 @dataclasses.dataclass(frozen=True)
 class Original:
-    """A module in its own types. `in_training` says that the caller had it in training mode."""
+    """A module in the types that it came in.
+
+    `in_training` says that the caller had it in training mode.
+    """
 
     module: torch.nn.Module
     in_training: bool
@@ -38,27 +41,33 @@ def model_request(name: str, request: Request) -> ModelRequest:
 
 
 def language_model(name: str, request: Request) -> LanguageModel | None:
-    """`--outputs` asks for one forward pass, even of a model that could generate."""
+    """Return the language model that `name` means, or None if it is not to generate text.
+
+    `--outputs` asks for one forward pass, even of a model that could generate.
+    """
     language = None if request.live else registry.find_model(name)[1].language
     return language(model_request(name, request)) if language and not request.outputs else None
 
 
 def build_model(name: str, request: Request) -> tuple[Model, Source | None]:
-    """Builds a model for inference, in FP32."""
+    """Build a model for inference, in FP32."""
     model, source, _ = build_with_original(name, request)
     return model, source
 
 
 def build_with_original(name: str, request: Request) -> tuple[Model, Source | None, Original]:
-    """Builds a model for inference in FP32, and also gives it in the types that it came in."""
+    """Build a model for inference in FP32, and also return it in the types that it came in."""
     model, source = _as_given(name, request, weightless=False)
-    learning = any(isinstance(each, LEARNING) and each.training for each in model.module.modules())
+    in_training = any(
+        isinstance(each, MODE_DEPENDENT_LAYERS) and each.training for each in model.module.modules()
+    )
     given = model.module.eval()
     if saved_in_training(given):
         raise InputError(f"{name} was saved in training mode; call .eval(), and save it again")
     for parameter in given.parameters():
         parameter.requires_grad_(False)
-    # Random weights have no answers to lose, and their batch norms are about to change.
+    # Random weights are cast in place: they have no answers to lose, and their batch norms are
+    # about to change.
     module = given.float() if model.random_weights else modules.in_fp32(given)
     model = dataclasses.replace(model, module=module)
     if model.random_weights and not (
@@ -68,11 +77,11 @@ def build_with_original(name: str, request: Request) -> tuple[Model, Source | No
         examples = examples or samples.examples(model.task, NORM_CALIBRATION_EXAMPLES, 2)
         arrays = preprocessed(list(examples.items[:128]), model.preprocess)
         modules.calibrate_batch_norm(module, {k: torch.from_numpy(a) for k, a in arrays.items()})
-    return model, source, Original(given, in_training=learning and bool(request.live))
+    return model, source, Original(given, in_training=in_training and bool(request.live))
 
 
 def built(name: str, request: Request, weightless: bool = False) -> tuple[Model, Source | None]:
-    """Builds a model in FP32 and eval mode. A `weightless` one may stay on the `meta` device."""
+    """Build a model in FP32 and eval mode. A `weightless` one may stay on the `meta` device."""
     model, source = _as_given(name, request, weightless)
     if others := set(modules.float_types(model.module)) - {torch.float32}:
         print(f"{name} has weights in {type_names(others)}; they become FP32.", file=sys.stderr)
@@ -85,7 +94,7 @@ def type_names(dtypes: Iterable[torch.dtype]) -> str:
 
 
 def _as_given(name: str, request: Request, weightless: bool) -> tuple[Model, Source | None]:
-    """Builds a model and loads its weights. A live model may come with its data."""
+    """Build a model and load its weights. A model from the Python API may come with its data."""
     torch.manual_seed(0)
     asked = model_request(name, request)
     try:

@@ -18,11 +18,11 @@ import torch
 from photofinish.loading.graph_models import OnnxFile
 
 # Python fills these in by itself, at times with a path, a line number or a cache.
-BOOKKEEPING = {"__module__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"}
+AUTOMATIC_ATTRIBUTES = {"__module__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"}
 
 
 def fingerprint(value: object, skipped: Iterable[torch.Tensor] = ()) -> str:
-    """Hashes a value the same way in every process. `skipped` tensors count by their shape."""
+    """Hash a value the same way in every process. Only the shapes of `skipped` tensors count."""
     hasher = hashlib.sha256()
     seen: dict[int, object] = {id(each): each for each in skipped}
     left = [value]
@@ -71,14 +71,17 @@ def _contents(item: Any) -> Iterator[object]:
     elif isinstance(item, torch.nn.Module):
         yield type(item), vars(item)
     else:
-        # What cannot be pickled cannot reach a worker, so its type's name is enough.
+        # An object that cannot be pickled cannot reach a worker, so its type's name is enough.
         with contextlib.suppress(Exception):
             reduced = item.__reduce_ex__(4)
             yield reduced if isinstance(reduced, str) else reduced[1:3]
 
 
 def _definition(item: Any) -> Iterator[object]:
-    """Gives the name of what a file defines, since files are hashed, and the body of the rest."""
+    """Yield what identifies a class, function or module.
+
+    The name is enough for one that a file defines, since files are hashed. Any other adds its body.
+    """
     if isinstance(item, CodeType):
         yield item.co_code, item.co_consts, item.co_names
         return
@@ -86,7 +89,10 @@ def _definition(item: Any) -> Iterator[object]:
     if isinstance(item, ModuleType) or _is_importable(item):
         return
     if isinstance(item, type):
-        yield item.__bases__, {k: v for k, v in sorted(vars(item).items()) if k not in BOOKKEEPING}
+        yield (
+            item.__bases__,
+            {k: v for k, v in sorted(vars(item).items()) if k not in AUTOMATIC_ATTRIBUTES},
+        )
         return
     used = {name: item.__globals__.get(name) for name in _names_in(item.__code__)}
     yield item.__code__, item.__defaults__, item.__kwdefaults__, used

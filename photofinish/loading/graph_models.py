@@ -19,7 +19,10 @@ from photofinish.storage.cache import digest, digest_files
 
 
 class OnnxFile(nn.Module):
-    """Runs the unchanged file on the CPU. Backends that take ONNX start from `copy_to`."""
+    """A module that runs an unchanged ONNX file on the CPU.
+
+    Backends that take ONNX start from `copy_to`.
+    """
 
     def __init__(
         self,
@@ -39,7 +42,7 @@ class OnnxFile(nn.Module):
             self.digest = digest(self.digest, values)
 
     def copy_to(self, file: Path) -> None:
-        """Writes a graph that takes and gives the same tensors as `forward`."""
+        """Write a graph that takes and returns the same tensors as `forward`."""
         model = load_graph(self.path)
         self.interface.apply_to(model)
         ir.save(model, file)
@@ -58,7 +61,10 @@ class OnnxFile(nn.Module):
 
 @functools.lru_cache(maxsize=1)
 def _session(path: Path, contents: str) -> Any:
-    """Keeps the session outside the module, which must pickle. `contents` is the cache's key."""
+    """Open a session, and cache it outside the module, which must stay picklable.
+
+    `contents` is the file's digest, and only serves as part of the cache key.
+    """
     import onnxruntime
 
     return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
@@ -69,7 +75,7 @@ def holds_torchscript(module: nn.Module) -> bool:
 
 
 def saved_in_training(module: nn.Module) -> bool:
-    """Whether a graph has dropout or batch statistics written into it, past the reach of `eval`."""
+    """Return whether a graph has dropout or batch statistics built in, which `eval` cannot undo."""
     flags: list[object] = []
     if isinstance(module, torch.jit.ScriptModule) and hasattr(module, "forward"):
         graph = module.inlined_graph
@@ -94,7 +100,7 @@ def saved_in_training(module: nn.Module) -> bool:
 
 
 def graph_operators(module: nn.Module) -> list[str]:
-    """The operators of whatever graphs the module holds, in lower case."""
+    """List the operators of all graphs that the module holds, in lower case."""
     if isinstance(module, OnnxFile):
         return [name.lower() for name in module.operators]
     if isinstance(module, torch.jit.ScriptModule) and hasattr(module, "forward"):
@@ -110,7 +116,7 @@ def _load_script(content: torch.Tensor) -> torch.jit.ScriptModule:
 
 
 def _reduce_script(module: torch.jit.ScriptModule) -> tuple[Any, ...]:
-    """As a tensor, so that `torch.load` takes it to the wanted device, constants and all."""
+    """Pickle TorchScript as a tensor, so that `torch.load` also moves its constants to a device."""
     torch.jit.save(module, buffer := io.BytesIO())
     return _load_script, (torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8),)
 

@@ -37,5 +37,5 @@ def _message(checkpoint: str, error: Exception) -> str:
 
 
 def _is_gated(error: BaseException | None) -> bool:
-    """Transformers wraps the Hub's error in one of its own."""
+    """Look for the Hub's error through all causes, since Transformers wraps it in its own."""
     return error is not None and (isinstance(error, GatedRepoError) or _is_gated(error.__cause__))

@@ -1,4 +1,4 @@
-"""A language model's settings and weights, in the precision and on the device where they run."""
+"""Loads a language model's settings and weights, in the precision and on the device of a row."""
 
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,8 @@ from photofinish.request import Request
 from photofinish.storage import cache
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-DRAWN_AT_ONCE = 2**24
-DRAWS = (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
+DRAW_BUFFER_SIZE = 2**24
+RANDOM_OPERATORS = (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
 
 
 def source_of(model: LanguageModel, request: Request) -> Source:
@@ -31,7 +31,10 @@ def source_of(model: LanguageModel, request: Request) -> Source:
 
 
 def weights_id(source: Source, model: Any) -> str:
-    """Random weights follow from the settings."""
+    """Return a hash of the weights.
+
+    Random weights are determined by the settings, so those are hashed.
+    """
     settings = {key: value for key, value in model.config.to_dict().items() if key[0] != "_"}
     return cache.digest(settings) if source.random_weights else weights_hash(model)
 
@@ -47,7 +50,11 @@ def load_config(source: Source, offline: bool) -> Any:
 def load_model(
     source: Source, dtype: torch.dtype | str, device: torch.device, offline: bool = True
 ) -> Any:
-    """Only preparing may download. Random weights are the same in every precision."""
+    """Load a language model for inference.
+
+    Only the step that prepares a run may download, by passing `offline=False`. Random weights are
+    the same in every precision.
+    """
     logging.disable_progress_bar()
     config = load_config(source, offline)
     kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
@@ -91,7 +98,7 @@ def context_of(config: Any) -> int | None:
 
 
 def windows_of(config: Any) -> list[int | None]:
-    """For each layer, how many tokens its attention reaches back, if not all."""
+    """Return how many tokens each layer's attention reaches back, or None where it sees all."""
     text = config.get_text_config()
     if kinds := getattr(text, "attention_layers", None):
         return [text.window_size if kind == "local" else None for kind in kinds]
@@ -102,18 +109,19 @@ def windows_of(config: Any) -> list[int | None]:
 
 
 class _DrawnInFp32(TorchDispatchMode):
-    """A generator gives other numbers for another type, so weights are drawn and then cast.
+    """A mode that draws random weights in FP32 and then casts them.
 
-    Through one buffer: weights that took the place of freed ones would leave memory in pieces.
+    A generator would give other numbers for another type. All draws go through one buffer, because
+    weights that reused the memory of freed tensors would leave it fragmented.
     """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._buffer = torch.empty(DRAWN_AT_ONCE, dtype=torch.float32, device=device)
+        self._buffer = torch.empty(DRAW_BUFFER_SIZE, dtype=torch.float32, device=device)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in DRAWS or args[0].is_meta or not args[0].is_contiguous():
+        if func not in RANDOM_OPERATORS or args[0].is_meta or not args[0].is_contiguous():
             return func(*args, **kwargs or {})
-        for part in args[0].detach().view(-1).split(DRAWN_AT_ONCE):
+        for part in args[0].detach().view(-1).split(DRAW_BUFFER_SIZE):
             part.copy_(func(self._buffer[: len(part)], *args[1:], **kwargs or {}))
         return args[0]

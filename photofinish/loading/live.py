@@ -1,4 +1,4 @@
-"""A model and data from the caller's own process, handed to the workers through files."""
+"""Passes a model and data from the caller's own process to the workers, through files."""
 
 import dataclasses
 import os
@@ -26,7 +26,11 @@ MODEL_FILE, PATH_FILE = "live.pt", "import-path.txt"
 
 @dataclasses.dataclass(frozen=True)
 class Live:
-    """With `names`, each item of `source` is a list of arrays; without, it awaits preprocessing."""
+    """What a caller of the Python API passed in.
+
+    With `names`, each item of `source` is a list of arrays. Without them, the items still need
+    preprocessing.
+    """
 
     model: nn.Module | Model
     preprocess: Callable[[Sequence[Any]], Any] | None
@@ -36,16 +40,19 @@ class Live:
 
 
 def unwrapped(model: Any) -> Any:
-    """Takes a module out of DataParallel and torch.compile, which are ways to run it."""
+    """Take a module out of DataParallel and torch.compile, which are only ways to run it."""
     while isinstance(model, nn.DataParallel) or hasattr(model, "_orig_mod"):
         model = model.module if isinstance(model, nn.DataParallel) else model._orig_mod
     return model
 
 
 def hand_over(
-    live: Live, data: Any, labels: Any, most: int | None, folder: Path, every_class: bool
+    live: Live, data: Any, labels: Any, max_examples: int | None, folder: Path, every_class: bool
 ) -> None:
-    """Stores the model and its data. Of a dataset, it draws `most` examples, and rare classes."""
+    """Store the model and its data in `folder`.
+
+    From a dataset, `max_examples` examples are drawn, and with `every_class` more of rare classes.
+    """
     model = unwrapped(live.model)
     if not isinstance(model, nn.Module | Model):
         raise InputError(
@@ -55,7 +62,7 @@ def hand_over(
     raw = isinstance(data, list) and all(isinstance(each, str | Path | Image) for each in data)
     if data is not None and isinstance(model, nn.Module) and not (raw or live.preprocess):
         source, names = live_data.from_tensors(
-            data, labels, arguments_of(model)[0], most, folder, every_class
+            data, labels, arguments_of(model)[0], max_examples, folder, every_class
         )
         live = dataclasses.replace(live, source=source, names=names)
     elif data is not None:
@@ -66,7 +73,10 @@ def hand_over(
 
 
 def take_over(folder: Path, request: ModelRequest) -> tuple[Model, Source | None]:
-    """The source has the model's examples, with their labels as they were given."""
+    """Load what `hand_over` stored.
+
+    The source has the model's examples, with their labels as they were given.
+    """
     theirs = [os.fsdecode(each) for each in (folder / PATH_FILE).read_bytes().split(b"\0")]
     set_import_path(list(dict.fromkeys([*theirs, *sys.path])))
     sys.dont_write_bytecode = True
@@ -108,6 +118,6 @@ def _with_preprocess(
 
     def by_name(items: Sequence[Any]) -> Any:
         arrays = as_arrays(preprocess(items))
-        return {name or names[place]: torch.as_tensor(a) for place, (name, a) in enumerate(arrays)}
+        return {name or names[index]: torch.as_tensor(a) for index, (name, a) in enumerate(arrays)}
 
     return Model(module=module, task=task, preprocess=by_name, classifies=None)

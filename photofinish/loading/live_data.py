@@ -1,4 +1,4 @@
-"""The caller's own batches, datasets and lists, as examples on disk."""
+"""Stores the caller's own batches, datasets and lists as examples on disk."""
 
 import contextlib
 import random
@@ -28,8 +28,11 @@ MAX_SCANNED_VALUES = 2**30
 
 
 @dataclass(frozen=True)
-class _Read:
-    """The examples of one pass. `sample` counts all that the pass saw, if it drew from them."""
+class _Pass:
+    """The examples that one pass over the data kept.
+
+    If they are a sample, `sample` counts all that the pass saw.
+    """
 
     items: Sequence[Any]
     names: list[str]
@@ -40,7 +43,7 @@ class _Read:
 
 
 def from_items(items: Any, labels: Any, folder: Path) -> Source:
-    """Keeps items for a preprocess function to turn into tensors."""
+    """Store items that a preprocess function will turn into tensors."""
     if not isinstance(items, list):
         raise InputError("give a list of the items that the preprocess function takes")
     return _with_given_labels(spool(items, folder), labels, [])
@@ -50,24 +53,24 @@ def from_tensors(
     data: Any,
     labels: Any,
     arguments: Sequence[Input],
-    most: int | None,
+    max_examples: int | None,
     folder: Path,
     every_class: bool = True,
 ) -> tuple[Source, list[str]]:
-    """Gives a source whose items are lists of arrays, and the arrays' names.
+    """Return a source whose items are lists of arrays, and the names of those arrays.
 
-    Of a dataset, `most` examples are drawn. With `every_class`, some more of each class are too.
+    From a dataset, `max_examples` examples are drawn, and with `every_class` more of each class.
     """
     if isinstance(data, Dataset | DataLoader) and labels is not None:
         raise InputError("a dataset brings its own labels, as (inputs, label); leave out labels")
-    most = most if labels is None else None
+    max_examples = max_examples if labels is None else None
     notes = []
     with _random_states_kept():
         if isinstance(data, list) and _holds_batches(data, arguments):
             notes.append(f"The list is read as {len(data)} batch(es) of examples.")
-            read = _read(data, arguments, most, every_class, folder)
+            read = _read(data, arguments, max_examples, every_class, folder)
         elif isinstance(data, Dataset | DataLoader) or _holds_examples(data, arguments):
-            read = _read_dataset(data, arguments, most, every_class, folder)
+            read = _read_dataset(data, arguments, max_examples, every_class, folder)
             if isinstance(data, list) and not read.labels and read.items[0][0].ndim > 1:
                 notes.append(
                     f"Each element of the list is read as one example, of shape "
@@ -92,12 +95,15 @@ def from_tensors(
 
 
 def split_batch(batch: Any, arguments: Sequence[Input]) -> tuple[Any, Any]:
-    """Gives the inputs and the labels. What the model has no argument for is not an input."""
+    """Return a batch's inputs and labels.
+
+    A part that the model has no argument for is not an input.
+    """
     return _split(batch, arguments)[:2]
 
 
 def _split(batch: Any, arguments: Sequence[Input]) -> tuple[Any, Any, list[str]]:
-    """Also names the parts of the batch that are neither inputs nor labels."""
+    """Return a batch's inputs, its labels, and the names of the parts that are neither."""
     required = [each.name for each in arguments if not each.optional]
     if isinstance(batch, Mapping):
         keys = [key for key in batch if key in (*LABEL_COLUMNS, "y") and key not in required]
@@ -111,7 +117,7 @@ def _split(batch: Any, arguments: Sequence[Input]) -> tuple[Any, Any, list[str]]
     limit = 0 if nested else min(len(batch), len(arguments) or len(batch))
     while count < limit and len(getattr(batch[count], "shape", ())) > 1:
         count += 1
-    unused = [f"element {place}" for place in range(count + 1, len(batch))]
+    unused = [f"element {index}" for index in range(count + 1, len(batch))]
     return (
         batch[0] if nested else batch[:count],
         batch[count] if count < len(batch) else None,
@@ -120,7 +126,7 @@ def _split(batch: Any, arguments: Sequence[Input]) -> tuple[Any, Any, list[str]]
 
 
 def _holds_examples(data: Any, arguments: Sequence[Input]) -> bool:
-    """Tells a list of examples from a list of one batch's inputs and labels."""
+    """Return whether `data` is a list of examples, and not one batch's inputs and labels."""
     if not isinstance(data, list) or not data:
         return False
     if all(isinstance(each, Mapping) for each in data) or all(isinstance(e, tuple) for e in data):
@@ -130,9 +136,10 @@ def _holds_examples(data: Any, arguments: Sequence[Input]) -> bool:
 
 
 def _holds_batches(data: list[Any], arguments: Sequence[Input]) -> bool:
-    """Tells `list(loader)` from a list of examples, by the marks that a loader leaves.
+    """Return whether `data` is `list(loader)` and not a list of examples.
 
-    A loader gives a label for each row, lists where its dataset has tuples, or a short last batch.
+    A loader leaves one of three signs: a label for each row, lists where its dataset has tuples, or
+    a short last batch.
     """
     if len({type(each) for each in data}) != 1:
         return False
@@ -157,21 +164,21 @@ def _holds_batches(data: list[Any], arguments: Sequence[Input]) -> bool:
 
 
 def _read_dataset(
-    data: Any, arguments: Sequence[Input], most: int | None, every_class: bool, folder: Path
-) -> _Read:
+    data: Any, arguments: Sequence[Input], max_examples: int | None, every_class: bool, folder: Path
+) -> _Pass:
     loader: Any = data if isinstance(data, DataLoader) else DataLoader(data, batch_size=BATCH_SIZE)
     if (indices := loader_indices(loader)) is None:
-        return _read(_batches(loader), arguments, most, every_class, folder)
+        return _read(_batches(loader), arguments, max_examples, every_class, folder)
 
-    def read(chosen: Sequence[Any], size: int | None) -> _Read:
+    def read(chosen: Sequence[Any], size: int | None) -> _Pass:
         subset = Subset(loader.dataset, chosen)
         part = DataLoader(subset, loader.batch_size or BATCH_SIZE, collate_fn=loader.collate_fn)
         return _read(_batches(part), arguments, size, every_class, folder)
 
-    if most is None or len(indices) <= most:
+    if max_examples is None or len(indices) <= max_examples:
         return read(indices, None)
     if every_class and (stated := _stated_labels(loader.dataset, indices, arguments)):
-        sample = Sample(most)
+        sample = Sample(max_examples)
         for label in stated:
             sample.offer(label)
         positions = sample.positions()
@@ -179,14 +186,14 @@ def _read_dataset(
         # A `target_transform` or a `collate_fn` can make other labels than those stated.
         if drawn.labels == [stated[position] for position in positions]:
             return replace(drawn, sample=sample)
-    # Shuffled, since the first examples of a sorted dataset are all of one class.
-    return read(random.Random(0).sample(indices, len(indices)), most)
+    # Shuffle, since the first examples of a sorted dataset are all of one class.
+    return read(random.Random(0).sample(indices, len(indices)), max_examples)
 
 
 def _stated_labels(
     dataset: Any, indices: Sequence[Any], arguments: Sequence[Input]
 ) -> list[str] | None:
-    """Gives the labels at `indices` without loading an input, if the dataset lists its labels."""
+    """Return the labels at `indices` without loading an input, if the dataset lists its labels."""
     if not all(isinstance(index, int) for index in indices):
         return None
     if isinstance(dataset, Subset):
@@ -204,12 +211,15 @@ def _stated_labels(
 def _read(
     batches: Iterable[Any],
     arguments: Sequence[Input],
-    most: int | None,
+    max_examples: int | None,
     every_class: bool,
     folder: Path,
-) -> _Read:
-    """Makes one pass. With `most`, only examples that may end up in the sample are written."""
-    sample = Sample(most) if most else None
+) -> _Pass:
+    """Make one pass over the batches.
+
+    With `max_examples`, only examples that may end up in the sample are written.
+    """
+    sample = Sample(max_examples) if max_examples else None
     names: list[str] = []
     notes: list[str] = []
     labels: list[str] = []
@@ -221,7 +231,7 @@ def _read(
         shapes, seen, values = None, 0, 0
         for batch in batches:
             enough = seen >= MAX_SCANNED_EXAMPLES or values >= MAX_SCANNED_VALUES
-            if most and seen >= most and (enough or not (labelled and every_class)):
+            if max_examples and seen >= max_examples and (enough or not (labelled and every_class)):
                 stopped_early = True
                 return
             inputs, targets, unused = _split(batch, arguments)
@@ -250,9 +260,9 @@ def _read(
         raise InputError("there are no examples; give at least one")
     if sample:
         drawn = set(sample.positions(labelled and every_class))
-        kept = [place for place, position in enumerate(written) if position in drawn]
-        items, labels = Lazy(items.__getitem__, kept), [labels[place] for place in kept]
-    return _Read(items, names, labels if labelled else None, notes, sample, stopped_early)
+        kept = [slot for slot, position in enumerate(written) if position in drawn]
+        items, labels = Lazy(items.__getitem__, kept), [labels[slot] for slot in kept]
+    return _Pass(items, names, labels if labelled else None, notes, sample, stopped_early)
 
 
 def _with_given_labels(items: Sequence[Any], labels: Any, notes: list[str]) -> Source:
@@ -273,10 +283,10 @@ def _with_given_labels(items: Sequence[Any], labels: Any, notes: list[str]) -> S
 
 
 def _source(items: Sequence[Any], labels: list[str] | None, notes: list[str]) -> Source:
-    """Leaves out the examples whose label is missing, unless all are."""
+    """Build a source without the examples whose label is missing, unless all labels are."""
     if not labels or not any(labels):
         return Source(NAME, items, None, notes=notes)
-    kept = [place for place, label in enumerate(labels) if label]
+    kept = [index for index, label in enumerate(labels) if label]
     faults = [f"{NAME}, example {i}: it has no label" for i, each in enumerate(labels) if not each]
     return Source(NAME, Lazy(items.__getitem__, kept), [labels[i] for i in kept], faults, notes)
 
@@ -308,7 +318,7 @@ def _batches(loader: DataLoader[Any]) -> Iterator[Any]:
 
 
 def _classes(targets: Any) -> list[str] | None:
-    """Ragged targets, such as a detector's boxes, are no classes."""
+    """Return the targets as classes, or None if they are ragged, as a detector's boxes are."""
     if isinstance(targets, Mapping):
         return None
     try:
@@ -319,7 +329,7 @@ def _classes(targets: Any) -> list[str] | None:
 
 def _array(values: Any) -> np.ndarray:
     if isinstance(values, torch.Tensor):
-        # A segmentation's targets would only fill the memory.
+        # A segmentation's targets are not classes, and copying them would only fill the memory.
         if values.ndim > 2:
             return np.empty((len(values), 0, 0))
         values = values.detach().to("cpu", torch.float64 if values.is_floating_point() else None)

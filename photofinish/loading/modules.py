@@ -1,4 +1,4 @@
-"""A model's module in the one form that every backend can take, and its fingerprint."""
+"""Wraps a model's module in the one form that every backend takes, and hashes weights and code."""
 
 import ast
 import copy
@@ -22,10 +22,10 @@ from photofinish.system.own_code import is_installed
 
 
 class Flat(nn.Module):
-    """Takes tensors in order, as tracers need, and hands them on by name. Returns a flat tuple.
+    """A wrapper that takes tensors in order, as tracers need, and returns a flat tuple.
 
-    The inputs in `copied` are those that the model changes in place, so it gets copies of them.
-    `traces` counts how often this process has traced a model.
+    The model gets its inputs by name. It gets copies of those in `copied`, which it changes in
+    place. `traces` counts how often this process has traced a model.
     """
 
     traces = 0
@@ -54,7 +54,7 @@ class Flat(nn.Module):
 
 
 def named_outputs(module: nn.Module, inputs: Inputs) -> list[tuple[str, torch.Tensor]]:
-    """Calls the module, and gives its outputs in the order of `Flat`, each with its own name."""
+    """Call the module, and return its outputs in the order of `Flat`, each with a unique name."""
     found = list(tensors_in(module(**inputs)))
     # A graph file keeps the names apart from the tensors.
     stored = dict(enumerate(getattr(module, "output_names", ())))
@@ -66,9 +66,9 @@ def named_outputs(module: nn.Module, inputs: Inputs) -> list[tuple[str, torch.Te
 
 
 def on_host(output: torch.Tensor, batch_size: int, real: int | None = None) -> np.ndarray:
-    """Copies the real examples' rows to the host, since a backend may reuse its output's buffer.
+    """Copy the real examples' rows to the host, since a backend may reuse its output's buffer.
 
-    An output of the batch as a whole, such as a loss or a recurrent state, makes one row.
+    An output that belongs to the whole batch, such as a loss or a recurrent state, makes one row.
     Types that FP32 cannot hold become float64.
     """
     output = torch.view_as_real(output) if output.is_complex() else output
@@ -78,20 +78,20 @@ def on_host(output: torch.Tensor, batch_size: int, real: int | None = None) -> n
 
 
 def float_types(module: nn.Module) -> list[torch.dtype]:
-    """Lists the floating-point types of the weights and buffers, in the order that they occur."""
+    """List the floating-point types of the weights and buffers, in the order that they occur."""
     tensors = (*module.parameters(), *module.buffers())
     return list(dict.fromkeys(each.dtype for each in tensors if each.is_floating_point()))
 
 
 def in_fp32(module: nn.Module) -> nn.Module:
-    """Gives the module itself if it is FP32, and otherwise an FP32 copy."""
+    """Return the module itself if it is FP32, and otherwise an FP32 copy."""
     if set(float_types(module)) <= {torch.float32}:
         return module
     return copy.deepcopy(module).float()
 
 
 def tensors_in(output: object, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    """Every tensor of a nested output under its innermost name, `logits` first."""
+    """Yield every tensor of a nested output with its innermost name, `logits` first."""
     if dataclasses.is_dataclass(output) and not isinstance(output, Mapping):
         output = {field.name: getattr(output, field.name) for field in dataclasses.fields(output)}
     elif hasattr(output, "_asdict"):
@@ -108,7 +108,7 @@ def tensors_in(output: object, name: str = "") -> Iterator[tuple[str, torch.Tens
 
 @torch.no_grad()
 def calibrate_batch_norm(module: nn.Module, inputs: Inputs) -> None:
-    """Makes random weights give outputs that depend on the input, as trained ones do.
+    """Set batch norms so that random weights give outputs that depend on the input.
 
     With fresh statistics the signal fades layer by layer, and a constant would pass the check.
     """
@@ -125,14 +125,18 @@ def calibrate_batch_norm(module: nn.Module, inputs: Inputs) -> None:
         norm.train()
     if norms:
         module(**inputs)
-    # Without one, each layer of a training step would wait for the GPU to read its count.
+    # Without a momentum, each layer of a training step would wait to read its batch count from the
+    # GPU.
     for norm, momentum in zip(norms, momenta, strict=True):
         norm.momentum = momentum
     module.eval()
 
 
 def replace_conv1d(module: nn.Module) -> None:
-    """GPT-2's `Conv1D` is a linear layer with transposed weights, which PyTorch passes over."""
+    """Replace GPT-2's `Conv1D` layers with `nn.Linear`.
+
+    A `Conv1D` is a linear layer with transposed weights, which PyTorch's tools do not recognize.
+    """
     for name, layer in list(module.named_modules()):
         if isinstance(layer, Conv1D):
             linear = nn.Linear(len(layer.weight), len(layer.bias), device="meta")
@@ -151,7 +155,7 @@ def weights_hash(module: nn.Module) -> str:
 
 
 def code_hash(module: nn.Module, imported: Iterable[str]) -> str:
-    """Covers the files of the module's classes, and the user's own files among `imported`."""
+    """Hash the files of the module's classes, and the user's own files among `imported`."""
     files = _files(sys.modules[name] for name in imported if not _is_ours(name))
     own = {file for file in files if not is_installed(str(file))}
     own |= {neighbour for file in own for neighbour in _imported_neighbours(file)}
@@ -161,7 +165,10 @@ def code_hash(module: nn.Module, imported: Iterable[str]) -> str:
 
 
 def _is_ours(module: str) -> bool:
-    """Photofinish's wrappers are no part of a model, but its built-in models are."""
+    """Return whether a module is part of photofinish, and so no part of a model's code.
+
+    The built-in models are an exception, since their files are the model.
+    """
     return module.startswith("photofinish.") and not module.startswith("photofinish.models.")
 
 
@@ -171,7 +178,10 @@ def _files(modules: Iterable[ModuleType | None]) -> set[Path]:
 
 
 def _imported_neighbours(file: Path) -> Iterator[Path]:
-    """From its source, since what it imports inside `forward` has not been loaded yet."""
+    """Yield the files beside `file` that it imports.
+
+    They are found in its source, because an import inside `forward` has not run yet.
+    """
     nodes = ast.walk(ast.parse(file.read_bytes())) if file.suffix == ".py" else ()
     for node in nodes:
         if isinstance(node, ast.Import | ast.ImportFrom):

@@ -15,11 +15,11 @@ DEFAULT_OPSET = 18
 
 @dataclass(frozen=True, kw_only=True)
 class Interface:
-    """How the inputs and outputs of a file differ from those that photofinish measures.
+    """The differences between a file's inputs and outputs and those that photofinish measures.
 
-    `outputs` names the outputs that are kept, in order, and `zipped` those that a ZipMap turns
-    into dictionaries. `batch_axes` holds the tensors whose batch axis is not their first.
-    `unbatched` inputs have no such axis, so they get one of size 1. `constants` replace inputs.
+    `outputs` names the outputs that are kept, in order, and `zipped` names those that a ZipMap
+    turns into dictionaries. `batch_axes` holds the tensors whose batch axis is not their first. The
+    `unbatched` inputs have no batch axis, so they get one of size 1. `constants` replace inputs.
     """
 
     outputs: tuple[str, ...]
@@ -29,7 +29,7 @@ class Interface:
     constants: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def to_file_inputs(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Converts a batch to the arrays that the unchanged file takes."""
+        """Convert a batch to the arrays that the unchanged file takes."""
         arrays = dict(self.constants)
         for name, array in inputs.items():
             if name in self.unbatched:
@@ -39,7 +39,7 @@ class Interface:
         return arrays
 
     def from_file_output(self, name: str, output: Any, keys: Sequence[object]) -> np.ndarray:
-        """Converts an output of the unchanged file. `keys` orders the classes of a ZipMap."""
+        """Convert an output of the unchanged file. `keys` orders the classes of a ZipMap."""
         if name in self.zipped:
             return np.array([[scores[key] for key in keys] for scores in output], np.float32)
         if name in self.batch_axes:
@@ -47,7 +47,7 @@ class Interface:
         return output
 
     def apply_to(self, model: ir.Model) -> None:
-        """Makes the same conversions inside the graph. Inputs and outputs keep their names."""
+        """Make the same conversions inside the graph. Inputs and outputs keep their names."""
         graph = model.graph
         model.opset_imports.setdefault("", DEFAULT_OPSET)
         by_name = {each.name: each for each in graph.outputs}
@@ -91,12 +91,15 @@ class Interface:
             value.shape = ir.Shape([value.shape[axis] for axis in order])
         else:
             return
-        for node, place in users:
-            node.replace_input_with(place, inner)
+        for node, index in users:
+            node.replace_input_with(index, inner)
 
 
 def load_graph(path: Path) -> ir.Model:
-    """Loads a file without its external data. onnx_ir cannot read the type of a ZipMap's output."""
+    """Load a file without its external data.
+
+    The type of a ZipMap's output is cleared, because onnx_ir cannot read it.
+    """
     proto = onnx.load(path, format="protobuf", load_external_data=False)
     zipped = {node.output[0] for node in proto.graph.node if node.op_type == "ZipMap"}
     for value in (*proto.graph.output, *proto.graph.value_info):

@@ -1,4 +1,4 @@
-"""Pickles of models: for other workers, and for places without photofinish or the user's files."""
+"""Pickles models, for other workers and for machines without photofinish or the user's files."""
 
 import contextlib
 import dataclasses
@@ -20,16 +20,17 @@ from photofinish.system.own_code import own_modules
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        # In 2.11, torch.compile looks for a function's globals in the module that they name.
-        # A function that is stored whole has its own, so they name none.
+        # In torch 2.11, torch.compile looks up a function's globals in the module that they name. A
+        # function that is pickled by value has globals of its own, so they must name no module.
         if isinstance(value, types.FunctionType):
             package = {"__package__": value.__globals__.get("__package__")}
             self.globals_ref.setdefault(id(value.__globals__), package)
-        # Cloudpickle drops a function's file name, which warnings cite. An export goes without.
+        # Cloudpickle drops a function's file name, which warnings cite. Keep it, except in an
+        # export.
         if isinstance(value, types.CodeType) and not _is_exporting():
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, torch.nn.Module) and parametrize.is_parametrized(value):
-            return _blank, *_without_parametrizations(value)
+            return _new_instance, *_without_parametrizations(value)
         return super().reducer_override(value)
 
 
@@ -37,13 +38,16 @@ def _is_exporting() -> bool:
     return bool(cloudpickle.list_registry_pickle_by_value())
 
 
-def _blank(kind: type) -> object:
+def _new_instance(kind: type) -> object:
     return object.__new__(kind)
 
 
 @torch.no_grad()
 def _without_parametrizations(module: Any) -> tuple[tuple[type], dict[str, Any]]:
-    """PyTorch refuses to pickle them, so each is stored as the weight that it computes."""
+    """Return a module's class and state, with each parametrization replaced by its weight.
+
+    PyTorch refuses to pickle a parametrization.
+    """
     weights = {
         name: torch.nn.Parameter(
             getattr(module, name), any(p.requires_grad for p in of.parameters())
@@ -59,7 +63,7 @@ def _without_parametrizations(module: Any) -> tuple[tuple[type], dict[str, Any]]
 
 @dataclasses.dataclass(frozen=True)
 class _WithSettings:
-    """Loads as `value` alone, after its modules have been imported and given their settings."""
+    """A wrapper that unpickles as `value`, after applying `settings` to the modules it imported."""
 
     value: Any
     settings: Settings
@@ -74,9 +78,9 @@ def _after_settings(value: Any, settings: Settings) -> Any:
 
 
 def save(module: Any, path: Path) -> None:
-    """Stores a module with the settings of the user's code, or with that code where it must.
+    """Store a module with the settings of the user's code, or in an export with the code itself.
 
-    What cannot be imported, such as a notebook's class, is always stored with its code.
+    A class that cannot be imported, such as a notebook's, is always stored with its code.
     """
     if not _is_exporting():
         module = _WithSettings(module, current_settings())
@@ -84,7 +88,7 @@ def save(module: Any, path: Path) -> None:
 
 
 def save_given(value: Any, path: Path, what: str, cure: str) -> None:
-    """For a caller's own objects, which can hold anything."""
+    """Store a caller's own object, and raise an `InputError` if it cannot be pickled."""
     try:
         save(value, path)
     except Exception as error:
@@ -94,7 +98,7 @@ def save_given(value: Any, path: Path, what: str, cure: str) -> None:
 
 @contextlib.contextmanager
 def own_code_included() -> Iterator[None]:
-    """Meanwhile, cloudpickle stores the code itself of whatever is not an installed library."""
+    """Within this block, make cloudpickle store all code by value except installed libraries."""
     own = [module for name, module in own_modules().items() if "." not in name]
     own.append(sys.modules["photofinish"])
     for module in own:

@@ -1,4 +1,4 @@
-"""Which examples a run scores, and which others it calibrates on."""
+"""Chooses the examples that a run scores, and the separate ones that it calibrates on."""
 
 import random
 from collections import Counter, defaultdict
@@ -12,7 +12,7 @@ from photofinish.datasets.labels import class_indices
 from photofinish.datasets.source import Lazy, Source
 from photofinish.interfaces import Examples, Model
 from photofinish.loading import sources
-from photofinish.loading.labelling import Labelled, labelled
+from photofinish.loading.class_matching import Labelled, labelled
 from photofinish.request import Request
 from photofinish.storage.paths import shortest
 
@@ -25,10 +25,11 @@ MIN_PER_CLASS = 32
 
 @dataclass(frozen=True)
 class Chosen:
-    """`model` is as the data shows it to be, with its classes where it had none.
+    """The examples for a run, and the model as adapted to them.
 
-    `assumed` is how those were named. `calibration` is None also where no example can be spared.
-    `available` counts all examples of the data, and `class_counts` those of each class.
+    `model` has classes from the data if it had none of its own, and `assumed` says how they were
+    named. `calibration` is None if it was not asked for, or if no example can be set aside.
+    `available` counts all examples of the data, and `class_counts` counts those of each class.
     """
 
     model: Model
@@ -45,7 +46,10 @@ class Chosen:
 def choose(
     model: Model, request: Request, calibrate: bool, scratch: Path, source: Source | None = None
 ) -> Chosen:
-    """A `source` that the caller has in hand takes the place of any other data."""
+    """Choose the examples to score and to calibrate on.
+
+    A given `source` replaces any other data.
+    """
     notes = []
     if model.examples and not source and (request.data or request.calibration_data):
         if request.data or not isinstance(model.examples.items, Lazy):
@@ -98,7 +102,7 @@ def choose(
 
 
 def with_every_class(order: Sequence[int], labels: Sequence[int], size: int) -> list[int]:
-    """Moves examples of rare classes into the first `size` of the order, and changes no more."""
+    """Move examples of rare classes into the first `size` of the order, and change nothing else."""
     wanted = min(max(size // (2 * len(set(labels))), 1), MIN_PER_CLASS)
     seen: Counter[int] = Counter()
     rank = {}
@@ -110,7 +114,7 @@ def with_every_class(order: Sequence[int], labels: Sequence[int], size: int) -> 
 
 
 def class_weights(labels: Sequence[int], counts: Mapping[int, int]) -> list[float]:
-    """Gives how many of the data's examples each sampled one stands for."""
+    """Return how many of the data's examples each sampled one stands for."""
     sampled = Counter(labels)
     return [counts[label] / sampled[label] for label in labels]
 
@@ -118,7 +122,7 @@ def class_weights(labels: Sequence[int], counts: Mapping[int, int]) -> list[floa
 def _class_counts(
     source: Source | None, known: Labelled, request: Request
 ) -> dict[int, int] | None:
-    """Counts each class in the whole data, of which the source may be a sample already."""
+    """Count each class in the whole data, of which the source may already be a sample."""
     if known.examples.labels is None:
         return None
     present = Counter(map(int, known.examples.labels))
@@ -134,18 +138,18 @@ def _class_counts(
 
 
 def stratified_order(labels: Sequence[Hashable]) -> list[int]:
-    """A seeded shuffle in which every first or last part holds the classes in proportion."""
+    """Return a seeded shuffle in which every prefix and suffix holds the classes in proportion."""
     rng = random.Random(0)
     members = defaultdict(list)
     for index, label in enumerate(labels):
         members[label].append(index)
-    places = [0.0] * len(labels)
+    sort_keys = [0.0] * len(labels)
     for indices in members.values():
         rng.shuffle(indices)
         offset = rng.random()
         for rank, index in enumerate(indices):
-            places[index] = (rank + offset) / len(indices)
-    return sorted(range(len(labels)), key=places.__getitem__)
+            sort_keys[index] = (rank + offset) / len(indices)
+    return sorted(range(len(labels)), key=sort_keys.__getitem__)
 
 
 def take(examples: Examples, indices: Sequence[int]) -> Examples:
@@ -156,7 +160,7 @@ def take(examples: Examples, indices: Sequence[int]) -> Examples:
 def _separate_calibration(
     model: Model, scored: DataSpec | None, request: Request, scratch: Path, synthetic: bool
 ) -> Examples | None:
-    """Calibration examples that cost no scored one, if there are any."""
+    """Return calibration examples that are not taken from the scored ones, if there are any."""
     data = resolve(request.calibration_data, request)
     if not data and scored and sources.has_train_split(scored):
         data = scored

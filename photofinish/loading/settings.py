@@ -20,12 +20,12 @@ SCALARS = (type(None), bool, int, float, str, bytes, torch.dtype)
 # Anything larger or deeper is data rather than a setting.
 MAX_ITEMS, MAX_VALUES, MAX_DEPTH = 1000, 2**16, 4
 
-# The values by attribute name, for each module and path of attributes within it.
+# Settings map a module's name and a path of attributes within it to values by attribute name.
 Settings = dict[tuple[str, ...], dict[str, Any]]
 
 
 def current_settings() -> Settings:
-    """Collects plain values from own modules, and from their classes and configuration objects."""
+    """Collect plain values from the user's modules, classes and configuration objects."""
     modules = own_modules()
     modules.pop("__main__", None)
 
@@ -46,7 +46,7 @@ def current_settings() -> Settings:
 
 
 def apply_settings(settings: Settings) -> None:
-    """Sets the values in those modules that this process has imported."""
+    """Set the values in those modules that this process has imported."""
     for (module, *path), values in settings.items():
         holder: Any = sys.modules.get(module)
         for name in path:

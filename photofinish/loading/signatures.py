@@ -1,4 +1,4 @@
-"""What a module takes, and wrappers that let any module take its inputs by name."""
+"""Finds a module's arguments, and wraps modules so that all take their inputs by name."""
 
 import dataclasses
 import functools
@@ -20,6 +20,8 @@ INPUT_OPTION = re.compile(r"(.+)=([\d,x]*)(?::(float32|u?int8|int16|int32|int64|
 
 
 class ByPosition(nn.Module):
+    """A wrapper that takes named inputs, and passes them to the model in the order of `names`."""
+
     def __init__(self, model: nn.Module, names: Sequence[str]) -> None:
         super().__init__()
         self.model, self.names = model, tuple(names)
@@ -29,6 +31,8 @@ class ByPosition(nn.Module):
 
 
 class AsDictionary(nn.Module):
+    """A wrapper that takes named inputs, and passes them to the model as one dictionary."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
@@ -38,16 +42,17 @@ class AsDictionary(nn.Module):
 
 
 def wrapper_of(module: nn.Module) -> Callable[[nn.Module], nn.Module] | None:
-    """Gives the function that wraps another module as `named` has wrapped this one, if it has."""
+    """Return a function that wraps another module as `named` wrapped this one, if it did."""
     if isinstance(module, ByPosition):
         return functools.partial(ByPosition, names=module.names)
     return AsDictionary if isinstance(module, AsDictionary) else None
 
 
 def named(module: nn.Module, given: Sequence[Input] = ()) -> tuple[nn.Module, list[Input]]:
-    """The module as one that takes names, and its inputs: those `given`, or else its arguments.
+    """Return the module, wrapped if needed so that it takes inputs by name, and those inputs.
 
-    Given inputs without a name take those of the arguments, in order.
+    The inputs are those `given`, or else the module's arguments. Given inputs without a name take
+    the names of the arguments, in order.
     """
     arguments, takes = arguments_of(module)
     names = [each.name for each in arguments]
@@ -87,7 +92,10 @@ def parse_input(text: str) -> Input:
 
 
 def as_arrays(batch: Any) -> list[tuple[str, np.ndarray]]:
-    """A tensor, or a tuple or dictionary of them. Those that come without a name get none."""
+    """Convert a tensor, or a tuple or dictionary of tensors, to pairs of a name and an array.
+
+    The name is empty unless the batch is a dictionary.
+    """
     if isinstance(batch, Mapping):
         pairs = [(str(name), value) for name, value in batch.items()]
     else:
@@ -115,7 +123,10 @@ def as_arrays(batch: Any) -> list[tuple[str, np.ndarray]]:
 
 
 def arguments_of(module: nn.Module) -> tuple[list[Input], set[str]]:
-    """Also how it takes them: by `names`, and whether in `any count` or under `any name`."""
+    """Return the arguments of the module's `forward`, and the ways in which it takes them.
+
+    The ways are `names` (by keyword), `any count` (`*args`) and `any name` (`**kwargs`).
+    """
     if isinstance(module, torch.jit.ScriptModule):
         schema = module._c._get_method("forward").schema
         return [Input(a.name, optional=a.has_default_value()) for a in schema.arguments[1:]], set()

@@ -1,4 +1,4 @@
-"""From the data that a user names to a source of the kind that the model takes."""
+"""Reads resolved data into a `Source`, with the reader that suits the data and the model."""
 
 import functools
 import os
@@ -18,7 +18,7 @@ from photofinish.errors import InputError
 from photofinish.interfaces import Model, Task
 from photofinish.storage.paths import data_folder
 
-MAX_NAMED = 100
+MAX_NAMED_FAULTS = 100
 
 
 def check_exists(data: str) -> None:
@@ -65,7 +65,10 @@ def has_train_split(data: DataSpec) -> bool:
 
 
 def find_imagenet(model: Model) -> str | None:
-    """A `val/` in the data folder or one below it, if its folders are this model's classes."""
+    """Find a dataset in the data folder whose `val/` has this model's classes as its folders.
+
+    `val/` may be in the data folder itself, or one level below it.
+    """
     if model.task != "image" or model.random_weights:
         return None
     known = {name for names in model.classes for name in names}
@@ -77,13 +80,13 @@ def find_imagenet(model: Model) -> str | None:
 
 
 def adapted_to(model: Model, data: DataSpec) -> Model:
-    """Arrays are inputs already, so for them the model goes without its preprocessing."""
+    """Return the model without its preprocessing if the data is arrays, which need none."""
     if data.kind != "arrays" or model.task == "tensor":
         return model
     usual = preprocessed(samples.examples(model.task, 1, seed=0).items, model.preprocess)
     inputs = [
-        Input(name, (None,) * (array.ndim - 1), str(array.dtype), optional=place > 0)
-        for place, (name, array) in enumerate(usual.items())
+        Input(name, (None,) * (array.ndim - 1), str(array.dtype), optional=index > 0)
+        for index, (name, array) in enumerate(usual.items())
     ]
     return replace(model, task="tensor", preprocess=Tensors(inputs))
 
@@ -145,9 +148,10 @@ def nothing_readable(name: str, first_fault: str) -> InputError:
 
 
 def named_faults(faults: Sequence[str]) -> dict[str, object] | None:
-    """As a row's params hold them."""
-    return {"count": len(faults), "named": list(faults[:MAX_NAMED])} if faults else None
+    """Return the unreadable examples in the form that a row's params hold."""
+    return {"count": len(faults), "named": list(faults[:MAX_NAMED_FAULTS])} if faults else None
 
 
 def from_here(faults: Iterable[str]) -> list[str]:
+    """Shorten the paths in the messages, so that they start from the current folder."""
     return [each.replace(f"{Path.cwd()}{os.sep}", "") for each in faults]

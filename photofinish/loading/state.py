@@ -1,4 +1,4 @@
-"""Lets photofinish try a model out and leave no trace in it, or in the random generators."""
+"""Lets photofinish run a model without leaving a change in it or in the random generators."""
 
 import contextlib
 import copy
@@ -13,7 +13,7 @@ from torch import nn
 
 @contextlib.contextmanager
 def kept_state(module: nn.Module) -> Iterator[None]:
-    """Restores the module's attributes and buffers afterwards, unless a call has added weights."""
+    """Restore the module's attributes and buffers afterwards, unless a call has added weights."""
     layers = [each for each in module.modules() if not isinstance(each, torch.jit.ScriptModule)]
     attributes = [vars(each) for each in layers]
     values = [value for each in attributes for value in each.values()]
@@ -37,7 +37,7 @@ def kept_state(module: nn.Module) -> Iterator[None]:
 
 
 def state_tensors(module: nn.Module) -> list[torch.Tensor]:
-    """Lists the buffers, and the tensors that are plain attributes."""
+    """List the buffers, and the tensors that are plain attributes."""
     attributes = (value for layer in module.modules() for value in vars(layer).values())
     return [
         each
@@ -48,7 +48,7 @@ def state_tensors(module: nn.Module) -> list[torch.Tensor]:
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seeds the host's generators in Python, NumPy and PyTorch, and restores them afterwards."""
+    """Seed the host's generators in Python, NumPy and PyTorch, and restore them afterwards."""
     states = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[]):
         random.seed(seed)

@@ -1,4 +1,4 @@
-"""The tokens that prompts are cut from and perplexity is scored on."""
+"""Reads the tokens that prompts are cut from and that perplexity is scored on."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from photofinish.errors import InputError
 SAMPLE = "a built-in sample text"
 NOT_TEXT = {*TABLES, *ARRAY_SUFFIXES} - {".txt"}
 MAX_CHARACTERS = 2**24
-# No text has more on average, so reading this many for each token wanted is enough.
+# No text averages more characters per token, so reading this many for each token is enough.
 CHARACTERS_PER_TOKEN = 32
 MIN_TOKENS = 16
 CALIBRATION = (

@@ -1,4 +1,4 @@
-"""Functions in a user's own files, named as `file.py:function`, and the modules beside them."""
+"""Imports functions from a user's files, named as `file.py:function`, and modules beside them."""
 
 import ast
 import contextlib
@@ -30,7 +30,7 @@ def load_function(spec: str, purpose: str) -> Callable[..., Any]:
         root, parts = path.parent, (path.stem,)
     if _taken(parts[0], root) or "." in parts[0]:
         raise InputError(f"Python cannot import {file} under the name {path.stem}; rename the file")
-    # First on the path, so that the file's neighbours win over installed modules.
+    # The folder goes first on the path, so that the file's neighbours win over installed modules.
     set_import_path([*dict.fromkeys([str(root), str(path.parent)]), *sys.path, str(Path.cwd())])
     # Bytecode is matched by size and whole seconds, and so can hide a quick edit.
     sys.dont_write_bytecode = True
@@ -73,7 +73,7 @@ def set_import_path(import_path: Sequence[str]) -> None:
 
 
 def _taken(name: str, folder: Path) -> bool:
-    """Whether a module from outside `folder` is imported under this name."""
+    """Return whether a module from outside `folder` is imported under this name."""
     if name not in sys.modules:
         return False
     file = Path(getattr(sys.modules[name], "__file__", None) or "").resolve()
@@ -81,7 +81,7 @@ def _taken(name: str, folder: Path) -> bool:
 
 
 def _is_hidden(name: str, folder: Path) -> bool:
-    """Whether a fresh Python would import `name` from `folder`, and this one would not."""
+    """Return whether a fresh Python would import `name` from `folder`, but this one would not."""
     if not _taken(name, folder):
         return False
     loaded = getattr(sys.modules[name], "__spec__", None)

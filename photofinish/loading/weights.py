@@ -1,4 +1,4 @@
-"""Files that PyTorch wrote, read without running what is in them."""
+"""Reads files that PyTorch wrote, without running any code that is in them."""
 
 import contextlib
 import itertools
@@ -26,7 +26,10 @@ def existing_file(name: str) -> Path:
 
 
 def read_saved(path: Path, allow_pickle: bool) -> Any:
-    """What a safetensors file or one of `torch.save` holds; None if only a pickle could tell."""
+    """Load a file from safetensors or `torch.save`.
+
+    Return None if that needs unpickling and `allow_pickle` is off.
+    """
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
@@ -36,10 +39,10 @@ def read_saved(path: Path, allow_pickle: bool) -> Any:
         if refused and not allow_pickle:
             return None
         cause = one_line(error, 120) if allow_pickle else type(error).__name__
-        raise InputError(
-            f"cannot read {path.name} ({cause}); give a whole file from torch.save or safetensors"
-            + ", with the classes that it needs importable from its folder" * allow_pickle
-        ) from error
+        cure = "give a whole file from torch.save or safetensors"
+        if allow_pickle:
+            cure += ", with the classes that it needs importable from its folder"
+        raise InputError(f"cannot read {path.name} ({cause}); {cure}") from error
 
 
 def read_weights(name: str, allow_pickle: bool) -> dict[str, torch.Tensor]:
@@ -62,7 +65,7 @@ def read_weights(name: str, allow_pickle: bool) -> dict[str, torch.Tensor]:
 
 
 def head_width(name: str | None, allow_pickle: bool) -> int | None:
-    """The classes of a classifier's checkpoint: 0 if it has no head, and None if none is named."""
+    """Return the number of classes in a checkpoint: 0 if it has no head, None if `name` is None."""
     if name is None:
         return None
     weights = _unwrapped(read_weights(name, allow_pickle))
@@ -72,14 +75,14 @@ def head_width(name: str | None, allow_pickle: bool) -> int | None:
 
 
 def _unwrapped(named: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the prefix that DataParallel, torch.compile or a trainer has put before every key."""
+    """Remove the prefix that DataParallel, torch.compile or a trainer put before every key."""
     levels = zip(*(key.split(".")[:-1] for key in named), strict=False)
     shared = sum(1 for _ in itertools.takewhile(lambda parts: len(set(parts)) == 1, levels))
     return {key.split(".", shared)[-1]: each for key, each in named.items()}
 
 
 def load_weights(module: nn.Module, name: str, allow_pickle: bool) -> None:
-    """Every weight of the module must be in the file, and every weight of the file be used."""
+    """Load a file of weights, which must fill every weight of the module and have no others."""
     own, given = module.state_dict(), read_weights(name, allow_pickle)
     if own.keys().isdisjoint(given):
         plain = _unwrapped({key: key for key in own})
@@ -107,7 +110,11 @@ def load_weights(module: nn.Module, name: str, allow_pickle: bool) -> None:
 
 @contextlib.contextmanager
 def refusing_pickles(path: Path) -> Iterator[None]:
-    """For loaders that unpickle with no way to turn that off. A pickle runs only what it names."""
+    """Within this block, raise an `InputError` if a pickle names any class or function.
+
+    This guards loaders that unpickle with no way to turn that off. A pickle can only run what it
+    names.
+    """
     active = True
 
     def refuse(event: str, arguments: tuple[Any, ...]) -> None:

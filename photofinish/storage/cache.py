@@ -1,8 +1,8 @@
-"""Folders that are made once, and scratch folders that last for one run.
+"""The cache: folders that are built once, and scratch folders that last for one run.
 
-The cache folder may hold the user's own files too. So whatever is made here has a name that ends
-in `MARK`, and nothing else is ever removed. A name, unlike a marker file, is there from a folder's
-first moment to its last, whenever the process is killed.
+The cache folder may hold the user's own files too. Everything that is made here therefore has a
+name that ends in `MARK`, and nothing else is ever removed. Unlike a marker file, a name exists for
+as long as its folder does, whenever the process is killed.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ def digest(*values: object) -> str:
 
 
 def digest_files(paths: Iterable[Path]) -> str:
-    """A hash of the files' contents, whatever their names and order."""
+    """Return a hash of the files' contents that does not depend on their names or order."""
     hashes = []
     for path in paths:
         with path.open("rb") as file:
@@ -45,12 +45,15 @@ def digest_files(paths: Iterable[Path]) -> str:
 
 
 def lock(name: str) -> FileLock:
-    """A lock between processes, which the system frees when its holder dies."""
+    """Return a lock between processes, which the system frees when its holder dies."""
     return FileLock(_subfolder("locks") / (name.removesuffix(MARK) + MARK))
 
 
 def entry(name: str, key: object, make: Callable[[Path], object]) -> Entry:
-    """Calls `make` on an empty folder, unless a whole one exists for this name and key."""
+    """Return the cache entry for this name and key.
+
+    If no complete one exists, call `make` on an empty folder first.
+    """
     folder = cache_folder() / "artifacts" / f"{name}-{digest(key)}{MARK}"
     with lock(folder.name):
         if (build_s := _recorded_build_s(folder)) is not None:
@@ -71,7 +74,7 @@ def entry(name: str, key: object, make: Callable[[Path], object]) -> Entry:
 
 @contextlib.contextmanager
 def scratch() -> Iterator[Path]:
-    """A folder that is removed afterwards, or by the next run if this one is killed."""
+    """Yield a folder that is removed afterwards, or by the next run if this one is killed."""
     parent = _subfolder("scratch")
     with lock("scratch"):
         for leftover in _own_folders(parent):

@@ -1,4 +1,4 @@
-"""A file that is replaced whole again and again, at the cost of only what has changed."""
+"""A file that is replaced atomically many times, at the cost of writing only what has changed."""
 
 import contextlib
 import os
@@ -11,9 +11,10 @@ SMALL_BYTES = 2**20
 
 
 class GrowingFile:
-    """Past `SMALL_BYTES`, the replaced copy is kept as the next draft, and only its end rewritten.
+    """A file that each save replaces with a complete draft.
 
-    The file itself is never written to, so no kill and no full disk can tear it.
+    Past `SMALL_BYTES`, the replaced copy is kept as the next draft, and only its end is rewritten.
+    The file itself is never written to, so neither a kill nor a full disk can leave it incomplete.
     """
 
     def __init__(self, path: Path) -> None:
@@ -27,7 +28,7 @@ class GrowingFile:
         if sum(map(len, parts)) < SMALL_BYTES:
             write_whole(self._path, b"".join(parts))
         else:
-            self._bring_draft_up(in_draft, parts)
+            self._update_draft(in_draft, parts)
             # Without hard links there is no next draft, and each save writes everything.
             with contextlib.suppress(OSError):
                 if self._in_file:
@@ -39,14 +40,14 @@ class GrowingFile:
         self._in_file = parts
 
     def tidy(self) -> None:
-        """Removes the drafts, also those that a killed run has left."""
+        """Remove the drafts, including those that a killed run has left."""
         self._draft.unlink(missing_ok=True)
         self._kept.unlink(missing_ok=True)
 
-    def _bring_draft_up(self, held: Sequence[bytes], parts: Sequence[bytes]) -> None:
+    def _update_draft(self, held: Sequence[bytes], parts: Sequence[bytes]) -> None:
         held = held if self._draft.exists() else ()
         pairs = enumerate(zip(held, parts, strict=False))
-        same = next((place for place, (old, new) in pairs if old != new), len(held))
+        same = next((index for index, (old, new) in pairs if old != new), len(held))
         with self._draft.open("r+b" if held else "wb") as file:
             file.seek(sum(map(len, parts[:same])))
             file.writelines(parts[same:])

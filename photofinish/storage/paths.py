@@ -1,4 +1,4 @@
-"""Where photofinish reads and writes when it is not told, and how it replaces a file."""
+"""The default folders that photofinish reads and writes, and atomic replacement of a file."""
 
 import os
 from pathlib import Path
@@ -39,18 +39,21 @@ def results_folder() -> Path:
 
 
 def shortest(path: Path) -> Path:
-    """The path as a user would type it from the current folder."""
+    """Return the path as a user would type it from the current folder."""
     path = path.absolute()
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def draft_of(path: Path) -> Path:
-    """Name the file's draft. Drafts are overwritten and removed, so the name carries our own."""
+    """Return the path of a file's draft.
+
+    Its name includes "photofinish", because drafts are overwritten and removed.
+    """
     return path.with_name(f".{path.name}.photofinish-draft")
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Whatever happens, the file holds all of its old content or all of the new."""
+    """Replace a file atomically, so that it holds all of its old content or all of the new."""
     draft = draft_of(path := path.resolve())
     try:
         with draft.open("wb") as file:

@@ -1,4 +1,4 @@
-"""Whether torch.compile can run on this machine, and whether it really did."""
+"""Checks whether torch.compile can run on this machine, and whether it really did."""
 
 import importlib.util
 import os
@@ -13,6 +13,7 @@ from photofinish.errors import Unavailable
 
 
 def why_unavailable(device: str) -> str | None:
+    """Return why torch.compile cannot run on this type of device, or None if it can."""
     if device == "cuda" and not importlib.util.find_spec("triton"):
         return "torch.compile needs Triton on a GPU; run `pip install triton`"
     # Inductor writes C++ for a CPU; Triton builds a small launcher in C.
@@ -26,6 +27,7 @@ def why_unavailable(device: str) -> str | None:
 
 
 def captured_graphs() -> dict[str, int]:
+    """Count the captured graphs and graph breaks, and refuse a model that would run eagerly."""
     if not (graphs := counters["stats"]["unique_graphs"]):
         raise Unavailable("torch.compile captured no graph of this model, so it would run eagerly")
     if any("recompile_limit" in reason for reason in counters["unimplemented"]):

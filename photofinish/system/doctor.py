@@ -1,4 +1,7 @@
-"""What exists and what can run here. The parent asks through a worker."""
+"""Reports which models and variants exist, and which of them can run on this machine.
+
+These functions import torch and the plug-ins, so the parent process calls them in a worker.
+"""
 
 import json
 from collections.abc import Sequence
@@ -11,6 +14,7 @@ from photofinish.system import machine
 
 
 def why_unavailable(name: str, device: str) -> str | None:
+    """Return why the named variant cannot run on the device, or None if it can."""
     backend, variant = registry.variants()[name]
     kind = device_type(device)
     if kind not in variant.devices:
@@ -27,6 +31,7 @@ def device_type(device: str) -> str:
 
 
 def listing() -> str:
+    """Return the tables of models and variants, as text."""
     models = [(each.name, ", ".join(each.aliases), each.about) for each in registry.models()]
     variants = [
         (
@@ -46,7 +51,7 @@ def listing() -> str:
 
 
 def names() -> str:
-    """As JSON, what a dry run needs to know of the plug-ins and of this machine."""
+    """Return, as JSON, what a dry run needs to know about the plug-ins and this machine."""
     models = {
         alias.lower(): (each.name, bool(each.language))
         for each in registry.models()
@@ -60,6 +65,7 @@ def names() -> str:
 
 
 def diagnosis() -> str:
+    """Return the text of `photofinish doctor`: this machine, and the state of each variant."""
     found = machine.describe("cuda")
     facts = [
         ("system", found.system),

@@ -1,4 +1,4 @@
-"""The hardware of this machine. Asking about GPUs belongs in a worker."""
+"""Describes this machine's hardware. Only a worker should call the functions that query a GPU."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from photofinish.system.packages import versions
 
 
 def describe(gpu: str | None) -> Machine:
-    """`gpu` is the CUDA device that the run uses, if any."""
+    """Describe this machine. `gpu` is the CUDA device that the run uses, if any."""
     found = dict(versions())
     name = memory_mb = None
     if gpu and not missing_device(gpu):
@@ -43,7 +43,7 @@ def describe(gpu: str | None) -> Machine:
 
 
 def missing_device(device: str) -> str | None:
-    """Why PyTorch cannot use the device, or None if it can."""
+    """Return why PyTorch cannot use the device, or None if it can."""
     if device == "cpu":
         return None
     if torch.version.cuda is None:
@@ -67,7 +67,7 @@ def cpu_flags() -> list[str]:
 
 
 def usable_cores() -> int:
-    """Physical cores, within this process's affinity and its container's quota."""
+    """Count the physical cores, limited by this process's affinity and its container's quota."""
     limits = [psutil.cpu_count(logical=False), os.cpu_count()]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -76,7 +76,7 @@ def usable_cores() -> int:
 
 
 def quota_cores(mount: Path, memberships: str) -> int | None:
-    """The tightest CPU quota on a process's control groups (version 1 or 2) and their parents."""
+    """Return the tightest CPU quota of a process's cgroups (version 1 or 2) and their parents."""
     quotas = []
     for line in memberships.splitlines():
         _, controllers, group = line.split(":", 2)

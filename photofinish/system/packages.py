@@ -26,7 +26,7 @@ def versions() -> dict[str, str]:
 
 
 def unmet_requirement(package: str) -> str | None:
-    """The first thing that an installed package needs and does not have, in words."""
+    """Describe the first requirement of an installed package that is not met, if there is one."""
     for needed in map(Requirement, (_version(package) and requires(package)) or ()):
         if needed.marker and not needed.marker.evaluate({"extra": ""}):
             continue
@@ -38,13 +38,13 @@ def unmet_requirement(package: str) -> str | None:
 
 
 def is_older(package: str, minimum: str) -> bool:
-    """Tells whether a package is installed in a version before `minimum`."""
+    """Return whether a package is installed in a version before `minimum`."""
     found = _version(package)
     return found is not None and Version(found) < Version(minimum)
 
 
 def install_extra(name: str) -> str:
-    """The cure for a missing or mismatched extra, for the end of a message."""
+    """Return the advice on installing a missing or mismatched extra, for the end of a message."""
     if (Path(__file__).parents[2] / "scripts/setup.sh").exists():
         return f"run `bash scripts/setup.sh {name}` in photofinish's folder"
     return f"run `pip install '.[{name}]'` in a clone of photofinish"

@@ -1,4 +1,4 @@
-"""How a source's labels meet a model: which output scores the classes, and what they are called."""
+"""Matches the data's labels to a model's classes, and finds the output that scores them."""
 
 import itertools
 import re
@@ -21,7 +21,10 @@ SCORE_NAMES = re.compile("logit|score|prob", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Labelled:
-    """`assumed` says how the classes were named, where neither the model nor the user did."""
+    """A model and its examples, after the labels have been matched to its classes.
+
+    `assumed` says how the classes were named, if neither the model nor the user named them.
+    """
 
     model: Model
     examples: Examples
@@ -31,7 +34,10 @@ class Labelled:
 
 
 def labelled(source: Source, model: Model, request: Request) -> Labelled:
-    """Random weights would score by chance, so their labels are left out."""
+    """Turn a source's labels into class indices.
+
+    A model with random weights gets no labels, since it would score by chance.
+    """
     unlabelled = Examples(name=source.name, items=source.items)
     if not source.labels or model.random_weights:
         return Labelled(model, unlabelled)
@@ -50,7 +56,7 @@ def labelled(source: Source, model: Model, request: Request) -> Labelled:
             model, unlabelled, notes=["The model gives no class scores for the labels."]
         )
     indices = labels.class_indices(source.labels, model.classes, source.name, label_map)
-    kept = [place for place, index in enumerate(indices) if index is not None]
+    kept = [position for position, index in enumerate(indices) if index is not None]
     if not kept:
         raise InputError(f"--label-map leaves out every example of {source.name}; keep some")
     if assumed:
@@ -63,7 +69,11 @@ def labelled(source: Source, model: Model, request: Request) -> Labelled:
 
 
 def _scores_output(widths: Sequence[tuple[str, int]], classes: int, request: Request) -> int:
-    """By its name, or else the one whose width suits the labels best."""
+    """Return the index of the output that holds the class scores.
+
+    `--scores-output` decides if it is given. Otherwise an output's name does, and then how well its
+    width suits the labels.
+    """
     if request.scores_output is not None:
         if request.scores_output >= len(widths):
             raise InputError(f"--scores-output counts from 0, and there are {len(widths)} outputs")
@@ -79,7 +89,7 @@ def _scores_output(widths: Sequence[tuple[str, int]], classes: int, request: Req
 
 @torch.no_grad()
 def _widths(model: Model, source: Source, request: Request) -> list[tuple[str, int]]:
-    """Each output's name and its count of scores for one example; 0 if it holds none."""
+    """Return each output's name and its number of scores per example, which is 0 if it has none."""
     faults: dict[int, str] = {}
     if not (items := list(itertools.islice(readable(source.items, faults), 1))):
         raise nothing_readable(source.name, faults[0])
