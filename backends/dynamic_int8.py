@@ -32,7 +32,7 @@ SETTINGS = {
 
 
 class _Linear(dynamic.Linear):
-    """Takes its input under the name that `nn.Linear` has for it."""
+    """PyTorch's dynamic linear layer, with its argument named `input` as in `nn.Linear`."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return super().forward(input)
@@ -55,9 +55,9 @@ VARIANTS = (
 
 
 def unavailable(variant: Variant, device: str) -> str | None:
-    """PyTorch has deprecated its quantized tensors, which these kernels take their weights in.
+    """Refuse a PyTorch without quantized tensors, which are deprecated but hold these weights.
 
-    Its kernels for plain INT8 tensors are several times slower on a single row.
+    PyTorch's kernels for plain INT8 tensors are several times slower on a single row.
     """
     if not hasattr(torch, "quantize_per_channel"):
         return f"PyTorch {torch.__version__} has no quantized tensors; use onnx-int8"
@@ -90,7 +90,7 @@ def build(build: Build, target: Target) -> Path:
 
 
 def _unfuse_encoders(module: nn.Module) -> None:
-    """PyTorch's fused encoder reads its linear layers' weights, which INT8 layers do not show.
+    """Turn off PyTorch's fused encoder, which reads weights that INT8 layers do not expose.
 
     These flags are stored with the module, and leave attention its own fused kernel.
     """

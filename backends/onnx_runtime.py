@@ -19,7 +19,7 @@ from ._common.artifacts import read_facts, write_facts
 from ._common.cuda import Graph, buffers_like, has_tf32, own_stream
 from ._common.loaders import copy_files
 from ._onnx.export import export, size_for
-from ._onnx.graphs import ASK_THE_HOST, BATCH, DATA_FILE, MODEL_FILE, feed, runner
+from ._onnx.graphs import BATCH, DATA_FILE, HOST_SYNC_OPERATORS, MODEL_FILE, feed, runner
 from ._onnx.precision import dynamic_int8_graph, fp16_graph, static_int8_graph, sums_saturate
 from ._onnx.qdq import Dialect
 from ._onnx.rewrites import fuse_attention
@@ -36,7 +36,7 @@ PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 DIALECT = Dialect(
     products=("Conv",), outputs=True, against_saturation="unsigned" if sums_saturate() else None
 )
-# This fused kernel is slower there than the two that it replaces.
+# On a CPU, this fused kernel is slower than the two that it replaces.
 SLOW_ON_A_CPU = ["SkipLayerNormFusion"]
 PRODUCT = re.compile("Conv|MatMul|Gemm|LSTM|GRU|RNN|Attention|Einsum")
 FUSED = re.compile("Attention|Gelu|LayerNorm")
@@ -68,7 +68,7 @@ def unavailable(variant: Variant, device: str) -> str | None:
 
 
 def build(build: Build, target: Target) -> Path:
-    """The artifact says which graph to run, and which kernels a trial of it ran."""
+    """Build an artifact that names the graph to run, and the kernels that a trial of it ran."""
     precision = target.variant.precision
     if target.device.type == "cuda":
         check_kernels_launch(target)
@@ -98,7 +98,7 @@ def build(build: Build, target: Target) -> Path:
 
 
 def check_kernels_launch(target: Target) -> None:
-    """Refuses a GPU for which this release holds no code. Only launching a kernel shows that."""
+    """Refuse a GPU for which this release holds no code. Only launching a kernel shows that."""
     model = onnx.parser.parse_model(PROBE).SerializeToString()
     session = open_session(model, target, ort.SessionOptions())
     try:
@@ -113,7 +113,11 @@ def check_kernels_launch(target: Target) -> None:
 
 
 def graph_for(build: Build, target: Target) -> Path:
-    """INT8 is static for convolutions. Elsewhere, outliers make scales found per call better."""
+    """Return the graph for a row's precision.
+
+    INT8 is static for convolutional models. Other models have outliers, which make dynamic scales
+    better.
+    """
     precision = target.variant.precision
     if build.onnx and precision == "fp32":
         return given_graph(build)
@@ -126,7 +130,10 @@ def graph_for(build: Build, target: Target) -> Path:
 
 
 def _is_convolutional(build: Build) -> bool:
-    """Kept, so that a row whose graph is cached does not read the model."""
+    """Return whether the model is convolutional.
+
+    The answer is cached, so that a row whose graph is cached does not load the model.
+    """
 
     def make(folder: Path) -> None:
         write_facts(folder, {"convolutional": is_convolutional(build.module())})
@@ -151,7 +158,7 @@ def load(artifact: Path, target: Target) -> Loaded:
     bound = BoundSession(session, target)
     function: Function = bound
     if graphed:
-        # The session captures its first runs, and replays them on the same addresses ever after.
+        # The session captures its first runs, and from then on replays them on the same addresses.
         buffers = buffers_like(target.example)
         function = Graph(bound, bound.run, buffers, bound(buffers))
     ran = {"io_binding": True, "threads": session.get_session_options().intra_op_num_threads}
@@ -170,7 +177,7 @@ def open_session(
             enable_fallback=False,
             disabled_optimizers=SLOW_ON_A_CPU,
         )
-    # By default its arena grows in powers of two, which would count as the model's memory.
+    # By default the arena grows in powers of two, which would count as the model's memory.
     settings = {"device_id": target.device.index or 0, "arena_extend_strategy": "kSameAsRequested"}
     settings["enable_cuda_graph"] = int(graphed)
     if torch.cuda.is_initialized():
@@ -187,19 +194,19 @@ def open_session(
         if is_out_of_memory(error):
             raise
         raise Unavailable(f"{cannot_start} ({one_line(error)})") from error
-    # It lists providers that cannot load, and then gives a CPU session in their place.
+    # ONNX Runtime lists providers that cannot load, and then gives a CPU session in their place.
     if session.get_providers()[0] != provider:
         raise Unavailable(cannot_start)
     return session
 
 
 class BoundSession:
-    """Reads the caller's tensors where they are, and writes into tensors of its own."""
+    """A session that reads the caller's tensors without a copy, and writes into its own."""
 
     def __init__(self, session: ort.InferenceSession, target: Target) -> None:
         self._session = session
         self._binding = session.io_binding()
-        self._place = (target.device.type, target.device.index or 0)
+        self._device = (target.device.type, target.device.index or 0)
         arrays = feed(session, target.example)
         self._inputs = {name: (array.dtype.type, array.shape) for name, array in arrays.items()}
         # This run only shows the outputs' shapes, and must not be captured.
@@ -211,12 +218,12 @@ class BoundSession:
             tensor = torch.tensor(array, device=target.device)
             self._outputs.append(tensor)
             self._binding.bind_output(
-                output.name, *self._place, array.dtype.type, array.shape, tensor.data_ptr()
+                output.name, *self._device, array.dtype.type, array.shape, tensor.data_ptr()
             )
 
     def __call__(self, inputs: Inputs) -> Sequence[torch.Tensor]:
         for name, (dtype, shape) in self._inputs.items():
-            self._binding.bind_input(name, *self._place, dtype, shape, inputs[name].data_ptr())
+            self._binding.bind_input(name, *self._device, dtype, shape, inputs[name].data_ptr())
         self.run()
         return self._outputs
 
@@ -233,8 +240,10 @@ def _options(target: Target, batch_size: int) -> ort.SessionOptions:
 
 
 def _kernels(graph: Path, target: Target, example: Inputs, folder: Path) -> dict[str, Any]:
-    """From a profile, since a graph's types do not say what runs: kernels that are missing in a
-    precision are replaced by FP32 ones between casts.
+    """Profile one call, and return facts about the kernels that ran.
+
+    A graph's types do not show what runs, because a kernel that is missing in one precision is
+    replaced by an FP32 kernel between casts.
     """
     options = _options(target, len(next(iter(example.values()))))
     options.enable_profiling = True
@@ -257,7 +266,9 @@ def _kernels(graph: Path, target: Target, example: Inputs, folder: Path) -> dict
         facts["cpu_nodes"] = sum(node["provider"] != provider for node in nodes)
         # Nodes that only work out shapes on the CPU do no harm; a copy to or from it does.
         kinds = {node["op_name"] for node in nodes}
-        facts["cuda_graph"] = kinds.isdisjoint({*ASK_THE_HOST, "MemcpyFromHost", "MemcpyToHost"})
+        facts["cuda_graph"] = kinds.isdisjoint(
+            {*HOST_SYNC_OPERATORS, "MemcpyFromHost", "MemcpyToHost"}
+        )
         allowed = session.get_provider_options()[provider].get("use_tf32") == "1"
         facts["tf32"] = allowed and has_tf32(target.device) and products["fp32"] > 0
     return facts
@@ -269,8 +280,11 @@ def _precision(node: dict[str, Any]) -> str:
     return "fp16" if "float16" in node["input_type_shape"][0] else "fp32"
 
 
-def write_out(artifact: Path, target: Target, folder: Path) -> str:
-    """Its loader takes arrays on the host, so on a GPU each call also pays for the copies."""
+def export_source(artifact: Path, target: Target, folder: Path) -> str:
+    """Copy the graph into `folder`, and return the source of its loader.
+
+    The loader takes arrays on the host, so on a GPU each call also pays for the copies.
+    """
     copy_files(artifact.with_name(read_facts(artifact)["graph"]), folder, MODEL_FILE, DATA_FILE)
     on_cpu = target.device.type == "cpu"
     return f"""
@@ -304,7 +318,7 @@ register_backend(
         build=build,
         load=load,
         unavailable=unavailable,
-        export=write_out,
+        export=export_source,
         takes_onnx=True,
     )
 )

@@ -53,7 +53,7 @@ def build(build: Build, target: Target) -> Path:
 
     def convert(folder: Path) -> None:
         model = openvino.Core().read_model(graph / MODEL_FILE)
-        # Unless told not to, it would round the weights to FP16.
+        # By default, OpenVINO would round the weights to FP16.
         openvino.save_model(model, folder / IR_FILE, compress_to_fp16=False)
         write_facts(folder, read_facts(graph))
 
@@ -86,7 +86,10 @@ def load(artifact: Path, target: Target) -> Loaded:
 
 
 class Request:
-    """Reads the caller's tensors where they are, and gives views of its own outputs."""
+    """An inference request that reads the caller's tensors without a copy.
+
+    It returns views of its own outputs.
+    """
 
     def __init__(self, file: Path, example: Inputs, threads: int, precision: str) -> None:
         import openvino
@@ -109,16 +112,17 @@ class Request:
 def _settings(model: Any, threads: int, precision: str) -> dict[str, Any]:
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
     if precision == "fp32":
-        # Left alone, it computes FP32 in 16 bits on any CPU that can.
+        # By default, OpenVINO computes an FP32 model in 16 bits on any CPU that can.
         return settings | {"INFERENCE_PRECISION_HINT": "f32"}
-    # With VNNI it fuses a chain of small INT8 layers into one kernel, which does not say what it
-    # computes in and fails on a long chain. Convolutions and attention keep their fusions.
+    # With VNNI, OpenVINO fuses a chain of small INT8 layers into one kernel, which does not report
+    # its precision and fails on a long chain. Models with convolutions or attention keep their
+    # fusions.
     fuses = any(FUSED.search(each.get_type_name()) for each in model.get_ops())
     return settings if fuses else settings | {"SNIPPETS_MODE": "DISABLE"}
 
 
 def _open_for_calibration(folder: Path) -> Run:
-    """Settings are tried on OpenVINO's own kernels, which shows whether their sums saturate."""
+    """Run a trial graph on OpenVINO's own kernels, which shows whether their sums saturate."""
     request = None
 
     def run(inputs: Inputs) -> list[Any]:
@@ -129,7 +133,7 @@ def _open_for_calibration(folder: Path) -> Run:
     return run
 
 
-def write_out(artifact: Path, target: Target, folder: Path) -> str:
+def export_source(artifact: Path, target: Target, folder: Path) -> str:
     import openvino
 
     copy_files(artifact, folder, IR_FILE, "model.bin")
@@ -155,7 +159,7 @@ register_backend(
         build=build,
         load=load,
         unavailable=unavailable,
-        export=write_out,
+        export=export_source,
         takes_onnx=True,
     )
 )

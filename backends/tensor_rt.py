@@ -76,7 +76,10 @@ def build(build: Build, target: Target) -> Path:
 
 
 def graph_for(build: Build, target: Target) -> Path:
-    """In an INT8 graph, whatever is not quantized is FP16."""
+    """Return the graph for a row's precision.
+
+    In an INT8 graph, all that is not quantized is FP16.
+    """
     graph = export(build, target)
     if target.variant.precision == "int8":
         graph = static_int8_graph(build, graph, DIALECT, _simulated)
@@ -86,9 +89,9 @@ def graph_for(build: Build, target: Target) -> Path:
 def build_engine(
     runtime: str, graph: Path, target: Target, capability: tuple[int, int], folder: Path
 ) -> None:
-    """One engine for one batch size, so that every kernel is chosen for that shape."""
+    """Build an engine for one batch size, so that every kernel is chosen for that shape."""
     precision = target.variant.precision
-    operators, captures = _survey(graph)
+    operators, captures = _inspect_graph(graph)
     multiplied_in = {each for each, kinds in operators.items() if kinds.keys() & PRODUCTS}
     if precision not in ("fp32", *multiplied_in):
         raise Unavailable(f"no convolution or matrix product of its graph is {precision.upper()}")
@@ -101,14 +104,15 @@ def build_engine(
         raise RuntimeError(f"{RUNTIMES[runtime]} cannot parse the graph: {faults}")
     config, profile = builder.create_builder_config(), builder.create_optimization_profile()
     for tensor in map(network.get_input, range(network.num_inputs)):
-        # With a free dimension, TensorRT-RTX starts on general kernels, which a graph would keep.
+        # With a free dimension, TensorRT-RTX starts on general kernels, which a CUDA graph would
+        # keep.
         tensor.shape = shape = tuple(target.example[tensor.name].shape)
         profile.set_shape(tensor.name, shape, shape, shape)
     config.add_optimization_profile(profile)
     if runtime == "tensorrt":
         engine = _build_with_timing_cache(builder, network, config, target)
     else:
-        _aim_at(trt, config, capability)
+        _set_compute_capability(trt, config, capability)
         engine = builder.build_serialized_network(network, config)
     if engine is None:
         raise RuntimeError(f"{RUNTIMES[runtime]} cannot build an engine: {'; '.join(log.errors)}")
@@ -126,15 +130,15 @@ def build_engine(
     write_facts(folder, read_facts(graph) | facts)
 
 
-def _survey(graph: Path) -> tuple[dict[str, dict[str, int]], bool]:
-    """Its operators by precision, and whether a CUDA graph can hold them."""
+def _inspect_graph(graph: Path) -> tuple[dict[str, dict[str, int]], bool]:
+    """Return a graph's operators by precision, and whether a CUDA graph can hold them."""
     model = graphs.load(graph)
-    captures = graphs.ASK_THE_HOST.isdisjoint(node.op_type for node in model.graph)
+    captures = graphs.HOST_SYNC_OPERATORS.isdisjoint(node.op_type for node in model.graph)
     return operators_by_precision(model), captures
 
 
 def timing_cache(name: str, target: Target) -> Path:
-    """Kernel timings hold for every model, on one kind of GPU and one set of libraries."""
+    """Return the file of kernel timings that all models share on this GPU with these libraries."""
     key = cache.digest(torch.cuda.get_device_name(target.device), versions())
     folder = cache_folder() / "tensorrt"
     folder.mkdir(parents=True, exist_ok=True)
@@ -145,7 +149,7 @@ def _build_with_timing_cache(builder: Any, network: Any, config: Any, target: Ta
     file = timing_cache("onnx", target)
     with cache.lock(file.name):
         timings = config.create_timing_cache(file.read_bytes() if file.exists() else b"")
-        # One that a killed build left half written is refused.
+        # TensorRT refuses a timing cache that a killed build left half written.
         if timings is None or not config.set_timing_cache(timings, False):
             timings = config.create_timing_cache(b"")
             config.set_timing_cache(timings, False)
@@ -154,8 +158,11 @@ def _build_with_timing_cache(builder: Any, network: Any, config: Any, target: Ta
     return engine
 
 
-def _aim_at(trt: Any, config: Any, capability: tuple[int, int]) -> None:
-    """TensorRT-RTX times no kernels. It builds for a kind of GPU, and finishes while loading."""
+def _set_compute_capability(trt: Any, config: Any, capability: tuple[int, int]) -> None:
+    """Tell TensorRT-RTX which kind of GPU to build for.
+
+    It times no kernels while building, and finishes the engine while loading it.
+    """
     kind = getattr(trt.ComputeCapability, "SM{}{}".format(*capability), None)
     if kind is None:
         raise Unavailable(
@@ -176,9 +183,10 @@ def load(artifact: Path, target: Target) -> Loaded:
 
 
 class Engine:
-    """Reads the caller's tensors where they are, on PyTorch's stream, and writes into its own.
+    """An engine that runs on PyTorch's stream, and reads the caller's tensors without a copy.
 
-    An engine may list its tensors in any order, so `outputs` names them in that of the model.
+    It writes into tensors of its own. An engine may list its tensors in any order, so `outputs`
+    names them in the model's order.
     """
 
     def __init__(self, runtime: str, file: Path, example: Inputs, outputs: Sequence[str]) -> None:
@@ -188,7 +196,7 @@ class Engine:
         self._context = self._checked(self._engine.create_execution_context())
         names = [self._engine.get_tensor_name(each) for each in range(self._engine.num_io_tensors)]
         # An export leaves out inputs that the model does not use.
-        self._places: Mapping[str, int] = {n: i for i, n in enumerate(example) if n in names}
+        self._input_indices: Mapping[str, int] = {n: i for i, n in enumerate(example) if n in names}
         device = next(iter(example.values())).device
         self._outputs = []
         for name in outputs:
@@ -198,13 +206,13 @@ class Engine:
             self._checked(self._context.set_tensor_address(name, tensor.data_ptr()))
 
     def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        for name, place in self._places.items():
-            self._context.set_tensor_address(name, tensors[place].data_ptr())
+        for name, index in self._input_indices.items():
+            self._context.set_tensor_address(name, tensors[index].data_ptr())
         self._checked(self._context.execute_async_v3(torch.cuda.current_stream().cuda_stream))
         return self._outputs
 
     def _checked(self, answer: Any) -> Any:
-        """TensorRT raises nothing: it logs the cause, and gives None or False."""
+        """Raise the logged errors if a call failed. TensorRT itself only returns None or False."""
         if answer is None or answer is False:
             raise RuntimeError(f"the engine does not run: {'; '.join(self._log.errors)}")
         return answer
@@ -216,7 +224,7 @@ def _installed() -> str | None:
 
 @functools.cache
 def _log(runtime: str) -> Any:
-    """TensorRT keeps the first logger that it is given, for the life of the process."""
+    """Return the one logger of this process, since TensorRT keeps the first that it is given."""
     base: Any = importlib.import_module(runtime).ILogger
 
     class Log(base):
@@ -232,14 +240,20 @@ def _log(runtime: str) -> Any:
 
 
 def _simulated(folder: Path) -> graphs.Run:
-    """In floating point: the CPU's own integer kernels round and saturate as no GPU does."""
+    """Run a trial INT8 graph in floating point.
+
+    The CPU's own integer kernels round and saturate as no GPU does.
+    """
     options = ort.SessionOptions()
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     return graphs.runner(folder, options)
 
 
-def write_out(artifact: Path, target: Target, folder: Path) -> str:
-    """An engine runs only on the kind of GPU and the version of TensorRT that built it."""
+def export_source(artifact: Path, target: Target, folder: Path) -> str:
+    """Copy the engine into `folder`, and return the source of its loader.
+
+    An engine runs only on the kind of GPU and the version of TensorRT that built it.
+    """
     copy_files(artifact, folder, ENGINE_FILE)
     facts = read_facts(artifact)
     arguments = f'"{_installed()}", HERE / "{ENGINE_FILE}", tensors, {facts["outputs"]!r}'
@@ -256,7 +270,7 @@ register_backend(
         build=build,
         load=load,
         unavailable=unavailable,
-        export=write_out,
+        export=export_source,
         takes_onnx=True,
     )
 )

@@ -25,7 +25,7 @@ from photofinish.system.compiler import captured_graphs, why_unavailable
 from ._common.cuda import capture, replayed
 from ._common.loaders import CALL_MODULE, CAPTURE, module_loader
 from ._quant.scaled_linear import avoid_fused_encoder, build_scaled
-from ._quant.weight_only import narrowed
+from ._quant.weight_only import to_weight_only
 from ._torch.modules import build_tuned, by_name, is_mostly, load_module
 
 
@@ -65,15 +65,15 @@ def unavailable(variant: Variant, device: str) -> str | None:
 
 
 def _too_old(variant: Variant, gpu: int) -> str | None:
-    least, found = MIN_CAPABILITY[variant.precision], torch.cuda.get_device_capability(gpu)
-    if found >= least:
+    minimum, found = MIN_CAPABILITY[variant.precision], torch.cuda.get_device_capability(gpu)
+    if found >= minimum:
         return None
     needed = f"{variant.precision.upper()} products need compute capability"
-    return "{} {}.{}, and this GPU has {}.{}".format(needed, *least, *found)
+    return "{} {}.{}, and this GPU has {}.{}".format(needed, *minimum, *found)
 
 
 def build(build: Build, target: Target) -> Path:
-    """Compiled code lives in Inductor's own cache, which compiling once fills."""
+    """Compile the module once to fill Inductor's own cache, and return the uncompiled module."""
     eight_bit = target.variant.precision in MIN_CAPABILITY
     if eight_bit and (reason := _too_old(target.variant, target.device.index)):
         raise Unavailable(reason)
@@ -87,7 +87,7 @@ def load(artifact: Path, target: Target) -> Loaded:
     # A pool of compiler processes would still be starting up while the row is timed.
     config.compile_threads = 1
     loaded = _compile(artifact, target)
-    # What the compiler took and gave back is not the model's.
+    # Memory that the compiler took and freed must not count as the model's.
     forget_host_peak()
     return loaded
 
@@ -111,7 +111,10 @@ def _compile(artifact: Path, target: Target) -> Loaded:
 
 
 def decoding(variant: Variant, device: torch.device) -> Decoding:
-    """Block by block, so that all blocks of one kind share their code. 8 bits are weights only."""
+    """Compile block by block, so that blocks of one kind share code.
+
+    In 8 bits, only the weights are quantized.
+    """
     on_gpu, eight_bit = device.type == "cuda", variant.precision in MIN_CAPABILITY
 
     def compile_block(block: torch.nn.Module) -> None:
@@ -119,18 +122,20 @@ def decoding(variant: Variant, device: torch.device) -> Decoding:
         torch._dynamo.config.recompile_limit = MAX_KINDS_OF_BLOCK
         block.compile(dynamic=False)
 
-    narrow = {"quantization": "weights only"} if eight_bit else {}
+    quantization = {"quantization": "weights only"} if eight_bit else {}
     return Decoding(
         loads="bf16" if eight_bit else variant.precision,
-        convert=functools.partial(narrowed, precision=variant.precision) if eight_bit else None,
+        convert=functools.partial(to_weight_only, precision=variant.precision)
+        if eight_bit
+        else None,
         compile=compile_block,
         replay=replayed if on_gpu else None,
-        ran=lambda: {**captured_graphs(), "cuda_graph": on_gpu, **narrow},
+        ran=lambda: {**captured_graphs(), "cuda_graph": on_gpu, **quantization},
     )
 
 
 def export(artifact: Path, target: Target, folder: Path) -> str:
-    """Kernels are compiled where the export first runs."""
+    """Return the source of a loader that compiles the kernels where the export first runs."""
     lines = ["from torch._inductor import config", ""]
     lines += ["config.freezing = config.freezing_discard_parameters = True"]
     if target.variant.precision in MIN_CAPABILITY:

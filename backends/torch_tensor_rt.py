@@ -39,9 +39,9 @@ VARIANTS = (
 )
 MODEL_FILE = "model.pt"
 ENGINE, QUANTIZE = "tensorrt::execute_engine", "tensorrt::quantize_op"
-# TracingWorker adds these to pass sizes around; they compute nothing.
-BOOKKEEPING = ("aten::size", "aten::Int", "aten::__getitem__")
-# The host must read a value to go on from these, so no CUDA graph can hold them.
+# The tracer adds these operators to pass sizes around. They compute nothing.
+SIZE_OPERATORS = ("aten::size", "aten::Int", "aten::__getitem__")
+# The host must read a value to go on from these operators, so no CUDA graph can hold them.
 NEEDS_HOST = re.compile(
     r"nonzero|argwhere|masked_select|unique|bincount|nms|\bitem\b|_local_scalar_dense"
     r"|\bcond\b|while_loop|prim::If|prim::Loop"
@@ -77,14 +77,17 @@ def build(build: Build, target: Target) -> Path:
 
 
 def prepared_module(build: Build, target: Target) -> tuple[nn.Module, dict[str, Any]]:
-    """TensorRT folds batch norm and chooses layouts by itself."""
+    """Return the module at the row's precision, with its facts.
+
+    It is not tuned, since TensorRT folds batch norm and chooses layouts by itself.
+    """
     module = build.module().to(target.device)
     facts = _quantize(build, module) if target.variant.precision == "int8" else {}
     return module.to(_dtype(target)), facts
 
 
 def _quantize(build: Build, module: nn.Module) -> dict[str, Any]:
-    """ModelOpt places the operators; the shared calibration says where, and at what range."""
+    """Have ModelOpt insert quantizers, at the layers and ranges that our calibration chose."""
     import modelopt.torch.quantization as modelopt
 
     replace_conv1d(module)
@@ -137,7 +140,7 @@ def _from_program(
 
 @contextlib.contextmanager
 def working_copy(file: Path) -> Iterator[Path]:
-    """Yields a copy that replaces the file if the block succeeds.
+    """Yield a copy that replaces the file if the block succeeds.
 
     Torch-TensorRT writes its timing cache in place and loads it unchecked, so a build that was
     killed while writing would break every later one.
@@ -153,7 +156,10 @@ def working_copy(file: Path) -> Iterator[Path]:
 
 
 def program_can_be_captured(program: Any) -> bool:
-    """The inputs have fixed shapes, so any size with a range is one that depends on values."""
+    """Return whether a CUDA graph can hold an exported program.
+
+    The inputs have fixed shapes, so any size with a range is one that depends on values.
+    """
     calls = (str(node.target) for node in program.graph.nodes if node.op == "call_function")
     return not program.range_constraints and not any(map(NEEDS_HOST.search, calls))
 
@@ -188,7 +194,10 @@ def _from_torchscript(
 
 
 def partition_facts(compiled: Any, operators: int) -> dict[str, Any]:
-    """Where it can convert nothing, Torch-TensorRT gives the PyTorch model back with a warning."""
+    """Count what runs in TensorRT and in PyTorch, and refuse a model that was not converted.
+
+    If Torch-TensorRT can convert nothing, it returns the PyTorch model with only a warning.
+    """
     kinds = _operators(compiled)
     if ENGINE not in kinds:
         raise Unavailable("Torch-TensorRT converted none of this model, so PyTorch would run it")
@@ -204,7 +213,7 @@ def partition_facts(compiled: Any, operators: int) -> dict[str, Any]:
 
 def _operators(module: Any) -> list[str]:
     kinds = (node.kind() for node in module.inlined_graph.nodes())
-    return [kind for kind in kinds if not kind.startswith("prim::") and kind not in BOOKKEEPING]
+    return [kind for kind in kinds if not kind.startswith("prim::") and kind not in SIZE_OPERATORS]
 
 
 def load(artifact: Path, target: Target) -> Loaded:
@@ -218,7 +227,7 @@ def load(artifact: Path, target: Target) -> Loaded:
 def as_function(
     module: Any, example: Inputs, dtype: torch.dtype, graphed: bool
 ) -> Callable[[Inputs], Sequence[torch.Tensor]]:
-    """Wraps the compiled module so that it takes FP32 inputs by name."""
+    """Wrap the compiled module so that it takes FP32 inputs by name."""
 
     def forward(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         outputs = module(*tensors)
@@ -238,7 +247,7 @@ def _dtype(target: Target) -> torch.dtype:
 
 
 def _torch_tensorrt() -> Any:
-    """Importing it starts CUDA, and registers the operator that runs its engines."""
+    """Import Torch-TensorRT, which starts CUDA and registers the operator that runs its engines."""
     try:
         import torch_tensorrt
     except Exception as error:
@@ -247,7 +256,7 @@ def _torch_tensorrt() -> Any:
     return torch_tensorrt
 
 
-def write_out(artifact: Path, target: Target, folder: Path) -> str:
+def export_source(artifact: Path, target: Target, folder: Path) -> str:
     copy_files(artifact, folder, MODEL_FILE)
     body = f"""
         module = torch.jit.load(HERE / "{MODEL_FILE}")
@@ -263,6 +272,6 @@ register_backend(
         build=build,
         load=load,
         unavailable=unavailable,
-        export=write_out,
+        export=export_source,
     )
 )

@@ -1,4 +1,4 @@
-"""The shape of an image model's input."""
+"""Checks `--input-shape` against the shape that an image model takes."""
 
 from collections.abc import Sequence
 

@@ -18,7 +18,10 @@ Size = int | str
 
 @dataclass(frozen=True, kw_only=True)
 class Signature:
-    """`classes` are the labels that a classifier's graph holds, in the order of its scores."""
+    """A graph's inputs, interface, fixed batch size and classes.
+
+    `classes` has the labels that a classifier's graph holds, in the order of its scores.
+    """
 
     inputs: list[Input]
     interface: Interface
@@ -27,7 +30,10 @@ class Signature:
 
 
 def read_signature(graph: ir.Graph, file: str, options: Sequence[str]) -> Signature:
-    """`options` are those of `--input`, where a scalar input can be given its value."""
+    """Read a graph's signature.
+
+    `options` has the values of `--input`, which can fix a scalar input's value.
+    """
     values = {str(each.name): each for each in graph.inputs if not each.is_initializer()}
     for value in values.values():
         _check_input(value, file)
@@ -89,12 +95,12 @@ def _sizes(value: ir.Value) -> list[Size]:
 
 
 def _occurrences(shapes: Sequence[list[Size]]) -> Counter[Size]:
-    """Counts the inputs in which each named size occurs."""
+    """Count the inputs in which each named size occurs."""
     return Counter(s for shape in shapes for s in set(shape) if s and isinstance(s, str))
 
 
 def _batch_dimension(shapes: Sequence[list[Size]]) -> Size:
-    """Prefers a size that is called a batch, then a free first size, then a fixed one."""
+    """Return the batch's size: one named "batch", else a free first size, else a fixed one."""
     for size in (size for shape in shapes for size in shape):
         if "batch" in str(size).lower():
             return size
@@ -109,7 +115,10 @@ def _batch_dimension(shapes: Sequence[list[Size]]) -> Size:
 
 
 def _batch_axis(shape: list[Size], batch: Size, shared: set[Size]) -> int | None:
-    """Gives None for a tensor that has no batch axis. `shared` sizes occur in several inputs."""
+    """Return a tensor's batch axis, or None if it has none.
+
+    `shared` sizes occur in several inputs.
+    """
     if batch and batch in shape:
         return shape.index(batch)
     free = [axis for axis, size in enumerate(shape) if isinstance(size, str)]
@@ -122,7 +131,10 @@ def _batch_axis(shape: list[Size], batch: Size, shared: set[Size]) -> int | None
 
 
 def _fixed_size(sizes: Mapping[str, Size], unbatched: Sequence[str], file: str) -> int | None:
-    """An input without a batch axis holds for a whole call, so each example needs its own call."""
+    """Return the only batch size that the graph takes, or None if it takes any.
+
+    An input without a batch axis holds for a whole call, so each example then needs its own call.
+    """
     fixed = {name: size for name, size in sizes.items() if isinstance(size, int)}
     largest = max(fixed.values(), default=1)
     without = [*unbatched, *(name for name, size in fixed.items() if size != largest)]
@@ -142,10 +154,10 @@ def _input(value: Any, shape: list[Size], axis: int | None) -> Input:
 
 
 def _outputs(graph: ir.Graph, file: str) -> tuple[tuple[str, ...], tuple[str, ...], list[object]]:
-    """Gives the outputs to keep, those among them that are dictionaries, and the classes.
+    """Return the outputs to keep, those among them that are dictionaries, and the classes.
 
-    A classifier's scores come first. Its label is left out if it is a text, since the scores
-    and the names of the classes say the same.
+    A classifier's scores come first. Its label is left out if it is a text, since the scores and
+    the names of the classes say the same.
     """
     zip_maps = [node for node in graph if node.op_type == "ZipMap"]
     texts = [node for node in graph if "classlabels_strings" in node.attributes]

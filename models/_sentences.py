@@ -46,7 +46,7 @@ class Normalize(nn.Module):
 
 
 def steps_of(name: str) -> list[dict[str, Any]]:
-    """Those after the encoder; none, if the checkpoint is not from Sentence-Transformers."""
+    """Return the steps after the encoder, or none if this is not a Sentence-Transformers model."""
     quietly = {"_raise_exceptions_for_missing_entries": False}
     listing = cached_file(
         name, "modules.json", _raise_exceptions_for_connection_errors=False, **quietly

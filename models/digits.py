@@ -39,7 +39,7 @@ def _trained(request: ModelRequest, network: Callable[[], nn.Module], epochs: in
     module = network()
 
     def train(folder: Path) -> None:
-        # Steps this small gain nothing from threads, and crawl where those must share cores.
+        # Steps this small gain nothing from threads, and are very slow if the threads share cores.
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         _train(module, _preprocess(train_images)["input"], torch.from_numpy(train_labels), epochs)

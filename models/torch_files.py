@@ -23,7 +23,7 @@ from photofinish.loading.signatures import ByPosition
 from photofinish.loading.user_files import set_import_path
 from photofinish.loading.weights import existing_file, read_saved, refusing_pickles
 
-# They would refuse another precision or device, and compute nothing.
+# These assertions would refuse another precision or device, and they compute nothing.
 ASSERTIONS = re.compile(r"aten\.(_assert_|sym_constrain_range)")
 
 
@@ -35,7 +35,7 @@ ASSERTIONS = re.compile(r"aten\.(_assert_|sym_constrain_range)")
     ).fullmatch,
 )
 def from_torch_file(request: ModelRequest) -> Model:
-    """The file's content decides what it is, since `.pt` is used for everything."""
+    """Load a saved model. The file's content decides its format, since `.pt` is used for all."""
     path = existing_file(request.name)
     members: list[str] = []
     with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
@@ -104,7 +104,10 @@ def _exported(path: Path, request: ModelRequest) -> Model:
 
 
 def _input(name: str, tensor: torch.Tensor, sizes_given: bool) -> Input:
-    """A free dimension keeps the size that it was exported with, unless another is asked for."""
+    """Describe one input.
+
+    A free dimension keeps the size that it was exported with, unless `sizes_given`.
+    """
     sizes: list[Any] = list(tensor.shape[1:])
     shape = tuple(s if isinstance(s, int) else None if sizes_given else s.node.hint for s in sizes)
     dtype = "float32" if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch.")
@@ -112,7 +115,10 @@ def _input(name: str, tensor: torch.Tensor, sizes_given: bool) -> Input:
 
 
 def _plain_graph(program: torch.export.ExportedProgram, values: list[Any]) -> fx.GraphModule:
-    """One that can be copied, cast and moved. It takes the tensors, and gives a flat tuple."""
+    """Return the program as a graph module that can be copied, cast and moved.
+
+    The module takes only the tensors among the inputs, and returns a flat tuple.
+    """
     module = program.module(check_guards=False)
     graph = module.graph
     graph.set_codegen(fx.graph.CodeGen())

@@ -40,7 +40,7 @@ def from_torchvision(request: ModelRequest) -> Model:
     if segments and keys:
         options["aux_loss"] = "aux_classifier" in keys
     if name in ("googlenet", "inception_v3") and not own:
-        # As their published weights are built, and so whatever was tuned from those.
+        # The published weights use these settings, and so does any model that was tuned from them.
         options |= {
             "transform_input": True,
             "aux_logits": "aux" in keys.lower(),
@@ -56,7 +56,7 @@ def from_torchvision(request: ModelRequest) -> Model:
     images = Images(
         name=next(iter(inspect.signature(module.forward).parameters)),
         shape=image_shape(request, (3, side, side), fixed=hasattr(module, "image_size")),
-        # Half a pixel more, so that rounding down gives the side that torchvision resizes to.
+        # Add half a pixel, so that rounding down gives the side that torchvision resizes to.
         crop_share=usual_side / (usual.resize_size[0] + 0.5),
         interpolation=usual.interpolation.value,
         mean=tuple(usual.mean),

@@ -79,27 +79,30 @@ def vit(request: ModelRequest) -> Model:
 
 
 def _is_checkpoint(name: str) -> bool:
-    """The plug-ins for files are asked first, so a missing file is not taken for a Hub id."""
+    """Return whether a name is a checkpoint's folder or looks like a Hub id.
+
+    The plug-ins for files are asked first, so a missing file is not taken for a Hub id.
+    """
     hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).is_file()
     return Path(name, "config.json").expanduser().is_file() or bool(hub_id)
 
 
 def _generating(request: ModelRequest) -> LanguageModel | None:
-    """By the class that the checkpoint was saved from, which its settings name."""
-    place = _place(request.name)
+    """Return a `LanguageModel` if the checkpoint was saved from a class that generates text."""
+    location = _location(request.name)
     with fetching(request.name):
-        config = AutoConfig.from_pretrained(place, trust_remote_code=request.trust_remote_code)
+        config = AutoConfig.from_pretrained(location, trust_remote_code=request.trust_remote_code)
         kinds = SEQ_TO_SEQ if config.is_encoder_decoder else CAUSAL
         own = getattr(config, "auto_map", {})
         classes = [own.get(f"AutoModelFor{kind}", "") for kind in ("CausalLM", "Seq2SeqLM")]
         known = {kinds.get(config.model_type), *(name.rpartition(".")[2] for name in classes)}
         declared = (config.architectures or [None])[0]
         generates = declared and (declared in known or declared.endswith("WithLMHeadModel"))
-        embeds = generates and _sentences.steps_of(place)
-    return LanguageModel(checkpoint=place) if generates and not embeds else None
+        embeds = generates and _sentences.steps_of(location)
+    return LanguageModel(checkpoint=location) if generates and not embeds else None
 
 
-def _place(name: str) -> str:
+def _location(name: str) -> str:
     return str(Path(name).expanduser()) if name.startswith("~") else name
 
 
@@ -115,7 +118,7 @@ def checkpoint(request: ModelRequest) -> Model:
 
 @dataclass(frozen=True)
 class Processed:
-    """Images through the checkpoint's own processor."""
+    """Preprocessing of images by the checkpoint's own processor."""
 
     processor: Any
 
@@ -137,14 +140,14 @@ def preprocess(items):
 
 def _from_checkpoint(name: str, request: ModelRequest, as_classifier: bool = False) -> Model:
     logging.disable_progress_bar()
-    place = _place(name)
+    location = _location(name)
     trust = {"trust_remote_code": request.trust_remote_code}
     with fetching(name), hub_kernels.allowed(request.trust_remote_code):
-        config = AutoConfig.from_pretrained(place, **trust)
+        config = AutoConfig.from_pretrained(location, **trust)
         images = hasattr(config, "num_channels") or hasattr(config, "backbone_config")
         declared = (config.architectures or [CLASSIFIERS[0] if config.num_labels > 2 else ""])[0]
         classifies = as_classifier or declared.endswith(CLASSIFIERS)
-        steps = [] if classifies else _sentences.steps_of(place)
+        steps = [] if classifies else _sentences.steps_of(location)
         if classifies:
             kind = AutoModelForImageClassification if images else AutoModelForSequenceClassification
         else:
@@ -156,10 +159,10 @@ def _from_checkpoint(name: str, request: ModelRequest, as_classifier: bool = Fal
             automatic = hasattr(kind, "from_config")
             module = kind.from_config(config, **trust) if automatic else kind(config)
         else:
-            module, missing = _load(kind, place, config, request)
-        module = _sentences.embedder(place, module, steps) if steps else module
+            module, missing = _load(kind, location, config, request)
+        module = _sentences.embedder(location, module, steps) if steps else module
         reader = AutoImageProcessor if images else AutoTokenizer
-        processor = reader.from_pretrained(request.tokenizer or place, **trust)
+        processor = reader.from_pretrained(request.tokenizer or location, **trust)
     preprocess: Processed | Tokens
     if images:
         preprocess = Processed(processor)
@@ -184,7 +187,7 @@ def _from_checkpoint(name: str, request: ModelRequest, as_classifier: bool = Fal
     )
 
 
-def _load(kind: Any, place: str, config: Any, request: ModelRequest) -> tuple[Any, list[str]]:
+def _load(kind: Any, location: str, config: Any, request: ModelRequest) -> tuple[Any, list[str]]:
     """Load the model in the type that its weights are stored in, and name the missing ones.
 
     Transformers loads a `--weights` file too, since it renames some weights.
@@ -194,7 +197,7 @@ def _load(kind: Any, place: str, config: Any, request: ModelRequest) -> tuple[An
     options = {"config": config, "dtype": "auto", "use_kernels": False, "output_loading_info": True}
     if not request.weights:
         trust = request.trust_remote_code
-        module, loading = kind.from_pretrained(place, trust_remote_code=trust, **options)
+        module, loading = kind.from_pretrained(location, trust_remote_code=trust, **options)
         return module, list(loading["missing_keys"])
     weights = read_weights(request.weights, request.allow_pickle)
     weights = {re.sub(r"^((module|_orig_mod)\.)+", "", key): each for key, each in weights.items()}
@@ -225,17 +228,19 @@ def _check_takes_one_input(name: str, kind: Any, config: Any, classifies: bool) 
 
 
 def _token_count(request: ModelRequest, config: Any, longest: int = 2**20) -> int:
-    most = getattr(config, "max_position_embeddings", None) or 2**20
+    max_tokens = getattr(config, "max_position_embeddings", None) or 2**20
     # RoBERTa keeps its first two positions for padding.
-    most = longest if most == longest + 2 else most
-    tokens, *rest = request.input_shape or (min(TOKENS, most),)
-    if rest or not 3 <= tokens <= most:
-        raise InputError(f"for {request.name}, --input-shape is a count of tokens, 3 to {most}")
+    max_tokens = longest if max_tokens == longest + 2 else max_tokens
+    tokens, *rest = request.input_shape or (min(TOKENS, max_tokens),)
+    if rest or not 3 <= tokens <= max_tokens:
+        raise InputError(
+            f"for {request.name}, --input-shape is a count of tokens, 3 to {max_tokens}"
+        )
     return tokens
 
 
 def _hashed_tokens(texts: Sequence[str], tokens: int, vocabulary: int) -> Inputs:
-    """Stands in for a tokenizer, which would need a download: an id per word, then padding."""
+    """Hash each word to an id, then pad. This replaces a tokenizer, which would need a download."""
     ids = torch.zeros(len(texts), tokens, dtype=torch.int64)
     for row, text in zip(ids, texts, strict=True):
         words = re.findall(r"\w+|\S", text.lower())[:tokens]

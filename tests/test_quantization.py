@@ -46,10 +46,10 @@ def test_half_the_layers_stay_quantized_though_each_spared_tensor_holds_two():
     reference = np.arange(8.0).reshape(4, 2)
 
     def simulate(setting):
-        return reference + 100 / 2 ** len(setting.spared)
+        return reference + 100 / 2 ** len(setting.float_tensors)
 
     setting, _ = calibration.choose(["min-max"], inputs, simulate, reference, layers)
-    assert sum(setting.spared.isdisjoint(each) for each in layers) == 8
+    assert sum(setting.float_tensors.isdisjoint(each) for each in layers) == 8
 
 
 @pytest.mark.parametrize("fill", [-1e9, -np.inf])

@@ -1,4 +1,4 @@
-"""What any backend needs while it builds: facts kept beside an artifact, and a trial run."""
+"""Helpers for building: the facts that are stored beside an artifact, and trial runs."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -25,21 +25,21 @@ def read_facts(folder: Path) -> dict[str, Any]:
 
 
 def call_on_copy(module: Callable[..., Sequence[Any]], inputs: Inputs) -> Sequence[Any]:
-    """Calls a module on copies of the inputs, since it may change them in place."""
+    """Call a module on copies of the inputs, since it may change them in place."""
     return module(*[tensor.clone() for tensor in inputs.values()])
 
 
 def outputs_match(
     trial: Callable[[], Sequence[Any]], original: Callable[[], Sequence[Any]]
 ) -> bool:
-    """Tells whether a model and an FP32 rewrite of it both run, and give the same outputs."""
+    """Return whether a model and an FP32 rewrite of it both run, and give the same outputs."""
     try:
         pairs = [
             (_as_array(ours), _as_array(theirs))
             for ours, theirs in zip(trial(), original(), strict=True)
         ]
     except Exception as error:
-        # A shortage says nothing about the model, and the answer is cached.
+        # Running out of memory or disk says nothing about the model, and a False would be cached.
         if is_out_of_memory(error) or isinstance(error, OSError):
             raise
         return False

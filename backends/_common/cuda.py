@@ -1,4 +1,8 @@
-"""Device-side steps that GPU backends share: a stream, autotuning, buffers and graph capture."""
+"""Steps that the GPU backends share: a stream, autotuning, buffers and CUDA graph capture.
+
+The source of most of these functions is pasted into exports (see `loaders.py`), where they can use
+only torch and each other.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +22,7 @@ def has_tf32(device: torch.device) -> bool:
 
 
 def own_stream() -> torch.cuda.Stream:
-    """Moves this worker off the default stream, which cannot be captured.
+    """Move this worker off the default stream, which cannot be captured, and return the new one.
 
     Copies, kernels and replays then share one stream, so none has to wait for another.
     """
@@ -29,9 +33,10 @@ def own_stream() -> torch.cuda.Stream:
 
 
 def autotune(forward: Forward, tensors: Sequence[torch.Tensor]) -> None:
-    """Lets cuDNN and the JIT choose their kernels.
+    """Let cuDNN and the JIT choose their kernels.
 
-    The trials take whatever memory is free and a run does not need it, so it is not counted.
+    Their trials take whatever memory is free. A run does not need that memory, so the peak is reset
+    afterwards.
     """
     torch.backends.cudnn.benchmark = True
     for _ in range(3):
@@ -42,7 +47,7 @@ def autotune(forward: Forward, tensors: Sequence[torch.Tensor]) -> None:
 
 
 def buffers_like(example: Inputs, dtype: torch.dtype | None = None) -> Inputs:
-    """Copies, of which the floating-point ones take `dtype` if it is given."""
+    """Return copies of the tensors, with the floating-point ones cast to `dtype` if it is given."""
     return {
         name: tensor.to(dtype=dtype if tensor.is_floating_point() else None, copy=True)
         for name, tensor in example.items()
@@ -51,7 +56,7 @@ def buffers_like(example: Inputs, dtype: torch.dtype | None = None) -> Inputs:
 
 @dataclass(frozen=True)
 class Graph:
-    """A captured forward pass. It holds `owner` because the graph points into its weights."""
+    """A captured forward pass. It keeps `owner` alive because the graph points into its weights."""
 
     owner: object
     replay: Callable[[], object]
@@ -67,7 +72,11 @@ class Graph:
 
 
 def capture(forward: Forward, buffers: Inputs) -> Graph:
-    """`buffers` become the graph's inputs, so they are the caller's own and in their final form."""
+    """Capture a forward pass as a CUDA graph.
+
+    `buffers` become the graph's inputs, so they must be private copies in their final type and
+    layout.
+    """
     stream = own_stream()
     autotune(forward, list(buffers.values()))
     graph = torch.cuda.CUDAGraph()
@@ -77,7 +86,10 @@ def capture(forward: Forward, buffers: Inputs) -> Graph:
 
 
 def replayed(step: Step) -> Step:
-    """For a step that has run once, and whose inputs and state stay in place."""
+    """Capture a step as a CUDA graph, and return a function that replays it.
+
+    The step must have run once, and its inputs and state must stay at the same addresses.
+    """
     graph = torch.cuda.CUDAGraph()
     try:
         with torch.cuda.graph(graph):

@@ -1,4 +1,4 @@
-"""Source for the loader of an export. It repeats the very functions that a row was timed with."""
+"""Writes an export's loader, by pasting the source of the functions that a row was timed with."""
 
 import inspect
 import shutil
@@ -26,9 +26,13 @@ def copy_files(source: Path, folder: Path, *names: str) -> None:
 
 
 def torch_loader(target: Target, body: str, *helpers: Any) -> str:
-    """`body` sees `tensors`, the first batch by name, and returns a function of such a batch."""
+    """Return the source of a loader for a backend that runs on torch tensors.
+
+    `body` is source that sees the first batch as `tensors`, by name, and returns a function of such
+    a batch. The source of each of the `helpers` is pasted in before it.
+    """
     sources = "".join(f"{inspect.getsource(helper)}\n\n" for helper in helpers)
-    imports = "from dataclasses import dataclass\n" * ("@dataclass" in sources)
+    imports = "from dataclasses import dataclass\n" if "@dataclass" in sources else ""
     return f"""
 import torch
 {imports}
@@ -57,7 +61,10 @@ def load(example):
 
 
 def module_loader(artifact: Path, target: Target, folder: Path, body: str, *helpers: Any) -> str:
-    """Stores the module with its own code. `body` also sees it, as `module`."""
+    """Store the module with its own code in `folder`, and return the source of its loader.
+
+    `body` is as for `torch_loader`, and also sees the loaded `module`.
+    """
     module = torch.load(artifact / MODULE_FILE, map_location="cpu", weights_only=False)
     with pickling.own_code_included():
         pickling.save(module, folder / MODULE_FILE)

@@ -1,4 +1,4 @@
-"""One ONNX export per model, for every backend that starts from ONNX."""
+"""Exports a model to ONNX once, for all the backends that start from ONNX."""
 
 import shutil
 import tempfile
@@ -25,7 +25,7 @@ EXPORTERS = ("torchscript", "dynamo")
 
 
 def export(build: Build, target: Target) -> Path:
-    """A graph for any batch size where the model allows, and otherwise for this row's."""
+    """Return the folder of a graph for any batch size, or failing that, for this row's size."""
     if build.onnx:
         return tidied_graph(build)
     if not build.fixed_batch_size:
@@ -37,12 +37,15 @@ def export(build: Build, target: Target) -> Path:
 
 
 def size_for(graph: Path, wanted: int) -> int:
-    """The wanted batch size, unless the graph takes only one."""
+    """Return the wanted batch size, or the graph's own if it takes only one."""
     return read_facts(graph)["fixed_batch_size"] or wanted
 
 
 def _export_dynamic(build: Build, folder: Path) -> None:
-    """Exporters bake a batch size in without a word, so each graph is tried at another."""
+    """Export a graph with a free batch size, or write empty facts if no exporter manages that.
+
+    An exporter can silently fix the batch size, so each graph is tried at another size.
+    """
     module, other = build.module(), build.batch(3)
 
     def trial(exporter: str) -> list[object]:
@@ -50,7 +53,7 @@ def _export_dynamic(build: Build, folder: Path) -> None:
         return list(run_once(folder, other))
 
     original = partial(call_on_copy, module, other)
-    # No trial can vouch for a model that differs from itself, so it gets a graph for each size.
+    # A model with random outputs cannot pass a trial, so it gets a graph for each batch size.
     for exporter in EXPORTERS if outputs_match(original, original) else ():
         if outputs_match(partial(trial, exporter), original):
             return _finish(folder, other, {"exporter": exporter, "fixed_batch_size": None})
@@ -89,7 +92,8 @@ def _write(
     dynamo = exporter == "dynamo"
     output_names = getattr(module, "output_names", ())
     if holds_torchscript(module):
-        # The exporter cannot call TorchScript from Python, and takes a module that is all of it.
+        # The exporter cannot call TorchScript from Python, but it takes a module that is all
+        # TorchScript.
         module = torch.jit.trace(module, tuple(example.values()), check_trace=False)
     axes = {name: {0: BATCH} for name in example}
     # Past 2 GB the tracer writes a file for each weight; `save` gathers them in one.
@@ -113,7 +117,7 @@ def _write(
 
 
 def _name_outputs(model: ir.Model, wanted: Sequence[str], inputs: Collection[str]) -> None:
-    """Gives each output a name of its own, which no input has either."""
+    """Give each output a name that no other output and no input has."""
     graph, taken = model.graph, set(inputs)
     for index, value in enumerate(list(graph.outputs)):
         name = wanted[index] if index < len(wanted) and wanted[index] else f"output_{index}"
@@ -124,5 +128,5 @@ def _name_outputs(model: ir.Model, wanted: Sequence[str], inputs: Collection[str
             graph.outputs[index] = alias = add_node(graph, "Identity", value)
             alias.type, alias.shape = value.type, value.shape
         graph.outputs[index].name = name
-    # A weight or a tensor inside the graph gives way to an output of the same name.
+    # Rename any weight or inner tensor that has the name of an output.
     passes.NameFixPass()(model)

@@ -1,4 +1,4 @@
-"""ONNX graphs of any size: stored, run on the CPU, and taken apart."""
+"""Stores, runs and edits ONNX graphs, including those of more than 2 GiB."""
 
 import tempfile
 from collections.abc import Callable, Sequence
@@ -22,9 +22,10 @@ MODEL_FILE = "model.onnx"
 DATA_FILE = "model.onnx.data"
 # One file holds less than 2 GiB, and the nodes need some of that.
 MAX_INLINE_BYTES = 2**31 - 2**27
-# What these do next depends on values that the host must read, so no CUDA graph can hold them.
-ASK_THE_HOST = {"If", "Loop", "Scan", "NonZero", "NonMaxSuppression", "Unique", "Compress"}
-ASK_THE_HOST |= {"LSTM", "GRU", "RNN"}
+# What these operators do next depends on values that the host must read, so no CUDA graph can hold
+# them.
+HOST_SYNC_OPERATORS = {"If", "Loop", "Scan", "NonZero", "NonMaxSuppression", "Unique", "Compress"}
+HOST_SYNC_OPERATORS |= {"LSTM", "GRU", "RNN"}
 
 Run = Callable[[Inputs], Sequence[np.ndarray]]
 
@@ -44,7 +45,7 @@ def save(model: ir.Model, folder: Path) -> None:
 
 
 def save_if_same(model: ir.Model, source: Path, folder: Path, example: Inputs) -> bool:
-    """Stores a rewrite of the graph in `source`, unless it changes the outputs."""
+    """Store a rewrite of the graph in `source` if its outputs are the same, and say if they are."""
     with tempfile.TemporaryDirectory(dir=folder) as name:
         save(model, draft := Path(name))
         same = outputs_match(partial(run_once, draft, example), partial(run_once, source, example))
@@ -54,6 +55,7 @@ def save_if_same(model: ir.Model, source: Path, folder: Path, example: Inputs) -
 
 
 def runner(folder: Path, options: ort.SessionOptions | None = None) -> Run:
+    """Open the graph in `folder` on the CPU, and return a function that runs it."""
     options = options or ort.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = ort.InferenceSession(folder / MODEL_FILE, options, providers=["CPUExecutionProvider"])
@@ -64,8 +66,11 @@ def run_once(folder: Path, inputs: Inputs) -> Sequence[np.ndarray]:
     return runner(folder)(inputs)
 
 
-def watcher(source: Path, names: Sequence[str], folder: Path) -> Run:
-    """Gives the named tensors in place of the outputs. It needs `folder` for as long as it runs."""
+def tensor_runner(source: Path, names: Sequence[str], folder: Path) -> Run:
+    """Return a function that runs a graph and gives the named tensors in place of its outputs.
+
+    `folder` must exist for as long as the function is used.
+    """
     model = load(source)
     values = ir.convenience.create_value_mapping(model.graph)
     model.graph.outputs.clear()
@@ -76,7 +81,10 @@ def watcher(source: Path, names: Sequence[str], folder: Path) -> Run:
 
 
 def feed(session: ort.InferenceSession, inputs: Inputs) -> dict[str, np.ndarray]:
-    """An export leaves out inputs that the model does not use."""
+    """Return the arrays that the session takes.
+
+    An export drops inputs that the model does not use.
+    """
     return {each.name: inputs[each.name].cpu().numpy() for each in session.get_inputs()}
 
 
@@ -87,7 +95,10 @@ def add_node(
     domain: str = "",
     **attributes: Any,
 ) -> ir.Value:
-    """Arrays become weights. `save` puts the node in its place."""
+    """Append a node and return its output.
+
+    Arrays among the inputs become weights, and `save` sorts the nodes.
+    """
     values = [add_weight(graph, each) if isinstance(each, np.ndarray) else each for each in inputs]
     graph.append(node := ir.node(op_type, values, attributes, domain=domain))
     node.outputs[0].name = f"{node.name}_output"

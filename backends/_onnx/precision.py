@@ -1,4 +1,10 @@
-"""The shared ONNX export, rewritten for FP16 or INT8."""
+"""Rewrites the shared ONNX export for FP16 or INT8.
+
+FP16 and dynamic INT8 use ONNX Runtime's own converter and quantizer. That quantizer transposes the
+weights of Gemm nodes too, but before version 1.32 it breaks the graph in doing so, which is why
+`_prepare_for_quantizer` does it first. Static INT8 is our own: `qdq.py` and `_quant/calibration.py`
+say why.
+"""
 
 import dataclasses
 import json
@@ -23,20 +29,30 @@ from photofinish.system.machine import cpu_flags
 from .._common.artifacts import read_facts, write_facts
 from .._quant import calibration
 from .export import size_for
-from .graphs import DATA_FILE, MODEL_FILE, Run, add_weight, constant, load, producer, save, watcher
+from .graphs import (
+    DATA_FILE,
+    MODEL_FILE,
+    Run,
+    add_weight,
+    constant,
+    load,
+    producer,
+    save,
+    tensor_runner,
+)
 from .qdq import Dialect, quantize, quantized_tensors
 
 PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "LSTM", "GRU", "RNN", "Einsum")
 NAMES = {ir.DataType.FLOAT: "fp32", ir.DataType.FLOAT16: "fp16"}
 RANGES_FILE = "ranges.json"
-# Between them, these two quantize every tensor that any runtime does.
-WIDEST = (Dialect(), Dialect(products=("Conv",), outputs=True))
-# The first in which quantize and dequantize nodes take FP16.
+# Together, these two dialects quantize every tensor that any runtime does.
+CALIBRATED_DIALECTS = (Dialect(), Dialect(products=("Conv",), outputs=True))
+# This is the first opset in which quantize and dequantize nodes take FP16.
 FP16_QDQ_OPSET = 19
 
 
 def fp16_graph(build: Build, source: Path) -> Path:
-    """Inputs and outputs stay FP32, as for every other backend."""
+    """Convert a graph to FP16. Its inputs and outputs stay FP32, as for every other backend."""
 
     def make(folder: Path) -> None:
         model = ir.from_proto(
@@ -55,7 +71,10 @@ def fp16_graph(build: Build, source: Path) -> Path:
 def static_int8_graph(
     build: Build, source: Path, dialect: Dialect, open_graph: Callable[[Path], Run]
 ) -> Path:
-    """Settings are tried on the calibration examples, through `open_graph`."""
+    """Quantize a graph statically.
+
+    Each candidate setting is run on the calibration examples through `open_graph`.
+    """
     key = {"of": source.name, "calibration": build.calibration_id}
     ranges = build.cached("ranges", lambda to: _calibrate(build, source, to), **key)
 
@@ -92,12 +111,12 @@ def dynamic_int8_graph(build: Build, source: Path) -> Path:
         reduce_range = sums_saturate()
         with tempfile.TemporaryDirectory(dir=folder) as raw:
             (draft := Path(raw, "draft")).mkdir()
-            left_alone = _prepare_for_quantizer(source, draft)
+            skipped = _prepare_for_quantizer(source, draft)
             quantization.quantize_dynamic(
                 onnx.load(draft / MODEL_FILE),
                 Path(raw, MODEL_FILE),
                 op_types_to_quantize=["MatMul", "LSTM"],
-                nodes_to_exclude=left_alone,
+                nodes_to_exclude=skipped,
                 per_channel=True,
                 reduce_range=reduce_range,
                 weight_type=quantization.QuantType.QInt8,
@@ -112,39 +131,44 @@ def dynamic_int8_graph(build: Build, source: Path) -> Path:
 
 
 def _prepare_for_quantizer(source: Path, folder: Path) -> list[str]:
-    """Stores a graph that ONNX Runtime's quantizer handles, and names the nodes that it must skip.
+    """Store a graph that ONNX Runtime's quantizer handles, and return the nodes that it must skip.
 
-    Before 1.32 it transposes a Gemm's weight in place, which breaks the weight's stored shape and
-    any other node that reads it. Its scales per channel only suit a weight that is a matrix.
+    Before 1.32 the quantizer transposes a Gemm's weight in place, which breaks the weight's stored
+    shape and any other node that reads it. Its scales per channel only suit a weight that is a
+    matrix.
     """
     model = load(source)
     transposed: dict[ir.Value | None, ir.Value] = {}
-    left_alone = []
+    skipped = []
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
         weight = constant(node.inputs[1]) if node.op_type in ("Gemm", "MatMul") else None
         if weight is None:
             continue
         if weight.ndim != 2:
-            left_alone.append(str(node.name))
+            skipped.append(str(node.name))
         elif node.attributes.get_int("transB"):
             if node.inputs[1] not in transposed:
                 transposed[node.inputs[1]] = add_weight(model.graph, weight.T)
             node.replace_input_with(1, transposed[node.inputs[1]])
             del node.attributes["transB"]
     save(model, folder)
-    return left_alone
+    return skipped
 
 
 def sums_saturate() -> bool:
-    """Without VNNI, x86 adds pairs of unsigned × signed products in 16 bits."""
+    """Return whether this CPU's INT8 sums can saturate.
+
+    Without VNNI, x86 adds pairs of unsigned × signed products in 16 bits.
+    """
     flags = cpu_flags()
     return "sse2" in flags and not any(flag.endswith("vnni") for flag in flags)
 
 
 def quantized_share(graph: ir.Graph) -> float:
-    """Of the weights that are multiplied; embedding tables are only looked up.
+    """Return the share of the multiplied weights that have 8 bits.
 
-    A mask is no weight, and nor are an LSTM's biases and scales, which follow its third input.
+    Embedding tables do not count, since they are only looked up. Nor do masks, or an LSTM's biases
+    and scales, which follow its third input.
     """
     weights = [
         each.const_value
@@ -153,8 +177,8 @@ def quantized_share(graph: ir.Graph) -> float:
         and len(each.const_value.shape) > 1
         and each.const_value.dtype != ir.DataType.BOOL
         and any(
-            place < 3 and user.op_type not in ("Gather", "Add", "Expand")
-            for user, place in each.uses()
+            index < 3 and user.op_type not in ("Gather", "Add", "Expand")
+            for user, index in each.uses()
         )
     ]
     quantized = sum(each.size for each in weights if each.dtype.itemsize == 1)
@@ -162,7 +186,10 @@ def quantized_share(graph: ir.Graph) -> float:
 
 
 def operators_by_precision(model: ir.Model) -> dict[str, dict[str, int]]:
-    """Of a graph's floating-point operators. A product is INT8 if both its factors are."""
+    """Count a graph's floating-point operators by precision.
+
+    A product is INT8 if both its factors are.
+    """
     passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     found: dict[str, Counter[str]] = {}
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
@@ -176,21 +203,24 @@ def operators_by_precision(model: ir.Model) -> dict[str, dict[str, int]]:
 
 
 def _with_types(source: Path) -> onnx.ModelProto:
-    """Types are inferred before the weights are read, since inference takes at most 2 GB."""
-    bare = onnx.load(source / MODEL_FILE, load_external_data=False)
-    model = onnx.shape_inference.infer_shapes(bare)
+    """Load a graph with its types inferred.
+
+    That is done before the weights are read, since inference takes at most 2 GB.
+    """
+    weightless = onnx.load(source / MODEL_FILE, load_external_data=False)
+    model = onnx.shape_inference.infer_shapes(weightless)
     onnx.load_external_data_for_model(model, str(source))
     return model
 
 
 def _calibrate(build: Build, source: Path, folder: Path) -> None:
-    """The one pass over the calibration examples that every runtime's INT8 graph starts from."""
+    """Record the ranges and reference outputs that every runtime's INT8 graph starts from."""
     graph = load(source).graph
-    layers = [each for dialect in WIDEST for each in quantized_tensors(graph, dialect)]
+    layers = [each for dialect in CALIBRATED_DIALECTS for each in quantized_tensors(graph, dialect)]
     names = sorted(set().union(*layers))
     outputs: dict[int, np.ndarray] = {}
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        watch = watcher(source, [str(graph.outputs[0].name), *names], Path(scratch))
+        watch = tensor_runner(source, [str(graph.outputs[0].name), *names], Path(scratch))
 
         def tensors() -> Iterator[tuple[str, torch.Tensor]]:
             for index, batch in enumerate(_batches(build, source)):

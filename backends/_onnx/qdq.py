@@ -1,4 +1,14 @@
-"""Quantize and dequantize nodes, placed where each runtime turns them into INT8 kernels."""
+"""Inserts quantize and dequantize (QDQ) nodes where each runtime turns them into INT8 kernels.
+
+ONNX Runtime's `quantize_static` also inserts such nodes. We insert our own for these reasons:
+
+- ONNX Runtime, OpenVINO and TensorRT each need different nodes (see `Dialect`), and all three are
+  built from one calibration.
+- TensorRT-RTX cannot parse ONNX Runtime's default graph, because of its INT32 biases.
+- On a CPU without VNNI, only the layers whose sums may saturate get unsigned or 7-bit weights.
+- A convolution's weights are rounded so that each window keeps its sum, which takes a quarter off
+  ResNet18's output error.
+"""
 
 import math
 from collections.abc import Mapping
@@ -12,17 +22,20 @@ from .._quant.calibration import Observed, Setting
 from .graphs import add_node, constant, producer
 
 Edge = tuple[ir.Node, int]
-# Where activations are often above this level, pairs of products pass 16 bits.
+# Where activations are often above this level, the sum of two products overflows 16 bits.
 SATURATING_LEVEL = 64
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    """What a runtime wants. Weights are per channel; biases, norms and softmax are never INT8.
+    """The form of quantization that one runtime needs.
 
-    `outputs` is for kernels that can only write INT8; the others fuse whatever follows.
-    `against_saturation` is for a CPU that adds pairs of unsigned × signed products in 16 bits:
-    it says which weights the layers at risk get.
+    Weights always have a scale per channel. Biases, norms and softmax are never INT8.
+
+    `products` lists the operators to quantize, and `signed` makes activations symmetric INT8.
+    `outputs` also quantizes a convolution's output, for kernels that can only write INT8; other
+    kernels fuse whatever follows. `against_saturation` is for a CPU that adds pairs of unsigned ×
+    signed products in 16 bits, and says which weights the layers at risk get.
     """
 
     products: tuple[str, ...] = ("Conv", "MatMul", "Gemm")
@@ -33,32 +46,37 @@ class Dialect:
 
 
 def quantized_tensors(graph: ir.Graph, dialect: Dialect) -> set[frozenset[str]]:
-    """For each layer, the names of those that need a range. Layers with the same count as one."""
+    """Return, for each layer, the names of the tensors that need a range.
+
+    Layers that need the same tensors count as one.
+    """
     return {frozenset(map(_range_name, each)) for each in _products(graph, dialect).values()}
 
 
 def quantize(
     graph: ir.Graph, dialect: Dialect, observed: Mapping[str, Observed], setting: Setting
 ) -> dict[str, Any]:
+    """Insert the nodes into `graph`, and report how many layers are guarded from saturation."""
     products = {
         node: {edge: _range_name(edge) for edge in edges}
         for node, edges in _products(graph, dialect).items()
-        if setting.spared.isdisjoint(map(_range_name, edges))
+        if setting.float_tensors.isdisjoint(map(_range_name, edges))
     }
     ranges = {edge: name for edges in products.values() for edge, name in edges.items()}
-    grids = {
-        name: _grid(*observed[name].bounds(setting.method), dialect) for name in {*ranges.values()}
+    params = {
+        name: _quantization_params(*observed[name].bounds(setting.method), dialect)
+        for name in {*ranges.values()}
     }
     rounded: dict[ir.Value | None, ir.Value] = {}
-    for (node, place), name in ranges.items():
-        if (value := node.inputs[place]) not in rounded:
-            integers = add_node(graph, "QuantizeLinear", value, *grids[name])
-            rounded[value] = add_node(graph, "DequantizeLinear", integers, *grids[name])
-        node.replace_input_with(place, rounded[value])
+    for (node, index), name in ranges.items():
+        if (value := node.inputs[index]) not in rounded:
+            integers = add_node(graph, "QuantizeLinear", value, *params[name])
+            rounded[value] = add_node(graph, "DequantizeLinear", integers, *params[name])
+        node.replace_input_with(index, rounded[value])
     guarded = 0
     for node in products:
         # Signed weights are fastest, and mostly safe after a ReLU, where activations are near 0.
-        scale, zero = grids[name := ranges[node, 0]]
+        scale, zero = params[name := ranges[node, 0]]
         high = zero + observed[name].magnitude(75) / scale > SATURATING_LEVEL
         guard = dialect.against_saturation if high and not _is_depthwise(node) else None
         node.replace_input_with(1, _rounded_weight(graph, node, dialect, guard))
@@ -69,7 +87,7 @@ def quantize(
 
 
 def _products(graph: ir.Graph, dialect: Dialect) -> dict[ir.Node, list[Edge]]:
-    """Each layer that multiplies by weights, with the edges that must be INT8 for it to be."""
+    """Return each layer that multiplies by weights, with the edges that it needs in INT8."""
     found = {}
     for node in graph:
         weight = constant(node.inputs[1]) if node.op_type in dialect.products else None
@@ -83,15 +101,18 @@ def _products(graph: ir.Graph, dialect: Dialect) -> dict[ir.Node, list[Edge]]:
 
 
 def _edges_after(conv: ir.Node, dialect: Dialect) -> list[Edge]:
-    """A residual sum that stayed in floating point would force a conversion on either side."""
+    """Return the edges after a convolution that must be INT8, such as those of a residual sum.
+
+    A residual sum that stayed in floating point would force a conversion on either side.
+    """
     edges = _activated_uses(conv) if dialect.outputs else []
-    for add, place in conv.outputs[0].uses():
-        if add.op_type != "Add" or constant(other := add.inputs[1 - place]) is not None:
+    for add, index in conv.outputs[0].uses():
+        if add.op_type != "Add" or constant(other := add.inputs[1 - index]) is not None:
             continue
         if dialect.outputs:
-            edges += [(add, 1 - place), *_activated_uses(add)]
-        elif place == 0 or not producer(other, "Conv"):
-            edges.append((add, 1 - place))
+            edges += [(add, 1 - index), *_activated_uses(add)]
+        elif index == 0 or not producer(other, "Conv"):
+            edges.append((add, 1 - index))
     return edges
 
 
@@ -103,15 +124,21 @@ def _activated_uses(node: ir.Node) -> list[Edge]:
 
 
 def _range_name(edge: Edge) -> str:
-    """Pooling stays in INT8 only if it has one scale on both sides."""
+    """Return the name of the tensor whose range an edge uses.
+
+    After max pooling, that is the pooling's input: it stays in INT8 only with one scale on both
+    sides.
+    """
     value: Any = edge[0].inputs[edge[1]]
     while pool := producer(value, "MaxPool"):
         value = pool.inputs[0]
     return value.name
 
 
-def _grid(low: float, high: float, dialect: Dialect) -> tuple[np.ndarray, np.ndarray]:
-    """A scale and a zero point."""
+def _quantization_params(
+    low: float, high: float, dialect: Dialect
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the scale and the zero point for a range."""
     if dialect.signed:
         return _scale(max(-low, high) / 127, dialect), np.array(0, np.int8)
     scale = _scale((high - low) / 255, dialect)
@@ -119,9 +146,9 @@ def _grid(low: float, high: float, dialect: Dialect) -> tuple[np.ndarray, np.nda
 
 
 def _scale(step: Any, dialect: Dialect) -> np.ndarray:
-    """As the runtime will hold it, so that the integers are rounded to the scale that is used."""
-    least = max(float(np.finfo(dialect.scale_type).smallest_subnormal), 1e-12)
-    return np.array(np.maximum(step, least).astype(dialect.scale_type), np.float32)
+    """Round a scale to the runtime's type, so that the integers suit the scale that is used."""
+    smallest = max(float(np.finfo(dialect.scale_type).smallest_subnormal), 1e-12)
+    return np.array(np.maximum(step, smallest).astype(dialect.scale_type), np.float32)
 
 
 def _rounded_weight(
@@ -142,19 +169,23 @@ def _rounded_weight(
 
 
 def _round_windows(weight: np.ndarray) -> np.ndarray:
-    """Rounds so that each window of a convolution keeps its sum, moving the nearest misses.
+    """Round so that each window of a convolution keeps its sum.
 
-    Neighbouring inputs are alike, so errors that cancel in a window cancel in the output too.
+    The weights that are nearest to halfway are rounded the other way. Neighbouring inputs are
+    alike, so errors that cancel in a window cancel in the output too.
     """
     size = math.prod(weight.shape[2:])
     windows = weight.reshape(-1, size if size > 1 else weight.shape[1])
-    lost = windows - (rounded := np.round(windows))
-    owed = np.round(lost.sum(axis=1, keepdims=True))
-    places = np.argsort(np.argsort(-lost * np.sign(owed), axis=1), axis=1)
-    return (rounded + np.sign(owed) * (places < np.abs(owed))).reshape(weight.shape)
+    errors = windows - (rounded := np.round(windows))
+    missing = np.round(errors.sum(axis=1, keepdims=True))
+    ranks = np.argsort(np.argsort(-errors * np.sign(missing), axis=1), axis=1)
+    return (rounded + np.sign(missing) * (ranks < np.abs(missing))).reshape(weight.shape)
 
 
 def _is_depthwise(conv: ir.Node) -> bool:
-    """Its kernel adds in 32 bits anyway, and is ten times slower with unsigned weights."""
+    """Return whether a convolution is depthwise, and so needs no guard against saturation.
+
+    Its kernel adds in 32 bits anyway, and is ten times slower with unsigned weights.
+    """
     groups, weight = conv.attributes.get_int("group", 1), constant(conv.inputs[1])
     return groups != 1 and weight is not None and weight.shape[:2] == (groups, 1)

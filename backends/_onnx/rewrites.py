@@ -11,19 +11,19 @@ import onnx_ir as ir
 
 from photofinish.interfaces import Inputs
 
-from .graphs import add_node, constant, load, producer, save_if_same, watcher
+from .graphs import add_node, constant, load, producer, save_if_same, tensor_runner
 
 TOKEN_WISE = {"Add", "Sub", "Mul", "Div", "Pow", "Erf", "Tanh", "Sigmoid", "Relu", "Gelu"}
 TOKEN_WISE |= {"LayerNormalization", "MatMul"}
 SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
-# Hides a score as well as minus infinity does, but fits FP16 and never makes a NaN.
+# This value hides a score as well as minus infinity does, but fits FP16 and never makes a NaN.
 MASKED = np.array(-3e4, np.float32)
 
 
 def narrow_to_read_token(graph: ir.Graph) -> int:
-    """A classifier reads one token, so all that follows its last attention needs only that one.
+    """Compute only the token that a classifier reads, in the layers after its last attention.
 
-    Gives the number of matrix products that shrink.
+    Return the number of matrix products that shrink.
     """
     narrowed = 0
     for read in [node for node in graph if node.op_type == "Gather"]:
@@ -51,10 +51,10 @@ def _is_token_wise(node: ir.Node) -> bool:
 def _read_first(graph: ir.Graph, read: ir.Node, nodes: list[ir.Node]) -> None:
     for node in nodes:
         node.outputs[0].shape = None
-        for place, value in enumerate(node.inputs):
+        for index, value in enumerate(node.inputs):
             if value is not None and constant(value) is None and value.producer() not in nodes:
                 token = add_node(graph, "Gather", value, read.inputs[1], axis=1)
-                node.replace_input_with(place, token)
+                node.replace_input_with(index, token)
     read.op_type = "Identity"
     read.attributes.clear()
     read.resize_inputs(1)
@@ -62,7 +62,7 @@ def _read_first(graph: ir.Graph, read: ir.Node, nodes: list[ir.Node]) -> None:
 
 @dataclass(frozen=True)
 class _Attention:
-    """softmax(query × keys × factors + mask) × values, where the keys are transposed."""
+    """The parts of softmax(query × keys × factors + mask) × values, with the keys transposed."""
 
     query: Any
     keys: Any
@@ -78,7 +78,7 @@ class _Attention:
 
 
 def fuse_attention(source: Path, folder: Path, example: Inputs) -> int:
-    """Stores the graph with ONNX Runtime's attention operator, and gives how many it holds.
+    """Store the graph with ONNX Runtime's attention operator, and return how many were fused.
 
     ONNX Runtime fuses GELU and layer norm by itself, but misses attention as PyTorch exports it.
     """
@@ -88,7 +88,7 @@ def fuse_attention(source: Path, folder: Path, example: Inputs) -> int:
         return 0
     names = list({str(part.name) for each in found for part in each.parts})
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        seen = dict(zip(names, watcher(source, names, Path(scratch))(example), strict=True))
+        seen = dict(zip(names, tensor_runner(source, names, Path(scratch))(example), strict=True))
     fused = sum(_fuse(model.graph, each, seen) for each in reversed(found))
     model.opset_imports["com.microsoft"] = 1
     return fused if fused and save_if_same(model, source, folder, example) else 0
@@ -120,7 +120,10 @@ def _attention_around(softmax: ir.Node) -> _Attention | None:
 
 
 def _fuse(graph: ir.Graph, found: _Attention, seen: Mapping[str, np.ndarray]) -> bool:
-    """The transposes added here cancel against the model's own when a session opens."""
+    """Replace one attention with `MultiHeadAttention`, and return whether its shapes allowed that.
+
+    The transposes that are added here cancel against the model's own when a session opens.
+    """
     query, keys, values = (seen[each.name] for each in (found.query, found.keys, found.values))
     factors = [seen[each.name] for each in found.factors]
     by_head = all(each.ndim == 4 and each.shape[:2] == query.shape[:2] for each in (keys, values))

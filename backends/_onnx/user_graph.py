@@ -1,4 +1,4 @@
-"""A user's own ONNX file, as the graph that backends start from."""
+"""Turns a user's own ONNX file into the graph that backends start from."""
 
 import tempfile
 from pathlib import Path
@@ -15,7 +15,7 @@ from .graphs import BATCH, MODEL_FILE, OPSET, load, save, save_if_same
 
 
 def given_graph(build: Build) -> Path:
-    """Stores the file's own nodes, with the batch dimension first and under its usual name."""
+    """Store the file's own nodes, with the batch dimension first and under its usual name."""
 
     def make(folder: Path) -> None:
         file = next(each for each in build.module().modules() if isinstance(each, OnnxFile))
@@ -32,7 +32,10 @@ def given_graph(build: Build) -> Path:
 
 
 def tidied_graph(build: Build) -> Path:
-    """With constants and batch norms folded, and at an opset that can quantize per channel."""
+    """Store the graph with constants and batch norms folded.
+
+    Its opset is raised to one that can quantize per channel.
+    """
     source = given_graph(build)
 
     def make(folder: Path) -> None:
@@ -54,7 +57,10 @@ def tidied_graph(build: Build) -> Path:
 
 
 def _fold(source: Path, folder: Path) -> None:
-    """ONNX Runtime's basic level uses none of its own operators, so other runtimes can read it."""
+    """Optimize a graph at ONNX Runtime's basic level.
+
+    That level adds only standard operators, so other runtimes can read the result.
+    """
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(folder / MODEL_FILE)
@@ -65,7 +71,10 @@ def _fold(source: Path, folder: Path) -> None:
 
 
 def _at_opset(model: ir.Model) -> ir.Model:
-    """The converter takes at most 2 GB, so it sees where the weights are and not the weights."""
+    """Convert a model to `OPSET` if it is older and can be converted.
+
+    The converter takes at most 2 GB, so it sees the locations of the weights and not their values.
+    """
     if model.opset_imports[""] >= OPSET:
         return model
     try:

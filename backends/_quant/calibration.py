@@ -1,4 +1,10 @@
-"""Post-training calibration, whatever the runtime: ranges of tensors, and a choice of settings."""
+"""Post-training calibration for every runtime: the ranges of tensors, and the choice of settings.
+
+ONNX Runtime and ModelOpt have calibrators too, and TensorRT 11 has none. We have our own so that
+one calibration step serves every INT8 runtime, whether it starts from ONNX or from a PyTorch
+module. It also tries the clipping methods on the model's outputs, and leaves the layers that suffer
+most from outliers in floating point.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -17,11 +23,13 @@ BATCH_SIZE = 8
 BINS = 2048
 LEVELS = 128
 PERCENTILE = 99.999
-# The output error at which classifiers start to lose F1. Past it, fragile layers are spared.
-ERROR_GOAL = 0.2
-SPARED_SHARES = (0.125, 0.25, 0.5)
-# Sparing costs speed, and clipping may only suit these few examples, so each must gain this much.
-WORTHWHILE = 0.8
+# Classifiers start to lose F1 at this output error. Above it, some layers are left in floating
+# point.
+MAX_OUTPUT_ERROR = 0.2
+FLOAT_LAYER_SHARES = (0.125, 0.25, 0.5)
+# A floating-point layer costs speed, and clipping may only suit these few examples. Either is
+# therefore kept only if it multiplies the error by this ratio or less.
+MAX_ERROR_RATIO = 0.8
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,7 @@ class Observed:
         return max(self.low, -limit), min(self.high, limit)
 
     def limit(self, method: str) -> float:
-        """The magnitude at which values are clipped."""
+        """Return the magnitude at which this method clips values."""
         if method == "min-max" or not any(self.counts):
             return self.peak
         if method == "percentile":
@@ -53,21 +61,24 @@ class Observed:
         return self.peak * float(np.searchsorted(totals, totals[-1] * percentile / 100) + 1) / BINS
 
     @property
-    def fragility(self) -> float:
-        """How far outliers stretch the range past the usual values, which lose their levels."""
+    def outlier_ratio(self) -> float:
+        """The peak over the median magnitude.
+
+        The higher it is, the fewer levels usual values get.
+        """
         return self.peak / self.magnitude(50)
 
 
 @dataclass(frozen=True)
 class Setting:
-    """How ranges are clipped, and the tensors whose layers stay in floating point."""
+    """A method of clipping ranges, and the tensors whose layers stay in floating point."""
 
     method: str
-    spared: frozenset[str] = frozenset()
+    float_tensors: frozenset[str] = frozenset()
 
 
 def observe(tensors: Callable[[], Iterable[tuple[str, torch.Tensor]]]) -> dict[str, Observed]:
-    """Goes through the named tensors twice: for their extremes, then for their histograms."""
+    """Observe the named tensors in two passes: one for their extremes, one for their histograms."""
     extremes: dict[str, Observed] = {}
     for name, tensor in tensors():
         low, high = (float(each) for each in tensor.aminmax())
@@ -93,10 +104,10 @@ def choose(
     reference: np.ndarray,
     layers: Collection[frozenset[str]],
 ) -> tuple[Setting, dict[str, Any]]:
-    """The setting whose outputs on the calibration examples are nearest, and its facts.
+    """Return the setting whose outputs on the calibration examples are nearest, and its facts.
 
-    `inputs` are those of the layers to quantize, and `layers` has the names that each needs in
-    8 bits. Nothing here sees a scored example.
+    `inputs` has the inputs of the layers to quantize, and `layers` has the names that each layer
+    needs in 8 bits. Nothing here sees a scored example.
     """
     errors: dict[Setting, float] = {}
 
@@ -108,38 +119,41 @@ def choose(
 
     plain = Setting(methods[0])
     best = min(map(Setting, methods), key=error)
-    if error(best) > WORTHWHILE * error(plain):
+    if error(best) > MAX_ERROR_RATIO * error(plain):
         best = plain
-    for share in SPARED_SHARES:
-        if error(best) <= ERROR_GOAL:
+    for share in FLOAT_LAYER_SHARES:
+        if error(best) <= MAX_OUTPUT_ERROR:
             break
-        trial = Setting(best.method, _most_fragile(inputs, layers, share))
-        if error(trial) <= WORTHWHILE * error(best):
+        trial = Setting(best.method, _worst_outliers(inputs, layers, share))
+        if error(trial) <= MAX_ERROR_RATIO * error(best):
             best = trial
     return best, {
         "quantization": "static",
         "calibration": best.method,
         "calibration_error": digits(error(best), 3),
         "settings_tried": len(errors),
-        "spared_inputs": len(best.spared),
+        "spared_inputs": len(best.float_tensors),
     }
 
 
-def _most_fragile(
+def _worst_outliers(
     inputs: Mapping[str, Observed], layers: Collection[frozenset[str]], share: float
 ) -> frozenset[str]:
-    """As many as leave that share of the layers in floating point. One can hold several there."""
-    spared: frozenset[str] = frozenset()
-    for name in sorted(inputs, key=lambda name: -inputs[name].fragility):
-        more = spared | {name}
+    """Return the tensors with the worst outliers, until `share` of the layers need one of them.
+
+    One tensor can keep several layers in floating point.
+    """
+    float_tensors: frozenset[str] = frozenset()
+    for name in sorted(inputs, key=lambda name: -inputs[name].outlier_ratio):
+        more = float_tensors | {name}
         if sum(not more.isdisjoint(each) for each in layers) > share * len(layers) + 0.25:
             break
-        spared = more
-    return spared
+        float_tensors = more
+    return float_tensors
 
 
 def _least_divergent_bins(counts: np.ndarray) -> int:
-    """How many bins to keep, so that the clipped and rounded distribution stays most like it."""
+    """Return how many bins to keep, so that clipping and rounding change the distribution least."""
     counts[0] = counts[1]
 
     def divergence(bins: int) -> float:

@@ -1,4 +1,9 @@
-"""A language model's linear layer in dynamic INT8, made to bear such a model's outliers."""
+"""A dynamic INT8 linear layer that tolerates a language model's outliers.
+
+PyTorch's own dynamic layer has one scale for all of its input, and a few very large channels then
+take the whole range. That ruins distilgpt2's perplexity at its output layer. This layer uses
+PyTorch's kernel, but scales each token by itself and keeps those channels in FP32.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +17,7 @@ MAX_OUTLIERS = 16
 
 
 class DynamicLinear(nn.Module):
-    """Weights have a scale for each output, and activations one for each token.
+    """A linear layer with one weight scale per output, and one activation scale per token.
 
     The few largest input channels stay in FP32.
     """

@@ -17,14 +17,14 @@ from .._common.artifacts import call_on_copy
 from . import calibration
 
 DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
-LARGEST = {"int8": 127.0, "fp8": 448.0}
+MAX_MAGNITUDE = {"int8": 127.0, "fp8": 448.0}
 # A layer that multiplies less than this share of the costliest gains nothing, and adds error.
-MIN_WORK = 0.02
+MIN_WORK_SHARE = 0.02
 
 
 @dataclass(frozen=True)
 class Group:
-    """Layers that read the same input, such as Q, K and V, and the magnitude it is clipped at."""
+    """Layers that read the same input, such as Q, K and V, and that input's clipping limit."""
 
     layers: list[str]
     limit: float
@@ -33,7 +33,10 @@ class Group:
 def calibrate(
     build: Build, module: nn.Module, precision: str, fits: Callable[[nn.Module], bool]
 ) -> tuple[list[Group], dict[str, Any]]:
-    """The layers to quantize, among those that `fits` accepts. `module` is FP32, on any device."""
+    """Choose the layers to quantize among those that `fits` accepts, and return them with facts.
+
+    `module` is FP32, on any device.
+    """
     device = next(module.parameters(), torch.empty(0)).device
     batches = [
         {name: tensor.to(device) for name, tensor in batch.items()}
@@ -42,13 +45,13 @@ def calibrate(
     layers = {name: layer for name, layer in module.named_modules() if fits(layer)}
     if not (groups := _groups(module, layers, batches[0])):
         raise Unavailable(f"the model has no layer that this runtime runs in {precision.upper()}")
-    leaders = {name: layers[name] for name in groups}
+    first_layers = {name: layers[name] for name in groups}
     observed = calibration.observe(
-        lambda: (seen for batch in batches for seen in _inputs(module, leaders, batch))
+        lambda: (seen for batch in batches for seen in _inputs(module, first_layers, batch))
     )
 
     def chosen(setting: calibration.Setting) -> list[Group]:
-        kept = (name for name in groups if name not in setting.spared)
+        kept = (name for name in groups if name not in setting.float_tensors)
         return [Group(groups[name], observed[name].limit(setting.method)) for name in kept]
 
     def outputs() -> np.ndarray:
@@ -59,7 +62,7 @@ def calibrate(
         with _rounding(layers, chosen(setting), precision):
             return outputs()
 
-    # Floating point is as fine for small values as for large, so clipping could only lose.
+    # FP8 is as precise for small values as for large ones, so clipping could only add error.
     methods = build.calibration_methods if precision == "int8" else ["min-max"]
     needs = [frozenset([name]) for name in observed]
     setting, facts = calibration.choose(methods, observed, simulate, outputs(), needs)
@@ -68,29 +71,32 @@ def calibrate(
 
 def to_8_bits(scaled: torch.Tensor, precision: str) -> torch.Tensor:
     # A cast to FP8 rounds, but not every version of PyTorch clips: some give NaN.
-    clipped = scaled.clamp(-LARGEST[precision], LARGEST[precision])
+    clipped = scaled.clamp(-MAX_MAGNITUDE[precision], MAX_MAGNITUDE[precision])
     return (clipped.round() if precision == "int8" else clipped).to(DTYPES[precision])
 
 
 def weight_scale(weight: torch.Tensor, precision: str) -> torch.Tensor:
-    """Per output channel for INT8. FP8 needs only one, which its product applies for free."""
+    """Return a weight's scale, per output channel for INT8.
+
+    FP8 needs only one, which its product applies for free.
+    """
     others = list(range(1 if precision == "int8" else 0, weight.dim()))
-    return weight.abs().amax(others, keepdim=True).clamp(min=1e-12) / LARGEST[precision]
+    return weight.abs().amax(others, keepdim=True).clamp(min=1e-12) / MAX_MAGNITUDE[precision]
 
 
 def _groups(module: nn.Module, layers: Mapping[str, Any], batch: Inputs) -> dict[str, list[str]]:
-    """The layers that are called and worth it, under the name of the first with each input."""
+    """Group the layers that run and are worth quantizing by their input, under each first name."""
     read: dict[str, list[torch.Tensor]] = defaultdict(list)
     work: dict[str, float] = defaultdict(float)
 
-    def note(name: str, tensor: torch.Tensor, output: torch.Tensor) -> None:
+    def record(name: str, tensor: torch.Tensor, output: torch.Tensor) -> None:
         read[name].append(tensor)
         work[name] += output.numel() * layers[name].weight[0].numel()
 
-    _watch(module, layers, batch, note)
+    _run_with_hook(module, layers, batch, record)
     by_input = defaultdict(list)
     for name, tensors in read.items():
-        if work[name] >= MIN_WORK * max(work.values()):
+        if work[name] >= MIN_WORK_SHARE * max(work.values()):
             by_input[tuple(map(id, tensors))].append(name)
     return {names[0]: names for names in by_input.values()}
 
@@ -99,20 +105,22 @@ def _inputs(
     module: nn.Module, layers: Mapping[str, nn.Module], batch: Inputs
 ) -> list[tuple[str, torch.Tensor]]:
     seen: list[tuple[str, torch.Tensor]] = []
-    _watch(module, layers, batch, lambda name, tensor, _: seen.append((name, tensor.clone())))
+    _run_with_hook(
+        module, layers, batch, lambda name, tensor, _: seen.append((name, tensor.clone()))
+    )
     return seen
 
 
-def _watch(
+def _run_with_hook(
     module: nn.Module,
     layers: Mapping[str, nn.Module],
     batch: Inputs,
-    note: Callable[[str, torch.Tensor, torch.Tensor], None],
+    record: Callable[[str, torch.Tensor, torch.Tensor], None],
 ) -> None:
     names = {layer: name for name, layer in layers.items()}
 
     def hook(layer: nn.Module, args: Any, kwargs: Any, output: torch.Tensor) -> None:
-        note(names[layer], args[0] if args else kwargs["input"], output)
+        record(names[layer], args[0] if args else kwargs["input"], output)
 
     with contextlib.ExitStack() as hooks:
         for layer in names:
@@ -122,7 +130,7 @@ def _watch(
 
 @contextlib.contextmanager
 def _rounding(layers: Mapping[str, Any], groups: Sequence[Group], precision: str) -> Iterator[None]:
-    """Meanwhile, the groups' inputs and weights take only the values that 8 bits can hold."""
+    """Within this block, round the groups' inputs and weights to what 8 bits can hold."""
 
     def rounded(tensor: torch.Tensor, scale: Any) -> torch.Tensor:
         return to_8_bits(tensor / scale, precision).float() * scale
@@ -132,7 +140,7 @@ def _rounding(layers: Mapping[str, Any], groups: Sequence[Group], precision: str
 
     with contextlib.ExitStack() as undo:
         for group in groups:
-            hook = hook_for(group.limit / LARGEST[precision])
+            hook = hook_for(group.limit / MAX_MAGNITUDE[precision])
             for layer in (layers[name] for name in group.layers):
                 undo.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
                 undo.callback(setattr, layer, "weight", weight := layer.weight)

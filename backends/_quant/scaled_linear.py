@@ -1,4 +1,10 @@
-"""Linear layers on PyTorch's INT8 and FP8 matrix products, written for the compiler to fuse."""
+"""Linear layers on PyTorch's INT8 and FP8 matrix products, written for the compiler to fuse.
+
+torchao has 8-bit layers too. We do not depend on it: once it is installed, preloading Transformers
+touches CUDA, which spoils the fork server's workers. These layers also take their ranges from the
+calibration that all backends share, and merge the layers that read one input, such as Q, K and V,
+into one product. The compiler fuses their scaling into the norm or activation before each product.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,14 +19,18 @@ from photofinish.loading.modules import replace_conv1d
 
 from .._common.artifacts import read_facts
 from .._torch.modules import build_tuned, load_module, multiplied_weights, save_module
-from .layer_calibration import LARGEST, calibrate, to_8_bits, weight_scale
+from .layer_calibration import MAX_MAGNITUDE, calibrate, to_8_bits, weight_scale
 
-# FP8's product takes only widths that are multiples of this, and INT8's needs more rows than it.
+# The FP8 product takes only widths that are multiples of this, and the INT8 product needs more rows
+# than this.
 ALIGNMENT = 16
 
 
 def build_scaled(build: Build, target: Target) -> Path:
-    """Calibrated in FP32. Whatever is not 8-bit then becomes FP16."""
+    """Build the 8-bit module.
+
+    It is calibrated in FP32, and whatever is not 8-bit then becomes FP16.
+    """
     source, precision = build_tuned(build, target, torch.float32), target.variant.precision
 
     def make(folder: Path) -> None:
@@ -67,7 +77,7 @@ def build_scaled(build: Build, target: Target) -> Path:
 
 
 def avoid_fused_encoder() -> None:
-    """PyTorch's fused encoder layer reads its linear layers' weights instead of calling them."""
+    """Turn off PyTorch's fused encoder, which reads its layers' weights instead of calling them."""
     torch.backends.mha.set_fastpath_enabled(False)
 
 
@@ -89,11 +99,12 @@ class Product(nn.Module):
         self.precision = precision
         self.widths = [layer.out_features for layer in layers]
         weight = torch.cat([layer.weight for layer in layers])
-        scale, factor = weight_scale(weight, precision), LARGEST[precision] / limit
+        scale, factor = weight_scale(weight, precision), MAX_MAGNITUDE[precision] / limit
         biases = [each.weight[:, 0] * 0 if each.bias is None else each.bias for each in layers]
         self.register_buffer("weight", to_8_bits(weight / scale, precision))
         self.register_buffer("bias", torch.cat(biases).half())
-        # With fewer dimensions it would be written into the kernel, one to compile per layer.
+        # With fewer dimensions, this factor would be compiled into the kernel, and each layer would
+        # need its own.
         self.register_buffer("input_factor", weight.new_full((1, 1), factor))
         self.register_buffer("output_scale", scale.squeeze() / factor)
         self.register_buffer("one", weight.new_ones(()))
@@ -122,7 +133,10 @@ class Product(nn.Module):
 
 
 class Part(nn.Module):
-    """A layer's share of a product. The compiler computes the product once for all its parts."""
+    """One layer's slice of a `Product`.
+
+    The compiler computes the product once for all its parts.
+    """
 
     def __init__(self, product: Product, index: int) -> None:
         super().__init__()
@@ -139,7 +153,10 @@ class Part(nn.Module):
 
 
 class TanhGelu(nn.Module):
-    """Within 0.0005 of GELU, far below 8-bit rounding, and cheaper than its error function."""
+    """The tanh approximation of GELU, which is cheaper than the error function.
+
+    It is within 0.0005 of GELU, far below the error of 8-bit rounding.
+    """
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x = input.float()

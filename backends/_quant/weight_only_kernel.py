@@ -1,4 +1,7 @@
-"""Products of a few bfloat16 rows with 8-bit weights, in Triton. Only a GPU's worker loads it."""
+"""Triton kernels that multiply a few bfloat16 rows by 8-bit weights.
+
+Only a GPU worker loads them.
+"""
 
 from typing import Any
 
@@ -7,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# How many outputs a program makes, how far along them a step goes, and its warps.
+# Each configuration has the outputs per program, the inputs read per step, and the number of warps.
 ONE_ROW = [(4, 512, 1), (8, 512, 1), (4, 1024, 2), (8, 2048, 4)]
 SEVERAL_ROWS = [(32, 256, 4), (64, 256, 4), (64, 128, 4)]
 SIGN_BITS = tl.constexpr(0x80808080 - 2**32)
@@ -69,10 +72,11 @@ def _one_row_by_words(
     columns: tl.constexpr,
     step: tl.constexpr,
 ) -> None:
-    """A GPU converts integers to floats more slowly than it reads them, so this converts none.
+    """Multiply one row by INT8 weights without converting an integer to a float.
 
-    With its sign bit flipped, a byte is its weight plus 128. Masked out of its word, it is that
-    many times 2^-149 as a subnormal float, which multiplies at full speed.
+    A GPU converts integers more slowly than it reads them. With its sign bit flipped, a byte is its
+    weight plus 128. Masked out of its 32-bit word and read as a subnormal float, it is that number
+    times 2^-149, which multiplies at full speed.
     """
     own = tl.program_id(0) * columns + tl.arange(0, columns)
     starts = words + tl.minimum(own, width - 1).to(tl.int64)[:, None] * (depth // 4)
@@ -80,10 +84,11 @@ def _one_row_by_words(
     for start in tl.static_range(0, depth // 4, step // 4):
         along = start + tl.arange(0, step // 4)
         inside = along < depth // 4
-        # Two words a thread, as of the row, or the threads would have to swap their values.
-        places = tl.max_contiguous(starts + along[None, :], [1, 2])
-        word = tl.load(places, inside[None, :], 0, eviction_policy="evict_first") ^ SIGN_BITS
-        # Four bfloat16 values, each of which is the upper half of its float.
+        # Each thread reads two words, to match its part of the row. Otherwise the threads would
+        # have to swap their values.
+        pointers = tl.max_contiguous(starts + along[None, :], [1, 2])
+        word = tl.load(pointers, inside[None, :], 0, eviction_policy="evict_first") ^ SIGN_BITS
+        # Each load holds four bfloat16 values, each of which is the upper half of an FP32 value.
         four = tl.load(row.to(tl.pointer_type(tl.int64)) + along, inside, 0)
         for byte in tl.static_range(4):
             given = ((four >> 16 * byte).to(tl.int32) << 16).to(tl.float32, bitcast=True)
@@ -109,7 +114,10 @@ def _several_rows(
     columns: tl.constexpr,
     step: tl.constexpr,
 ) -> None:
-    """The weights are the first factor, which the tensor cores can take from registers."""
+    """Multiply several rows.
+
+    The weights are the first factor, which the tensor cores can take from registers.
+    """
     some = (tl.program_id(1) * side + tl.arange(0, side))[None, :]
     own = (tl.program_id(0) * columns + tl.arange(0, columns))[:, None]
     starts = weight + tl.minimum(own, width - 1).to(tl.int64) * depth
@@ -120,7 +128,7 @@ def _several_rows(
         inside = (some < count) & (along[:, None] < depth)
         given = tl.load(rows + some * depth + along[:, None], inside, 0.0)
         if weights.dtype != tl.int8:
-            # The direct way from FP8 to bfloat16 is several times slower.
+            # Converting FP8 directly to bfloat16 is several times slower.
             weights = weights.to(tl.float32)
         sums = tl.dot(weights.to(given.dtype), given, sums)
     scaled = sums * tl.load(scale + own, own < width)

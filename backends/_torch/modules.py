@@ -1,4 +1,4 @@
-"""What the PyTorch backends share: a tuned module at a precision, stored and loaded."""
+"""Builds, stores and loads the tuned module that the PyTorch backends share."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ OTHER_PRODUCT = re.compile("linear|addmm|gemm|matmul|lstm|gru|rnn")
 
 
 def build_tuned(build: Build, target: Target, dtype: torch.dtype | None = None) -> Path:
-    """Rewritten in FP32 and then cast, so that no FP32 copy is ever loaded."""
+    """Rewrite the module in FP32, then cast and store it, so that no row loads an FP32 copy."""
     dtype = dtype or DTYPES[target.variant.precision]
 
     def make(folder: Path) -> None:
@@ -38,7 +38,7 @@ def build_tuned(build: Build, target: Target, dtype: torch.dtype | None = None) 
 
 
 def is_convolutional(module: nn.Module) -> bool:
-    """Whether convolutions are at least half of the layers that multiply by weights."""
+    """Return whether convolutions are at least half of the layers that multiply by weights."""
     convolutions = sum(isinstance(each, nn.modules.conv._ConvNd) for each in module.modules())
     others = sum(isinstance(each, nn.Linear | nn.RNNBase) for each in module.modules())
     operators = graph_operators(module)
@@ -48,13 +48,13 @@ def is_convolutional(module: nn.Module) -> bool:
 
 
 def is_mostly(module: nn.Module, kinds: tuple[type, ...]) -> bool:
-    """Whether such layers hold most of the weights, and the work is not in convolutions."""
-    most = 2 * multiplied_weights(module, kinds) > multiplied_weights(module)
-    return most and not is_convolutional(module)
+    """Return whether such layers hold most weights, and the model is not convolutional."""
+    holds_most = 2 * multiplied_weights(module, kinds) > multiplied_weights(module)
+    return holds_most and not is_convolutional(module)
 
 
 def multiplied_weights(module: nn.Module, kinds: tuple[type, ...] = (nn.Module,)) -> int:
-    """Floating-point weights that are multiplied; embedding tables are only looked up."""
+    """Count the floating-point weights that are multiplied. Embedding tables are only looked up."""
     return sum(
         weight.numel()
         for layer in module.modules()
@@ -72,7 +72,7 @@ def save_module(folder: Path, module: nn.Module, facts: dict[str, Any]) -> None:
 def load_module(folder: Path, target: Target) -> tuple[Any, dict[str, Any]]:
     module = torch.load(folder / MODULE_FILE, map_location=target.device, weights_only=False)
     if holds_torchscript(module):
-        # It came packed, and the packed copy is not the model's.
+        # TorchScript is loaded from a serialized copy, which must not count as the model's memory.
         forget_host_peak()
         if target.device.type == "cuda":
             torch.cuda.empty_cache()

@@ -15,7 +15,7 @@ from .._common.artifacts import call_on_copy, outputs_match
 
 
 class Tuned(nn.Module):
-    """A module, with the conversion that its FP32 inputs need."""
+    """A module together with the cast and layout change that its FP32 inputs need."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -38,7 +38,11 @@ class Tuned(nn.Module):
 
 
 def tune(tuned: Tuned, example: Inputs) -> tuple[Tuned, dict[str, Any]]:
-    """Each rewrite is kept only if the outputs stay: a model may `view`, or reuse a convolution."""
+    """Try each rewrite, and return the tuned module with facts about those that were kept.
+
+    A rewrite is kept only if the outputs stay the same, since a model may `view` a tensor or reuse
+    a convolution.
+    """
     facts: dict[str, Any] = {"folded_batch_norms": 0, "patch_products": 0, "channels_last": False}
     original = functools.cache(functools.partial(call_on_copy, tuned, example))
     for fact, rewrite in zip(facts, (_fold_norms, _patch_products, _channels_last), strict=True):
@@ -52,7 +56,7 @@ def tune(tuned: Tuned, example: Inputs) -> tuple[Tuned, dict[str, Any]]:
 
 
 class Patches(nn.Module):
-    """A convolution whose windows tile the image, as the one matrix product that it is.
+    """A convolution whose windows tile the image, computed as one matrix product.
 
     With three input channels, cuDNN takes ten times as long over a vision transformer's patches.
     """
@@ -90,7 +94,10 @@ def _channels_last(tuned: Tuned, example: Inputs) -> bool:
 
 
 def _fold_norms(tuned: Tuned, example: Inputs) -> int:
-    """Finds the pairs by watching a forward pass, which works where symbolic tracing does not."""
+    """Fold each batch norm into the convolution before it, and return how many were folded.
+
+    Hooks on a forward pass find the pairs, which works where symbolic tracing does not.
+    """
     outputs: list[tuple[torch.Tensor, nn.Conv2d]] = []
     pairs: dict[str, tuple[nn.Conv2d, nn.BatchNorm2d]] = {}
     names = {module: name for name, module in tuned.named_modules()}
