@@ -48,6 +48,7 @@ QUICK_FILES = {
     "test_disturbances.py",
     "test_live_data.py",
     "test_memory.py",
+    "test_metrics.py",
     "test_output_check.py",
     "test_own_data.py",
     "test_pick.py",

@@ -8,7 +8,8 @@ from photofinish.measure.jobs import Job
 from photofinish.report.markdown import report
 from photofinish.report.sections import sections
 from photofinish.results.schema import Ceilings, Latency, Reading, Work
-from photofinish.runs.ceilings import DeviceCeilings, rechecking_generation
+from photofinish.runs.ceilings import DeviceCeilings
+from photofinish.scenarios.generation.plan import with_ceilings
 
 
 def step(compute_ms=0, memory_ms=0, operators=500, state=None, **phases_ms):
@@ -87,7 +88,7 @@ def test_a_prefill_share_is_recomputed_and_never_clamped(server, tflops, trusted
     ceilings = Ceilings(bandwidth_gb_s=1, tflops=1e-6, prefill_share=tflops / 1e-6)
     timed = row("base", ttft_ms=1, ran=ran, ceilings=ceilings)
     job = Job(row=timed, threads=1, build=None, workload=None, judge=None)
-    found = rechecking_generation([job], server, 60)[0].figures(timed, None, None)
+    found = DeviceCeilings(server, 60).rechecking(job, with_ceilings).figures(timed, None, None)
     assert found.ceilings.prefill_share == pytest.approx(tflops / found.ceilings.tflops, rel=0.01)
     assert (found.ceilings.prefill_share < 1) == trusted
     assert ("cannot be trusted" not in report(sections(results(found)))) == trusted
