@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from photofinish import Backend, Build, Loaded, Target, Variant, register_backend
+from photofinish.loading.state import kept_state
 
 from ._common.artifacts import read_facts, write_facts
 from ._common.cuda import autotune
@@ -23,7 +24,8 @@ def build(build: Build, target: Target) -> Path:
     def make(folder: Path) -> None:
         module, facts = load_module(tuned, target)
         # The row's own check covers every example; the tracer's would run this one twice more.
-        traced = torch.jit.trace(module, tuple(target.example.values()), check_trace=False)
+        with kept_state(module):
+            traced = torch.jit.trace(module, tuple(target.example.values()), check_trace=False)
         torch.jit.save(torch.jit.freeze(traced), folder / "model.pt")
         write_facts(folder, facts | {"frozen": True})
 

@@ -24,7 +24,7 @@ from photofinish.runs.export import export
 from photofinish.scenarios.inference.frozen import frozen_in_trace
 
 sys.path.append(str(ROOT / "tests/plugins"))
-from awkward_models import Mixture, RunningTotal, Scorer, Tagger
+from awkward_models import CountsInABuffer, Mixture, RunningTotal, Scorer, Tagger
 
 QUICK = {"batch_sizes": [4], "iterations": 2, "final_pairs": 0, "device": "cpu", "threads": 1}
 FEATURES = torch.randn(16, 8, generator=torch.Generator().manual_seed(0))
@@ -215,6 +215,12 @@ def test_a_model_with_state_is_measured_and_exported_from_the_state_it_came_in(b
     assert answers(tmp_path / "deploy", FEATURES)[0] == pytest.approx(expected, abs=1e-5)
 
 
+def test_a_trace_that_carries_the_state_on_is_right(benchmark):
+    rows = benchmark(CountsInABuffer(), backends=["torchscript-fp32"]).rows
+    assert [(row.status, row.quality.output_error) for row in rows] == [("ok", 0)] * 2
+    assert "keeps state" in rows[1].warnings[0]
+
+
 def test_a_model_that_changes_its_input_gets_a_copy(benchmark):
     rows = benchmark(Scorer(lambda x, net: net(x.mul_(1e9).sign())), iterations=20).rows
     assert [row.status for row in rows] == ["ok", "ok"]
@@ -260,7 +266,7 @@ def test_only_what_depends_on_the_data_counts_as_frozen(finish, frozen):
     with torch.no_grad():
         module = Flat(Scorer(finish).requires_grad_(False), ["x"])
         warning, _ = frozen_in_trace(module, {"x": FEATURES[:2]}, repeatable=True)
-    assert bool(warning) == frozen
+    assert (warning or "").startswith("Tracing froze") == frozen
 
 
 def test_a_row_that_misses_a_rare_class_is_not_sound(benchmark):

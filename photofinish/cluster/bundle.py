@@ -99,7 +99,12 @@ def _needed(path: Path, option: str, named: set[Path], encoding: str | None) -> 
         yield from _limited(path, _within(root, named))
     elif suffix == ".onnx":
         yield from (each for each in path.parent.iterdir() if each.name.startswith(path.stem))
-    elif option.endswith("data") and is_table(path) and holds_images(path, encoding):
+    elif (
+        option.endswith("data")
+        and path.is_file()
+        and is_table(path)
+        and holds_images(path, encoding)
+    ):
         yield from _within(path.parent, set())
 
 

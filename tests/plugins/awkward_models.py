@@ -31,6 +31,15 @@ class RunningTotal(nn.Module):
         return scores + self.total
 
 
+class CountsInABuffer(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 4)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        return super().forward(x) + self.calls.add_(1)
+
+
 class Tagger(nn.Module):
     """Token 0 is padding, which PyTorch's fused encoder answers with zeros and a graph does not."""
 

@@ -52,7 +52,7 @@ def frozen_in_trace(
     if not watcher.lines:
         return None, None
     lines = "; ".join(list(watcher.lines)[:MAX_NAMED])
-    frozen = f"TracingWorker froze a branch or value that depends on the data, at {lines}."
+    frozen = f"Tracing froze a branch or value that depends on the data, at {lines}."
     cure = "Write it with tensor operators such as torch.where, or use an eager or compile variant."
     if not (repeatable and any(each.is_floating_point() for each in inputs)):
         return f"{frozen} Other inputs may get wrong answers. {cure}", None
