@@ -33,6 +33,8 @@ from photofinish.scenarios.inference import workload
 os.environ.update({k: v for k, v in ENVIRONMENT.items() if "TELEMETRY" in k})
 # Tests run two at a time, and threads that spin while they wait would starve each other.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+# This process has loaded OpenMP already, too early for that setting, so it gets one thread.
+torch.set_num_threads(1)
 settings.register_profile("tests", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("tests")
 
@@ -58,6 +60,10 @@ QUICK_FILES = {
     "test_states.py",
     "test_statistics.py",
 }
+SLOW_TESTS_IN_QUICK_FILES = {
+    "test_a_new_scenario_needs_its_own_file_and_a_line_in_two_tables",
+    "test_data_and_outputs_pass_through_memory_a_part_at_a_time",
+}
 
 
 def full_name(model):
@@ -72,7 +78,11 @@ def take_fields(kind, options):
 
 
 def pytest_itemcollected(item):
-    is_slow = "server" in item.fixturenames or any(map(item.get_closest_marker, ("gpu", "hub")))
+    is_slow = (
+        "server" in item.fixturenames
+        or any(map(item.get_closest_marker, ("gpu", "hub")))
+        or item.originalname in SLOW_TESTS_IN_QUICK_FILES
+    )
     if item.path.name in QUICK_FILES and not is_slow:
         item.add_marker("quick")
 

@@ -113,7 +113,9 @@ def test_resume_measures_only_what_is_missing(measure, tmp_path):
     out = tmp_path / "out.json"
     first = measure("digits", "torchscript-fp32", out=out)
     resumed = measure("digits", "torchscript-fp32", "onnx-fp32", out=out)
-    assert resumed.rows[:2] == first.rows
+    # The baseline's advice is updated, since it may now point to the new row.
+    kept, earlier = ([replace(row, diagnosis=None) for row in r.rows[:2]] for r in (resumed, first))
+    assert kept == earlier
     assert (resumed.rows[2].status, resumed.rows[2].speedup.paired) == ("ok", True)
 
 

@@ -79,7 +79,7 @@ def test_distributed_rows_count_every_ranks_samples(train, tmp_path):
 
 
 def test_a_rank_that_dies_or_fails_ends_its_row_and_a_slow_one_is_named(train, server):
-    found = train(":troubled_rank", processes=(2,), batch_sizes=(3, 5, 6))
+    found = train(":troubled_rank", processes=(2,), batch_sizes=(3, 5, 6), advice=False)
     killed, raised, slow = found.rows[1::2]
     assert [each.status for each in found.rows[::2]] == ["ok"] * 3
     assert (killed.status, raised.status, slow.status) == ("failed", "failed", "ok")
