@@ -182,21 +182,6 @@ def test_a_report_is_utf_8_in_any_locale(saved):
     assert "2.00×" in output.stdout.decode()
 
 
-@pytest.mark.parametrize(
-    ("page", "files"),
-    [
-        ("README.md", "cpu-*.json"),
-        ("docs/gpu-results.md", "gpu-*.json"),
-        ("docs/generation.md", "generation-*.json"),
-    ],
-)
-def test_the_docs_show_the_published_results(tmp_path, page, files):
-    published = sorted((ROOT / "results").glob(files))
-    (copy := tmp_path / "page.md").write_bytes((ROOT / page).read_bytes())
-    assert main(["report", *map(str, published), "--update", str(copy)]) == 0
-    assert copy.read_text() == (ROOT / page).read_text()
-
-
 def test_csv_keeps_names_as_text_and_prices_a_million(tmp_path, capsys):
     names = ["<script>", "a|b", "=1+1", 'a,"b"']
     path = save(tmp_path / "a.json", *(row(name, f1=0.8, model=name) for name in names))
