@@ -138,7 +138,7 @@ def test_a_batch_that_does_not_fit_is_a_row_and_the_run_goes_on(measure, tmp_pat
     ("options", "message"),
     [
         ({"prompt_tokens": (8, 4000), "new_tokens": (97,)}, "context of llama2-7b, which is 4096"),
-        ({"prune": 0.2, "input_shape": (3,)}, "leave out --input-shape, --prune"),
+        ({"prune": 0.2, "input_shape": (3,)}, "leave out --prune, --input-shape"),
         ({"phase": "prefill", "new_tokens": (9,)}, "leave out --new-tokens"),
         ({"phase": "decode", "new_tokens": (1,)}, "2 or more"),
         ({"outputs": "values"}, "only generates"),
