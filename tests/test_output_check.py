@@ -51,6 +51,13 @@ def test_large_values_that_vary_are_answers_and_not_masks():
     assert output_error(prices + np.array([0, 1e3]), prices) == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.parametrize("stray", [1500, -1500])
+def test_one_large_answer_is_no_mask(stray):
+    reference = np.append(SCORES[:, 0], stray)
+    off = np.append(SCORES[:, 0], stray * 0.96)
+    assert output_error(off, reference) == pytest.approx(0.04, abs=0.001)
+
+
 def test_float64_outputs_are_compared_beyond_what_fp32_holds():
     times = 1e9 + SCORES.astype(np.float64)
     assert output_error(times.astype(np.float32), times) > 0.9

@@ -17,14 +17,16 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from photofinish import InputError
+from photofinish.datasets.store import write_store
 from photofinish.errors import RowFailure
 from photofinish.loading.modules import Flat
 from photofinish.request import Origin
 from photofinish.runs.export import export
 from photofinish.scenarios.inference.frozen import frozen_in_trace
+from photofinish.scenarios.inference.padding import find_padding
 
 sys.path.append(str(ROOT / "tests/plugins"))
-from awkward_models import CountsInABuffer, Mixture, RunningTotal, Scorer, Tagger
+from awkward_models import CountsInABuffer, Mixture, RunningTotal, Scorer, Tagger, Translator
 
 QUICK = {"batch_sizes": [4], "iterations": 2, "final_pairs": 0, "device": "cpu", "threads": 1}
 FEATURES = torch.randn(16, 8, generator=torch.Generator().manual_seed(0))
@@ -41,6 +43,13 @@ class Net(torch.nn.Linear):
         super().__init__(8, 4)
     def forward(self, x):
         return squash(super().forward(x)) / Config.temperature + SHIFT
+READY, TABLE = False, None
+class Lazy(Net):
+    def forward(self, x):
+        global READY, TABLE
+        if not READY:
+            READY, TABLE = True, torch.ones(2**17)
+        return super().forward(x) * TABLE[0]
 def cooled():
     Config.temperature = 0.1
     return Net()
@@ -194,6 +203,26 @@ def test_a_padded_taggers_right_rows_pass(benchmark):
     row = benchmark(Tagger(), tokens).rows[-1]
     assert (row.status, row.warnings) == ("ok", [])
     assert row.quality.output_error < 1e-5
+
+
+def test_only_the_outputs_that_follow_the_masked_input_get_its_padding(tmp_path):
+    mask = np.tril(np.ones((6, 6), np.int64))
+    inputs = {"input_ids": mask * 3, "attention_mask": mask, "decoder_input_ids": mask * 0 + 2}
+    store, _ = write_store(tmp_path / "inputs", range(6), lambda _: inputs)
+    outputs = [np.empty((6, 6, 3))] * 2
+    assert list(find_padding(Translator(), store, outputs)) == [1]
+
+
+def test_a_flag_does_not_reach_a_worker_without_the_table_that_it_stands_for(measure, net_file):
+    assert measure(f"{net_file}:Lazy", "eager-fp32", input_shape=(8,)).rows[0].status == "ok"
+
+
+def test_harmless_habits_of_real_code_do_not_stop_a_model(measure, server, tmp_path):
+    name = f"{ROOT}/tests/plugins/awkward_models.py:idiomatic"
+    options = {"input_shape": (8,), "batch_sizes": (1,), "out": tmp_path / "run.json"}
+    results = measure(name, "torchscript-fp32", **options)
+    assert [row.status for row in results.rows] == ["ok", "ok"]
+    assert export_last(results, tmp_path, server)["error_from_baseline"] < 1e-5
 
 
 def test_a_random_model_is_said_to_be_so_and_no_variant_is_blamed(benchmark):

@@ -277,7 +277,8 @@ def _runs(model: Model, items: Sequence[Any], size: int) -> bool:
     module = in_fp32(model.module.cpu())
     try:
         with kept_state(module):
-            module.eval()(**model.preprocess([items[index % len(items)] for index in range(size)]))
+            module.eval()
+            module(**model.preprocess([items[index % len(items)] for index in range(size)]))
     except Exception:
         return False
     return True

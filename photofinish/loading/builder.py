@@ -61,7 +61,8 @@ def build_with_original(name: str, request: Request) -> tuple[Model, Source | No
     in_training = any(
         isinstance(each, MODE_DEPENDENT_LAYERS) and each.training for each in model.module.modules()
     )
-    given = model.module.eval()
+    # A module that overrides `train` may not return itself from `eval`.
+    (given := model.module).eval()
     if saved_in_training(given):
         raise InputError(f"{name} was saved in training mode; call .eval(), and save it again")
     for parameter in given.parameters():
@@ -85,7 +86,7 @@ def built(name: str, request: Request, weightless: bool = False) -> tuple[Model,
     model, source = _as_given(name, request, weightless)
     if others := set(modules.float_types(model.module)) - {torch.float32}:
         print(f"{name} has weights in {type_names(others)}; they become FP32.", file=sys.stderr)
-    model.module.eval().float()
+    model.module.float().eval()
     return model, source
 
 

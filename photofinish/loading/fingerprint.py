@@ -7,6 +7,7 @@ classes by their import paths.
 import contextlib
 import functools
 import hashlib
+import random
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -19,6 +20,7 @@ from photofinish.loading.graph_models import OnnxFile
 
 # Python fills these in by itself, at times with a path, a line number or a cache.
 AUTOMATIC_ATTRIBUTES = {"__module__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"}
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 def fingerprint(value: object, skipped: Iterable[torch.Tensor] = ()) -> str:
@@ -45,6 +47,9 @@ def _contents(item: Any) -> Iterator[object]:
         yield _hash(plain.view(-1).view(torch.uint8).numpy()), tuple(item.shape)
     elif isinstance(item, np.ndarray) and item.dtype.kind != "O":
         yield _hash(np.ascontiguousarray(item)), item.shape
+    elif isinstance(item, GENERATORS):
+        # An unseeded generator has another state in every process.
+        return
     elif isinstance(item, OnnxFile):
         yield item.digest
     elif isinstance(item, torch.jit.ScriptModule):

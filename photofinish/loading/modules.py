@@ -87,7 +87,10 @@ def in_fp32(module: nn.Module) -> nn.Module:
     """Return the module itself if it is FP32, and otherwise an FP32 copy."""
     if set(float_types(module)) <= {torch.float32}:
         return module
-    return copy.deepcopy(module).float()
+    # The older weight_norm keeps a computed weight as an attribute, which deepcopy refuses.
+    attributes = (value for layer in module.modules() for value in vars(layer).values())
+    computed = (each for each in attributes if torch.is_tensor(each) and not each.is_leaf)
+    return copy.deepcopy(module, {id(each): each.detach() for each in computed}).float()
 
 
 def tensors_in(output: object, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:

@@ -8,8 +8,8 @@ import argparse
 import sys
 from collections.abc import Iterator
 from pathlib import PurePath
-from types import SimpleNamespace
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,8 +20,16 @@ SCALARS = (type(None), bool, int, float, str, bytes, torch.dtype)
 # Anything larger or deeper is data rather than a setting.
 MAX_ITEMS, MAX_VALUES, MAX_DEPTH = 1000, 2**16, 4
 
-# Settings map a module's name and a path of attributes within it to values by attribute name.
-Settings = dict[tuple[str, ...], dict[str, Any]]
+
+class Attributes(NamedTuple):
+    """The `plain` values of a module, class or object, and the names of its `others`."""
+
+    plain: dict[str, Any]
+    others: list[str]
+
+
+# Settings map a module's name and a path of attributes within it to what that path holds.
+Settings = dict[tuple[str, ...], Attributes]
 
 
 def current_settings() -> Settings:
@@ -38,24 +46,36 @@ def current_settings() -> Settings:
                 yield from holders((*path, name), value)
 
     found = {
-        path: {name: value for name, value in _attributes(holder) if _is_plain(value)}
+        path: _sorted_attributes(holder)
         for name, module in modules.items()
         for path, holder in holders((name,), module)
     }
-    return {path: values for path, values in found.items() if values}
+    return {path: each for path, each in found.items() if each.plain}
 
 
 def apply_settings(settings: Settings) -> None:
-    """Set the values in those modules that this process has imported."""
-    for (module, *path), values in settings.items():
+    """Set the values in those modules that this process has imported.
+
+    A holder is left as it is if the other process had filled in something that cannot travel, such
+    as a large table. A flag that says so must not arrive without it.
+    """
+    for (module, *path), (values, others) in settings.items():
         holder: Any = sys.modules.get(module)
         for name in path:
             holder = getattr(holder, "__dict__", {}).get(name)
+        if not hasattr(holder, "__dict__") or any(_is_plain(vars(holder).get(n)) for n in others):
+            continue
         if isinstance(holder, type):
             for name, value in values.items():
                 type.__setattr__(holder, name, value)
-        elif hasattr(holder, "__dict__"):
+        else:
             vars(holder).update(values)
+
+
+def _sorted_attributes(holder: Any) -> Attributes:
+    found = {name: value for name, value in _attributes(holder) if type(value) is not ModuleType}
+    plain = {name: value for name, value in found.items() if _is_plain(value)}
+    return Attributes(plain, [name for name in found if name not in plain])
 
 
 def _attributes(holder: Any) -> list[tuple[str, Any]]:

@@ -1,10 +1,11 @@
 """Lets photofinish run a model without leaving a change in it or in the random generators."""
 
 import contextlib
-import copy
+import operator
 import random
 from collections import deque
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ def kept_state(module: nn.Module) -> Iterator[None]:
     attributes = [vars(each) for each in layers]
     values = [value for each in attributes for value in each.values()]
     containers = [each for each in values if isinstance(each, dict | list | set | deque)]
-    copies = [(each, copy.copy(each)) for each in (*attributes, *containers)]
+    copies = [(each, _contents(each)) for each in (*attributes, *containers)]
     tensors = [(each, each.clone()) for each in state_tensors(module)]
     weights = _weight_count(module)
     try:
@@ -26,10 +27,7 @@ def kept_state(module: nn.Module) -> Iterator[None]:
     finally:
         if _weight_count(module) == weights:
             for container, before in copies:
-                container.clear()
-                (container.update if isinstance(container, dict | set) else container.extend)(
-                    before
-                )
+                _restore(container, before)
             with torch.inference_mode():
                 for tensor, saved in tensors:
                     if not torch.equal(tensor, saved):
@@ -59,6 +57,27 @@ def seeded(seed: int) -> Iterator[None]:
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])
+
+
+def _contents(container: Any) -> list[Any]:
+    """List a container's items, with each of a dictionary's keys followed by its value."""
+    pairs = container.items() if isinstance(container, dict) else zip(container)
+    return [each for pair in pairs for each in pair]
+
+
+def _restore(container: Any, before: list[Any]) -> None:
+    """Refill a container only if it has changed, since a frozen one refuses any write."""
+    now = _contents(container)
+    if len(now) == len(before) and all(map(operator.is_, now, before)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(before[::2], before[1::2], strict=True):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(before)
+    else:
+        container.extend(before)
 
 
 def _weight_count(module: nn.Module) -> int:

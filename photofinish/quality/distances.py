@@ -17,6 +17,8 @@ from photofinish.results.schema import Sketch
 VALUES_AT_ONCE = 2**18
 # A mask's fill value is at least this large, and a model uses few different ones.
 MIN_FILL, MAX_FILLS = 100.0, 4
+# A mask that is added to scores is usually -10,000 or lower.
+MIN_ADDED_FILL = 9000.0
 # Masks are often filled with the lowest number of their type, which in FP16 is just below this.
 LOWEST_FP16 = -6e4
 FILL_TOLERANCE = 0.05
@@ -188,11 +190,11 @@ def _mask_cutoff(reference: Output, padding: Padding | None) -> float:
             exact.update(values[: MAX_FILLS + 1])
             rough.update(np.unique(np.round(np.log(np.abs(values)) / 0.2)))
             masked_examples += large.sum(axis=0)
-            if (values > 0).any():
+            if (values > -MIN_ADDED_FILL).any():
                 rough.add(math.inf)
         sometimes = ((masked_examples > 0) & (masked_examples < len(reference))).any()
         added = sometimes and math.inf not in rough and len(rough) <= MAX_FILLS
-        if len(exact) <= MAX_FILLS or added:
+        if added or len(exact) <= min(MAX_FILLS, masked_examples.sum() // 2):
             return cutoff
     return math.inf
 

@@ -38,7 +38,7 @@ sys.modules["photofinish"], before = None, set(sys.modules)
 import predict
 predictor = predict.Predictor()
 batches = pickle.loads((scratch / "batches.pkl").read_bytes())
-answers = [[each.copy() for each in predictor.run(batch)] for batch in batches]
+answers = [predictor.run(batch) for batch in batches]
 items = pickle.loads((scratch / "items.pkl").read_bytes())
 predictor(items)
 (scratch / "answers.pkl").write_bytes(pickle.dumps((predict.inputs_of(items), answers)))

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -38,6 +39,45 @@ class CountsInABuffer(nn.Linear):
 
     def forward(self, x):
         return super().forward(x) + self.calls.add_(1)
+
+
+class FrozenConfig(dict):
+    def update(self, *_):
+        raise TypeError("it is frozen")
+
+    clear = update
+
+
+class Idiomatic(nn.Module):
+    """Has several habits of real code, none of which changes its answers."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.utils.weight_norm(nn.Linear(8, 4).double())
+        self.config = FrozenConfig(scale=2)
+        self.generator = np.random.default_rng()
+
+    def train(self, mode=True):
+        super().train(mode)
+
+    def forward(self, x):
+        assert len(x) == 1
+        return self.layer(x) * self.config["scale"]
+
+
+def idiomatic():
+    torch.manual_seed(0)
+    return Idiomatic()
+
+
+class Translator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(9, 3)
+
+    def forward(self, input_ids, attention_mask, decoder_input_ids):
+        source = self.table(input_ids) * attention_mask[..., None]
+        return self.table(decoder_input_ids) + source.sum(1, True), source, source[None]
 
 
 class Tagger(nn.Module):

@@ -60,6 +60,7 @@ def study(
     if preparation.for_export and not fault:
         keep_expected_outputs(given, reference, exact, sizes[0], folder)
     behaviour = Behaviour(
+        batch_size=len(next(iter(reference.batches[0].values()))),
         noise=reference.noise,
         keeps_state=reference.keeps_state,
         precision=reference.precision,

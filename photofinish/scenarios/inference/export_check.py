@@ -73,7 +73,8 @@ def verify(spec: RowSpec, row: Row, same_machine: bool) -> dict[str, Any]:
             if len(ours) == len(theirs) == count
         ]
         from_model = max(errors, default=math.inf)
-        if not prepared.params.get("pruning"):
+        # At another batch size, a model that uses its batch's statistics gives other answers.
+        if spec.batch_size <= MAX_REFERENCE_BATCH and not prepared.params.get("pruning"):
             most = 2 * max(limit, ERROR_LIMITS[behaviour.precision]) + noise
             _refuse_past(from_model, most, "model", "choose another variant with --backends")
     return {

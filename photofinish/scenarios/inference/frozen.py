@@ -46,7 +46,7 @@ def frozen_in_trace(
     try:
         with kept_state(module):
             traced = torch.jit.trace(_Watched(module, watcher), inputs, check_trace=False)
-    except RuntimeError:
+    except Exception:
         # The backend's own trace then came to nothing either, and it built the graph another way.
         return None, None
     if not watcher.lines:

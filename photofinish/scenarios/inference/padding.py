@@ -69,7 +69,12 @@ def _position_axes(
     index = int(np.diff(spans).argmin())
     real = slice(*spans[index])
     whole = {name: each[[0, 0]] for name, each in batch_at(store, index, 1).items()}
-    cut = {name: t[:, real] if t.shape[1:2] == (length,) else t for name, t in whole.items()}
+    # A decoder's inputs have padding of their own, even where they are as long as the encoder's.
+    cut = whole | {
+        name: each[:, real]
+        for name, each in whole.items()
+        if each.shape[1:2] == (length,) and not name.startswith("decoder_")
+    }
     try:
         pairs = list(zip(run(module, [whole]), run(module, [cut]), strict=True))
         axes = [tuple(np.flatnonzero(np.not_equal(a.shape, b.shape)).tolist()) for a, b in pairs]
@@ -81,4 +86,5 @@ def _position_axes(
             return None
         if not (trusted or outputs_agree(unpadded, kept, TOLERANCE)):
             return None
-    return axes
+    # An output of the batch as a whole has no row for each example, so all of it is compared.
+    return [own if len(padded) == 2 else () for (padded, _), own in zip(pairs, axes, strict=True)]

@@ -23,10 +23,12 @@ CHECKED_EXAMPLES = 24
 class Behaviour:
     """What a model's rows must allow for, and the `warnings` that they carry.
 
-    `noise` is the output error between two passes of a random model. `precision` is the coarsest
-    that the given model computes in, and `padding` is by the index of an output.
+    `batch_size` is a small one that the model has run at, and `noise` the output error between two
+    passes of a random model. `precision` is the coarsest that the given model computes in, and
+    `padding` is by the index of an output.
     """
 
+    batch_size: int = 2
     noise: float = 0
     keeps_state: bool = False
     precision: str = "fp32"

@@ -97,11 +97,12 @@ def build(spec: RowSpec) -> Built:
 
 def _frozen(prepared: Prepared, build_context: BuildContext) -> tuple[str | None, str | None]:
     """Finds what tracing this model freezes, once for all variants that trace it."""
+    size = prepared.behaviour.batch_size
     repeatable = not (prepared.behaviour.noise or prepared.behaviour.keeps_state)
 
     @torch.no_grad()
     def make(folder: Path) -> None:
-        found = frozen_in_trace(build_context.module(), build_context.batch(2), repeatable)
+        found = frozen_in_trace(build_context.module(), build_context.batch(size), repeatable)
         (folder / "frozen.json").write_text(json.dumps(found))
 
     code = cache.digest_files([Path(inspect.getfile(frozen_in_trace))])
