@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import pytest
 
-from photofinish import InputError
+from photofinish import InputError, registry
 from photofinish.cli import commands
 from photofinish.results.writer import open_result_file
+from photofinish.scenarios.inference import workload
 from photofinish.storage import cache, paths
 
 OWN_MODEL = """
@@ -54,6 +55,13 @@ def test_edited_code_is_built_again(measure, tmp_path, edit):
 
 
 @pytest.mark.quick
+def test_the_cache_key_covers_the_helpers_of_a_built_in_backend():
+    files = {
+        path.as_posix() for path in workload._source_files(registry.variants()["onnx-int8"][0])
+    }
+    assert any(path.endswith("backends/_onnx/qdq.py") for path in files)
+
+
 def test_a_truncated_entry_is_made_again():
     def make(folder):
         (folder / "file").write_text("whole")

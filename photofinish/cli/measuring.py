@@ -18,7 +18,7 @@ from photofinish.report.sections import Section, eligible_variant, sections
 from photofinish.report.views import ranked_view, table_view
 from photofinish.request import Destination, Request
 from photofinish.results.writer import ResultFile, open_result_file
-from photofinish.runs.row_limit import refuse_too_many
+from photofinish.runs.row_limit import planned_lines, refuse_too_many
 from photofinish.runs.server import start_server
 from photofinish.scenarios.table import BY_COMMAND
 from photofinish.storage import cache
@@ -42,11 +42,11 @@ class _Entry:
 def measure(args: argparse.Namespace) -> int:
     entries = _entries(args)
     requests = list(map(parser.request_of, entries))
+    if args.dry_run:
+        return _list(entries, requests)
     refuse_too_many(
         [each for each, e in zip(requests, entries, strict=True) if e.command != "estimate"]
     )
-    if args.dry_run:
-        return _list(entries, requests)
     if ranks := torchrun.world_size():
         if args.ray or not BY_COMMAND[args.command].follow_order:
             able = " or ".join(each.command for each in BY_COMMAND.values() if each.follow_order)
@@ -106,8 +106,11 @@ def _list(entries: Sequence[argparse.Namespace], requests: Sequence[Request]) ->
     from photofinish.runs import dry_run
 
     pairs = [pair for pair in zip(entries, requests, strict=True) if pair[0].command != "estimate"]
+    planned = planned_lines([request for _, request in pairs])
     lines = {
-        (each.out, line): line for each, request in pairs for line in dry_run.lines_of(request)
+        (each.out, line): line
+        for (each, _), own in zip(pairs, planned, strict=True)
+        for line in own
     }
     print(dry_run.table(list(lines.values())), flush=True)
     estimates = len(entries) - len(pairs)
