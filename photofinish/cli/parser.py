@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 Settings = TypeVar("Settings")
 MODELS = option("models", "see `photofinish list`", nargs="*", metavar="MODEL")
+DETAILS = switch("--details", "print the whole report, with diagnoses, estimates and energy")
 SWEEPS = (
     switch("--dry-run", "list the rows, and measure nothing"),
     option("--ray", "spread the rows over a Ray cluster", metavar="ADDRESS|local"),
@@ -130,6 +131,7 @@ def parser(
         }
         # These hold for a whole run, so Python and the entries of a sweep file do not take them.
         if kind is not _Raising:
+            sections["what is printed"] = (DETAILS,)
             sections["sweeps"] = SWEEPS + (SWEEP_FILE if scenario.command == SWEEP_COMMAND else ())
         command(scenario.command, scenario.about, sections, scenario.refused_options)
     sections = {"models": (MODELS,), **estimate_options.OPTIONS}

@@ -27,10 +27,8 @@ PR_SET_PDEATHSIG = 1
 
 def serve(control: Connection) -> None:
     """Forks and reaps workers on request, and ends them all when the parent goes away."""
-    try:
-        _preload(control.recv())
-    except Exception as error:
-        control.send(_as_failure(error))
+    if failure := _failure_of_preload(control.recv()):
+        control.send(failure)
         return
     workers: set[int] = set()
     try:
@@ -53,6 +51,8 @@ def serve(control: Connection) -> None:
                     os.close(channel)
                     workers.add(pid)
                     control.send(pid)
+                case ("load", imports):
+                    control.send(_failure_of_preload(imports))
                 case ("end", pid):
                     workers.remove(pid)
                     control.send(_end(pid))
@@ -61,6 +61,14 @@ def serve(control: Connection) -> None:
     finally:
         for pid in workers:
             _end(pid)
+
+
+def _failure_of_preload(imports: Call[None]) -> Exception | None:
+    try:
+        _preload(imports)
+    except Exception as error:
+        return _as_failure(error)
+    return None
 
 
 def _preload(imports: Call[None]) -> None:

@@ -80,14 +80,19 @@ class ForkServer(contextlib.AbstractContextManager["ForkServer"]):
         self._control.send(preload)
 
     def spawn(self, timeout_s: float | None = None, quiet: bool = True) -> "Worker":
-        if not self._ready:
-            self._receive()
-            self._ready = True
+        self._wait_until_ready()
         ours, theirs = socket.socketpair()
         with theirs, self._exchange():
             self._control.send(("fork", quiet and not self._verbose))
             socket.send_fds(self._socket, [b"!"], [theirs.fileno()])
             return Worker(self, self._receive(), Connection(ours.detach()), timeout_s)
+
+    def load(self, imports: Call[None]) -> None:
+        """Runs further imports in the server, which every later worker then inherits."""
+        self._wait_until_ready()
+        with self._exchange():
+            self._control.send(("load", imports))
+            self._receive()
 
     def call(
         self, call: Call[Result], timeout_s: float | None = None, quiet: bool = True
@@ -109,6 +114,11 @@ class ForkServer(contextlib.AbstractContextManager["ForkServer"]):
         if not self._ready:
             self._process.kill()
         self._process.wait()
+
+    def _wait_until_ready(self) -> None:
+        if not self._ready:
+            self._receive()
+            self._ready = True
 
     @contextlib.contextmanager
     def _exchange(self) -> Iterator[None]:

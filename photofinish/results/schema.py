@@ -358,6 +358,10 @@ class Row:
 
     `params` holds what was asked for, and `ran` what was observed. Scenarios and backends may put
     any JSON values into them. Every key that can decide a winner is read through a property.
+
+    A row that is `left_out` did not fit in the time budget, and has the status `timeout`.
+    `scored_at_batch_size` is set if the row gave the same outputs as its variant did at that batch
+    size, on the batches that were compared, and so took its quality from there.
     """
 
     id: str
@@ -372,11 +376,13 @@ class Row:
     batch_size: Size
     status: Status
     reason: str | None = None
+    left_out: bool = False
     latency_ms: Latency | None = None
     throughput: Amount | None = None
     speedup: Speedup | None = None
     memory_mb: Memory | None = None
     quality: Quality | None = None
+    scored_at_batch_size: Size | None = None
     build_s: Amount | None = None
     build_cached: bool | None = None
     load_s: Amount | None = None
