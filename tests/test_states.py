@@ -88,6 +88,32 @@ def test_a_row_has_one_of_three_states_and_a_reason(quality, params, typed, stat
     )
 
 
+@pytest.mark.parametrize(
+    ("quality", "fields", "typed", "needed"),
+    [
+        ({"agreement": 0.9}, {}, {}, True),
+        ({"agreement": 0.9, "output_error": 0.05}, {}, {"max_output_error": 0.1}, True),
+        ({"agreement": 0.9, "output_error": 0.2}, {}, {"max_output_error": 0.1}, False),
+        ({"agreement": 0.9, "further_error": 0.2}, {}, {}, False),
+        ({"agreement": 0.9}, {}, {"min_agreement": 0.99}, False),
+        ({"agreement": 0.9}, {"status": "wrong"}, {}, False),
+        ({"agreement": 0.9}, {"params": {"dataset": "photos"}}, {}, False),
+        ({"agreement": 0.9}, {"params": STAND_IN | RANDOM}, {}, False),
+        ({"agreement": 0.9, "cosine": 0.5}, {}, {}, False),
+        ({"agreement": 1}, {}, {}, False),
+    ],
+)
+def test_real_data_is_asked_for_only_if_the_default_agreement_alone_stops_a_row(
+    quality, fields, typed, needed
+):
+    limits = Limits().with_options(typed)
+    judged = scored(quality, **{"params": STAND_IN} | fields)
+    assert ranking.needs_real_data(judged, limits) == needed
+    assert ("real data could" in (ranking.why_unsound(judged, limits) or "")) == needed
+    if needed:
+        assert ranking.leaders([judged], [], limits) == []
+
+
 def test_a_copy_whose_bytes_were_all_compared_is_sound():
     copies = read_results(ROOT / "results/copyout-gpu.json")
     states = {ranking.state_of(each, copies.limits) for each in copies.rows if each.status == "ok"}

@@ -1,7 +1,7 @@
 """Formats a metric's value, change and interval in the same way for every report."""
 
 from photofinish.report.text import bounds
-from photofinish.results.schema import Interval, Score
+from photofinish.results.schema import Interval, Quality, Score
 
 
 def value_text(score: Score) -> str:
@@ -23,3 +23,10 @@ def heading(score: Score) -> str:
     """Capitalizes the title, unless its first word has a spelling of its own, as mAP does."""
     first_word = score.title.partition(" ")[0]
     return score.title[0].upper() + score.title[1:] if first_word.islower() else score.title
+
+
+def estimated_loss_text(quality: Quality | None) -> str | None:
+    """Words the loss that was estimated without labels, as a clause whose subject is the row."""
+    if quality is None or (loss := quality.estimated_loss) is None:
+        return None
+    return f"loses an estimated {loss.value:.1%} of accuracy (up to {loss.high:.1%})"

@@ -1,6 +1,7 @@
 """Decides whether a row is sound, not sound or not checked, and which rows win."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from photofinish.results.schema import METRIC_LIMITS, Final, Interval, Limits, Quality, Row, Score
@@ -47,7 +48,23 @@ def why_unsound(row: Row, limits: Limits) -> str | None:
             return "without trained weights, nothing shows what pruning has cost"
         if quality.unchecked and not _metric_decides(quality):
             return "without labels, nothing shows what pruning has cost this model"
-    return next(filter(None, _faults(quality, limits, scored)), None)
+    fault = next(filter(None, _faults(quality, limits, scored)), None)
+    if needs_real_data(row, limits):
+        return f"{fault}; stand-in data cannot settle its quality, but real data could"
+    return fault
+
+
+def needs_real_data(row: Row, limits: Limits) -> bool:
+    """Tells whether only the default agreement limit, on stand-in data, keeps the row from winning.
+
+    Stand-in examples are more ambiguous than real ones, so even a good row flips many of them.
+    """
+    quality = row.quality
+    if row.status != "ok" or quality is None or row.random_weights or row.dataset not in STAND_INS:
+        return False
+    if "min_agreement" in limits.typed or not any(_faults(quality, limits, scored=True)):
+        return False
+    return not any(_faults(quality, replace(limits, min_agreement=0), scored=True))
 
 
 def why_unchecked(row: Row, limits: Limits) -> str | None:

@@ -156,6 +156,9 @@ class Quality:
     `cosine` is set only where it decides, and `least_cosine` wherever it was measured. The
     `further_` figures cover a classifier's outputs other than its scores. `unchecked` says why
     nearness to the baseline shows nothing, as for a model that draws random numbers.
+
+    `estimated_loss` is the accuracy that a classifier loses if the baseline's probabilities are
+    right. It is set only where there are no labels.
     """
 
     examples: Count
@@ -176,6 +179,7 @@ class Quality:
     unchecked: str | None = None
     metrics: dict[str, Score] = field(default_factory=dict)
     metric: str | None = None
+    estimated_loss: Interval | None = None
 
     @property
     def scores(self) -> dict[str, Score]:
