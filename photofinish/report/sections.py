@@ -3,8 +3,9 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from photofinish.results import ranking
 from photofinish.results.intervals import with_quality_intervals
@@ -30,13 +31,15 @@ OUTPUT_ERROR = Criterion("output error", lambda quality: quality.output_error, F
 class RowGroup:
     """The rows of one device and batch size. `leaders` has the winner first, then any ties.
 
-    `unchecked` says why the winner's quality was not checked, if it was not.
+    `unchecked` says why the winner's quality was not checked, if it was not. `device_baselines`
+    holds the section's baselines on the group's device, at every batch size.
     """
 
     rows: list[Row]
     leaders: list[Row]
     finals: list[Final]
     unchecked: str | None = None
+    device_baselines: Sequence[Row] = ()
 
     @property
     def baseline(self) -> Row | None:
@@ -48,7 +51,7 @@ class Section:
     """The rows of one model, machine and setting, which a report shows under one heading.
 
     `source` names the result file. `prices` maps a device, or words of its hardware's name, to
-    the price of an hour.
+    the price of an hour. `requests` holds the options of the file's runs, by `Row.request`.
     """
 
     model: str
@@ -59,6 +62,7 @@ class Section:
     source: str
     prices: Mapping[str, float]
     one_of_several_machines: bool = False
+    requests: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     @functools.cached_property
     def rows(self) -> list[Row]:
@@ -200,11 +204,12 @@ def sections(
             model,
             results.machines[machine],
             results.limits,
-            [_group(groups[key], finals, results) for key in sorted(groups, key=_gpu_first)],
+            _linked([_group(groups[k], finals, results) for k in sorted(groups, key=_gpu_first)]),
             [s for s in results.searches if (s.model, s.setting) == (model, setting) and s.probes],
             source,
             prices or {},
             several,
+            results.requests,
         )
         for (model, machine, setting), groups in grouped.items()
     ]
@@ -220,6 +225,14 @@ def _group(rows: list[Row], numbers: Mapping[str, list[int]], results: Results) 
     leaders = ranking.leaders(rows, finals, results.limits)
     unchecked = ranking.why_unchecked(leaders[0], results.limits) if leaders else None
     return RowGroup(rows, leaders, finals, unchecked)
+
+
+def _linked(groups: list[RowGroup]) -> list[RowGroup]:
+    """Gives each group the baselines of its device."""
+    baselines = defaultdict(list)
+    for baseline in filter(None, (group.baseline for group in groups)):
+        baselines[baseline.device].append(baseline)
+    return [replace(group, device_baselines=baselines[group.rows[0].device]) for group in groups]
 
 
 def eligible_variant(found: Iterable[Section]) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -44,6 +45,11 @@ def one_line(text: object) -> str:
     return " ".join(text.split())
 
 
+def shell_line(words: Iterable[str]) -> str:
+    """Quotes a command for the shell, on one line and with no character that a terminal obeys."""
+    return "".join(each if each.isprintable() else " " for each in shlex.join(words))
+
+
 def escape(text: object) -> str:
     return MARKUP.sub(r"\\\g<0>", one_line(text)).translate(ENTITIES)
 
@@ -60,8 +66,8 @@ def duration(seconds: float) -> str:
     return f"{figure(seconds / size)} {unit}"
 
 
-def ratio(interval: Interval) -> str:
-    text = f"{figure(interval.value)}×"
+def ratio(interval: Interval, mark: str = "") -> str:
+    text = f"{figure(interval.value)}×{mark}"
     if not has_width(interval):
         return text
     low, high = figure(interval.low), figure(interval.high)
@@ -98,6 +104,10 @@ def span(values: Sequence[float], show: Callable[[float], str] = figure) -> str:
 def listed(words: Iterable[object]) -> str:
     *first, last = map(str, words)
     return f"{', '.join(first)} and {last}" if first else last
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]], align: Sequence[str]) -> str:
