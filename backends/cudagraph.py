@@ -32,5 +32,12 @@ def decoding(variant: Variant, device: torch.device) -> Decoding:
 
 
 register_backend(
-    Backend(variants=VARIANTS, build=build_tuned, load=load, export=export, decoding=decoding)
+    Backend(
+        variants=VARIANTS,
+        build=build_tuned,
+        load=load,
+        export=export,
+        decoding=decoding,
+        parallel_builds=True,
+    )
 )

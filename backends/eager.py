@@ -41,5 +41,12 @@ def decoding(variant: Variant, device: torch.device) -> Decoding:
 
 
 register_backend(
-    Backend(variants=VARIANTS, build=build, load=load, export=export, decoding=decoding)
+    Backend(
+        variants=VARIANTS,
+        build=build,
+        load=load,
+        export=export,
+        decoding=decoding,
+        parallel_builds=True,
+    )
 )

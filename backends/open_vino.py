@@ -161,5 +161,6 @@ register_backend(
         unavailable=unavailable,
         export=export_source,
         takes_onnx=True,
+        parallel_builds=True,
     )
 )

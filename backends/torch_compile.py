@@ -156,5 +156,6 @@ register_backend(
         unavailable=unavailable,
         export=export,
         decoding=decoding,
+        parallel_builds=True,
     )
 )

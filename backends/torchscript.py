@@ -46,4 +46,6 @@ def export(artifact: Path, target: Target, folder: Path) -> str:
     return torch_loader(target, body + CALL_MODULE)
 
 
-register_backend(Backend(variants=VARIANTS, build=build, load=load, export=export))
+register_backend(
+    Backend(variants=VARIANTS, build=build, load=load, export=export, parallel_builds=True)
+)

@@ -12,7 +12,7 @@ from benchmarks.harness import device_parser, finish, planned
 from benchmarks.plain_gpu import model_and_inputs
 from photofinish.measure import rounds
 from photofinish.measure.jobs import Job, Timed
-from photofinish.measure.paired_group import MeasureOptions
+from photofinish.measure.options import MeasureOptions
 from photofinish.processes.remote import Call
 from photofinish.processes.worker import ForkServer
 from photofinish.report.text import figure

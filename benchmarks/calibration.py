@@ -17,9 +17,13 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import device_parser, finish, planned
+from photofinish.measure.builds import Builds
+from photofinish.measure.finals import run_final
 from photofinish.measure.jobs import Job
-from photofinish.measure.paired_group import MeasureOptions, PairedGroup
-from photofinish.measure.rounds import run_final
+from photofinish.measure.options import THOROUGH, MeasureOptions
+from photofinish.measure.paired_group import PairedGroup
+from photofinish.measure.progress import Progress
+from photofinish.measure.row_loader import RowLoader
 from photofinish.processes.remote import Call
 from photofinish.processes.worker import ForkServer
 from photofinish.report.text import ratio
@@ -81,17 +85,15 @@ def slowed(job: Job, name: str, share: float) -> Job:
     return replace(job, row=replace(job.row, id=name), workload=workload)
 
 
-def finals(server: ForkServer, job: Job, check: str, times: int) -> list[object]:
-    planted, measure_options = check == "planted", MeasureOptions()
+def finals(
+    server: ForkServer, job: Job, check: str, times: int, options: MeasureOptions
+) -> list[object]:
+    planted, builds = check == "planted", Builds(server, options.timeout_s)
     sides = slowed(job, "first", 0), slowed(job, "second", SLOWDOWN if planted else 0)
     decided = []
     with bursts() if check == "bursts" else contextlib.nullcontext():
         for _ in range(times):
-            decided.append(
-                final := run_final(
-                    server, *sides, measure_options.final_pairs, measure_options.timeout_s
-                )
-            )
+            decided.append(final := run_final(server, *sides, options, builds))
             print(check, ratio(final), final.winner, final.pair_ratios, flush=True)
     count = sum(each.winner == "first" if planted else bool(each.winner) for each in decided)
     met = count >= MIN_FOUND * times if planted else count <= MAX_FALSE * times
@@ -100,15 +102,16 @@ def finals(server: ForkServer, job: Job, check: str, times: int) -> list[object]
     return [check, f"{count} of {times}", f"{middle:.3f}", f"{pairs:.1f}", met]
 
 
-def rows(server: ForkServer, job: Job, times: int) -> list[object]:
-    copy, found = replace(job, row=replace(job.row, id="copy")), []
+def rows(server: ForkServer, job: Job, times: int, options: MeasureOptions) -> list[object]:
+    jobs, found = [job, replace(job, row=replace(job.row, id="copy"))], []
+    builds, options = Builds(server, options.timeout_s), replace(options, conditions=False)
     with cache.scratch() as folder, open_result_file(folder / "rows.json") as file:
-        file.rows[job.row.id] = job.row
         for _ in range(times):
+            loader = RowLoader(jobs, server, options, folder, builds)
             with contextlib.closing(
-                PairedGroup([job, copy], None, server, file, MeasureOptions(), folder)
+                PairedGroup(loader, server, file, options, Progress())
             ) as group:
-                row = group.row(copy)
+                ((_, row),) = group.rows(jobs)
             assert row.speedup, row.reason
             found.append(row.speedup)
             print("rows", ratio(row.speedup), row.speedup.round_ratios, flush=True)
@@ -123,7 +126,9 @@ def main() -> None:
     parser.add_argument("--times", type=int, default=100)
     parser.add_argument("--model", default="digits")
     parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--thorough", action="store_true")
     args = parser.parse_args()
+    options = THOROUGH if args.thorough else MeasureOptions()
     request = Request(
         models=(args.model,),
         backends=(BASELINE,),
@@ -132,9 +137,9 @@ def main() -> None:
     )
     with start_server() as server, planned(server, request) as (job,):
         lines = [
-            rows(server, job, args.times)
+            rows(server, job, args.times, options)
             if check == "rows"
-            else finals(server, job, check, args.times)
+            else finals(server, job, check, args.times, options)
             for check in args.checks
         ]
     finish(["check", "called different", "median ratio", "pairs"], lines)

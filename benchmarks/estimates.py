@@ -19,7 +19,7 @@ from benchmarks.harness import finish
 from photofinish.estimation import gpus
 from photofinish.estimation.allocator import peak_of
 from photofinish.estimation.trace import Case
-from photofinish.measure.paired_group import MeasureOptions
+from photofinish.measure.options import MeasureOptions
 from photofinish.processes.remote import Call
 from photofinish.processes.worker import ForkServer
 from photofinish.report.text import figure

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.harness import finish
-from photofinish.measure.paired_group import MeasureOptions
+from photofinish.measure.options import MeasureOptions
 from photofinish.report.sections import RowGroup, sections
 from photofinish.report.text import figure, percent
 from photofinish.request import MADE_UP, Request

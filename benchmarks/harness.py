@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from tabulate import tabulate
 
 from photofinish.measure.jobs import Job
-from photofinish.measure.paired_group import MeasureOptions
+from photofinish.measure.options import MeasureOptions
 from photofinish.processes.worker import ForkServer
 from photofinish.request import Request
 from photofinish.results.schema import Results
@@ -38,7 +38,7 @@ def measured(
     request: Request,
     out: Path | None = None,
     finals: bool = True,
-    rounds: int = MeasureOptions.min_rounds,
+    rounds: int | None = None,
     **more: Any,
 ) -> Results:
     """Run the request. Further keywords are fields of `MeasureOptions`."""
@@ -47,7 +47,7 @@ def measured(
         open_result_file(out or folder / "rows.json", overwrite=True) as file,
     ):
         measure_options = MeasureOptions(
-            min_rounds=rounds, final_pairs=MeasureOptions.final_pairs if finals else 0, **more
+            min_rounds=rounds, final_pairs=None if finals else 0, **more
         )
         list(run(request, measure_options, server, file))
         return file.results

@@ -183,6 +183,7 @@ def _measured(command: str, given: _Given, options: dict[str, Any]) -> Benchmark
     if torchrun.world_size() and command in BY_COMMAND and BY_COMMAND[command].follow_order:
         raise InputError(f"under torchrun, use the command: torchrun ... -m photofinish {command}")
     if measures := command != "estimate":
+        measure_options = parser.measure_options_of(args)
         refuse_too_many([dataclasses.replace(request, live="yes" if given.live else None)])
     with contextlib.ExitStack() as scratch:
         folder = scratch.enter_context(cache.scratch())
@@ -199,7 +200,7 @@ def _measured(command: str, given: _Given, options: dict[str, Any]) -> Benchmark
             if measures:
                 file.limits = file.limits.with_options(vars(args))
                 check = _live_check(given, request)
-                list(run.run(request, parser.measure_options_of(args), server, file, check))
+                list(run.run(request, measure_options, server, file, check))
             else:
                 destination = parser.applied(Destination(), args)
                 list(estimates.estimate(request, destination, server, file))

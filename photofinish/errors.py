@@ -39,6 +39,14 @@ class WorkerDied(RowFailure):
     """A worker's process ended without an answer."""
 
 
+class OutOfTime(RowFailure):
+    """The run's time budget has no room for a step."""
+
+    def __init__(self, reason: str = "it did not fit in the time budget") -> None:
+        super().__init__("timeout", reason)
+        self.args = (reason,)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Tells whether memory ran out. Runtimes report that in the text of many types of error."""
     text = str(error).lower()

@@ -226,6 +226,7 @@ class Backend:
     `export` copies an artifact into a folder, and gives Python source that needs no photofinish.
     That source finds the folder as `HERE`, and defines `load(example)`, which returns a function
     from named NumPy arrays to a list of arrays. Only a backend with `decoding` generates text.
+    With `parallel_builds`, `build` may run beside other builds; leave it off if it times kernels.
     """
 
     variants: Sequence[Variant]
@@ -235,3 +236,4 @@ class Backend:
     export: Callable[[Path, Target, Path], str] | None = None
     takes_onnx: bool = False
     decoding: Callable[[Variant, torch.device], Decoding] | None = None
+    parallel_builds: bool = False

@@ -155,4 +155,5 @@ class PlannedVariant:
     precision: Precision
     device: str
     calibrated: bool = False
+    parallel_builds: bool = False
     unavailable: str | None = None

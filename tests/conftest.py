@@ -19,7 +19,7 @@ from hypothesis import settings
 import photofinish
 from photofinish import registry
 from photofinish.loading.sampling import choose
-from photofinish.measure.paired_group import MeasureOptions
+from photofinish.measure.options import MeasureOptions
 from photofinish.processes.worker import ENVIRONMENT
 from photofinish.request import Destination, Request
 from photofinish.results.schema import read_results
@@ -193,7 +193,7 @@ def estimated(server, tmp_path):
 def api(shared_server, monkeypatch):
     """Return the package, set to use the session's fork server and no more rounds than asked."""
     monkeypatch.setattr(
-        "photofinish.measure.paired_group.MeasureOptions",
+        "photofinish.cli.parser.MeasureOptions",
         functools.partial(MeasureOptions, row_budget_ms=0),
     )
     return photofinish

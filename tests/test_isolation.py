@@ -63,8 +63,9 @@ def test_a_variant_is_still_checked_at_a_batch_too_large_for_the_baseline(measur
     assert 0 < half.quality.output_error < 0.01
 
 
-def test_the_waiting_baseline_and_the_yardstick_are_suspended(measure):
-    assert measure(":linear", "faulty-none").rows[1].ran["others"] == [psutil.STATUS_STOPPED] * 2
+def test_the_rows_that_wait_for_their_rounds_are_suspended(measure):
+    last = measure(":linear", "eager-bf16", "faulty-none").rows[2]
+    assert last.ran["others"] == [psutil.STATUS_STOPPED] * 2
 
 
 def test_the_server_has_started_no_thread_and_no_cuda(server):
@@ -119,9 +120,10 @@ def test_a_container_quota_limits_the_cores(tmp_path, memberships, files, cores)
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_a_stopped_run_keeps_its_rows_and_leaves_no_process(start_cli, tmp_path, stop, status):
     out = tmp_path / "out.json"
-    run = start_cli("run", "digits", "--device=cpu", "--backends=faulty-hangs", "--out", out)
+    options = ["--device=cpu", "--backends=faulty-hangs", "--batch-sizes=2,3", "--examples=16"]
+    run = start_cli("run", "digits", *options, "--out", out)
     for line in run.stderr:
-        if "eager-fp32" in line:
+        if "batch 2" in line:
             break
     # Wait for the server, the suspended baseline and at least one more worker.
     while len(family := psutil.Process(run.pid).children(recursive=True)) < 3:
@@ -133,7 +135,7 @@ def test_a_stopped_run_keeps_its_rows_and_leaves_no_process(start_cli, tmp_path,
     assert "Traceback" not in errors
     _, alive = psutil.wait_procs(family, timeout=5)
     assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
-    assert [row["status"] for row in json.loads(out.read_text())["rows"]] == ["ok"]
+    assert [row["status"] for row in json.loads(out.read_text())["rows"]] == ["ok", "ok"]
 
 
 def test_an_interrupt_while_the_command_line_is_imported_gives_no_traceback(tmp_path):

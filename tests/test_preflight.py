@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from photofinish.measure.paired_group import MeasureOptions
+from photofinish.measure.options import MeasureOptions
 from photofinish.measure.progress import Progress
 from photofinish.request import Request
 from photofinish.results.writer import open_result_file

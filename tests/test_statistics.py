@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
-from photofinish.measure import clock, rounds
-from photofinish.measure.paired_group import MeasureOptions
+from photofinish.measure import clock, finals, rounds
+from photofinish.measure.options import THOROUGH
 from photofinish.quality.check import judge
 from photofinish.quality.metrics.f1 import macro_f1
 from photofinish.results import stats
@@ -114,7 +114,7 @@ def test_a_rows_interval_covers_the_truth_though_each_process_has_its_own_pace()
     ids=["first", "second", "under 2%", "inside the interval"],
 )
 def test_a_final_has_a_winner_only_beyond_doubt(ratios, winner):
-    assert stats.decide_final("a", "b", ratios).winner == winner
+    assert stats.decide_final("a", "b", ratios, stats.ratio_interval(ratios)).winner == winner
 
 
 @pytest.mark.parametrize(
@@ -128,9 +128,40 @@ def test_two_stages_keep_their_error_rates_though_a_process_is_odd(
     for _ in range(400):
         odd = rng.choice([0.87, 1, 1.15], 10, p=[0.04, 0.92, 0.04])
         ratios = list(slowdown * odd * rng.lognormal(0, spread, 10))
-        again = stats.disagree(ratios[:5])
-        winners.append(stats.decide_final("a", "b", ratios[: 10 if again else 5], again).winner)
+        winners.append(finals.in_two_stages("a", "b", ratios.__getitem__, 5).winner)
     assert min_rate <= np.mean(list(map(bool, winners))) <= max_rate
+
+
+def simulated_finals(slowdown, spread, count=300):
+    """Hold sequential finals on pairs of which one in twelve has a steadily slow process."""
+    rng = np.random.default_rng(0)
+
+    def ratio(_):
+        return (
+            slowdown * rng.choice([0.87, 1, 1.15], p=[0.04, 0.92, 0.04]) * rng.lognormal(0, spread)
+        )
+
+    return [finals.until_settled("a", "b", ratio) for _ in range(count)]
+
+
+@pytest.mark.parametrize("spread", [0.005, 0.02, 0.2])
+def test_a_sequential_final_seldom_tells_like_variants_apart(spread):
+    held = simulated_finals(1, spread)
+    assert np.mean([final.winner is not None for final in held]) <= 0.06
+    assert np.mean([final.low <= 1 <= final.high for final in held]) >= 0.94
+
+
+@pytest.mark.parametrize("spread", [0.005, 0.02])
+def test_a_sequential_final_finds_a_planted_five_percent(spread):
+    assert np.mean([final.winner == "a" for final in simulated_finals(1.05, spread)]) >= 0.9
+
+
+@pytest.mark.parametrize(
+    ("ratios", "winner"), [([1.3, 1.32, 1.31], "a"), ([1, 1.002, 0.999], None)], ids=["won", "tied"]
+)
+def test_a_sequential_final_stops_as_soon_as_it_is_settled(ratios, winner):
+    final = finals.until_settled("a", "b", (ratios * 5).__getitem__)
+    assert (final.pair_ratios, final.winner) == (ratios, winner)
 
 
 @pytest.mark.parametrize(
@@ -144,9 +175,9 @@ def test_close_leaders_meet_in_a_final_with_twice_the_pairs_if_those_disagree(
     """Real workers take turns, as often as by default, but each pair's ratio is given."""
     upcoming = iter(ratios * 2)
     monkeypatch.setattr(stats, "typical_ratio", lambda *_: next(upcoming))
-    monkeypatch.setattr(rounds, "PAIR_BUDGET_MS", 0)
+    monkeypatch.setattr(finals, "PAIR_BUDGET_MS", 0)
     monkeypatch.setattr("photofinish.results.ranking.CLOSE", 1e6)
-    results = measure(":linear", "faulty-none", final_pairs=MeasureOptions.final_pairs)
+    results = measure(":linear", "faulty-none", final_pairs=THOROUGH.final_pairs)
     (final,) = results.finals
     assert {final.first, final.second} == {row.id for row in results.rows}
     assert (final.pair_ratios, final.winner) == ((ratios * 2)[:pairs], final.first)
@@ -203,12 +234,12 @@ def test_one_wrong_example_among_many_is_found():
 def test_identical_ratios_have_an_interval_and_a_single_one_decides_no_final():
     slow, fast = [[3.0]] * 4, [[2.0]] * 4
     speedups = [stats.paired_speedup(slow, fast), stats.unpaired_speedup(slow, fast)]
-    finals = [stats.decide_final("a", "b", [1.5] * 10, trimmed) for trimmed in (False, True)]
-    for each in (*speedups, *finals):
+    intervals = [stats.ratio_interval([1.5] * 10), stats.trimmed_interval([1.5] * 10)]
+    for each in (*speedups, *intervals):
         assert each.low < each.value == 1.5 < each.high
     for each in speedups:
         assert stats.across_processes(each).high == pytest.approx(1.5 * 1.02, rel=1e-3)
-    assert stats.decide_final("a", "b", [1.5]).winner is None
+    assert finals.in_two_stages("a", "b", lambda _: 1.5, 1).winner is None
 
 
 @pytest.mark.parametrize(("ratios", "share"), [([0.7, 0.7], 0.3), ([1.1, 1.11, 1.1, 1.11], 0)])

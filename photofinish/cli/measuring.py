@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import sys
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from photofinish.cli import parser
 from photofinish.cli.printing import Done, print_results, sections_of, succeeded
 from photofinish.cli.sweep_file import read_sweep
 from photofinish.errors import InputError, RowFailure
+from photofinish.measure.options import deadline_after
 from photofinish.processes import torchrun
 from photofinish.report.markdown import report
 from photofinish.report.sections import sections
@@ -28,6 +30,8 @@ class _Entry:
     args: argparse.Namespace
     request: Request
     file: ResultFile
+    # The entries of a command share its time budget.
+    deadline: float = math.inf
 
     @property
     def estimates(self) -> bool:
@@ -35,7 +39,9 @@ class _Entry:
 
 
 def measure(args: argparse.Namespace) -> int:
-    entries = _entries(args)
+    if args.time_budget and args.ray:
+        raise InputError("--time-budget is for a run on one machine; leave it or --ray out")
+    deadline, entries = deadline_after(args.time_budget), _entries(args)
     requests = list(map(parser.request_of, entries))
     if args.dry_run:
         return _list(entries, requests)
@@ -64,7 +70,7 @@ def measure(args: argparse.Namespace) -> int:
         for each, request in zip(entries, requests, strict=True):
             file = files[each.out and each.out.resolve()]
             file.limits = file.limits.with_options(vars(each))
-            work.append(_Entry(each, request, file))
+            work.append(_Entry(each, request, file, deadline))
         finished = (
             _run_on_ray(work, args.ray, args.verbose) if args.ray else _run_here(work, args.verbose)
         )
@@ -119,7 +125,7 @@ def _run_here(work: Sequence[_Entry], verbose: bool) -> Generator[Done, None, No
 
     All their names are checked first, and after that one that fails does not stop the others.
     """
-    with start_server(verbose) as server:
+    with start_server(verbose) as server, server.until(work[0].deadline):
         # Imported while the server imports its own, and never for a report.
         from photofinish.runs import estimates, run
 
@@ -132,14 +138,14 @@ def _run_here(work: Sequence[_Entry], verbose: bool) -> Generator[Done, None, No
             for file, machine in sorted(checked, key=lambda pair: not pair[1].gpu):
                 file.set_machine(machine)
         refused = []
-        for each in work:
+        for index, each in enumerate(work):
             if each.estimates:
                 destination = parser.applied(Destination(), each.args)
                 models = estimates.estimate(each.request, destination, server, each.file)
             else:
-                models = run.run(
-                    each.request, parser.measure_options_of(each.args), server, each.file
-                )
+                share = len(each.request.models) / sum(len(e.request.models) for e in work[index:])
+                options = replace(parser.measure_options_of(each.args), deadline=each.deadline)
+                models = run.run(each.request, options.with_share_of_time(share), server, each.file)
             try:
                 yield from ((each.file, *done) for done in models)
             except (InputError, RowFailure) as error:

@@ -9,20 +9,18 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from photofinish import __version__
 from photofinish.cli import result_options
 from photofinish.errors import InputError
 from photofinish.estimation import options as estimate_options
+from photofinish.measure.options import THOROUGH, MeasureOptions, deadline_after
 from photofinish.options import shared
 from photofinish.options.option import Option, Sections, option, switch
 from photofinish.request import Request, check_example
 from photofinish.results.schema import Limits
 from photofinish.scenarios.table import BY_COMMAND, SCENARIOS
-
-if TYPE_CHECKING:
-    from photofinish.measure.paired_group import MeasureOptions
 
 Settings = TypeVar("Settings")
 MODELS = option("models", "see `photofinish list`", nargs="*", metavar="MODEL")
@@ -101,9 +99,13 @@ def request_of(args: argparse.Namespace) -> Request:
 
 
 def measure_options_of(args: argparse.Namespace) -> MeasureOptions:
-    from photofinish.measure.paired_group import MeasureOptions
-
-    return applied(MeasureOptions(typed_limits=Limits().with_options(vars(args)).typed), args)
+    """Gives the options for measuring. A time budget starts with this call."""
+    usual = dataclasses.replace(
+        THOROUGH if args.thorough else MeasureOptions(),
+        deadline=deadline_after(args.time_budget),
+        typed_limits=Limits().with_options(vars(args)).typed,
+    )
+    return applied(usual, args)
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from photofinish.scenarios.table import BY_COMMAND
 
 COMMANDS = (*BY_COMMAND, "estimate")
 MAX_CHARACTERS = 2**20
-OF_THE_WHOLE_RUN = ("help", "resume", "overwrite", "verbose")
+OF_THE_WHOLE_RUN = ("help", "resume", "overwrite", "verbose", "time_budget")
 NAMED_PATHS = ("data", "calibration_data", "weights", "tokenizer")
 
 

@@ -14,7 +14,7 @@ from photofinish import __version__
 from photofinish.cluster.bundle import FileBundle, unpack
 from photofinish.errors import InputError, RowFailure
 from photofinish.measure.jobs import Job
-from photofinish.measure.paired_group import MeasureOptions
+from photofinish.measure.options import MeasureOptions
 from photofinish.measure.progress import Progress
 from photofinish.processes.worker import ForkServer
 from photofinish.request import Request

@@ -14,7 +14,7 @@ from photofinish.cluster.agent import Order, Outline, group_of
 from photofinish.cluster.bundle import bundle_of, pack
 from photofinish.cluster.pool import Pool, Task, slots
 from photofinish.errors import InputError, RowFailure
-from photofinish.measure.paired_group import MeasureOptions
+from photofinish.measure.options import MeasureOptions
 from photofinish.measure.progress import Progress
 from photofinish.measure.schedule import FINISHED
 from photofinish.request import Request

@@ -84,14 +84,19 @@ def time_calls(workload: Workload, calls: int) -> list[float]:
 
 
 def warm_up(workload: Workload, earlier_ms: list[float]) -> float:
-    """Makes calls until a window of them is no faster than the last. Returns a call's time."""
-    earlier_ms = earlier_ms + time_calls(workload, MIN_WARM_CALLS - len(earlier_ms))
-    call_ms = earlier_ms[-1]
-    previous_ms, spent_ms = float("inf"), 0.0
+    """Makes calls until a window of them is no faster than the last. Returns a call's time.
+
+    The calls in `earlier_ms` count too, so a row that has been scored may need no further ones.
+    """
+    samples_ms = earlier_ms + time_calls(workload, MIN_WARM_CALLS - len(earlier_ms))
+    call_ms, spent_ms = samples_ms[-1], 0.0
     while call_ms < LONG_CALL_MS and spent_ms < WARM_UP_LIMIT_MS:
-        window = time_calls(workload, max(2, round(WINDOW_MS / call_ms)))
-        call_ms = statistics.median(window)
-        if call_ms > SETTLED * previous_ms:
-            break
-        previous_ms, spent_ms = call_ms, spent_ms + sum(window)
+        size = max(1, round(WINDOW_MS / call_ms))
+        # The very first call is no part of any window.
+        if len(samples_ms) > 2 * size:
+            call_ms = statistics.median(samples_ms[-size:])
+            if call_ms > SETTLED * statistics.median(samples_ms[-2 * size : -size]):
+                break
+        samples_ms += (window := time_calls(workload, size))
+        call_ms, spent_ms = statistics.median(window), spent_ms + sum(window)
     return call_ms

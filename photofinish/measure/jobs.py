@@ -49,6 +49,10 @@ class Job:
     least `min_memory_share` of that step's memory, and at 1 it is that very step. A `diagnosed` row
     does the same work as that step. `watch_s` is how long a GPU's state is read.
 
+    A job with `model_bytes`, the size of its model, may be built beside other jobs. A job that
+    `scores_once` has an output row for each example, whatever its batch size, so its scoring may
+    stop once it is seen to repeat its variant's outputs at another size.
+
     `team` starts a row that has several processes. It returns the worker to time and the workload
     to open there.
     """
@@ -66,6 +70,8 @@ class Job:
     min_memory_share: float = 1
     diagnosed: bool = False
     watch_s: float = 1.0
+    model_bytes: int | None = None
+    scores_once: bool = False
     team: Callable[[ForkServer, float], tuple[Worker, Call]] | None = None
 
 
@@ -85,9 +91,13 @@ class Built:
 
 @dataclass(frozen=True, kw_only=True)
 class Scored:
-    """A workload's outputs for all examples, and what loading and running it showed."""
+    """A workload's outputs for all examples, and what loading and running it showed.
+
+    With `at_batch_size`, they are its variant's outputs at that size, which it was seen to repeat.
+    """
 
     outputs: Outputs
+    at_batch_size: int | None = None
     memory: Memory
     load_s: float
     first_call_ms: float

@@ -1,245 +1,222 @@
-"""Builds, scores, times and judges the rows of one group: a baseline and its variants."""
+"""Measures the rows of one group, a baseline and its variants, in rounds that they share.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+Usually all rows are loaded at once. If they do not fit in memory together, the baseline stays
+loaded and takes turns with a few variants at a time.
+"""
 
-from photofinish.errors import RowFailure
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import psutil
+
+from photofinish.errors import OutOfTime, RowFailure, WorkerDied
 from photofinish.measure import rounds
 from photofinish.measure.calls import runner_in
-from photofinish.measure.jobs import Built, Job, Outputs, Scored, Timed
-from photofinish.measure.judging import judged
+from photofinish.measure.jobs import Job
+from photofinish.measure.options import MeasureOptions
+from photofinish.measure.progress import Progress
+from photofinish.measure.row_loader import RowLoader, did_not_run_again
+from photofinish.measure.shared_rounds import (
+    LoadedRow,
+    TimedRow,
+    needed_s,
+    time_together,
+    with_speed,
+)
 from photofinish.processes.worker import ForkServer
-from photofinish.results import stats
-from photofinish.results.schema import Row, Speedup
+from photofinish.results import ranking, stats
+from photofinish.results.schema import MB, Row
 from photofinish.results.writer import ResultFile
 
-
-@dataclass(frozen=True, kw_only=True)
-class MeasureOptions:
-    """How long to measure, and what else to record.
-
-    `conditions` adds the yardstick to a CPU's rows, and the energy and state to a GPU's. `warmup`
-    and `iterations` fix a row's numbers of calls. `profile` is a folder for traces. With
-    `preflight`, rows are estimated first, and those that cannot fit are skipped unless `force` is
-    set. With `advice`, the remedies for a baseline's bottleneck are tried. `typed_limits` names the
-    limits that the user gave.
-    """
-
-    conditions: bool = True
-    min_rounds: int = 5
-    row_budget_ms: float = 3000.0
-    final_pairs: int = 5
-    timeout_s: float = 600.0
-    warmup: int | None = None
-    iterations: int | None = None
-    profile: Path | None = None
-    preflight: bool = True
-    force: bool = False
-    advice: bool = True
-    typed_limits: tuple[str, ...] = ()
+# A further row is loaded only if this many times the largest row's memory is free. A runtime that
+# is short of memory may quietly choose slower kernels.
+FREE_MEMORY_FACTOR = 3
+# Under a time budget, one build may take this share of what is left if other rows still wait.
+BUILD_SHARE = 2 / 3
 
 
 class PairedGroup:
-    """Measures a baseline, and keeps its worker suspended to take turns with each variant.
-
-    `stand_in` is the baseline of a smaller batch, which gives the reference outputs if this group's
-    baseline cannot run. Outputs are stored in `folder`.
-    """
+    """Loads a group's rows, times them in shared rounds, and turns failures into statuses."""
 
     def __init__(
         self,
-        jobs: Sequence[Job],
-        stand_in: Job | None,
+        loader: RowLoader,
         server: ForkServer,
         file: ResultFile,
-        measure_options: MeasureOptions,
-        folder: Path,
+        options: MeasureOptions,
+        progress: Progress,
     ) -> None:
-        self._folder = folder
-        self._baseline = jobs[0]
-        self._jobs = {job.row.id: job for job in jobs}
-        self._expected: dict[str, Outputs] = {}
-        self._stand_in = stand_in
-        self._reference: Outputs | None = None
-        self._server = server
-        self._file = file
-        self._measure_options = measure_options
-        self._baseline_runner: rounds.Runner | None = None
+        self._loader, self._server, self._file = loader, server, file
+        self._options, self._progress = options, progress
+        self._baseline_id = loader.baseline.row.id
+        self._rows = dict(file.rows)
+        self._loaded: dict[str, LoadedRow] = {}
         self._yardstick: rounds.Runner | None = None
+        # These rows may have failed only because other workers were loaded beside them.
+        self._crowded: set[str] = set()
 
-    def row(self, job: Job) -> Row:
-        """Measures and judges one job. A failure becomes the row's status."""
-        if job.row.status != "ok":
-            return job.row
-        try:
-            return self._measure_baseline() if job.row.is_baseline else self._measure_variant(job)
-        except RowFailure as failure:
-            return replace(job.row, status=failure.status, reason=failure.reason)
+    def rows(self, jobs: Sequence[Job]) -> Iterator[list[Row]]:
+        """Yields the jobs' rows, as many at a time as were timed together.
+
+        A row that ran out of memory beside others comes again after it has been tried beside the
+        baseline only, and once more after it has been tried alone.
+        """
+        waiting = deque(jobs)
+        while waiting:
+            yield self._measure_some(waiting, with_baseline=True)
+        retried = set(self._crowded)
+        for job in (job for job in jobs if {job.row.id, job.checked_against} & retried):
+            yield self._measure_some(deque([job]), with_baseline=True)
+            if job.row.id in self._crowded:
+                yield self._measure_some(deque([job]), with_baseline=False)
 
     def close(self) -> None:
-        self._release_baseline()
+        for row_id in list(self._loaded):
+            self._release(row_id)
         if self._yardstick:
             self._yardstick.worker.close()
 
-    def _release_baseline(self) -> None:
-        if self._baseline_runner:
-            self._baseline_runner.worker.close()
-        self._baseline_runner = None
-
-    def _measure_baseline(self) -> Row:
-        job = self._baseline
-        self._baseline_runner, built, scored = self._start(job)
-        (timed,), planned = self._time(job, [self._baseline_runner])
-        row = _with_measurements(planned, built, scored, timed, Speedup(value=1, low=1, high=1))
-        row = judged(row, job, built, scored.outputs, scored.outputs, scored.outputs)
-        row = job.figures(row, timed, None) if job.figures else row
-        if row.status == "ok":
-            self._reference = scored.outputs
-        else:
-            self._release_baseline()
-        return row
-
-    def _measure_variant(self, job: Job) -> Row:
-        baseline = self._file.rows[job.row.baseline_id]
-        if baseline.status == "ok" and self._baseline_runner is None:
-            self._restart(self._baseline)
-        elif self._reference is None and self._stand_in and not job.stands_alone:
-            self._restart(self._stand_in)
-            self._release_baseline()
-        if self._baseline_runner:
+    def _measure_some(self, waiting: deque[Job], with_baseline: bool) -> list[Row]:
+        """Takes as many jobs from `waiting` as fit in memory together, and measures them."""
+        if not with_baseline:
+            self._release(self._baseline_id)
+        taken: list[str] = []
+        while waiting and (not taken or self._has_room_for(waiting[0])):
+            job = waiting.popleft()
+            taken.append(job.row.id)
+            self._rows[job.row.id] = job.row
+            self._crowded.discard(job.row.id)
             try:
-                return self._measure_in_turns(job, baseline)
+                if job.row.status == "ok":
+                    self._load(job, with_baseline, is_last=not waiting)
             except RowFailure as failure:
-                if failure.status != "oom" and self._baseline_runner.worker.alive:
-                    raise
-            # The two may not fit in memory together, so the variant is tried alone.
-            self._release_baseline()
-        return self._measure_in_turns(job, baseline)
+                self._fail(job, failure, crowded=failure.status == "oom")
+        if any(row_id in self._loaded for row_id in taken):
+            self._time(taken)
+        for row_id in taken:
+            if row_id != self._baseline_id or self._rows[row_id].status != "ok":
+                self._release(row_id)
+        return [self._rows[row_id] for row_id in taken]
 
-    def _restart(self, baseline: Job) -> None:
+    def _has_room_for(self, job: Job) -> bool:
+        """Tells whether a job can join the loaded rows. Only one row at a time has other ranks."""
+        variants = [each for each in self._loaded.values() if not each.row.is_baseline]
+        if job.row.status != "ok" or not variants:
+            return True
+        if job.team and any(each.job.team for each in variants):
+            return False
+        memories = [each.row.memory_mb for each in self._loaded.values() if each.row.memory_mb]
+        peaks_mb = [each.process_peak or each.max_allocated or 0 for each in memories]
+        free_mb = psutil.virtual_memory().available / MB
+        if job.row.device != "cpu":
+            capacity_mb = self._file.machines[job.row.machine].gpu_memory_mb or 0
+            contexts_mb = sum(each.idle or 0 for each in memories)
+            free_mb = min(free_mb, capacity_mb - sum(peaks_mb) - contexts_mb)
+        return free_mb > FREE_MEMORY_FACTOR * job.row.processes * max(peaks_mb, default=0)
+
+    def _load(self, job: Job, with_baseline: bool, is_last: bool) -> None:
+        """Loads a row, and leaves enough of a time budget to time those that are loaded already."""
+        self._progress.show(f"loading {job.row.name}", job.row)
+        options = self._options
+        spare = replace(options, deadline=options.deadline - self._needed_s())
+        with self._server.until(spare.deadline):
+            if job.row.is_baseline:
+                loaded = self._loader.load_baseline()
+            else:
+                if with_baseline:
+                    self._load_finished_baseline()
+                building = spare.with_share_of_time(1 if is_last else BUILD_SHARE)
+                loaded = self._loader.load_variant(job, self._rows, building.deadline)
+        self._loaded[job.row.id], self._rows[job.row.id] = loaded, loaded.row
+        if self._needed_s() > options.left_s:
+            raise OutOfTime
+
+    def _load_finished_baseline(self) -> None:
+        if self._baseline_id in self._loaded or self._rows[self._baseline_id].status != "ok":
+            return
         try:
-            self._baseline_runner, _, scored = self._start(baseline)
+            self._loaded[self._baseline_id] = self._loader.load_baseline()
         except RowFailure as failure:
-            raise RowFailure("failed", f"the baseline did not run again: {failure}") from None
-        self._reference = scored.outputs
+            raise did_not_run_again(self._loader.baseline, failure) from None
 
-    def _measure_in_turns(self, job: Job, baseline: Row) -> Row:
-        """Times a variant, in turns with the baseline if that is loaded, and judges it."""
-        if self._reference is None and not job.stands_alone:
-            reason = f"there is nothing to check it against: the baseline is {baseline.status}"
-            raise RowFailure("failed", reason)
-        if job.checked_against not in (None, job.row.id, *self._expected):
-            self._score_again(self._jobs[str(job.checked_against)])
-        runner, built, scored = self._start(job)
-        if job.checked_against == job.row.id:
-            self._expected[job.row.id] = scored.outputs
-        with runner.worker:
-            runners = [self._baseline_runner, runner] if self._baseline_runner else [runner]
-            (*beside, timed), planned = self._time(job, runners)
-        speedup, own_ms = None, job.row.per_batch(timed.calls_ms)
-        if beside:
-            speedup = stats.paired_speedup(beside[0].calls_ms, own_ms)
-        elif baseline.status == "ok" and baseline.latency_ms:
-            speedup = stats.unpaired_speedup(baseline.latency_ms.rounds, own_ms)
-        speedup = speedup and stats.across_processes(speedup)
-        reference = scored.outputs if self._reference is None else self._reference
-        expected = self._expected[job.checked_against] if job.checked_against else reference
-        row = _with_measurements(planned, built, scored, timed, speedup)
-        row = judged(row, job, built, scored.outputs, reference, expected)
-        return job.figures(row, timed, next(iter(beside), None)) if job.figures else row
+    def _needed_s(self) -> float:
+        return needed_s(list(self._loaded.values()), self._options)
 
-    def _score_again(self, job: Job) -> None:
-        """Recomputes the outputs of a row that an earlier run finished."""
-        if (status := self._file.rows[job.row.id].status) != "ok":
-            reason = f"there is nothing to check it against: {job.row.name} is {status}"
-            raise RowFailure("failed", reason)
-        runner, _, scored = self._start(job)
-        runner.worker.close()
-        self._expected[job.row.id] = scored.outputs
+    def _time(self, taken: Sequence[str]) -> None:
+        """Times the loaded rows, and completes those that are `taken`."""
+        together = self._timed_rows(taken)
+        baseline = next((each for each in together if each.loaded.row.is_baseline), None)
+        # A baseline that failed its check still gets its own time, but gives no speed-up.
+        if baseline and baseline.loaded.row.status != "ok":
+            paired, baseline = [each for each in together if each is not baseline], None
+        else:
+            paired = together
+        own = [each for each in together if each.loaded.row.id in taken]
+        rows = [with_speed(each, paired, self._rows[self._baseline_id]) for each in own]
+        leaders = ranking.leaders(rows, [], self._file.limits)
+        for each, row in zip(own, rows, strict=True):
+            job = each.loaded.job
+            try:
+                with (worker := each.loaded.runner.worker).awake():
+                    timed = replace(each.timed, extra=runner_in(worker).extra_figures())
+                if self._is_watched(job, leads=row in leaders):
+                    row = _with_energy(row, each.loaded)
+                beside = baseline.timed if baseline and baseline is not each else None
+                self._rows[row.id] = job.figures(row, timed, beside) if job.figures else row
+            except RowFailure as failure:
+                self._fail(job, failure, crowded=failure.status == "oom")
 
-    def _time(self, job: Job, runners: Sequence[rounds.Runner]) -> tuple[list[Timed], Row]:
-        """Times the runners in turns. The job's own runner is the last.
+    def _timed_rows(self, taken: Sequence[str]) -> list[TimedRow]:
+        """Runs the rounds. If a row fails in them, they start again without it."""
+        while loaded := list(self._loaded.values()):
+            self._progress.show("timing", loaded[0].row)
+            try:
+                yardstick = self._yardstick_for(loaded[0].job)
+                return time_together(loaded, yardstick, self._options, self._file.limits)
+            except RowFailure as failure:
+                # The system may have killed a waiting worker to make room for a later one.
+                crowded = failure.status == "oom" or isinstance(failure, WorkerDied)
+                ended = [each for each in loaded if not each.runner.worker.alive]
+                if crowded and any(each.row.is_baseline for each in ended):
+                    self._crowded.update(row_id for row_id in taken if row_id in self._loaded)
+                for each in loaded if isinstance(failure, OutOfTime) or not ended else ended:
+                    if each.row.id in taken:
+                        self._fail(each.job, failure, crowded)
+                    self._release(each.row.id)
+        return []
 
-        Also returns the job's row, with the CPU's speed or the GPU's state during the measurement.
-        """
-        measure_options, on_cpu = self._measure_options, job.row.device == "cpu"
-        if (
-            on_cpu
-            and measure_options.conditions
-            and not (self._yardstick and self._yardstick.worker.alive)
-        ):
+    def _yardstick_for(self, job: Job) -> rounds.Runner | None:
+        wanted = job.row.device == "cpu" and self._options.conditions
+        if wanted and not (self._yardstick and self._yardstick.worker.alive):
             self._yardstick = rounds.start_yardstick(self._server, job.threads)
-        if self._baseline_runner and self._baseline_runner.worker.alive:
-            # The baseline may still hold gaps from its turns with a variant that failed midway.
-            _take_gaps(self._baseline_runner)
-        worker = runners[-1].worker
-        before_ns = worker.scheduled_ns()
-        samples = rounds.take_turns(
-            runners,
-            measure_options.min_rounds,
-            measure_options.row_budget_ms,
-            self._yardstick,
-            measure_options.iterations,
-            same_core=True,
+        return self._yardstick
+
+    def _is_watched(self, job: Job, leads: bool) -> bool:
+        """Tells whether the GPU's energy and state are read for this row, which takes a while."""
+        options = self._options
+        wanted = leads or job.diagnosed or options.thorough or options.details
+        has_time = options.left_s > job.watch_s + self._needed_s()
+        return job.row.device != "cpu" and options.conditions and wanted and has_time
+
+    def _fail(self, job: Job, failure: RowFailure, crowded: bool) -> None:
+        self._release(job.row.id)
+        if crowded and self._loaded:
+            self._crowded.add(job.row.id)
+        self._rows[job.row.id] = replace(
+            job.row,
+            status=failure.status,
+            reason=failure.reason,
+            left_out=isinstance(failure, OutOfTime),
         )
-        waited_share = _waited_share(before_ns, worker.scheduled_ns())
-        timed = [Timed(own, _take_gaps(r)) for r, own in zip(runners, samples, strict=False)]
-        with worker.awake():
-            timed[-1] = replace(timed[-1], extra=runner_in(worker).extra_figures())
-        row = replace(job.row, warmup_calls=measure_options.warmup, waited_share=waited_share)
-        if self._yardstick:
-            medians = [stats.digits(each, 4) for each in stats.medians(samples[-1])]
-            return timed, replace(row, yardstick_ms=medians)
-        if not measure_options.conditions:
-            return timed, row
-        with worker.awake():
-            joules, readings = runner_in(worker).watch(job.watch_s)
-        energy_j = joules and stats.digits(joules / row.batch_size, 3)
-        return timed, replace(row, energy_j=energy_j, telemetry=readings)
 
-    def _start(self, job: Job) -> tuple[rounds.Runner, Built, Scored]:
-        """Builds a job, loads it into a new worker, scores its examples and warms it up."""
-        timeout_s = self._measure_options.timeout_s
-        built = self._server.call(job.build, timeout_s)
-        worker = rounds.load(self._server, job, built, timeout_s)
-        # Outputs are kept beyond their row only if other rows are checked against them.
-        kept = job.row.is_baseline or job.checked_against == job.row.id
-        folder = self._folder / (job.row.id if kept else "latest")
-        scored = runner_in(worker).score(timeout_s, folder)
-        return rounds.warm(worker, self._measure_options.warmup), built, scored
+    def _release(self, row_id: str) -> None:
+        if loaded := self._loaded.pop(row_id, None):
+            loaded.runner.worker.close()
 
 
-def _waited_share(before_ns: tuple[int, int], after_ns: tuple[int, int]) -> float | None:
-    """Returns the share of its time that a worker waited for a core.
-
-    The share is unknown if a thread has ended meanwhile, since its counters vanish with it.
-    """
-    ran, waited = (after - before for before, after in zip(before_ns, after_ns, strict=True))
-    return round(waited / (ran + waited), 3) if ran > 0 and waited >= 0 else None
-
-
-def _take_gaps(runner: rounds.Runner) -> list[list[list[float]]]:
-    with runner.worker.awake():
-        return runner_in(runner.worker).gaps()
-
-
-def _with_measurements(
-    planned: Row, built: Built, scored: Scored, timed: Timed, speedup: Speedup | None
-) -> Row:
-    latency, work = stats.latency(timed.calls_ms), planned.work
-    return replace(
-        planned,
-        latency_ms=latency,
-        throughput=stats.digits(planned.samples * 1e3 / latency.median),
-        speedup=speedup,
-        memory_mb=scored.memory,
-        build_s=built.build_s and round(built.build_s, 3),
-        build_cached=built.cached,
-        load_s=round(scored.load_s, 3),
-        first_call_ms=stats.digits(scored.first_call_ms),
-        mfu=stats.digits(work.flops / latency.median / 1e9 / work.tflops, 3)
-        if work and work.tflops
-        else None,
-        ran=scored.ran,
-    )
+def _with_energy(row: Row, loaded: LoadedRow) -> Row:
+    with loaded.runner.worker.awake():
+        joules, readings = runner_in(loaded.runner.worker).watch(loaded.job.watch_s)
+    energy_j = joules and stats.digits(joules / row.batch_size, 3)
+    return replace(row, energy_j=energy_j, telemetry=readings)

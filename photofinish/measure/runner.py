@@ -5,7 +5,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from photofinish.measure import clock, profiling
 from photofinish.measure.jobs import Scored
 from photofinish.measure.memory import gpu_uuid, start_meter
 from photofinish.measure.outputs import write_outputs
+from photofinish.measure.score_once import EarlierOutputs
 from photofinish.measure.splits import HasSplits
 from photofinish.measure.telemetry import watch
 from photofinish.results.schema import Memory, Reading
@@ -42,16 +43,31 @@ class WorkloadRunner:
         self._workload.wait()
         self._load_s = time.perf_counter() - start
         self._memory = self._meter.read()
+        self._memory_calls = MEMORY_CALLS
         self._calls_ms: list[float] = []
         self._gaps_ms: list[list[list[float]]] = []
         self._with_splits = self._workload if isinstance(self._workload, HasSplits) else None
         self._stream = self._workload if isinstance(self._workload, clock.Streamed) else None
 
-    def score(self, timeout_s: float, folder: Path) -> Scored:
-        """Runs every scored example; the first calls also give the memory figures."""
-        outputs = write_outputs(self._scored_batches(timeout_s), folder)
+    def score(
+        self,
+        timeout_s: float,
+        folder: Path,
+        earlier: EarlierOutputs | None = None,
+        batch_size: int = 1,
+    ) -> Scored:
+        """Runs every scored example, unless some batches show that it repeats `earlier` outputs.
+
+        The first calls also give the memory figures.
+        """
+        if earlier and self._repeats(earlier, batch_size, timeout_s):
+            outputs, at_batch_size = earlier.outputs, earlier.batch_size
+        else:
+            batches = self._outputs_of(range(self._workload.scored_batches), timeout_s)
+            outputs, at_batch_size = write_outputs(batches, folder), None
         return Scored(
             outputs=outputs,
+            at_batch_size=at_batch_size,
             memory=self._memory,
             load_s=self._load_s,
             first_call_ms=self._calls_ms[0],
@@ -131,17 +147,25 @@ class WorkloadRunner:
         yield self._stream.steps_per_call
         self._stream.drain()
 
-    def _scored_batches(self, timeout_s: float) -> Iterator[clock.Outputs]:
-        batches = self._workload.scored_batches
-        unscored = max(clock.MIN_WARM_CALLS - batches, 0)
-        for call, index in enumerate([0] * unscored + list(range(batches))):
+    def _repeats(self, earlier: EarlierOutputs, batch_size: int, timeout_s: float) -> bool:
+        indices = earlier.batches_to_compare(batch_size)
+        if len(indices) >= self._workload.scored_batches:
+            return False
+        found = list(self._outputs_of(indices, timeout_s))
+        # Comparing takes memory of its own, which must not count as the model's.
+        self._memory_calls = 0
+        return earlier.match(found, [index * batch_size for index in indices])
+
+    def _outputs_of(self, batches: Sequence[int], timeout_s: float) -> Iterator[clock.Outputs]:
+        unscored = max(clock.MIN_WARM_CALLS - len(self._calls_ms) - len(batches), 0)
+        for call, index in enumerate([0] * unscored + list(batches)):
             self._workload.stage([index])
             self._calls_ms += clock.time_calls(self._workload, 1)
-            if call < MEMORY_CALLS:
+            if call < self._memory_calls:
                 self._memory = self._meter.read()
             if call >= unscored:
                 yield self._workload.outputs()
-            self._give_up_if_hopeless(batches, timeout_s)
+            self._give_up_if_hopeless(len(batches), timeout_s)
 
     def _give_up_if_hopeless(self, batches: int, timeout_s: float) -> None:
         done = len(self._calls_ms)

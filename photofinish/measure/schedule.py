@@ -1,4 +1,4 @@
-"""Measures planned rows group by group, and then runs each group's finals and profiles."""
+"""Measures planned rows group by group, and then holds the finals and takes the profiles."""
 
 import contextlib
 import itertools
@@ -8,18 +8,23 @@ from pathlib import Path
 
 from photofinish.errors import RowFailure
 from photofinish.measure import rounds
+from photofinish.measure.builds import Builds
 from photofinish.measure.calls import runner_in
+from photofinish.measure.finals import hold_finals
 from photofinish.measure.jobs import Job
-from photofinish.measure.paired_group import MeasureOptions, PairedGroup
+from photofinish.measure.options import MeasureOptions
+from photofinish.measure.paired_group import PairedGroup
 from photofinish.measure.progress import Progress
+from photofinish.measure.row_loader import RowLoader
+from photofinish.measure.score_once import ScoredVariants
 from photofinish.processes.worker import ForkServer
-from photofinish.results import ranking
 from photofinish.results.writer import ResultFile
 from photofinish.storage import cache
 from photofinish.storage.paths import shortest
 
-MAX_FINALS_PER_GROUP = 3
 FINISHED = ("ok", "wrong")
+# Under a time budget, building ahead may take this share of what is left.
+BUILD_AHEAD_SHARE = 1 / 3
 
 
 def measure(
@@ -32,31 +37,45 @@ def measure(
 ) -> None:
     """Adds each job's row to the file, unless it is finished. Each group's baseline comes first.
 
-    `stand_ins` are baselines of smaller batches that are measured elsewhere.
+    Finals come after all rows, so that a time budget goes to the rows first. `stand_ins` are
+    baselines of smaller batches that are measured elsewhere.
     """
     todo = unfinished(jobs, file)
+    groups = [list(each) for _, each in itertools.groupby(jobs, lambda job: job.row.baseline_id)]
     progress.plan([job.row for job in jobs if job.row.id in todo])
+    progress.show("building")
+    builds = Builds(server, measure_options.timeout_s)
+    with server.until(measure_options.with_share_of_time(BUILD_AHEAD_SHARE).deadline):
+        builds.start_with([job for job in jobs if job.row.id in todo], usable_cores(file))
     last_good = {_stand_in_key(each): each for each in stand_ins}
-    for _, grouped in itertools.groupby(jobs, key=lambda job: job.row.baseline_id):
-        baseline, *_ = members = list(grouped)
-        stand_in = last_good.get(key := _stand_in_key(baseline))
-        with (
-            cache.scratch() as folder,
-            contextlib.closing(
-                PairedGroup(members, stand_in, server, file, measure_options, folder)
-            ) as group,
-        ):
-            for job in (job for job in members if job.row.id in todo):
-                progress.start(job.row)
-                row = group.row(job)
-                file.add_row(row)
-                progress.finish(row)
-        if file.rows[baseline.row.id].status == "ok":
-            last_good[key] = baseline
-        _run_finals({job.row.id: job for job in members}, server, file, measure_options, progress)
-        for job in members if measure_options.profile else ():
-            if file.rows[job.row.id].status in FINISHED:
-                _profile(job, server, measure_options, progress)
+    with cache.scratch() as kept:
+        scored = None if measure_options.thorough else ScoredVariants(kept)
+        for members in groups:
+            baseline, own = members[0], [job for job in members if job.row.id in todo]
+            stand_in = last_good.get(key := _stand_in_key(baseline))
+            progress.start_group()
+            with cache.scratch() as folder:
+                loader = RowLoader(
+                    members, server, measure_options, folder, builds, scored, stand_in
+                )
+                group = PairedGroup(loader, server, file, measure_options, progress)
+                with contextlib.closing(group):
+                    for rows in group.rows(own):
+                        file.add(rows)
+            progress.finish_group([file.rows[job.row.id] for job in own])
+            if file.rows[baseline.row.id].status == "ok":
+                last_good[key] = baseline
+    for members in groups:
+        by_id = {job.row.id: job for job in members}
+        hold_finals(by_id, builds, server, file, measure_options, progress)
+    for job in jobs if measure_options.profile else ():
+        if file.rows[job.row.id].status in FINISHED:
+            _profile(job, server, measure_options, progress)
+
+
+def usable_cores(file: ResultFile) -> int:
+    """Returns the cores that untimed work may use side by side."""
+    return min((machine.cores or 1 for machine in file.machines.values()), default=1)
 
 
 def unfinished(jobs: Sequence[Job], file: ResultFile) -> set[str]:
@@ -84,32 +103,3 @@ def _profile(
         progress.note(f"      profile: {shortest(stem)}.json and .txt")
     except RowFailure as failure:
         progress.note(f"{row.name} could not be profiled: {failure}")
-
-
-def _run_finals(
-    jobs: dict[str, Job],
-    server: ForkServer,
-    file: ResultFile,
-    measure_options: MeasureOptions,
-    progress: Progress,
-) -> None:
-    """Times the leader against each close rival. The winner of a final is the next leader."""
-    rows = [file.rows[row_id] for row_id in jobs]
-    met = [{final.first, final.second} for final in file.finals if final.first in jobs]
-    while measure_options.final_pairs and len(met) < MAX_FINALS_PER_GROUP:
-        leaders = ranking.leaders(rows, file.finals, file.limits)
-        rivals = [row for row in leaders[1:] if {leaders[0].id, row.id} not in met]
-        if not rivals:
-            return
-        leader, rival = leaders[0], rivals[0]
-        met.append({leader.id, rival.id})
-        progress.start_final(leader, rival)
-        try:
-            pair = jobs[leader.id], jobs[rival.id]
-            file.add_final(
-                rounds.run_final(
-                    server, *pair, measure_options.final_pairs, measure_options.timeout_s
-                )
-            )
-        except RowFailure as failure:
-            progress.note(f"The final could not be held, so both stay in the lead: {failure}")

@@ -103,8 +103,15 @@ TIMING = (
         "--backends", "variants, wildcards such as onnx-*, or all", type=values.words, metavar="A,B"
     ),
     option(
+        "--time-budget",
+        "give the best answer that fits in this time, and say what was left out",
+        type=values.real(0.001, 1e7),
+        metavar="SECONDS",
+    ),
+    switch("--thorough", "give every row many rounds and all examples, and finals a fixed size"),
+    option(
         "--rounds",
-        "the least number of rounds for a row (default: 5)",
+        "the least number of rounds for a row (default: 4)",
         dest="min_rounds",
         type=values.whole(1, 10_000),
         metavar="N",
@@ -118,7 +125,7 @@ TIMING = (
     option("--iterations", "timed calls for each row", type=values.whole(1, 10**6), metavar="N"),
     option(
         "--final-pairs",
-        "pairs of workers in a final, or 0 for no finals (default: 5)",
+        "pairs of workers in a final, or 0 for no finals (default: until it is settled)",
         type=values.pairs,
         metavar="N",
     ),

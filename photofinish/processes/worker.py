@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Protocol
 
-from photofinish.errors import RowFailure, WorkerDied
+from photofinish.errors import OutOfTime, RowFailure, WorkerDied
 from photofinish.processes.remote import Call, Result
 from photofinish.storage.paths import cache_folder, home_for_libraries
 
@@ -59,6 +59,7 @@ class ForkServer(contextlib.AbstractContextManager["ForkServer"]):
     def __init__(self, preload: Call[None], verbose: bool = False) -> None:
         self._verbose = verbose
         self._ready = False
+        self.deadline = math.inf
         defaults = {
             "HOME": str(home_for_libraries()),
             "TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "inductor"),
@@ -79,6 +80,15 @@ class ForkServer(contextlib.AbstractContextManager["ForkServer"]):
             )
         self._control.send(preload)
 
+    @contextlib.contextmanager
+    def until(self, deadline: float) -> Iterator[None]:
+        """Makes every wait inside raise `OutOfTime` at this monotonic time, and end its worker."""
+        outer, self.deadline = self.deadline, min(self.deadline, deadline)
+        try:
+            yield
+        finally:
+            self.deadline = outer
+
     def spawn(self, timeout_s: float | None = None, quiet: bool = True) -> "Worker":
         self._wait_until_ready()
         ours, theirs = socket.socketpair()
@@ -90,9 +100,9 @@ class ForkServer(contextlib.AbstractContextManager["ForkServer"]):
     def load(self, imports: Call[None]) -> None:
         """Runs further imports in the server, which every later worker then inherits."""
         self._wait_until_ready()
-        with self._exchange():
-            self._control.send(("load", imports))
-            self._receive()
+        self._ready = False
+        self._control.send(("load", imports))
+        self._wait_until_ready()
 
     def call(
         self, call: Call[Result], timeout_s: float | None = None, quiet: bool = True
@@ -116,9 +126,13 @@ class ForkServer(contextlib.AbstractContextManager["ForkServer"]):
         self._process.wait()
 
     def _wait_until_ready(self) -> None:
+        if time.monotonic() >= self.deadline:
+            raise OutOfTime
         if not self._ready:
-            self._receive()
+            if not self._control.poll(_seconds_until(self.deadline)):
+                raise OutOfTime
             self._ready = True
+            self._receive()
 
     @contextlib.contextmanager
     def _exchange(self) -> Iterator[None]:
@@ -151,15 +165,16 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
     ) -> None:
         self.pid = pid
         self._server = server
-        self._channel = channel
+        self.channel = channel
         self._timeout_s = timeout_s
         self._oom_kills = 0
         self._patient = False
+        self._step, self._due = "", math.inf
         self.other_ranks: OtherRanks | None = None
 
     @property
     def alive(self) -> bool:
-        return not self._channel.closed
+        return not self.channel.closed
 
     def call(self, call: Call[Result]) -> Result:
         return self._request(call.name, call.args, keep=False)
@@ -177,15 +192,35 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         return self._request(f".{method}", args, keep=False)
 
     def start(self, call: Call) -> None:
-        """Starts a function that never returns, without waiting for it."""
+        """Starts a function without waiting for it."""
         self._send(call.name, call.args, keep=False)
+
+    def result(self) -> Any:
+        """Waits for the answer to the last request."""
+        if self._answers_in_time():
+            answer = self._answer()
+        elif time.monotonic() >= self._server.deadline:
+            self.close()
+            raise OutOfTime
+        else:
+            reason = f"the {self._step} step took over {self._timeout_s:g} s; raise --timeout"
+            answer = RowFailure("timeout", reason)
+        if isinstance(answer, Exception):
+            answer = self._cause(answer)
+            self.close()
+            raise answer
+        return answer
+
+    def seconds_left(self) -> float | None:
+        """Gives how long the last request may still take, or None if it has no limit."""
+        return _seconds_until(min(self._due, self._server.deadline))
 
     def failure(self) -> RowFailure | None:
         """Gives the started function's failure if it has failed.
 
         It does so once, and never waits.
         """
-        if not (self.alive and self._channel.poll()):
+        if not (self.alive and self.channel.poll()):
             return None
         answer = self._answer()
         self.close()
@@ -219,7 +254,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
     def close(self) -> int | None:
         if not self.alive:
             return None
-        self._channel.close()
+        self.channel.close()
         if self.other_ranks:
             self.other_ranks.close()
         return self._server.end(self.pid)
@@ -233,37 +268,32 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
                 os.killpg(self.pid, number)
 
     def _request(self, name: str, args: tuple[Any, ...], keep: bool) -> Any:
-        self._send(name, args, keep=keep)
-        if self._answers_in_time():
-            answer = self._answer()
-        else:
-            step = "loading" if keep else _step_name(name)
-            reason = f"the {step} step took over {self._timeout_s:g} s; raise --timeout"
-            answer = RowFailure("timeout", reason)
-        if isinstance(answer, Exception):
-            answer = self._cause(answer)
-            self.close()
-            raise answer
-        return answer
+        self._send(name, args, keep)
+        return self.result()
 
-    def _send(self, *request: Any, keep: bool) -> None:
+    def _send(self, name: str, args: tuple[Any, ...], keep: bool) -> None:
         """Sends a request. If the worker is already dead, that shows when its answer is read."""
         self._oom_kills = _oom_kills()
+        self._step = "loading" if keep else _step_name(name)
+        self._start_time_limit()
         with contextlib.suppress(ConnectionError):
-            self._channel.send((*request, keep))
+            self.channel.send((name, args, keep))
+
+    def _start_time_limit(self) -> None:
+        self._due = time.monotonic() + (self._timeout_s or math.inf)
 
     def _answers_in_time(self) -> bool:
-        if not self.other_ranks:
-            written = self._written_bytes() if self._patient else 0
-            while not self._channel.poll(self._timeout_s):
-                before, written = written, self._written_bytes() if self._patient else 0
-                if written - before < MIN_PROGRESS_BYTES:
+        if self.other_ranks:
+            while not self.channel.poll(GLANCE_S):
+                if self.other_ranks.failures() or self.seconds_left() == 0:
                     return False
             return True
-        deadline = time.monotonic() + (self._timeout_s or math.inf)
-        while not self._channel.poll(GLANCE_S):
-            if self.other_ranks.failures() or time.monotonic() > deadline:
+        written = self._written_bytes() if self._patient else 0
+        while not self.channel.poll(self.seconds_left()):
+            before, written = written, self._written_bytes() if self._patient else 0
+            if written - before < MIN_PROGRESS_BYTES:
                 return False
+            self._start_time_limit()
         return True
 
     def _written_bytes(self) -> int:
@@ -274,7 +304,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 
     def _answer(self) -> Any:
         try:
-            return self._channel.recv()
+            return self.channel.recv()
         except (EOFError, ConnectionError):
             return _death(self.close() or 0, _oom_kills() > self._oom_kills)
 
@@ -289,6 +319,10 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         return min(
             [*self.other_ranks.failures(), own], key=lambda each: not isinstance(each, WorkerDied)
         )
+
+
+def _seconds_until(deadline: float) -> float | None:
+    return None if deadline == math.inf else max(deadline - time.monotonic(), 0)
 
 
 def _step_name(function: str) -> str:

@@ -229,7 +229,7 @@ def leaders(group: Sequence[Row], finals: Sequence[Final], limits: Limits) -> li
     ranked = sorted(unbeaten, key=lambda row: -speeds[row.id].value)
     if not ranked:
         return []
-    ranked = _graphs_by_time(ranked)
+    ranked = [row for row in _graphs_by_time(ranked) if ranked[0].id not in row.slower_than]
     # A noisy baseline can put speed-ups in the wrong order, so plain speeds count as well.
     views = (speeds, _rates(eligible))
     return [row for row in ranked if any(_near(v[row.id], v[ranked[0].id]) for v in views)]

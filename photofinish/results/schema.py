@@ -363,6 +363,7 @@ class Row:
     `params` holds what was asked for, and `ran` what was observed. Scenarios and backends may put
     any JSON values into them. Every key that can decide a winner is read through a property.
 
+    `slower_than` holds the ids of the rows that were clearly faster in the same rounds.
     A row that is `left_out` did not fit in the time budget, and has the status `timeout`.
     `scored_at_batch_size` is set if the row gave the same outputs as its variant did at that batch
     size, on the batches that were compared, and so took its quality from there.
@@ -384,6 +385,7 @@ class Row:
     latency_ms: Latency | None = None
     throughput: Amount | None = None
     speedup: Speedup | None = None
+    slower_than: list[str] = field(default_factory=list)
     memory_mb: Memory | None = None
     quality: Quality | None = None
     scored_at_batch_size: Size | None = None

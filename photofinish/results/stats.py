@@ -26,6 +26,12 @@ MIN_MARGIN = 1e-4
 # Now and then a process is steadily 10% slower, so this share of the pairs is dropped at each end.
 # With so few pairs left, the interval covers 95% only if its nominal level is a little higher.
 TRIMMED_SHARE, TRIMMED_ALPHA = 0.2, 0.03
+# A sequential final looks at its interval after every pair in this range. Each look may be wrong
+# with the chance `LOOK_ALPHA`, which keeps the chance that any of them is wrong under 5%.
+MIN_SEQUENTIAL_PAIRS, MAX_SEQUENTIAL_PAIRS, LOOK_ALPHA = 3, 14, 0.008
+MIN_TRIMMED_PAIRS = 7
+# Two rows are tied once the interval shows that neither is faster by this factor.
+TIE = 1.04
 
 
 def latency(rounds: Rounds) -> Latency:
@@ -52,7 +58,9 @@ def typical_ratio(baseline: Rounds, variant: Rounds) -> float:
     return digits(np.exp(stats.trim_mean(np.log(round_ratios(baseline, variant)), 0.25)))
 
 
-def ratio_interval(ratios: Sequence[float], min_margin: float = MIN_MARGIN) -> Interval:
+def ratio_interval(
+    ratios: Sequence[float], min_margin: float = MIN_MARGIN, confidence: float = CONFIDENCE
+) -> Interval:
     """Returns the geometric mean with Student's interval, at least `min_margin` to each side.
 
     A single ratio has no interval, which is stored as bounds that equal the value.
@@ -60,7 +68,7 @@ def ratio_interval(ratios: Sequence[float], min_margin: float = MIN_MARGIN) -> I
     logs = np.log(ratios)
     if len(logs) == 1:
         return _without_interval(logs[0])
-    half = stats.t.ppf((1 + CONFIDENCE) / 2, len(logs) - 1) * logs.std(ddof=1) / len(logs) ** 0.5
+    half = stats.t.ppf((1 + confidence) / 2, len(logs) - 1) * logs.std(ddof=1) / len(logs) ** 0.5
     return _around(logs.mean(), half, min_margin)
 
 
@@ -76,9 +84,21 @@ def share_saved(ratios: Sequence[float]) -> Interval:
 
 
 def paired_speedup(baseline: Rounds, variant: Rounds) -> Speedup:
-    ratios = round_ratios(baseline, variant)
-    interval = ratio_interval(ratios)
-    return Speedup(**vars(interval), round_ratios=ratios, baseline_ms=latency(baseline).median)
+    """Returns the ratio of the two medians, with Student's interval over the rounds' own ratios.
+
+    Drift moves both sides of a round alike, so it does not widen the interval. The interval is
+    stretched to the value, should that lie outside it.
+    """
+    ratios, baseline_ms = round_ratios(baseline, variant), latency(baseline).median
+    interval, value = ratio_interval(ratios), digits(baseline_ms / latency(variant).median)
+    low, high = (interval.low, interval.high) if has_width(interval) else (value, value)
+    return Speedup(
+        value=value,
+        low=min(low, value),
+        high=max(high, value),
+        round_ratios=ratios,
+        baseline_ms=baseline_ms,
+    )
 
 
 def unpaired_speedup(baseline: Rounds, variant: Rounds, confidence: float = CONFIDENCE) -> Speedup:
@@ -100,7 +120,12 @@ def across_processes(speedup: Speedup) -> Speedup:
     if not has_width(speedup):
         return speedup
     margin = np.exp(np.hypot(np.log(speedup.high / speedup.low) / 2, MIN_DIFFERENCE))
-    return replace(speedup, low=digits(speedup.value / margin), high=digits(speedup.value * margin))
+    centre, allowance = np.sqrt(speedup.low * speedup.high), np.exp(MIN_DIFFERENCE)
+    return replace(
+        speedup,
+        low=digits(min(centre / margin, speedup.value / allowance)),
+        high=digits(max(centre * margin, speedup.value * allowance)),
+    )
 
 
 def disagree(pair_ratios: Sequence[float]) -> bool:
@@ -108,12 +133,29 @@ def disagree(pair_ratios: Sequence[float]) -> bool:
     return interval.high > MAX_FINAL_MARGIN * interval.value
 
 
-def decide_final(first: str, second: str, pair_ratios: list[float], trimmed: bool = False) -> Final:
-    interval = ratio_interval(pair_ratios)
-    if trimmed:
-        limits = (TRIMMED_SHARE, TRIMMED_SHARE)
-        bounds = stats.mstats.trimmed_mean_ci(np.log(pair_ratios), limits, alpha=TRIMMED_ALPHA)
-        interval = _around(np.mean(bounds), np.ptp(bounds) / 2)
+def trimmed_interval(ratios: Sequence[float], alpha: float = TRIMMED_ALPHA) -> Interval:
+    limits = (TRIMMED_SHARE, TRIMMED_SHARE)
+    bounds = stats.mstats.trimmed_mean_ci(np.log(ratios), limits, alpha=alpha)
+    return _around(np.mean(bounds), np.ptp(bounds) / 2)
+
+
+def repeated_interval(pair_ratios: Sequence[float]) -> Interval:
+    """Returns an interval that covers 95% although it is looked at after every pair.
+
+    Every look has the same nominal level, as in Pocock's group sequential test.
+    """
+    if len(pair_ratios) >= MIN_TRIMMED_PAIRS:
+        return trimmed_interval(pair_ratios, LOOK_ALPHA)
+    return ratio_interval(pair_ratios, confidence=1 - LOOK_ALPHA)
+
+
+def is_settled(final: Final) -> bool:
+    """Tells whether a sequential final has a winner, is a clear tie, or has used all its pairs."""
+    tied = final.low > 1 / TIE and final.high < TIE
+    return bool(final.winner) or tied or len(final.pair_ratios) >= MAX_SEQUENTIAL_PAIRS
+
+
+def decide_final(first: str, second: str, pair_ratios: list[float], interval: Interval) -> Final:
     if not has_width(interval):
         winner = None
     elif interval.low > 1 and interval.value >= 1 + MIN_DIFFERENCE:

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from photofinish.measure.diagnosis import diagnose
 from photofinish.measure.jobs import Job
-from photofinish.measure.paired_group import MeasureOptions, PairedGroup
+from photofinish.measure.options import MeasureOptions
+from photofinish.measure.paired_group import PairedGroup
 from photofinish.measure.progress import Progress
+from photofinish.measure.row_loader import RowLoader
 from photofinish.processes.worker import ForkServer
 from photofinish.results import ranking, stats
 from photofinish.results.schema import Advice, Interval, Limits, Row
@@ -35,14 +37,13 @@ def add_diagnoses(
             return job
         if job.row.id in file.rows:
             return file.rows[job.row.id]
-        progress.note(f"      trying {job.row.name} at batch {job.row.batch_size}")
         members = [job] if job.row.is_baseline else [baseline, job]
         plain = replace(measure_options, conditions=False)
-        with (
-            cache.scratch() as folder,
-            contextlib.closing(PairedGroup(members, None, server, file, plain, folder)) as group,
-        ):
-            return group.row(job)
+        with cache.scratch() as folder:
+            loader = RowLoader(members, server, plain, folder)
+            with contextlib.closing(PairedGroup(loader, server, file, plain, progress)) as group:
+                *_, (row,) = group.rows([job])
+        return row
 
     for job in (each for each in jobs if each.diagnosed):
         row = file.rows[job.row.id]
@@ -51,10 +52,15 @@ def add_diagnoses(
         trials = dict(planner_of(prepared).remedies(found.bound, job, prepared, file))
         if row.diagnosis and any(isinstance(each, Job) for each in trials.values()):
             continue
-        advice = [
-            _advice(action, tried(job, each), row, file.limits)
+        outcomes = {
+            action: tried(job, each)
             for action, each in trials.items()
             if measure_options.advice or isinstance(each, Row)
+        }
+        advice = [
+            _advice(action, outcome, row, file.limits)
+            for action, outcome in outcomes.items()
+            if not outcome.left_out
         ]
         file.add_row(replace(row, diagnosis=replace(found, advice=advice)))
 

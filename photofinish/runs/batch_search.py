@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import psutil
 
-from photofinish.errors import RowFailure
+from photofinish.errors import OutOfTime, RowFailure
 from photofinish.measure import rounds
 from photofinish.measure.calls import runner_in
 from photofinish.measure.clock import ROTATED_BATCHES
 from photofinish.measure.jobs import Job
-from photofinish.measure.paired_group import MeasureOptions
+from photofinish.measure.options import MeasureOptions
 from photofinish.measure.progress import Progress
 from photofinish.processes.worker import ForkServer
 from photofinish.report.text import figure
@@ -84,6 +84,9 @@ def search(
     while size <= MAX_BATCH_SIZE and refinements <= REFINEMENTS:
         try:
             probes.append(probe(size, probes))
+        except OutOfTime:
+            limit, refinements = "the time budget allowed no larger one", REFINEMENTS
+            too_large = size
         except RowFailure as failure:
             too_large, limit = size, f"batch {size:,} is {failure.status}: {failure.reason}"
         if not probes:

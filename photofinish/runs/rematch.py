@@ -4,8 +4,8 @@ import contextlib
 import itertools
 from collections.abc import Sequence
 
-from photofinish.measure import rounds
-from photofinish.measure.paired_group import MeasureOptions
+from photofinish.measure.finals import run_final
+from photofinish.measure.options import MeasureOptions
 from photofinish.measure.progress import Progress
 from photofinish.processes.worker import ForkServer
 from photofinish.request import Origin
@@ -29,8 +29,6 @@ def rematch(
                 for rows, origin in zip(zip(*group, strict=True), origins, strict=True)
             ]
             for old, new in zip(*sides, strict=True):
-                progress.start_final(old.row, new.row)
-                ratios[new.row.id] = rounds.run_final(
-                    server, old, new, count, MeasureOptions().timeout_s
-                )
+                progress.note(f"Timing {new.row.name} at {new.row.group_label} again")
+                ratios[new.row.id] = run_final(server, old, new, MeasureOptions(final_pairs=count))
     return ratios

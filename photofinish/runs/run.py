@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from photofinish.errors import InputError, RowFailure
+from photofinish.errors import InputError, OutOfTime, RowFailure
 from photofinish.measure.jobs import Job
-from photofinish.measure.paired_group import MeasureOptions
+from photofinish.measure.options import MeasureOptions
 from photofinish.measure.progress import Progress
 from photofinish.measure.schedule import measure
 from photofinish.processes.torchrun import world_size
@@ -30,6 +30,8 @@ from photofinish.storage import cache
 
 # A short --timeout is meant for rows, so building the model always gets this long.
 MIN_PREPARE_S = 30.0
+# Under a time budget, searching for batch sizes and estimating may take these shares of it.
+SEARCH_SHARE, PREFLIGHT_SHARE = 1 / 4, 1 / 10
 
 
 def run(
@@ -44,20 +46,22 @@ def run(
     A model that cannot be prepared does not stop the others; its error is raised at the end.
     `check_prepared` may refuse a prepared model, as the caller of a live module does.
     """
-    names, devices, machine = check(request, server)
+    with _in_time(server, measure_options, "any model"):
+        names, devices, machine = check(request, server)
     if measure_options.profile:
         measure_options.profile.mkdir(parents=True, exist_ok=True)
     file.set_machine(machine)
     threads, request_id = threads_for(request, machine), record(request, file)
     refused: list[InputError | RowFailure] = []
-    for name in names:
+    for index, name in enumerate(names):
         with cache.scratch() as folder, contextlib.closing(Progress()) as progress:
             progress.note(f"Preparing {name}")
             preparation = Preparation(
                 name=name, request=request, devices=devices, machine=machine, folder=folder
             )
             try:
-                prepared = prepare(preparation, server, measure_options.timeout_s)
+                with _in_time(server, measure_options, name):
+                    prepared = prepare(preparation, server, measure_options.timeout_s)
                 if len(names) == 1:
                     _refuse_unusable_limits(prepared, measure_options.typed_limits)
                 if check_prepared:
@@ -71,15 +75,28 @@ def run(
                 progress.note(note)
             sizes = asked_sizes(prepared, request)
             refuse_mixing(plan(prepared, request, threads, sizes)[0].row, file.rows.values())
+            # The models share a time budget equally, and what one leaves goes to the next.
+            own = measure_options.with_share_of_time(1 / (len(names) - index))
             if request.batch_sizes == "auto" and not prepared.fixed_batch_size:
-                sizes = searched_sizes(
-                    prepared, request, threads, server, file, measure_options, progress
-                )
+                with server.until(own.with_share_of_time(SEARCH_SHARE).deadline):
+                    sizes = searched_sizes(prepared, request, threads, server, file, own, progress)
             jobs = plan(prepared, request, threads, sizes, request_id)
-            complete(jobs, prepared, server, file, measure_options, progress)
+            with server.until(own.deadline):
+                complete(jobs, prepared, server, file, own, progress)
         yield prepared.scenario, name
     if refused:
         raise refused[0]
+
+
+@contextlib.contextmanager
+def _in_time(server: ForkServer, measure_options: MeasureOptions, subject: str) -> Iterator[None]:
+    """Holds a step that comes before every row to the time budget."""
+    try:
+        with server.until(measure_options.deadline):
+            yield
+    except OutOfTime:
+        reason = f"the time budget ended before {subject} was prepared; raise --time-budget"
+        raise OutOfTime(reason) from None
 
 
 def _refuse_unusable_limits(prepared: Prepared, typed: Sequence[str]) -> None:
@@ -106,7 +123,8 @@ def complete(
 ) -> None:
     """Estimates, measures and diagnoses whole groups."""
     if measure_options.preflight:
-        jobs = run_preflight(jobs, server, file, measure_options, progress)
+        with server.until(measure_options.with_share_of_time(PREFLIGHT_SHARE).deadline):
+            jobs = run_preflight(jobs, server, file, measure_options, progress)
     planner = planner_of(prepared)
     if planner.with_ceilings:
         ceilings = DeviceCeilings(server, measure_options.timeout_s)

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import traceback
 from pathlib import Path
 
 import psutil
@@ -23,6 +24,11 @@ def crowded():
         torch.empty(2**60, dtype=torch.uint8)
 
 
+def crash_in_the_rounds():
+    if any(frame.name == "timing" for frame in traceback.extract_stack()):
+        os._exit(3)
+
+
 FAULTS = {
     "segfault": lambda: os.kill(os.getpid(), signal.SIGSEGV),
     "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
@@ -31,6 +37,7 @@ FAULTS = {
     "oom": lambda: torch.empty(2**60, dtype=torch.uint8),
     "raises": lambda: int("first line\nsecond line"),
     "crowded": crowded,
+    "late": crash_in_the_rounds,
     "slow": lambda: time.sleep(0.3),
 }
 
@@ -43,6 +50,9 @@ def load(artifact: Path, target):
     mean = [each.mean(0, keepdim=True).expand_as(each) for each in real(target.example)]
 
     def function(inputs):
+        # This variant gives a larger batch's last example the answer of its first.
+        if target.variant.name == "faulty-last" and target.batch_size > 2:
+            return [torch.cat([each[:-1], each[:1]]) for each in real(inputs)]
         if fault and target.batch_size != 2:
             fault()
         return mean if target.variant.name == "faulty-constant" else real(inputs)
@@ -50,7 +60,7 @@ def load(artifact: Path, target):
     return Loaded(function=function, ran=ran)
 
 
-VARIANTS = [Variant(name=f"faulty-{name}", precision="fp32") for name in [*FAULTS, "none"]]
+VARIANTS = [Variant(name=f"faulty-{name}", precision="fp32") for name in [*FAULTS, "last", "none"]]
 # INT8 has the widest limit on the output error.
 VARIANTS.append(Variant(name="faulty-constant", precision="int8"))
 # This variant makes a run prepare calibration data, so tests can build GPU graphs without a GPU.

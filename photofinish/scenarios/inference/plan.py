@@ -71,6 +71,8 @@ def plan(prepared: Prepared, sweep: Sweep) -> Iterator[Job]:
             eager_spec=eager if prepared.baseline == BASELINE else None,
             min_memory_share=1 if row.is_baseline else MIN_MEMORY_SHARE,
             diagnosed=row.is_baseline,
+            model_bytes=prepared.module_bytes if planned.parallel_builds else None,
+            scores_once=not (prepared.behaviour.noise or prepared.behaviour.keeps_state),
         )
 
     return (

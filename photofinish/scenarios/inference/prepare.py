@@ -125,6 +125,7 @@ def prepare(preparation: Preparation) -> Prepared:
     prepared = Prepared(
         name=name,
         module_file=module_file,
+        module_bytes=module_file.stat().st_size,
         import_path=sys.path,
         artifact_key=cache.digest(
             weights, code, behaves, inputs.fields, vars(hardware), model.batch_size, _wrapper_code()

@@ -50,6 +50,7 @@ class Prepared:
     planned_variants: list[PlannedVariant]
     inputs: Store
     module_file: Path = Path(MODULE_FILE)
+    module_bytes: int = 0
     import_path: list[str] = field(default_factory=list)
     artifact_key: str = ""
     baseline: str = BASELINE

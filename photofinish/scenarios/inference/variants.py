@@ -31,7 +31,8 @@ def plan_variants(
             refusal = None if takes_it else "it needs a PyTorch model, and this is an ONNX file"
             unavailable = refusal or doctor.why_unavailable(each.variant, each.device)
             calibrated = bool(variant.calibrates and variant.calibrates(model.module))
-            planned.append(replace(each, calibrated=calibrated, unavailable=unavailable))
+            found = replace(each, calibrated=calibrated, unavailable=unavailable)
+            planned.append(replace(found, parallel_builds=backend.parallel_builds))
     first = known[baseline][0]
     return sorted(
         planned, key=lambda e: (devices.index(e.device), known[e.variant][0] is not first)

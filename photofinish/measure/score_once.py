@@ -1,0 +1,86 @@
+"""Spares a row most of its scoring, if its variant's outputs do not depend on the batch size."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from photofinish.measure.outputs import OnDisk
+from photofinish.results.schema import Row
+from photofinish.storage.cache import digest
+
+MIN_COMPARED_EXAMPLES = 32
+# No value may differ by more than this share of the usual spread, which is FP32's own limit.
+TOLERANCE = 1e-3
+MAX_KEPT_BYTES = 2**26
+
+
+@dataclass(frozen=True)
+class EarlierOutputs:
+    """A variant's outputs for every example, and the batch size at which they were scored.
+
+    `extreme` is the example with the largest output, where a runtime is most likely to go wrong.
+    """
+
+    outputs: list[OnDisk]
+    batch_size: int
+    extreme: int
+
+    def batches_to_compare(self, batch_size: int) -> list[int]:
+        """Chooses evenly spaced batches from the first to the last, and the extreme example's."""
+        batches = math.ceil(len(self.outputs[0]) / batch_size)
+        spaced = np.linspace(0, batches - 1, math.ceil(MIN_COMPARED_EXAMPLES / batch_size) + 1)
+        return sorted({*map(round, spaced), self.extreme // batch_size})
+
+    def match(self, batches: Sequence[Sequence[np.ndarray]], starts: Sequence[int]) -> bool:
+        """Tells whether batches that begin at these examples repeat the earlier outputs."""
+        return all(len(batch) == len(self.outputs) for batch in batches) and all(
+            _repeats([batch[index] for batch in batches], starts, output[:])
+            for index, output in enumerate(self.outputs)
+        )
+
+
+def _repeats(batches: Sequence[np.ndarray], starts: Sequence[int], earlier: np.ndarray) -> bool:
+    """Compares value by value. The spread is a median, since masks would inflate a mean."""
+    finite = _finite(earlier)
+    tolerance = TOLERANCE * np.median(np.abs(finite - np.median(finite, axis=0)))
+    expected = (earlier[start : start + len(e)] for e, start in zip(batches, starts, strict=True))
+    return all(
+        ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=0, atol=tolerance)
+        for ours, theirs in zip(batches, expected, strict=True)
+    )
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(values, posinf=0, neginf=0)
+
+
+class ScoredVariants:
+    """Keeps each variant's first outputs in `folder`, for its rows at other batch sizes."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._kept: dict[str, EarlierOutputs] = {}
+
+    def find(self, row: Row) -> EarlierOutputs | None:
+        found = self._kept.get(_key(row))
+        return found if found and found.batch_size != row.batch_size else None
+
+    def keep(self, row: Row, outputs: list[OnDisk]) -> None:
+        """Keeps a row's outputs if they are its variant's first, and each has a row per example."""
+        key, sizes = _key(row), [each.file.stat().st_size for each in outputs]
+        by_example = len(set(map(len, outputs))) == 1 and all(sizes)
+        if key in self._kept or not by_example or sum(sizes) > MAX_KEPT_BYTES:
+            return
+        copies = [replace(each, file=self._folder / f"{key}-{each.file.name}") for each in outputs]
+        for each, copy in zip(outputs, copies, strict=True):
+            shutil.copyfile(each.file, copy.file)
+        largest = np.abs(_finite(outputs[0][:])).reshape(len(outputs[0]), -1).max(axis=1)
+        self._kept[key] = EarlierOutputs(copies, row.batch_size, int(largest.argmax()))
+
+
+def _key(row: Row) -> str:
+    return digest(row.device, row.backend, row.params)
