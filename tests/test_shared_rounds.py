@@ -59,7 +59,7 @@ def test_a_row_that_crashes_in_the_rounds_leaves_the_others_their_shared_rounds(
 def test_only_a_variant_that_repeats_its_outputs_is_scored_once(measure):
     """Dynamic INT8 takes its scales from the whole batch, so its outputs depend on the size."""
     options = {"batch_sizes": (2, 16), "examples": 128}
-    rows = measure(":linear", "torchscript-fp32", "dynamic-int8", "faulty-last", **options).rows
+    rows = measure("digits", "torchscript-fp32", "dynamic-int8", "faulty-last", **options).rows
     assert [row.scored_at_batch_size for row in rows] == [None] * 4 + [2, 2, None, None]
     assert rows[5].quality == rows[1].quality
     assert (rows[3].status, rows[7].status) == ("ok", "wrong")
@@ -127,18 +127,16 @@ def test_a_step_past_the_deadline_ends_its_worker(server):
     assert not worker.alive
 
 
-def test_a_time_budget_leaves_out_what_hangs_and_a_resumed_run_adds_it(shared_server, tmp_path):
-    out = tmp_path / "run.json"
-    run = ["run", "digits", "--device=cpu", "--examples=16", "--final-pairs=0", f"--out={out}"]
-    assert commands.main([*run, "--backends=eager-fp32", "--batch-sizes=2", "--rounds=2"]) == 0
-    hanging = ["--backends=faulty-none,faulty-hangs", "--batch-sizes=1,2", "--time-budget=15"]
-    assert commands.main([*run, *hanging, "--resume"]) == 0
-    rows = {(row.backend, row.batch_size): row for row in read_results(out).rows}
-    assert (rows["faulty-hangs", 1].status, rows["faulty-hangs", 1].left_out) == ("timeout", True)
-    assert rows["faulty-none", 1].speedup.baseline_ms == rows["eager-fp32", 1].latency_ms.median
-    assert commands.main([*run, "--backends=faulty-hangs", "--batch-sizes=2", "--resume"]) == 0
-    finished = [row.status for row in read_results(out).rows if row.backend == "faulty-hangs"]
-    assert finished == ["timeout", "ok"]
+def test_a_time_budget_leaves_out_what_is_too_slow(shared_server, tmp_path, monkeypatch):
+    """The hanging variant's share of the budget is 2 s, and the last one may take the rest."""
+    monkeypatch.setattr(paired_group, "VARIANT_SHARE", 0.002)
+    options = ["--backends=faulty-hangs,faulty-none", "--batch-sizes=1", "--time-budget=1000"]
+    options += ["--device=cpu", "--examples=16", "--final-pairs=0", "--iterations=4"]
+    assert commands.main(["run", "digits", *options, f"--out={tmp_path / 'run.json'}"]) == 0
+    baseline, hung, other = read_results(tmp_path / "run.json").rows
+    assert (hung.status, hung.left_out, other.left_out) == ("timeout", True, False)
+    assert other.speedup.baseline_ms == baseline.latency_ms.median
+    assert [sum(map(len, row.latency_ms.rounds)) for row in (baseline, other)] == [4, 4]
 
 
 def test_a_time_budget_that_fits_nothing_says_so(shared_server, capsys):

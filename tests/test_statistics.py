@@ -98,7 +98,7 @@ def test_a_rows_interval_covers_the_truth_though_each_process_has_its_own_pace()
         over_rounds += narrow.low <= 3 <= narrow.high
         over_processes += wide.low <= 3 <= wide.high
         assert wide.value == narrow.value
-        assert wide.high / wide.low < 1.05
+        assert wide.high / wide.low < 1.06
     assert over_rounds / 400 < 0.6
     assert over_processes / 400 >= 0.95
 

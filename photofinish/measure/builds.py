@@ -1,6 +1,5 @@
 """Builds the jobs' artifacts. Several are built at once, but never while a row is being timed."""
 
-import math
 from collections.abc import Sequence
 
 import psutil
@@ -38,18 +37,17 @@ class Builds:
             if not (isinstance(result, RowFailure) and result.status in ("oom", "timeout")):
                 self._found[job.row.id] = result
 
-    def get(self, job: Job, deadline: float = math.inf) -> Built:
+    def get(self, job: Job) -> Built:
         """Returns the job's artifact, and builds it now if that has not been done.
 
-        A variant whose build has once passed its deadline is not tried at other batch sizes.
+        A variant whose build has once run out of time is not tried at other batch sizes.
         """
         variant = job.row.device, job.row.name
         if job.row.id not in self._found:
             if variant in self._too_slow:
                 raise OutOfTime
             try:
-                with self._server.until(deadline):
-                    self._found[job.row.id] = self._server.call(job.build, self._timeout_s)
+                self._found[job.row.id] = self._server.call(job.build, self._timeout_s)
             except OutOfTime:
                 self._too_slow.add(variant)
                 raise

@@ -32,8 +32,8 @@ from photofinish.results.writer import ResultFile
 # A further row is loaded only if this many times the largest row's memory is free. A runtime that
 # is short of memory may quietly choose slower kernels.
 FREE_MEMORY_FACTOR = 3
-# Under a time budget, one build may take this share of what is left if other rows still wait.
-BUILD_SHARE = 2 / 3
+# Under a time budget, one variant may take this share of what is left if others still wait.
+VARIANT_SHARE = 2 / 3
 
 
 class PairedGroup:
@@ -126,8 +126,9 @@ class PairedGroup:
             else:
                 if with_baseline:
                     self._load_finished_baseline()
-                building = spare.with_share_of_time(1 if is_last else BUILD_SHARE)
-                loaded = self._loader.load_variant(job, self._rows, building.deadline)
+                own = spare.with_share_of_time(1 if is_last else VARIANT_SHARE)
+                with self._server.until(own.deadline):
+                    loaded = self._loader.load_variant(job, self._rows)
         self._loaded[job.row.id], self._rows[job.row.id] = loaded, loaded.row
         if self._needed_s() > options.left_s:
             raise OutOfTime

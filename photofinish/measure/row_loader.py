@@ -1,6 +1,5 @@
 """Takes a job up to its timing: it is built, loaded into a worker, scored, judged and warmed up."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -47,13 +46,13 @@ class RowLoader:
         self._baseline_was_scored_once = False
 
     def load_baseline(self) -> LoadedRow:
-        loaded, outputs = self._load(self.baseline, math.inf)
+        loaded, outputs = self._load(self.baseline)
         self._baseline_was_scored_once = loaded.row.scored_at_batch_size is not None
         if loaded.row.status == "ok":
             self._reference = outputs
         return loaded
 
-    def load_variant(self, job: Job, rows: dict[str, Row], build_deadline: float) -> LoadedRow:
+    def load_variant(self, job: Job, rows: dict[str, Row]) -> LoadedRow:
         """Loads a variant. `rows` holds the group's rows as far as they are known, by id."""
         if self._reference is None and not job.stands_alone:
             if not self._stand_in:
@@ -63,7 +62,7 @@ class RowLoader:
             if rows[other].status != "ok":
                 raise _nothing_to_check_against(rows[other].name, rows[other])
             self._expected[other] = self._outputs_again(self._jobs[other])
-        loaded, outputs = self._load(job, build_deadline)
+        loaded, outputs = self._load(job)
         if job.checked_against == job.row.id:
             self._expected[job.row.id] = outputs
         return loaded
@@ -77,9 +76,9 @@ class RowLoader:
         except RowFailure as failure:
             raise did_not_run_again(job, failure) from None
 
-    def _load(self, job: Job, build_deadline: float) -> tuple[LoadedRow, Outputs]:
+    def _load(self, job: Job) -> tuple[LoadedRow, Outputs]:
         timeout_s = self._options.timeout_s
-        built = self._builds.get(job, build_deadline)
+        built = self._builds.get(job)
         variants = self._scored_variants if job.scores_once and not built.warnings else None
         # If the model itself depends on the batch size, every variant must be seen to follow it.
         may_repeat = job.row.is_baseline or self._baseline_was_scored_once
