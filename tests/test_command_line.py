@@ -42,15 +42,13 @@ def test_the_script_runs_from_anywhere_and_its_next_commands_work(tmp_path):
     assert [row["batch_size"] for row in document["rows"]] == [1, 1, 8, 8]
     assert len(document["rows"][1]["speedup"]["round_ratios"]) == 22
     assert "left for digits" in done.stderr
-    assert "digits on cpu, batch 8: " in done.stdout
-    assert f"Results: {path}" in done.stdout
+    assert "Batch 8: " in done.stdout
+    assert f"Results: {path}" in " ".join(done.stdout.replace("\\", "").split())
 
-    commands = done.stdout.split("Next:\n")[1].splitlines()[:-1]
-    again, _, picked, listing = (shell(command, folder).stdout for command in commands)
-    assert done.stdout.startswith(again)
-    assert "<h2>Verdict</h2>" in path.with_suffix(".html").read_text()
+    commands = done.stdout.partition("Results: ")[2].replace("\\\n", "").splitlines()[-2:]
+    again, picked = (shell(command, folder).stdout for command in commands)
+    assert "**Verdict.**" in again
     assert "the lowest latency" in picked
-    assert "mobilenet" in listing
     converter = f"'{sys.executable}' '{ROOT}/convert_results_json_to_markdown.py'"
     assert shell(converter, folder, PHOTOFINISH_HOME=str(path.parents[1])).stdout == again
 
@@ -81,13 +79,13 @@ def test_a_model_that_cannot_be_built_does_not_stop_the_next(shared_server, tmp_
     options = ["--backends=eager-fp32", "--batch-sizes=64", f"--out={tmp_path}/out.json"]
     assert main(["run", "nowhere.py:build", "digits", *options]) == 2
     output = capsys.readouterr()
-    assert "batch 64: eager-fp32" in output.out
+    assert "Batch 64: eager-fp32" in output.out
     assert "no file nowhere.py" in output.err
 
 
 def test_a_run_that_measures_nothing_exits_with_1(shared_server, tmp_path, capsys):
     assert main(["run", "digits", "--device=cuda:63", f"--out={tmp_path}/out.json"]) == 1
-    assert "no sound variant" in capsys.readouterr().out
+    assert "No variant can be recommended" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -42,8 +42,27 @@ def test_each_faster_row_gets_the_reason_why_it_lost():
         ("blind", "its peak memory is unknown, and the limit is 500 MB"),
         ("large", "its peak memory is 900 MB, and the limit is 500 MB"),
         ("spiky", "its p99 latency is 20.0 ms, and the limit is 10 ms"),
-        ("beaten", "lost the final to fair"),
+        ("beaten", "lost the final, a tie-break, to fair"),
     ]
+
+
+def test_a_cuda_graph_that_loses_to_a_quicker_one_is_told_so():
+    def graph(name, speedup, median_ms):
+        return row(name, speedup, latency_ms=Latency(median=median_ms), ran={"cuda_graph": True})
+
+    eager = row("eager", 5, latency_ms=Latency(median=2.5))
+    chosen = picked(row("base"), eager, graph("quick", 3, 2), graph("slow", 2, 2.4))
+    assert chosen.backend == "eager"
+    assert [(each.name, why) for each, why in chosen.lost] == [
+        ("slow", "quick takes less time, which decides between CUDA graphs")
+    ]
+
+
+def test_the_findings_name_the_baseline_and_what_the_memory_is_on_top_of():
+    memory = Memory(process_peak=47.7, idle=600)
+    text = str(picked(row("eager-fp32", id="base"), row("a", 2, memory_mb=memory)))
+    assert "2.00× (1.98–2.02) as fast as the baseline, eager PyTorch in FP32" in text
+    assert "47.7 MB, on top of 600 MB for Python and its libraries" in text
 
 
 def test_throughput_takes_the_largest_batch_that_meets_the_latency_limit():

@@ -17,7 +17,7 @@ from photofinish.report.markdown import report
 from photofinish.report.sections import sections
 from photofinish.report.text import figure
 from photofinish.results.ranking import leaders
-from photofinish.results.schema import Latency, Limits, Speedup
+from photofinish.results.schema import Latency, Limits, Speedup, read_results
 
 ROOT = Path(__file__).parents[1]
 
@@ -82,14 +82,41 @@ def test_tables_mark_the_best_the_tied_the_unsound_and_the_missing():
     assert cells(text, "lossy")[1:] == ["2.00 †", "16.7 †", "0.8000 †"]
     assert cells(text, "gone") == ["oom"] * 4
     assert "- gone at batch 4, oom: too large" in text
-    assert "batch 4: a, 4.00 ms, 3.00× (2.97–3.03) the baseline; too close to call with b" in text
+    assert "Batch 4: a, 3.00× (2.97–3.03), 4.00 ms; too close to call with b." in text
     assert "changes F1 by -0.1000" in text
     assert "Only 4.0% of its weights are INT8" in text
 
 
 def test_a_tie_that_no_final_tested_is_not_called_one():
     text = report(sections(results(row("base"), row("a", 3), row("b", 2.9))))
-    assert "close to b, with no final to settle it" in text
+    assert "close to b (no tie-break)" in text
+
+
+def test_the_report_opens_with_the_verdict_and_says_each_thing_once():
+    (found,) = sections(read_results(ROOT / "results/generation-gpu-llama.json"))
+    text = report([found])
+    assert text.split("\n\n")[1].startswith("**Verdict.** The winner is compile-int8.")
+    for words in ("not checked", "close to compile-fp8", "times were noisy", "launch GPU work"):
+        assert text.count(words) == 1, words
+    assert "compile-int8 runs at" not in text
+    assert "compile-fp8 runs at 18.2×" in text
+    assert cells(text, "compile-bf16")[0] == "523 ms, 13.4×‡ (5.91–30.4)"
+
+
+def test_the_legend_promises_that_times_give_the_speed_up_only_where_they_do():
+    def text(median_ms):
+        return report(
+            sections(results(row("base"), row("a", 3, latency_ms=Latency(median=median_ms))))
+        )
+
+    assert "a speed-up is the ratio of two times" in text(4)
+    assert "can differ from the ratio of two times" in text(3.9)
+
+
+def test_quality_from_another_batch_size_is_mentioned_once():
+    rows = (row(name, scored_at_batch_size=1) for name in ("base", "a"))
+    assert report(sections(results(*rows))).count("Quality scored at: batch 1") == 1
+    assert "Quality scored at" not in report(sections(results(row("base"))))
 
 
 def test_a_baseline_that_drifted_between_rows_is_pointed_out():

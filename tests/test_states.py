@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from rows import results, row, save
 
-from photofinish.cli import measuring
 from photofinish.cli.commands import main
+from photofinish.report.brief import brief
 from photofinish.report.markdown import report
 from photofinish.report.metrics import interval_text
 from photofinish.report.page import fragment, page
@@ -29,7 +29,6 @@ from photofinish.results.schema import (
     Speedup,
     read_results,
 )
-from photofinish.results.writer import ResultFile
 
 ROOT = Path(__file__).parents[1]
 SAME_F1 = {"f1": 0.9, "f1_change": Interval(value=0, low=-0.005, high=0.005)}
@@ -121,11 +120,11 @@ def test_a_copy_whose_bytes_were_all_compared_is_sound():
 
 
 def test_no_report_calls_a_row_with_random_weights_sound():
-    stored = read_results(path := ROOT / "results/generation-gpu-llama.json")
+    stored = read_results(ROOT / "results/generation-gpu-llama.json")
     found = sections(stored)
     chosen = pick(found[0], PickOptions())
-    closing = measuring._closing(found, [ResultFile(path, stored)])
-    for text in (report(found), closing, visible(page(found * 2)), fragment(found), str(chosen)):
+    printed = brief(found[0], ["photofinish"], 39)
+    for text in (report(found), printed, visible(page(found * 2)), fragment(found), str(chosen)):
         assert "not checked: the weights are random" in text
         assert not re.search(r"(?<!not )\bsound\b", text)
     assert chosen.backend == "compile-int8"
@@ -191,8 +190,7 @@ def test_one_round_has_no_interval_and_its_winner_is_doubted():
         for name, gain in (("base", 1), ("a", 2))
     ]
     found = sections(results(*rows))
-    assert "95% interval" not in report(found) + visible(page(found)).replace(
-        "95% interval on the change in F1", ""
-    )
+    of_f1 = r"95% interval( on the change in F1| -0\.1000 to)"
+    assert "95% interval" not in re.sub(of_f1, "", report(found) + visible(page(found)))
     assert records(found)[1]["speedup_low"] is None
     assert "no difference in speed is certain" in str(pick(found[0], PickOptions()))

@@ -1,29 +1,38 @@
 """Prints what a run has found, model by model, and what to do next."""
 
 import shlex
+import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from photofinish.report.conclusions import verdict
+from photofinish.report.brief import brief, command_lines, wrapped
 from photofinish.report.markdown import report
-from photofinish.report.sections import Section, eligible_variant, sections
+from photofinish.report.sections import Section, sections
+from photofinish.report.text import escape
 from photofinish.report.views import ranked_view, table_view
 from photofinish.results.writer import ResultFile
 from photofinish.storage.paths import shortest
 
 # A file, a scenario and a model whose rows are all there.
 Done = tuple[ResultFile, str, str]
+# With the lines of progress on stderr, one model's output then fills a screen of 45 lines.
+MAX_LINES = 39
 
 
 def print_results(finished: Iterator[Done], files: Sequence[ResultFile], details: bool) -> int:
-    """Prints each model's tables as they come, and the winners at the end."""
+    """Prints each model's verdict and tables as they come, and the next commands at the end."""
     done: dict[Done, list[Section]] = {}
     try:
         for each in finished:
-            done[each] = sections_of(*each)
-            print(report(done[each]), flush=True)
+            done[each] = found = sections_of(*each)
+            if details:
+                print(report(found, _program()), flush=True)
+                continue
+            room = MAX_LINES - len(f"\n{_closing(found, [each[0]])}".splitlines())
+            for section in found:
+                print(brief(section, _program(), room), end="\n\n", flush=True)
     except BaseException:
         if kept := [file for file in files if file.rows]:
             out = f" --out {shlex.quote(str(shortest(kept[0].path)))}" if len(files) == 1 else ""
@@ -45,27 +54,25 @@ def succeeded(section: Section) -> bool:
     return any(row.is_baseline and row.status == "ok" for row in section.rows)
 
 
+def _program() -> list[str]:
+    """Returns the shortest command that starts this installation from the user's shell."""
+    script = Path(sys.executable).with_name("photofinish")
+    if not script.is_file():
+        return [_as_command(Path(sys.executable)), "-m", "photofinish"]
+    return [script.name if shutil.which(script.name) == str(script) else _as_command(script)]
+
+
+def _as_command(path: Path) -> str:
+    """Shortens a program's path, but not to a bare name, which the shell would search for."""
+    return str(short if (short := shortest(path)).parent != Path() else path)
+
+
 def _closing(done: Sequence[Section], files: Sequence[ResultFile]) -> str:
-    ranked = [each for each in done if not table_view(each)]
-    lines = [f"## Fastest {eligible_variant(ranked)}", "", "```"] if ranked else ["```"]
-    mixed = not all(each.checked for each in ranked)
-    for section in ranked:
-        flag = " (random weights)" if section.random_weights else ""
-        for group in section.groups:
-            state = "; sound" if mixed and group.leaders and not group.unchecked else ""
-            lines.append(f"{section.name}{flag} on {verdict(group)}{state}")
     paths = [str(shortest(file.path)) for file in files]
-    program = [str(shortest(Path(sys.executable))), "-m", "photofinish"]
-    exports = "; --export DIR writes it out" if any(ranked_view(e).exports for e in ranked) else ""
-    page = str(Path(paths[0]).with_suffix(".html"))
-    next_steps = {
-        "these tables again": ["report", *paths],
-        "charts and sortable tables": ["report", *paths, "--out", page],
-        **({f"the best row and why{exports}": ["pick", paths[0]]} if ranked else {}),
-        "other models and variants": ["list"],
-    }
-    if ranked:
-        lines.append("")
-    lines += [f"Results: {', '.join(paths)}", "", "Next:"]
-    lines += [f"  {shlex.join(program + words)}  # {what}" for what, words in next_steps.items()]
-    return "\n".join([*lines, "```"])
+    steps = {"the whole report": ["report", *paths]}
+    if ranked := [each for each in done if not table_view(each)]:
+        exports = any(ranked_view(each).exports for each in ranked)
+        steps["choose a row to --export" if exports else "choose a row"] = ["pick", paths[0]]
+    where = f"Results: {escape(', '.join(paths))} (for charts: report FILE --out report.html)"
+    commands = command_lines([[*_program(), *words] for words in steps.values()], list(steps))
+    return f"{wrapped(where)}\n{commands}"

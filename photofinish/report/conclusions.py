@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from photofinish.report import metrics
+from photofinish.report import launches, metrics
 from photofinish.report.sections import RowGroup, Section, eligible_variant
 from photofinish.report.steps import MIN_GAIN, diagnoses
-from photofinish.report.tables import UNSOUND, peak_mb, smallest
+from photofinish.report.tables import UNSOUND, peak_mb, smallest, status_text
 from photofinish.report.text import escape, figure, listed, ratio, span
 from photofinish.report.views import ranked_view
+from photofinish.results import ranking
 from photofinish.results.intervals import has_width
 from photofinish.results.schema import Row
 
@@ -41,9 +42,8 @@ def verdict(group: RowGroup) -> str:
 
 
 def conclusions(section: Section) -> str:
-    speed = [f"  - {escape(verdict(group))}" for group in section.groups]
-    lines = [f"- Speed. The fastest {eligible_variant([section])}:", *speed]
-    return "\n".join(lines + [f"- {topic}. {escape(text)}" for topic, text in findings(section)])
+    """Lists the findings that go beyond the verdict, in markdown."""
+    return "\n".join(f"- {topic}. {escape(text)}" for topic, text in findings(section))
 
 
 def findings(section: Section) -> list[tuple[str, str]]:
@@ -54,28 +54,45 @@ def findings(section: Section) -> list[tuple[str, str]]:
         "Quantization": _quantization,
         "Pruning": _pruning,
     }
-    return [(topic, text) for topic, find in topics.items() for text in find(section)]
+    found = ((topic, text) for topic, find in topics.items() for text in find(section))
+    return list(dict.fromkeys(found))
 
 
 def reasons(section: Section) -> list[str]:
     """Says why rows have no figure or cannot win. Variants with the same reason share a line."""
 
     def reason(row: Row) -> str | None:
-        state = f"{UNSOUND} not sound" if row.status == "ok" else row.status
+        if row.status != "ok":
+            state = status_text(row)
+        elif ranking.needs_real_data(row, section.limits):
+            state = f"{UNSOUND} needs real data"
+        else:
+            state = f"{UNSOUND} not sound"
         return (why := section.why_unsound(row)) and f"{state}: {why}"
 
     return _by_reason(section, reason)
 
 
-def unchecked(section: Section) -> list[str]:
-    """Names the rows that can win although their quality was not checked, with the reasons."""
-    return _by_reason(
-        section, lambda row: (why := section.why_unchecked(row)) and f"not checked: {why}"
-    )
+def unchecked(section: Section, beyond_verdict: bool = False) -> list[str]:
+    """Names the rows that can win although their quality was not checked, with the reasons.
+
+    `beyond_verdict` leaves out the reasons that the verdict gives for the winners.
+    """
+    told = {group.unchecked for group in section.groups} if beyond_verdict else set()
+
+    def reason(row: Row) -> str | None:
+        why = section.why_unchecked(row)
+        return f"not checked: {why}" if why and why not in told else None
+
+    return _by_reason(section, reason)
 
 
-def row_warnings(section: Section) -> list[str]:
-    """Returns each distinct warning of the section's rows once, with the rows that have it."""
+def row_warnings(section: Section, briefly: bool = False) -> list[str]:
+    """Returns each distinct warning of the section's rows once, with the rows that have it.
+
+    A brief one names only the variants, and none if it concerns all that ran.
+    """
+    ran = {section.label(row) for row in section.rows if row.latency_ms}
     sizes: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for row in section.rows:
         for warning in dict.fromkeys(row.warnings):
@@ -86,7 +103,10 @@ def row_warnings(section: Section) -> list[str]:
         for label, batches in by_label.items():
             labels[listed(batches)].append(label)
         rows = "; ".join(f"{listed(who)} at batch {at}" for at, who in labels.items())
-        found.append(f"{warning} This concerns {rows}.")
+        if briefly and ran <= by_label.keys():
+            found.append(warning)
+        else:
+            found.append(f"{warning} This concerns {listed(by_label) if briefly else rows}.")
     return found
 
 
@@ -131,20 +151,26 @@ def _quantization(section: Section) -> Iterator[str]:
             by_variant[section.label(row)].append(row)
     if ranked_view(section).scored and not by_variant:
         yield "No quantized variant was measured."
+    winners = [group.leaders[0] for group in section.groups if group.leaders]
     for name, rows in by_variant.items():
-        speedups = [row.speedup.value for row in rows if row.speedup]
-        text = f"{name} runs at {span(speedups, lambda v: f'{figure(v)}×')} the baseline's speed"
-        text += _quality_cost(rows, section.random_weights)
-        if unsound := [row.batch_size for row in rows if section.why_unsound(row)]:
-            text += f"; it is not sound at batch {listed(unsound)}."
-        elif any(map(section.why_unchecked, rows)):
-            text += "; its quality is not checked."
-        else:
-            text += "; it is sound."
+        # The verdict gives the speed and the quality of a variant that wins wherever it ran.
+        text = "" if all(row in winners for row in rows) else _trade_off(section, name, rows)
         share = rows[0].ran.get("quantized_share")
         if isinstance(share, float) and share < 0.5:
-            text += f" Only {share:.1%} of its weights are {rows[0].ran['precision'].upper()}."
-        yield text
+            precision = rows[0].ran["precision"].upper()
+            whose = "its" if text else f"{name}'s"
+            text += f" Only {share:.1%} of {whose} weights are {precision}."
+        if text:
+            yield text.lstrip()
+
+
+def _trade_off(section: Section, name: str, rows: Sequence[Row]) -> str:
+    """Words a variant's speed and cost in quality. `reasons` says if that keeps it from winning."""
+    speedups = [row.speedup.value for row in rows if row.speedup]
+    mark = launches.MARK if launches.marked_rows(section) & {row.id for row in rows} else ""
+    text = f"{name} runs at {span(speedups, lambda v: f'{figure(v)}×')}{mark} the baseline's speed"
+    text += _quality_cost(rows, section.random_weights)
+    return f"{text}; it is sound." if all(section.state(r) == "sound" for r in rows) else f"{text}."
 
 
 def _pruning(section: Section) -> Iterator[str]:

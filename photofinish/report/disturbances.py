@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from photofinish.report.ceilings import untrusted
 from photofinish.report.sections import RowGroup
-from photofinish.report.text import figure, listed, span
+from photofinish.report.text import counted, figure, listed, span
 from photofinish.results.schema import Row
 
 MAX_DRIFT = 1.10
@@ -17,35 +17,44 @@ SEVERE = {"thermal", "hardware thermal", "hardware slowdown", "power brake"}
 MAX_NAMED = 4
 
 
-def warnings(groups: Sequence[RowGroup]) -> Iterator[str]:
+def warnings(groups: Sequence[RowGroup], briefly: bool = False) -> Iterator[str]:
+    """Yields each warning once. Brief ones count rows, and leave the ceilings to the report."""
+
+    def named(rows: Sequence[Row]) -> str:
+        return counted(len(rows), "row") if briefly else _named(rows)
+
     rows = [row for group in groups for row in group.rows if row.status == "ok"]
     if throttled := [row for row in rows if throttling(row)]:
         yield (
-            f"The GPU was throttled for {_named(throttled)}: {throttling(throttled[0])}. "
+            f"The GPU was throttled for {named(throttled)}: {throttling(throttled[0])}. "
             "Let it cool, see what nvidia-smi -q -d PERFORMANCE says, and measure again."
         )
     if crowded := [row for row in rows if (row.waited_share or 0) > MAX_WAITED]:
         shares = span([row.waited_share or 0 for row in crowded], "{:.0%}".format)
-        yield (
-            f"The machine was busy: threads waited for a core {shares} of the time for "
-            f"{_named(crowded)}, so those times are too long. Stop other programs, or use fewer "
-            "--threads, and measure again."
-        )
+        if briefly:
+            yield f"The machine was busy, which slowed {named(crowded)}. Stop other programs."
+        else:
+            yield (
+                f"The machine was busy: threads waited for a core {shares} of the time for "
+                f"{named(crowded)}, so those times are too long. Stop other programs, or use "
+                "fewer --threads, and measure again."
+            )
     if noisy := [
         r for r in rows if r.speedup and r.speedup.high > MAX_INTERVAL_RATIO * r.speedup.low
     ]:
-        yield (
-            f"The times were noisy, so the speed-up is rough for {_named(noisy)}. "
-            "Raise --rounds, or use a quieter machine."
-        )
+        cure = "Raise --rounds." if briefly else "Raise --rounds, or use a quieter machine."
+        yield f"The times were noisy, so the speed-up is rough for {named(noisy)}. {cure}"
     if once := [row for row in rows if row.latency_ms and len(row.latency_ms.rounds) == 1]:
         yield (
-            f"Only one round was timed for {_named(once)}, so there is no interval and no "
+            f"Only one round was timed for {named(once)}, so there is no interval and no "
             "difference in speed is certain. Raise --iterations."
         )
-    if sentence := untrusted(row for group in groups for row in group.rows):
+    if not briefly and (sentence := untrusted(row for group in groups for row in group.rows)):
         yield sentence
-    if spans := list(filter(None, map(_drift, groups))):
+    spans = list(filter(None, map(_drift, groups)))
+    if spans and briefly:
+        yield "The machine drifted. The speed-ups allow for that, and the times do not."
+    elif spans:
         yield (
             f"The machine drifted: from row to row the baseline took {listed(spans)}. The "
             "speed-ups allow for that and these times do not; a quieter machine gives steadier "

@@ -3,7 +3,7 @@
 Such a baseline's time is mostly the host CPU's, so a speed-up over it changes from host to host.
 """
 
-from photofinish.report.sections import RowGroup
+from photofinish.report.sections import RowGroup, Section
 from photofinish.results.schema import Row
 
 MARK = "‡"
@@ -38,6 +38,12 @@ def launch_bound(group: RowGroup) -> bool:
     if _saved_by_a_graph_ms(group) > baseline.latency_ms.median / 2:
         return True
     return any(_is_flat(baseline, other) for other in group.device_baselines)
+
+
+def marked_rows(section: Section) -> set[str]:
+    """Returns the ids of the rows whose speed-ups get the mark. A lone baseline needs none."""
+    compared = (group for group in section.groups if group.has_speedups)
+    return {row.id for group in compared if launch_bound(group) for row in group.rows}
 
 
 def _saved_by_a_graph_ms(group: RowGroup) -> float:

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from photofinish.errors import InputError
-from photofinish.report import metrics
+from photofinish.report import launches, metrics
 from photofinish.report.doubts import doubts
 from photofinish.report.sections import RowGroup, Section
-from photofinish.report.tables import peak_mb
+from photofinish.report.tables import peak_mb, status_text
 from photofinish.report.text import duration, figure, listed, one_line, ratio
+from photofinish.report.verdict import baseline_in_words
 from photofinish.report.views import ranked_view
 from photofinish.results import ranking
 from photofinish.results.intervals import has_width
@@ -52,6 +53,7 @@ class Pick:
     export: dict[str, Any] | None = None
     states: Mapping[str, ranking.State] = dataclasses.field(default_factory=dict)
     unchecked: str | None = None
+    _group: RowGroup | None = dataclasses.field(default=None, compare=False)
 
     def __bool__(self) -> bool:
         return self.row is not None
@@ -93,23 +95,30 @@ class Pick:
             return []
         row, quality = self.row, self.row.quality
         facts = [_speed(row)]
+        baseline = self._group.baseline if self._group else None
+        notes = []
         if row.speedup and not row.is_baseline:
-            facts.append(f"{ratio(row.speedup)} the baseline")
+            mark = launches.MARK if self._group and launches.launch_bound(self._group) else ""
+            named = f", {one_line(baseline_in_words(baseline))}" if baseline else ""
+            facts.append(f"{ratio(row.speedup, mark)} as fast as the baseline{named}")
+            notes = [launches.MEANING] if mark else []
         facts += [f"the first token after {figure(row.ttft_ms)} ms"] if row.ttft_ms else []
         facts += [f"{figure(row.token_ms.median)} ms for a further one"] if row.token_ms else []
         facts += [f"{duration(row.epoch_s)} an epoch"] if row.epoch_s else []
         if (peak := peak_mb(row)) and row.memory_mb:
-            idle = f"'s {figure(row.memory_mb.idle)}" if row.memory_mb.idle else ""
-            facts.append(f"{figure(peak)} MB above the idle process{idle}")
+            idle = f"{figure(row.memory_mb.idle)} MB for " if row.memory_mb.idle else ""
+            facts.append(f"{figure(peak)} MB, on top of {idle}Python and its libraries")
         if quality and quality.cosine is not None:
             facts.append(f"cosine {quality.cosine:.4f}, output error {quality.output_error}")
         elif quality and (score := quality.deciding) and score.change:
             change = metrics.change_text(score, score.change.value)
             facts.append(f"{one_line(score.title)} {metrics.value_text(score)} ({change})")
         elif quality and quality.agreement is not None:
-            facts.append(f"agrees on {quality.agreement:.1%} of predictions")
+            facts.append(f"agrees with the baseline on {quality.agreement:.1%} of predictions")
+            if quality.agreement < 1 and (loss := metrics.estimated_loss_text(quality)):
+                facts.append(loss)
         ties = [f"Too close to call with {listed(map(describe, self.tied))}."] if self.tied else []
-        return ["; ".join(facts) + ".", *self._quality_findings(row), *ties]
+        return ["; ".join(facts) + ".", *notes, *self._quality_findings(row), *ties]
 
     def _quality_findings(self, row: Row) -> list[str]:
         found = []
@@ -123,7 +132,7 @@ class Pick:
         if self.unchecked:
             found.append(f"Its quality is not checked: {one_line(self.unchecked)}.")
         elif self.state:
-            found.append(f"It is {self.state}.")
+            found.append(f"It is {self.state}: its quality was checked, and is within the limits.")
         return found
 
     def to_dict(self) -> dict[str, Any]:
@@ -156,6 +165,7 @@ def pick(section: Section, pick_options: PickOptions) -> Pick:
     objective = pick_options.objective or ranked_view(section).objectives[0]
     groups = _wanted_groups(section, pick_options)
     rows = [row for group in groups for row in group.rows]
+    group_of = {row.id: group for group in groups for row in group.rows}
     refusals = {row.id: why for row in rows if (why := _refusal(row, section, pick_options))}
     leaders = [
         ranking.leaders(
@@ -182,10 +192,14 @@ def pick(section: Section, pick_options: PickOptions) -> Pick:
         objective=objective,
         row=winner,
         tied=tied,
-        lost=[(r, refusals.get(r.id) or _outranked(r, groups)) for r in sorted(lost, key=cost)],
+        lost=[
+            (row, refusals.get(row.id) or _outranked(row, group_of[row.id], refusals, section))
+            for row in sorted(lost, key=cost)
+        ],
         doubts=list(doubts(winner, rows, section, bool(pick_options.max_p99_ms))) if winner else [],
         states={row.id: section.state(row) for row in rows},
         unchecked=section.why_unchecked(winner) if winner else None,
+        _group=group_of[winner.id] if winner else None,
     )
 
 
@@ -198,7 +212,7 @@ def describe(row: Row) -> str:
 
 
 def _speed(row: Row) -> str:
-    median = row.latency_ms.median if row.latency_ms else math.inf
+    median = _median_ms(row)
     if row.decode_tokens_per_s:
         return f"{figure(median)} ms, decoding {figure(row.decode_tokens_per_s)} tokens/s"
     return f"{figure(median)} ms, {figure(row.samples * 1e3 / median)} samples/s"
@@ -231,7 +245,7 @@ def _is_allowed(backend: str, pick_options: PickOptions) -> bool:
 def _refusal(row: Row, section: Section, pick_options: PickOptions) -> str | None:
     """Says why the row cannot be picked. A row fails a limit on a figure that it lacks."""
     if reason := section.why_unsound(row):
-        return reason if row.status == "ok" else f"{row.status}: {reason}"
+        return reason if row.status == "ok" else f"{status_text(row)}: {reason}"
     if not _is_allowed(row.backend, pick_options):
         return "is not among the backends asked for"
     if (latency := row.latency_ms) is None:
@@ -270,10 +284,18 @@ def _outruns(row: Row, winner: Row) -> bool:
     return row.speedup.value > winner.speedup.value and not by_time
 
 
-def _outranked(row: Row, groups: Sequence[RowGroup]) -> str:
-    for group in groups:
-        for final in group.finals:
-            if row.id in (final.first, final.second) and final.winner not in (None, row.id):
-                names = (each.name for each in group.rows if each.id == final.winner)
-                return f"lost the final to {next(names, 'another row')}"
-    return "its paired speed-up is lower, so it owes its time to the machine's drift"
+def _outranked(row: Row, group: RowGroup, refusals: Mapping[str, str], section: Section) -> str:
+    """Says why a row that is within the limits, and looks faster than the winner, is not chosen."""
+    rivals = {each.id: each for each in group.rows if each.id not in refusals}
+    for final in group.finals:
+        if row.id in (final.first, final.second) and final.winner in rivals.keys() - {row.id}:
+            return f"lost the final, a tie-break, to {rivals[str(final.winner)].name}"
+    leaders = ranking.leaders(list(rivals.values()), group.finals, section.limits)
+    graphs = (each for each in rivals.values() if each.replays_graph and row.replays_graph)
+    if _median_ms(quickest := min(graphs, key=_median_ms, default=row)) < _median_ms(row):
+        return f"{quickest.name} takes less time, which decides between CUDA graphs"
+    return f"it ranks behind {leaders[0].name} at its batch size" if leaders else "it cannot win"
+
+
+def _median_ms(row: Row) -> float:
+    return row.latency_ms.median if row.latency_ms else math.inf

@@ -1,6 +1,7 @@
 """Arranges rows into sections, one for each model, machine and setting, and those into groups."""
 
 import functools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,6 +11,9 @@ from typing import Any
 from photofinish.results import ranking
 from photofinish.results.intervals import with_quality_intervals
 from photofinish.results.schema import Final, Limits, Machine, Quality, Results, Row, Score, Search
+
+# Stored figures are rounded, so those that agree can differ by this share.
+ROUNDING = 0.002
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,29 @@ class RowGroup:
     @property
     def baseline(self) -> Row | None:
         return next((row for row in self.rows if row.is_baseline), None)
+
+    @property
+    def has_speedups(self) -> bool:
+        """Whether any row was timed against the baseline."""
+        return any(row.speedup and not row.is_baseline for row in self.rows)
+
+    @property
+    def shares_rounds(self) -> bool:
+        """Whether each speed-up is the ratio of the baseline's time for a sample to the row's.
+
+        That holds where all rows were timed in the same rounds, which older files' rows were not.
+        """
+        baseline = self.baseline
+        if not (baseline and baseline.latency_ms):
+            return True
+        sample_ms = baseline.latency_ms.median / baseline.samples
+        return all(
+            math.isclose(
+                row.speedup.value * row.latency_ms.median / row.samples, sample_ms, rel_tol=ROUNDING
+            )
+            for row in self.rows
+            if row.speedup and row.latency_ms
+        )
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ def facts(section: Section) -> dict[str, object]:
         "Scored on": examples
         and unit
         and f"{params.get('dataset', 'unnamed data')}, {examples} {unit}",
+        "Quality scored at": scored_elsewhere(section),
         **view.facts(section),
         "Unreadable and left out": section.unreadable and _unreadable(*section.unreadable),
         "Classes taken to be": params.get("classes"),
@@ -51,6 +52,13 @@ def facts(section: Section) -> dict[str, object]:
         "Copies to and from the GPU": params.get("include_transfers") and "timed",
     }
     return {name: value for name, value in found.items() if value}
+
+
+def scored_elsewhere(section: Section) -> str | None:
+    """Names the batch sizes from which rows took their quality, if any did."""
+    if sizes := sorted({r.scored_at_batch_size for r in section.rows if r.scored_at_batch_size}):
+        return f"batch {listed(sizes)}, where other sizes gave the same outputs"
+    return None
 
 
 def environment(machine: Machine) -> str:

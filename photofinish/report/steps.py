@@ -1,5 +1,6 @@
 """Reports what limits the measured steps: the roofline, the GPU's state and the diagnosis."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from photofinish.report import estimates
@@ -11,6 +12,16 @@ from photofinish.results.schema import Advice, Interval, Row, Scaling
 # Two processes with the same code can differ by this much, whatever their intervals say.
 MIN_GAIN = 1.05
 OUTSIDE_THE_MODEL = ("input", "throttled", "communication")
+BOUND_BY = {
+    "input": "waiting for its input",
+    "launch": "the overhead of launching operators",
+    "compute": "arithmetic",
+    "bandwidth": "memory bandwidth",
+    "optimizer": "the optimizer",
+    "capacity": "a lack of memory",
+    "throttled": "a throttled GPU",
+    "communication": "communication between ranks",
+}
 
 
 def tables(section: Section) -> list[Table]:
@@ -42,6 +53,25 @@ def diagnoses(section: Section) -> Iterator[str]:
         if useless := [each for each in found.advice if not _helps(each)]:
             text += f" No clear gain: {'; '.join(_outcome(each, row) for each in useless)}."
         yield text
+
+
+def bottleneck(section: Section) -> str | None:
+    """Says in a sentence or two what holds the baseline back, and which remedy gained most."""
+    sizes: dict[str, list[str]] = defaultdict(list)
+    remedies = []
+    for row in section.rows:
+        if row.is_baseline and row.diagnosis:
+            where = f" on {row.device}" if len(section.devices) > 1 else ""
+            sizes[row.diagnosis.bound].append(f"{row.batch_size}{where}")
+            remedies += [(each, row) for each in row.diagnosis.advice if _helps(each)]
+    if not sizes:
+        return None
+    causes = (f"{BOUND_BY[bound]} at batch {listed(at)}" for bound, at in sizes.items())
+    text = f"Bottleneck: the baseline is held back by {', and by '.join(causes)}."
+    if not remedies:
+        return text
+    advice, row = max(remedies, key=lambda pair: pair[0].gain.value if pair[0].gain else 0)
+    return f"{text} At batch {row.batch_size}, this helped most: {_outcome(advice, row)}."
 
 
 def intensity(row: Row) -> float | None:

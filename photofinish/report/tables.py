@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from photofinish.report import metrics
+from photofinish.report import launches, metrics
 from photofinish.report.scenarios.view import RankedView
 from photofinish.report.sections import Criterion, RowGroup, Section
 from photofinish.report.text import escape, figure, ratio, table
@@ -14,13 +14,18 @@ MEMORY_TIE = 1.01
 
 
 def summary(section: Section, view: RankedView) -> str:
+    marked = launches.marked_rows(section)
+
     def cell(row: Row) -> str | None:
         if row.latency_ms is None:
             return None
         per_sample = f"{figure(row.latency_ms.median / (1 if view.end_to_end else row.samples))} ms"
         if row.speedup is None:
             return per_sample
-        return f"{ratio(row.speedup)}{'' if row.speedup.paired else ' unpaired'}, {per_sample}"
+        unpaired = "" if row.speedup.paired else " unpaired"
+        if row.id in marked:
+            return f"{per_sample}, {ratio(row.speedup, launches.MARK)}{unpaired}"
+        return f"{ratio(row.speedup)}{unpaired}, {per_sample}"
 
     interval = " (95% interval)" if section.has_intervals else ""
     time = "end-to-end latency" if view.end_to_end else "time per sample"
@@ -39,7 +44,7 @@ def memory(section: Section) -> str:
         text += f" ({figure(allocated)})" if allocated else ""
         return f"{text}, KV {figure(cache)}" if (cache := row.memory_mb.kv_cache) else text
 
-    title = "Peak memory, MB above the idle process"
+    title = "Peak memory, MB on top of Python and its libraries"
     if section.from_older_log:
         title = "Peak GPU memory, MB, as logged"
     elif any(row.memory_mb and row.memory_mb.max_allocated for row in section.rows):
@@ -99,7 +104,12 @@ def running_costs(section: Section, view: RankedView) -> list[str]:
         figures["Energy of the whole GPU, mJ per sample"] = lambda r: (r.energy_j or 0) * 1e3
 
     def one(title: str, value: Callable[[Row], float | None]) -> str:
-        return grid(section, title, lambda r: ((v := value(r)) and figure(v)) or None)
+        def cell(row: Row) -> str | None:
+            if amount := value(row):
+                return figure(amount)
+            return "not measured" if row.status == "ok" else None
+
+        return grid(section, title, cell)
 
     return [one(title, value) for title, value in figures.items() if any(map(value, section.rows))]
 
@@ -118,6 +128,13 @@ def smallest(section: Section, group: RowGroup) -> list[Row]:
     return [row for row in rows if peaks[row.id] <= peaks[rows[0].id] * MEMORY_TIE]
 
 
+def status_text(row: Row) -> str:
+    """Returns what a table shows in place of a figure that the row lacks."""
+    if row.left_out:
+        return "left out"
+    return "unknown" if row.status == "ok" else row.status
+
+
 def grid(
     section: Section,
     title: str,
@@ -132,7 +149,7 @@ def grid(
         for row in group.rows:
             text = cell(row)
             if text is None:
-                text = "unknown" if row.status == "ok" else row.status
+                text = status_text(row)
             elif row.status != "ok":
                 text += f" ({row.status})"
             else:

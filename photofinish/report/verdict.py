@@ -12,7 +12,7 @@ from photofinish.report.text import counted, figure, listed, one_line, ratio, sh
 from photofinish.report.views import ranked_view, table_view
 from photofinish.results import ranking
 from photofinish.results.intervals import has_width
-from photofinish.results.schema import Quality, Row, Score
+from photofinish.results.schema import Quality, Row
 
 PROGRAM = ("photofinish",)
 FAULTS = {
@@ -53,16 +53,15 @@ def verdict_of(section: Section) -> Verdict:
     winners = [group.leaders[0] for group in section.groups if group.leaders]
     contenders = [row for g in section.groups for row in real_data.contenders(section, g)[:1]]
     command = real_data.command(section) if contenders else []
-    marked = any(launch_bound(group) and _compared(group) for group in section.groups)
     remarks = [
-        launches.MEANING if marked else None,
+        launches.MEANING if launches.marked_rows(section) else None,
         _quality(section, winners, advise=not contenders),
         _left_out(section),
         _contenders(section, contenders, command) if contenders else None,
     ]
     choices: dict[tuple[str, str], list[int]] = defaultdict(list)
     for group in section.groups:
-        choices[group.rows[0].device, _choice(section, group)].append(group.rows[0].batch_size)
+        choices[group.rows[0].device, _choice(group)].append(group.rows[0].batch_size)
     lines = []
     for (device, text), sizes in choices.items():
         where = f" on {device}" if len(section.devices) > 1 else ""
@@ -99,12 +98,7 @@ def _lead(section: Section, winners: Sequence[Row]) -> str:
     return f"{answer}. {against}." if same else f"{against}. {answer}:"
 
 
-def _compared(group: RowGroup) -> bool:
-    """Tells whether the group has a speed-up to show for any row but its baseline."""
-    return any(row.speedup and not row.is_baseline for row in group.rows)
-
-
-def _choice(section: Section, group: RowGroup) -> str:
+def _choice(group: RowGroup) -> str:
     if not group.leaders:
         return f"no winner, since {_why_no_winner(group)}"
     winner, baseline = group.leaders[0], group.baseline
@@ -120,7 +114,7 @@ def _choice(section: Section, group: RowGroup) -> str:
     clauses = [", ".join(filter(None, [winner.name, *facts, rate])), *_rivals(group)]
     if baseline and baseline.status != "ok":
         clauses.append(f"the baseline {_fault(baseline)}")
-    elif winner.is_baseline and not _compared(group):
+    elif winner.is_baseline and not group.has_speedups:
         clauses.append("no other variant was timed")
     return "; ".join(clauses)
 
@@ -198,26 +192,27 @@ def _cost(section: Section, rows: Sequence[Row]) -> str | None:
             f"keeps a cosine similarity of {min(cosines):.4f} or more with the baseline's outputs "
             f"(the limit is {section.limits.min_cosine:g})"
         )
-    changes = [(q, s, s.change.value) for q in qualities if (s := q.deciding) and s.change]
-    if changes:
-        quality, score, _ = max(changes, key=lambda each: each[1].loss(each[2]))
-        return _change(section, quality, score, worst=len({each[2] for each in changes}) > 1)
-    return _agreement(qualities)
+    return _change(section, qualities) or _agreement(qualities)
 
 
-def _change(section: Section, quality: Quality, score: Score, worst: bool) -> str | None:
-    if (change := score.change) is None:
+def _change(section: Section, qualities: Sequence[Quality]) -> str | None:
+    """Words the worst change in the deciding metric, and says if any interval passes its limit."""
+    changes = [(q, s, s.change) for q in qualities if (s := q.deciding) and s.change]
+    if not changes:
         return None
+    quality, score, worst = max(changes, key=lambda each: each[1].loss(each[2].value))
     limit = ranking.metric_limit(str(quality.deciding_name), quality, section.limits)
-    text = f"changes {score.title} by {metrics.change_text(score, change.value)}"
-    text += " at worst" if worst else ""
-    if has_width(change):
-        text += f" (95% interval {metrics.interval_text(score, change)})"
+    text = f"changes {score.title} by {metrics.change_text(score, worst.value)}"
+    if any(change.value != worst.value for *_, change in changes):
+        text += " at worst"
+    if has_width(worst):
+        text += f" (95% interval {metrics.interval_text(score, worst)})"
     if quality.examples:
         text += f" on {counted(quality.examples, ranked_view(section).scored or 'example')}"
     allowed = "loss" if score.higher_is_better else "rise"
     text += f"; a {allowed} of {ranking.limit_text(score, limit)} is allowed"
-    if max(score.loss(change.low), score.loss(change.high)) > limit + ranking.ROUNDING:
+    ends = (end for *_, change in changes for end in (change.low, change.high))
+    if max(map(score.loss, ends)) > limit + ranking.ROUNDING:
         text += ", and it takes more examples to rule out a larger one"
     return text
 
@@ -227,9 +222,13 @@ def _agreement(qualities: Sequence[Quality]) -> str | None:
     if not shares:
         return None
     text = f"agrees with the baseline on {span(shares, '{:.1%}'.format)} of predictions"
-    worst = max(qualities, key=lambda q: q.estimated_loss.value if q.estimated_loss else 0)
-    loss = metrics.estimated_loss_text(worst) if min(shares) < 1 else None
+    loss = _worst_estimate(qualities) if min(shares) < 1 else None
     return f"{text} and {loss}" if loss else text
+
+
+def _worst_estimate(qualities: Sequence[Quality]) -> str | None:
+    worst = max(qualities, key=lambda each: each.estimated_loss.high if each.estimated_loss else -1)
+    return metrics.estimated_loss_text(worst)
 
 
 def _contenders(section: Section, rows: Sequence[Row], command: Sequence[str]) -> str:
@@ -239,8 +238,8 @@ def _contenders(section: Section, rows: Sequence[Row], command: Sequence[str]) -
     if len(rows) < len(section.groups):
         text += f" at batch {listed(dict.fromkeys(row.batch_size for row in rows))}"
     if speedups := [row.speedup.value for row in rows if row.speedup]:
-        groups = (group for group in section.groups if any(row in group.rows for row in rows))
-        mark = launches.MARK if any(map(launch_bound, groups)) else ""
+        marked = launches.marked_rows(section).intersection(row.id for row in rows)
+        mark = launches.MARK if marked else ""
         text += f" ({span(speedups, lambda value: f'{figure(value)}×')}{mark})"
     qualities = [row.quality for row in rows if row.quality]
     shares = [each.agreement for each in qualities if each.agreement is not None]
@@ -248,8 +247,7 @@ def _contenders(section: Section, rows: Sequence[Row], command: Sequence[str]) -
         f", but agrees on {span(shares, '{:.1%}'.format)} of predictions, where "
         f"{section.limits.min_agreement * 100:g}% is needed."
     )
-    worst = max(qualities, key=lambda q: q.estimated_loss.value if q.estimated_loss else 0)
-    if loss := metrics.estimated_loss_text(worst):
+    if loss := _worst_estimate(qualities):
         text += f" It {loss}."
     text += " Real data could confirm it"
     if not command:

@@ -1,7 +1,7 @@
 """The tables of a language model, which show prefill and decode separately."""
 
 from photofinish.report import metrics
-from photofinish.report.scenarios.view import RankedView
+from photofinish.report.scenarios.view import Quantity, RankedView
 from photofinish.report.sections import Section
 from photofinish.report.tables import grid
 from photofinish.report.text import escape, figure, ratio
@@ -76,6 +76,10 @@ def _rate(row: Row) -> str | None:
 VIEW = RankedView(
     timings=phases,
     quality=quality,
+    rates=(
+        Quantity("Decode, tokens/s", lambda row: row.decode_tokens_per_s),
+        Quantity("Prefill, tokens/s", lambda row: row.prefill_tokens_per_s),
+    ),
     score_title="perplexity",
     units="new tokens",
     scored="token",

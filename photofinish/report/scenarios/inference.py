@@ -28,27 +28,34 @@ def quality(section: Section) -> str:
             return None
         if criterion is COSINE:
             return f"{value:.4f} ({row.quality.output_error or 0:.2g})"
-        return f"agrees {value:.1%}" if criterion is AGREEMENT else f"output error {value:.2g}"
-
-    def table(title: str) -> str:
-        return grid(section, title, cell, lambda group: best_rows(group, criterion))
+        if criterion is not AGREEMENT:
+            return f"output error {value:.2g}"
+        if (loss := row.quality.estimated_loss) and value < 1:
+            return f"agrees {value:.1%}, est. loss {loss.value:.1%}"
+        return f"agrees {value:.1%}"
 
     f1_title = "F1, as logged" if section.from_older_log else "F1, macro average"
     if criterion.metric:
         return metric_table(section, criterion.metric, {"f1": f1_title}.get(criterion.metric))
-    if criterion is COSINE:
-        text = table("Cosine similarity with the baseline (and output error)")
-        return f"{text}\n\n{_why_no_f1(section)}"
-    text = table(f1_title)
+    cosine_title = "Cosine similarity with the baseline (and output error)"
+    title = cosine_title if criterion is COSINE else f1_title
+    return grid(section, title, cell, lambda group: best_rows(group, criterion))
+
+
+def quality_note(section: Section) -> str | None:
     params = section.rows[0].params
+    if section.criterion.metric:
+        return None
+    if section.criterion is COSINE:
+        return _why_no_f1(section)
     if section.random_weights:
-        return f"{text}\n\nRandom weights have no F1, so the output error alone decides."
+        return "Random weights have no F1, so the output error alone decides."
     if section.from_older_log or not any(row.quality for row in section.rows):
-        return text
+        return None
     if params.get("labelled"):
-        return f"{text}\n\nF1 needs a first output with a score for each of two or more classes."
+        return "F1 needs a first output with a score for each of two or more classes."
     cure = LABEL_SOURCES.get(str(params.get("task")), "give labelled examples")
-    return f"{text}\n\nThere are no labels, so F1 is unknown. For F1, {cure}."
+    return f"There are no labels, so F1 is unknown. For F1, {cure}."
 
 
 def _why_no_f1(section: Section) -> str:
@@ -69,6 +76,7 @@ def _why_no_f1(section: Section) -> str:
 VIEW = RankedView(
     timings=latency,
     quality=quality,
+    quality_note=quality_note,
     score_title="F1",
     units="inferences",
     exports=True,

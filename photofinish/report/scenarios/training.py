@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from photofinish.report.scenarios.view import RankedView
+from photofinish.report.scenarios.view import Quantity, RankedView
 from photofinish.report.sections import Section
 from photofinish.report.tables import grid
 from photofinish.report.text import duration, figure
@@ -60,6 +60,10 @@ def _rates(row: Row) -> str | None:
     return f"{text}, {duration(row.epoch_s)}" if row.epoch_s else text
 
 
+def _efficiency(row: Row) -> float | None:
+    return row.scaling.efficiency.value if row.scaling and row.scaling.efficiency else None
+
+
 def _phases(row: Row) -> str | None:
     if not (row.latency_ms and row.phases_ms):
         return None
@@ -71,6 +75,12 @@ def _phases(row: Row) -> str | None:
 VIEW = RankedView(
     timings=phases,
     quality=quality,
+    time_title="Step time",
+    rates=(
+        Quantity("Samples/s", lambda row: row.throughput, best=lambda group: group.leaders),
+        Quantity("Scaling efficiency", _efficiency, "{:.0%}".format, optional=True),
+    ),
+    names_bottleneck=True,
     score_title="last loss",
     score_value=lambda quality: quality.losses[-1] if quality.losses else None,
     units="samples",

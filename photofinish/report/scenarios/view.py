@@ -4,9 +4,24 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from photofinish.report.plotting import Chart
-from photofinish.report.sections import Section
-from photofinish.report.text import Table
+from photofinish.report.sections import RowGroup, Section
+from photofinish.report.text import Table, figure
 from photofinish.results.schema import Quality, Row
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A figure of each row, for the tables that a run prints. `best` gives the rows in bold.
+
+    Where width is scarce, the heading is `short`, and an `optional` quantity is left out.
+    """
+
+    title: str
+    value: Callable[[Row], float | None]
+    show: Callable[[float], str] = figure
+    best: Callable[[RowGroup], list[Row]] = lambda _: []
+    short: str | None = None
+    optional: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +31,12 @@ class RankedView:
     # These return the tables of times and of quality, in markdown.
     timings: Callable[[Section], list[str]]
     quality: Callable[[Section], str]
+    # This says in markdown why the usual score is missing or does not decide.
+    quality_note: Callable[[Section], str | None] = lambda _: None
+    # A run prints the times under this title, then these rates, and perhaps the bottleneck.
+    time_title: str = "Inference time"
+    rates: tuple[Quantity, ...] = ()
+    names_bottleneck: bool = False
     # Reports fall back on this score for a row that has no metric.
     score_title: str
     score_value: Callable[[Quality], float | None] = lambda _: None
