@@ -6,7 +6,6 @@ import torch
 from torch import nn
 from torch.ao import quantization
 from torch.ao.nn.quantized import dynamic
-from transformers.pytorch_utils import Conv1D
 
 from photofinish import (
     Backend,
@@ -18,7 +17,7 @@ from photofinish import (
     Variant,
     register_backend,
 )
-from photofinish.loading.modules import replace_conv1d
+from photofinish.loading.modules import conv1d_class, replace_conv1d
 
 from ._common.loaders import CALL_MODULE, module_loader
 from ._quant.dynamic_linear import DynamicLinear
@@ -39,7 +38,7 @@ class _Linear(dynamic.Linear):
 
 
 def has_much_to_convert(module: nn.Module) -> bool:
-    return is_mostly(module, (*SETTINGS, Conv1D))
+    return is_mostly(module, (*SETTINGS, *conv1d_class()))
 
 
 VARIANTS = (

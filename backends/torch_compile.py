@@ -4,9 +4,7 @@ import functools
 from pathlib import Path
 
 import torch
-import torch._inductor.compile_fx
 from torch._inductor import config
-from transformers.pytorch_utils import Conv1D
 
 from photofinish import (
     Backend,
@@ -19,8 +17,9 @@ from photofinish import (
     register_backend,
 )
 from photofinish.interfaces import Function
+from photofinish.loading.modules import conv1d_class
 from photofinish.processes.heap import forget_host_peak
-from photofinish.system.compiler import captured_graphs, why_unavailable
+from photofinish.system import compiler
 
 from ._common.cuda import capture, replayed
 from ._common.loaders import CALL_MODULE, CAPTURE, module_loader
@@ -30,7 +29,7 @@ from ._torch.modules import build_tuned, by_name, is_mostly, load_module
 
 
 def _mostly_linear(module: torch.nn.Module) -> bool:
-    return is_mostly(module, (torch.nn.Linear, Conv1D))
+    return is_mostly(module, (torch.nn.Linear, *conv1d_class()))
 
 
 VARIANTS = (
@@ -57,11 +56,15 @@ MIN_CAPABILITY = {"int8": (8, 0), "fp8": (8, 9)}
 MAX_KINDS_OF_BLOCK = 64
 
 
+def preload(name: str) -> None:
+    compiler.preload()
+
+
 def unavailable(variant: Variant, device: str) -> str | None:
     gpus = range(torch.cuda.device_count() if variant.precision in MIN_CAPABILITY else 0)
     if (reasons := [_too_old(variant, gpu) for gpu in gpus]) and all(reasons):
         return reasons[0]
-    return why_unavailable(device)
+    return compiler.why_unavailable(device)
 
 
 def _too_old(variant: Variant, gpu: int) -> str | None:
@@ -106,7 +109,7 @@ def _compile(artifact: Path, target: Target) -> Loaded:
     else:
         function = by_name(torch.compile(tuned, dynamic=False), target)
         function({name: tensor.clone() for name, tensor in target.example.items()})
-    ran = {"frozen": True, **captured_graphs(), "cuda_graph": on_gpu}
+    ran = {"frozen": True, **compiler.captured_graphs(), "cuda_graph": on_gpu}
     return Loaded(function=function, ran=facts | ran)
 
 
@@ -130,7 +133,7 @@ def decoding(variant: Variant, device: torch.device) -> Decoding:
         else None,
         compile=compile_block,
         replay=replayed if on_gpu else None,
-        ran=lambda: {**captured_graphs(), "cuda_graph": on_gpu, **quantization},
+        ran=lambda: {**compiler.captured_graphs(), "cuda_graph": on_gpu, **quantization},
     )
 
 

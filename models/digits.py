@@ -1,24 +1,29 @@
 """A small CNN and a small transformer on scikit-learn's 8×8 digits: a real F1 with no download."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
-from sklearn.datasets import load_digits
-from sklearn.model_selection import train_test_split
 from torch import nn
-from transformers import ViTConfig, ViTModel
 
 from photofinish import Examples, Model, ModelRequest, register_model
 from photofinish.interfaces import Inputs
+from photofinish.loading import libraries
 from photofinish.storage import cache
 from photofinish.system.packages import versions
 
 HELD_OUT = 500
 CALIBRATION = 128
 BATCH_SIZE = 64
+
+
+def preload(name: str) -> None:
+    if name == "digits-vit":
+        libraries.import_transformers()
+        importlib.import_module("transformers.models.vit.modeling_vit")
 
 
 @register_model("digits", "a small CNN, trained here in seconds on scikit-learn's digits")
@@ -32,6 +37,10 @@ def digits_vit(request: ModelRequest) -> Model:
 
 
 def _trained(request: ModelRequest, network: Callable[[], nn.Module], epochs: int) -> Model:
+    # Only the worker that prepares the model needs scikit-learn.
+    from sklearn.datasets import load_digits
+    from sklearn.model_selection import train_test_split
+
     data = load_digits()
     train_images, test_images, train_labels, test_labels = train_test_split(
         data.images, data.target, test_size=HELD_OUT, stratify=data.target, random_state=0
@@ -81,6 +90,8 @@ class _Transformer(nn.Module):
     """Two layers of attention over four patches."""
 
     def __init__(self) -> None:
+        from transformers import ViTConfig, ViTModel
+
         super().__init__()
         sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
         config = ViTConfig(image_size=8, patch_size=4, num_channels=1, num_hidden_layers=2, **sizes)

@@ -1,6 +1,7 @@
 """Models that generate text. Their settings are here, so that random weights need no download."""
 
 from photofinish import LanguageModel, register_language_model
+from photofinish.loading import libraries
 
 SETTINGS: dict[str, tuple[str, str, dict[str, object]]] = {
     "t5": (
@@ -49,6 +50,11 @@ SETTINGS: dict[str, tuple[str, str, dict[str, object]]] = {
         },
     ),
 }
+
+
+def preload(name: str) -> None:
+    libraries.import_transformers()
+
 
 for name, (about, checkpoint, config) in SETTINGS.items():
     model = LanguageModel(checkpoint=checkpoint, config=config)

@@ -11,8 +11,8 @@ from photofinish.datasets.labels import named_classes
 from photofinish.errors import one_line
 from photofinish.loading.adapters import from_inputs
 from photofinish.loading.graph_models import OnnxFile
+from photofinish.loading.model_files import existing_file, is_onnx_file
 from photofinish.loading.onnx_interface import load_graph
-from photofinish.loading.weights import existing_file
 
 from ._onnx_signature import read_signature
 
@@ -23,7 +23,7 @@ HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 @register_model(
     "FILE.onnx",
     "an ONNX model, on the backends that read ONNX",
-    matches=re.compile(r"(?i).+\.onnx").fullmatch,
+    matches=is_onnx_file,
 )
 def from_onnx(request: ModelRequest) -> Model:
     path = existing_file(request.name)

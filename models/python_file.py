@@ -5,9 +5,14 @@ import dataclasses
 from torch import nn
 
 from photofinish import InputError, Model, ModelRequest, register_model
+from photofinish.loading import libraries
 from photofinish.loading.adapters import from_module
 from photofinish.loading.user_files import is_function, load_function, refusing_exit
 from photofinish.processes import hub_kernels
+
+
+def preload(name: str) -> None:
+    libraries.import_all()
 
 
 @register_model(

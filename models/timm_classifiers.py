@@ -1,10 +1,10 @@
 """Models from timm, each with the preprocessing that it was evaluated with."""
 
+import importlib
 import re
 from functools import partial
 from typing import Any
 
-import timm
 import torch
 
 from photofinish import InputError, Model, ModelRequest, register_model
@@ -23,7 +23,13 @@ BUILT_IN = (
 )
 
 
+def preload(name: str) -> None:
+    importlib.import_module("timm")
+
+
 def classifier(name: str, request: ModelRequest) -> Model:
+    import timm
+
     own = not (request.random_weights or request.weights)
     width = head_width(request.weights, request.allow_pickle)
     with fetching(f"timm/{name}"):
@@ -48,6 +54,8 @@ def classifier(name: str, request: ModelRequest) -> Model:
 
 @register_model("timm:NAME", "any model of timm", matches=re.compile("(?i)timm[:/].+").fullmatch)
 def by_name(request: ModelRequest) -> Model:
+    import timm
+
     name = request.name[len("timm:") :]
     if ":" not in name and not timm.is_model(name):
         raise InputError(f"timm has no model {name!r}; timm.list_models() has the names")

@@ -18,21 +18,26 @@ from photofinish import InputError, Model, ModelRequest, register_model
 from photofinish.datasets.data_spec import resolve
 from photofinish.datasets.preprocessing import Input
 from photofinish.errors import one_line
+from photofinish.loading import libraries
 from photofinish.loading.adapters import from_inputs, from_module
+from photofinish.loading.model_files import existing_file, is_torch_file
 from photofinish.loading.signatures import ByPosition
 from photofinish.loading.user_files import set_import_path
-from photofinish.loading.weights import existing_file, read_saved, refusing_pickles
+from photofinish.loading.weights import read_saved, refusing_pickles
 
 # These assertions would refuse another precision or device, and they compute nothing.
 ASSERTIONS = re.compile(r"aten\.(_assert_|sym_constrain_range)")
 
 
+def preload(name: str) -> None:
+    """A pickle may name any library's class, and a graph any library's operator."""
+    libraries.import_all()
+
+
 @register_model(
     "FILE.pt2, FILE.pt",
     "a program from torch.export.save, or TorchScript from torch.jit.save",
-    matches=re.compile(
-        r"(?i).+\.(pt2|pt|pth|ts|jit|torchscript|bin|ckpt|pkl|safetensors)"
-    ).fullmatch,
+    matches=is_torch_file,
 )
 def from_torch_file(request: ModelRequest) -> Model:
     """Load a saved model. The file's content decides its format, since `.pt` is used for all."""

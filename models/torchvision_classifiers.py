@@ -1,12 +1,12 @@
 """`torchvision:NAME`: a classifier or segmenter, with its default weights and preprocessing."""
 
+import importlib
 import inspect
 import math
 import re
 from collections.abc import Mapping
 
 from torch import Tensor
-from torchvision import models
 
 from photofinish import InputError, Model, ModelRequest, register_model
 from photofinish.datasets.labels import imagenet_classes
@@ -17,12 +17,18 @@ from photofinish.loading.weights import head_width, read_weights
 from ._images import image_shape
 
 
+def preload(name: str) -> None:
+    importlib.import_module("torchvision")
+
+
 @register_model(
     "torchvision:NAME",
     "a torchvision classifier or segmentation model",
     matches=re.compile("(?i)torchvision:.+").fullmatch,
 )
 def from_torchvision(request: ModelRequest) -> Model:
+    from torchvision import models
+
     name = request.name.partition(":")[2].lower()
     segments = name in models.list_models(models.segmentation)
     if not segments and name not in models.list_models(models):

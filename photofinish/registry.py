@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
+from types import ModuleType
 
 from photofinish.errors import InputError, one_line
 from photofinish.interfaces import Backend, LanguageModel, Metric, Model, ModelRequest, Variant
@@ -32,6 +33,8 @@ class ModelEntry:
 _backends: list[Backend] = []
 _models: dict[str, ModelEntry] = {}
 _metrics: dict[str, Metric] = {}
+# The file that registered each built-in model or variant, by its kind and name.
+_built_in: dict[tuple[str, str], ModuleType] = {}
 
 
 def register_backend(backend: Backend) -> None:
@@ -90,7 +93,9 @@ def _load(package: str, group: str) -> None:
     """Imports the built-in plug-ins of `package`, and then the entry points of `group`."""
     for found in pkgutil.iter_modules(importlib.import_module(package).__path__):
         if not found.name.startswith("_"):
-            importlib.import_module(f"{package}.{found.name}")
+            before = _registered()
+            module = importlib.import_module(f"{package}.{found.name}")
+            _built_in.update(dict.fromkeys(_registered() - before, module))
     for entry in entry_points(group=group):
         try:
             entry.load()
@@ -99,6 +104,33 @@ def _load(package: str, group: str) -> None:
                 f"the plug-in {entry.value} does not load ({one_line(error)}); "
                 "repair or uninstall it"
             ) from error
+
+
+def _registered() -> set[tuple[str, str]]:
+    names = (variant.name for each in _backends for variant in each.variants)
+    return {("variant", name) for name in names} | {("model", name) for name in _models}
+
+
+def preload_variant(name: str) -> bool:
+    """Imports the libraries of a variant's rows. It gives False for a third party's variant."""
+    return _preload("variant", name)
+
+
+def preload_model(name: str) -> bool:
+    """Imports the libraries of a model's rows. It gives False unless a built-in plug-in has it.
+
+    This runs in the fork server, so it calls no third party's `matches`.
+    """
+    safe = [each for each in models() if not each.matches or ("model", each.name) in _built_in]
+    found = _model_among(name, safe)
+    return found is not None and _preload("model", found[1].name)
+
+
+def _preload(kind: str, name: str) -> bool:
+    """Calls the `preload` that a built-in plug-in has if it imports a large library only on use."""
+    if preload := getattr(_built_in.get((kind, name)), "preload", None):
+        preload(name)
+    return (kind, name) in _built_in
 
 
 def variants() -> dict[str, tuple[Backend, Variant]]:
@@ -139,16 +171,22 @@ def select_variants(patterns: Sequence[str], among: Iterable[str] = ()) -> list[
 
 def find_model(name: str) -> tuple[str, ModelEntry]:
     """Returns the name that the model's rows carry, and the model's entry."""
-    for entry in models():
+    if found := _model_among(name, models()):
+        return found
+    raise _unknown("model", name, [entry.name for entry in models()])
+
+
+def _model_among(name: str, entries: Sequence[ModelEntry]) -> tuple[str, ModelEntry] | None:
+    for entry in entries:
         if not entry.matches and name.lower() in (entry.name.lower(), *entry.aliases):
             return entry.name, entry
     try:
-        for entry in models():
+        for entry in entries:
             if entry.matches and entry.matches(name):
                 return name, entry
     except (OSError, RuntimeError) as error:
         raise InputError(f"cannot look for the model {name} ({error}); check its path") from error
-    raise _unknown("model", name, [entry.name for entry in models()])
+    return None
 
 
 def _unknown(kind: str, name: str, known: Sequence[str]) -> InputError:

@@ -7,7 +7,8 @@ import pytest
 
 from photofinish import InputError, ModelRequest
 from photofinish.datasets.data_spec import resolve, spec_of
-from photofinish.loading.sources import check_exists, has_train_split
+from photofinish.datasets.locations import check_exists
+from photofinish.loading.sources import has_train_split
 from photofinish.request import Request
 
 OPTIONS = ModelRequest(name="m")

@@ -11,7 +11,6 @@ import torch
 from photofinish import Target
 from photofinish.loading import pickling
 
-from .._torch import masks
 from .._torch.modules import MODULE_FILE
 from . import cuda
 
@@ -76,5 +75,7 @@ def module_loader(artifact: Path, target: Target, folder: Path, body: str, *help
         target, f"\n{inspect.cleandoc(opening)}\n{inspect.cleandoc(body)}", *helpers
     )
     if any(type(each).__module__.startswith("transformers.") for each in module.modules()):
+        from photofinish.loading import attention_masks as masks
+
         source += "\n" + inspect.getsource(masks).removeprefix(f'"""{masks.__doc__}"""')
     return source

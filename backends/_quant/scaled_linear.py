@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.activations import GELUActivation
 
 from photofinish import Build, Target
+from photofinish.loading.libraries import imported_class
 from photofinish.loading.modules import replace_conv1d
 
 from .._common.artifacts import read_facts
@@ -51,7 +51,8 @@ def build_scaled(build: Build, target: Target) -> Path:
             for layers, product in zip(members, products, strict=True)
             for index, layer in enumerate(layers)
         }
-        activations = [each for each in tuned.modules() if type(each) in (nn.GELU, GELUActivation)]
+        gelus = (nn.GELU, *imported_class("transformers.activations", "GELUActivation"))
+        activations = [each for each in tuned.modules() if type(each) in gelus]
         swaps = parts | dict.fromkeys(activations, TanhGelu())
         for name, layer in list(tuned.named_modules(remove_duplicate=False)):
             if layer in swaps:

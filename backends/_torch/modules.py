@@ -12,14 +12,13 @@ from photofinish import Build, Target
 from photofinish.interfaces import Function
 from photofinish.loading import pickling
 from photofinish.loading.graph_models import graph_operators, holds_torchscript
+from photofinish.loading.modules import DTYPES
 from photofinish.processes.heap import forget_host_peak
 
 from .._common.artifacts import read_facts, write_facts
 from .._common.cuda import has_tf32
-from . import masks  # noqa: F401
 from .tuning import Tuned, tune
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 MODULE_FILE = "module.pt"
 CONVOLUTION = re.compile(r"_?conv(?!ert)")
 OTHER_PRODUCT = re.compile("linear|addmm|gemm|matmul|lstm|gru|rnn")

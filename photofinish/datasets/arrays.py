@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from photofinish.datasets.preprocessing import Input
 from photofinish.datasets.source import Lazy, Source, unused_note
@@ -217,6 +216,8 @@ def labels_of(array: np.ndarray) -> list[str] | None:
         array = array[:, 0]
     if array.ndim not in (1, 2) or array.dtype.kind == "V":
         return None
+    import pandas as pd
+
     missing = pd.isna(array) if array.ndim == 1 else pd.isna(array).any(axis=1)
     known = array[~missing]
     if array.dtype.kind == "O":

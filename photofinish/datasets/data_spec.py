@@ -8,12 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
+from photofinish.datasets.locations import download_of, path_of
 from photofinish.datasets.records import Table, is_table
 from photofinish.datasets.shards import Shards, list_shards, split_shards
-from photofinish.interfaces import Task
 
-# The public datasets that can be given by name, and the task of each.
-DOWNLOADS: dict[str, Task] = {"imagenette": "image", "imdb": "text"}
 ARRAY_SUFFIXES = (".npz", ".npy")
 
 Kind = Literal["arrays", "table", "shards", "folder", "download", "other"]
@@ -92,12 +90,3 @@ def spec_of(given: str, options: ReadOptions) -> DataSpec:
         text_column=options.text_column,
         label_column=options.label_column,
     )
-
-
-def path_of(given: str) -> Path:
-    return Path(given).expanduser().absolute()
-
-
-def download_of(given: str) -> str | None:
-    """Return the name of the public dataset that is meant. A local path of that name wins."""
-    return given.lower() if given.lower() in DOWNLOADS and not path_of(given).exists() else None

@@ -2,9 +2,6 @@
 
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-from torchvision.datasets import Imagenette
-
 from photofinish.errors import InputError, one_line
 from photofinish.storage import cache
 
@@ -20,6 +17,8 @@ def download(name: str, train: bool) -> Path:
 
 
 def _imagenette(train: bool) -> Path:
+    from torchvision.datasets import Imagenette
+
     entry = cache.entry(
         "imagenette", "320px", lambda to: Imagenette(to, size="320px", download=True)
     )
@@ -27,5 +26,7 @@ def _imagenette(train: bool) -> Path:
 
 
 def _imdb(train: bool) -> Path:
+    from huggingface_hub import hf_hub_download
+
     file = f"plain_text/{'train' if train else 'test'}-00000-of-00001.parquet"
     return Path(hf_hub_download("stanfordnlp/imdb", file, repo_type="dataset"))

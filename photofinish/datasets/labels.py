@@ -5,8 +5,6 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from timm.data import ImageNetInfo
-
 from photofinish.errors import InputError
 
 # This also matches a whole number as spreadsheets and NumPy write it: 1.0, 1,00 or 1.000e+00.
@@ -21,6 +19,8 @@ Classes = Sequence[Sequence[str]]
 
 def imagenet_classes() -> list[list[str]]:
     """List ImageNet's classes, each with its synset id, its names and its full description."""
+    from timm.data import ImageNetInfo
+
     info = ImageNetInfo("imagenet-1k")
     descriptions = zip(info.label_names(), info.label_descriptions(detailed=False), strict=True)
     return [[synset, *names.split(", "), names] for synset, names in descriptions]

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-import pandas as pd
 import pyarrow
 import pyarrow.parquet
 
@@ -175,6 +174,8 @@ def _json_document(table: Table) -> list[Any]:
         document = json.load(file)
     if not isinstance(document, dict):
         return document if isinstance(document, list) else []
+    import pandas as pd
+
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
         frame = pd.DataFrame(document["data"], columns=document["columns"], dtype=object)
         return frame.to_dict("records")

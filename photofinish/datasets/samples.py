@@ -1,9 +1,10 @@
 """Seeded, unlabelled examples for a model that is given no data."""
 
+import importlib.util
 import random
+from pathlib import Path
 
 from PIL import Image
-from sklearn.datasets import load_sample_images
 
 from photofinish.interfaces import Examples, Task
 
@@ -30,7 +31,7 @@ NAMES = {
 def examples(task: Task, count: int, seed: int) -> Examples:
     rng = random.Random(seed)
     if task == "image":
-        photos = [Image.fromarray(array) for array in load_sample_images().images]
+        photos = _photographs()
         crops = [_crop(photos[index % len(photos)], rng) for index in range(count)]
         return Examples(name=NAMES[task], items=crops)
     if task == "text":
@@ -44,6 +45,13 @@ def probes(task: Task) -> list[str]:
     These are checked but never scored, so that every graph meets both padded and unpadded inputs.
     """
     return ["Fine.", "It goes on and on. " * 500] if task == "text" else []
+
+
+def _photographs() -> list[Image.Image]:
+    """Read scikit-learn's sample images from its folder, since importing it takes a second."""
+    package = importlib.util.find_spec("sklearn")
+    folder = Path(str(package and package.origin)).parent / "datasets/images"
+    return [Image.open(folder / name).convert("RGB") for name in ("china.jpg", "flower.jpg")]
 
 
 def _crop(photo: Image.Image, rng: random.Random) -> Image.Image:

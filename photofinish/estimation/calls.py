@@ -16,9 +16,14 @@ if TYPE_CHECKING:
     from photofinish.estimation.weightless_model import WeightlessModel
 
 
-def preload_modules() -> None:
-    """Imports what every worker that traces a step would otherwise import for itself."""
+def preload_modules(scenario: str | None = None) -> None:
+    """Imports what traces a step of this scenario, or without one, of any."""
     from photofinish.estimation import weightless_model  # noqa: F401
+    from photofinish.estimation.scenarios.table import MODULES, estimated
+
+    for name in MODULES:
+        if scenario in (name, None):
+            estimated(name)
 
 
 @remote
@@ -62,8 +67,7 @@ def hardware_of(device: str) -> Hardware:
 def trace_row(scenario: str, eager_spec: object, hardware: Hardware) -> Trace | None:
     """Traces a job's `eager_spec`. Returns None if its scenario cannot be estimated."""
     from photofinish.estimation.fake_gpu import hide_gpus
-    from photofinish.estimation.scenarios.table import SCENARIOS
+    from photofinish.estimation.scenarios.table import MODULES, estimated
 
     hide_gpus()
-    estimated = SCENARIOS.get(scenario)
-    return estimated.trace_row(eager_spec, hardware) if estimated else None
+    return estimated(scenario).trace_row(eager_spec, hardware) if scenario in MODULES else None

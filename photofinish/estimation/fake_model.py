@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import itertools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,13 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_map_only
-from transformers.utils import import_utils
 
 from photofinish.estimation import attention, fake_gpu
 from photofinish.estimation.memory_tracker import Tracer
 from photofinish.estimation.trace import Case, Trace
 from photofinish.loading.blocks import repeated_blocks
-from photofinish.scenarios.training.step import autocast, placed
+from photofinish.scenarios.training.precision import autocast, placed
 
 
 class FakeModel(contextlib.ExitStack):
@@ -33,7 +33,8 @@ class FakeModel(contextlib.ExitStack):
         hardware = self._case.hardware
         # Transformers would refuse to read a fake tensor, though the values that it needs are
         # known.
-        vars(import_utils)["is_fake_tensor"] = lambda _: False
+        if import_utils := sys.modules.get("transformers.utils.import_utils"):
+            vars(import_utils)["is_fake_tensor"] = lambda _: False
         # The fused encoder hides its temporaries, and cuDNN's recurrent layers need a driver.
         torch.backends.mha.set_fastpath_enabled(False)
         recurrent = any(isinstance(each, nn.RNNBase) for each in self._original.modules())

@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import timm
 import torch
 from torch import nn
-from transformers import AutoTokenizer
 
 from photofinish.datasets.data_spec import resolve
 from photofinish.datasets.labels import named_classes
@@ -24,6 +22,7 @@ from photofinish.loading.modules import in_fp32
 from photofinish.loading.signatures import AsDictionary, as_arrays, named, parse_input
 from photofinish.loading.sources import task_of
 from photofinish.loading.state import kept_state
+from photofinish.processes import hub_kernels
 from photofinish.request import check_example
 
 IMAGE_SHAPE = (3, 224, 224)
@@ -134,7 +133,9 @@ def _for_task(
 
 def timm_images(name: str, module: nn.Module, shape: tuple[int, ...]) -> Images:
     """Return the preprocessing that a timm model was evaluated with."""
-    config = timm.data.resolve_model_data_config(module)
+    from timm.data import resolve_model_data_config
+
+    config = resolve_model_data_config(module)
     return Images(
         name=name,
         shape=shape,
@@ -206,6 +207,8 @@ def _tokens(
             f"a tokenizer gives {', '.join(sorted(TOKEN_INPUTS))}, and {request.name} takes "
             f"{others[0]}; rename its arguments, or give tokenized inputs in an .npz file"
         )
+    with hub_kernels.guarded():
+        from transformers import AutoTokenizer
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=request.trust_remote_code)
     except Exception as error:

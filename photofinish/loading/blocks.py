@@ -6,9 +6,9 @@ import functools
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from photofinish.errors import Unavailable
+from photofinish.loading.libraries import imported_class
 
 
 def repeated_blocks(module: nn.Module) -> dict[str, nn.Module]:
@@ -18,7 +18,8 @@ def repeated_blocks(module: nn.Module) -> dict[str, nn.Module]:
     layers that a `Sequential` or `ModuleList` repeats.
     """
     parts = dict(module.named_modules())
-    found = {k: each for k, each in parts.items() if isinstance(each, GradientCheckpointingLayer)}
+    marked = imported_class("transformers.modeling_layers", "GradientCheckpointingLayer")
+    found = {k: each for k, each in parts.items() if isinstance(each, marked)}
     if not found:
         lists = (each for each in parts.values() if isinstance(each, nn.Sequential | nn.ModuleList))
         members = [[child for child in each if _is_composite(child)] for each in lists]

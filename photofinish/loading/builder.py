@@ -40,6 +40,15 @@ def model_request(name: str, request: Request) -> ModelRequest:
     return ModelRequest(name=name, **{option: getattr(request, option) for option in options})
 
 
+def with_shape(request: Request) -> Request:
+    """Turn `--seq-len` or `--image-size` into the `--input-shape` that it is short for."""
+    if len(flags := request.flags_among(["input_shape", "seq_len", "image_size"])) > 1:
+        raise InputError(f"{' and '.join(flags)} each set the input's shape; give one of them")
+    images = request.image_size and (3, *request.image_size * 2)
+    shape = request.input_shape or request.seq_len or images
+    return dataclasses.replace(request, input_shape=shape)
+
+
 def language_model(name: str, request: Request) -> LanguageModel | None:
     """Return the language model that `name` means, or None if it is not to generate text.
 

@@ -11,12 +11,12 @@ from transformers.utils import logging
 from photofinish.errors import InputError
 from photofinish.interfaces import LanguageModel
 from photofinish.loading.language_source import Source
+from photofinish.loading.modules import DTYPES as DTYPES
 from photofinish.loading.modules import weights_hash
 from photofinish.processes import hub_kernels
 from photofinish.request import Request
 from photofinish.storage import cache
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 DRAW_BUFFER_SIZE = 2**24
 RANDOM_OPERATORS = (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
 

@@ -9,16 +9,19 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from photofinish.interfaces import Inputs
 from photofinish.loading.graph_models import OnnxFile
+from photofinish.loading.libraries import imported_class
 from photofinish.storage.cache import digest_files
 from photofinish.system.own_code import is_installed
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Flat(nn.Module):
@@ -135,13 +138,19 @@ def calibrate_batch_norm(module: nn.Module, inputs: Inputs) -> None:
     module.eval()
 
 
+def conv1d_class() -> tuple[type, ...]:
+    """Return the class of GPT-2's `Conv1D` layers, unless no model here can have one."""
+    return imported_class("transformers.pytorch_utils", "Conv1D")
+
+
 def replace_conv1d(module: nn.Module) -> None:
     """Replace GPT-2's `Conv1D` layers with `nn.Linear`.
 
     A `Conv1D` is a linear layer with transposed weights, which PyTorch's tools do not recognize.
     """
+    layer: Any
     for name, layer in list(module.named_modules()):
-        if isinstance(layer, Conv1D):
+        if isinstance(layer, conv1d_class()):
             linear = nn.Linear(len(layer.weight), len(layer.bias), device="meta")
             linear.weight, linear.bias = nn.Parameter(layer.weight.T.contiguous()), layer.bias
             module.set_submodule(name, linear)
@@ -159,7 +168,7 @@ def weights_hash(module: nn.Module) -> str:
 
 def code_hash(module: nn.Module, imported: Iterable[str]) -> str:
     """Hash the files of the module's classes, and the user's own files among `imported`."""
-    files = _files(sys.modules[name] for name in imported if not _is_ours(name))
+    files = _files(sys.modules[name] for name in imported if not name.startswith("photofinish."))
     own = {file for file in files if not is_installed(str(file))}
     own |= {neighbour for file in own for neighbour in _imported_neighbours(file)}
     kinds = {base for each in module.modules() for base in type(each).__mro__}

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from photofinish.datasets import class_folders, downloads, samples, tables
 from photofinish.datasets.arrays import has_train_arrays, read_arrays
-from photofinish.datasets.data_spec import DOWNLOADS, DataSpec, download_of, path_of, spec_of
+from photofinish.datasets.data_spec import DataSpec, spec_of
 from photofinish.datasets.labels import may_be_class
+from photofinish.datasets.locations import DOWNLOADS, check_exists
 from photofinish.datasets.number_tables import holds_numbers, read_numbers
 from photofinish.datasets.preprocessing import Input, Tensors
 from photofinish.datasets.source import Source
@@ -19,15 +20,6 @@ from photofinish.interfaces import Model, Task
 from photofinish.storage.paths import data_folder
 
 MAX_NAMED_FAULTS = 100
-
-
-def check_exists(data: str) -> None:
-    """Refuse a data option that names neither a path nor a public dataset. Nothing is read."""
-    if not path_of(data).exists() and not download_of(data):
-        raise InputError(
-            f"there is no file or folder {data}; give a folder, a table, an .npz file, "
-            f"or one of {', '.join(DOWNLOADS)}"
-        )
 
 
 def task_of(data: DataSpec, has_tokenizer: bool) -> Task:

@@ -14,15 +14,9 @@ import torch
 from torch import nn
 
 from photofinish.errors import InputError, one_line
+from photofinish.loading.model_files import existing_file
 
 NESTED_UNDER = ("state_dict", "model_state_dict", "model", "net")
-
-
-def existing_file(name: str) -> Path:
-    path = Path(name).expanduser().absolute()
-    if not path.is_file():
-        raise InputError(f"there is no file {name}; give its path from the current folder")
-    return path
 
 
 def read_saved(path: Path, allow_pickle: bool) -> Any:

@@ -21,11 +21,11 @@ def guarded() -> Iterator[None]:
 
     The user's own code is imported later, and gets the real function.
     """
-    # Older releases of Transformers do not install the package.
-    if not importlib.util.find_spec("kernels"):
+    # Older releases of Transformers do not install the package, and a user's module may hide it.
+    package = importlib.util.find_spec("kernels") and importlib.import_module("kernels")
+    if not (real := getattr(package, "get_kernel", None)):
         yield
         return
-    real = importlib.import_module("kernels").get_kernel
 
     def get_kernel(repo_id: str, *args: Any, **options: Any) -> Any:
         if _TRUSTED.get():

@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
@@ -72,13 +73,13 @@ def _failure_of_preload(imports: Call[None]) -> Exception | None:
 
 
 def _preload(imports: Call[None]) -> None:
-    import torch
+    with _uncollected(), hub_kernels.guarded():
+        import torch
 
-    from photofinish.registry import load_plugins
+        from photofinish.registry import load_plugins
 
-    with hub_kernels.guarded():
-        imports.run()
         load_plugins()
+        imports.run()
     if torch.cuda.is_initialized():
         raise InputError(
             "a library or plug-in started CUDA while it was imported, which forked workers cannot "
@@ -86,7 +87,20 @@ def _preload(imports: Call[None]) -> None:
         )
     # Free heap that workers inherited would take their allocations without growing them.
     forget_host_peak()
-    gc.freeze()
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Pauses the garbage collector, and then hides from it all that was made meanwhile.
+
+    Imports make millions of lasting objects, and walking them in vain would take seconds.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _end(pid: int) -> int:

@@ -4,21 +4,34 @@ from photofinish.processes.remote import remote
 from photofinish.request import Request
 from photofinish.results.schema import Machine
 from photofinish.scenarios.scenario import Preparation, Prepared
-from photofinish.scenarios.table import SCENARIOS
 
 
 @remote
 def preload() -> None:
-    """Imports what every worker would otherwise import for itself."""
-    from photofinish.estimation import calls as estimation
-    from photofinish.measure import calls as measure
-    from photofinish.runs import dispatch  # noqa: F401
-    from photofinish.system import doctor  # noqa: F401
+    from photofinish.runs import imports
 
-    for scenario in SCENARIOS.values():
-        scenario.preload()
-    measure.preload_modules()
-    estimation.preload_modules()
+    imports.for_any_run()
+
+
+@remote
+def preload_for_preparing(name: str, request: Request) -> None:
+    from photofinish.runs import imports
+
+    imports.for_preparing(name, request)
+
+
+@remote
+def preload_for_rows(scenario: str, variants: list[str]) -> None:
+    from photofinish.runs import imports
+
+    imports.for_rows(scenario, variants)
+
+
+@remote
+def preload_for_estimates(request: Request) -> None:
+    from photofinish.runs import imports
+
+    imports.for_estimates(request)
 
 
 @remote

@@ -4,7 +4,7 @@ import os
 import re
 
 from photofinish import registry
-from photofinish.loading import sources
+from photofinish.datasets.locations import check_exists
 from photofinish.loading.builder import language_model
 from photofinish.request import Request
 from photofinish.results.schema import Machine
@@ -21,7 +21,7 @@ def check(request: Request) -> tuple[list[str], list[str], Machine]:
     names = [name if unlisted else registry.find_model(name)[0] for name in request.models]
     scenario.check_variants(request)
     for data in filter(None, (request.data, request.calibration_data)):
-        sources.check_exists(data)
+        check_exists(data)
     devices = list(dict.fromkeys(_resolve(device) for device in request.devices))
     gpu = next((device for device in devices if device != "cpu"), None)
     return list(dict.fromkeys(names)), devices, describe(gpu)

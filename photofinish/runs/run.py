@@ -24,6 +24,7 @@ from photofinish.runs.batch_search import searched_sizes
 from photofinish.runs.ceilings import DeviceCeilings
 from photofinish.runs.planning import asked_sizes, plan, refuse_mixing
 from photofinish.runs.preflight import run_preflight
+from photofinish.runs.server import load_for_preparing, load_for_rows
 from photofinish.scenarios.scenario import Preparation, Prepared
 from photofinish.scenarios.table import SCENARIOS, planner_of
 from photofinish.storage import cache
@@ -179,9 +180,11 @@ def prepare(
 ) -> Prepared:
     """Prepares a model in one worker, and lets its scenario check the result in another."""
     limit_s = max(timeout_s, MIN_PREPARE_S)
+    load_for_preparing(preparation, server)
     # Its output is shown, and downloads and preprocessing may take any time.
     with server.spawn(limit_s, quiet=False) as worker:
         prepared = worker.call_while_it_writes(calls.prepare(preparation))
+    load_for_rows(prepared, server)
     if check := planner_of(prepared).check_in_worker:
         server.call(check(prepared), limit_s)
     return prepared

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from photofinish.interfaces import Variant
 from photofinish.options.option import Option, Sections
-from photofinish.request import BATCH_SIZES, Request
+from photofinish.request import BATCH_SIZES, PlannedVariant, Request
 from photofinish.results.schema import Machine, Row
 
 if TYPE_CHECKING:
@@ -111,6 +111,8 @@ class Scenario:
     planner: Callable[[], Planner]
     # Imports what this scenario's workers need, once, in the fork server.
     preload: Callable[[], object] = lambda: None
+    # Gives the variants that a prepared model runs in, whose libraries the server then imports.
+    planned_variants: Callable[[Any], Sequence[PlannedVariant]] = lambda _: ()
 
     # Options that `Request` has no field for. Their values are in its `own_options`.
     own_options: Sequence[Option] = ()

@@ -12,6 +12,11 @@ from torch._inductor import config
 from photofinish.errors import Unavailable
 
 
+def preload() -> None:
+    """Import the compiler, in the fork server."""
+    importlib.import_module("torch._inductor.compile_fx")
+
+
 def why_unavailable(device: str) -> str | None:
     """Return why torch.compile cannot run on this type of device, or None if it can."""
     if device == "cuda" and not importlib.util.find_spec("triton"):

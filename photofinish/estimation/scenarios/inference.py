@@ -22,8 +22,8 @@ from photofinish.loading.user_files import set_import_path
 from photofinish.scenarios.inference.specs import RowSpec
 from photofinish.scenarios.inference.workload import read_batch
 from photofinish.scenarios.training.batches import DISTINCT_EXAMPLES
+from photofinish.scenarios.training.precision import placed
 from photofinish.scenarios.training.recipes import Recipe
-from photofinish.scenarios.training.step import placed
 
 
 def steps(asked: ModelToEstimate) -> list[Step]:

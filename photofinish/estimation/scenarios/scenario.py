@@ -13,10 +13,9 @@ from photofinish.datasets.source import Source
 from photofinish.estimation.fake_gpu import META
 from photofinish.estimation.trace import Case, Hardware, Trace
 from photofinish.interfaces import LanguageModel, Model
-from photofinish.loading.builder import built
+from photofinish.loading.builder import built, with_shape
 from photofinish.loading.graph_models import check_has_layers
 from photofinish.request import Destination, Request
-from photofinish.scenarios.training.prepare import with_shape
 
 # A recipe's `bf16` is autocast, but where nothing is trained `eager-bf16` means cast weights.
 FORWARD_ONLY_NAMES = {

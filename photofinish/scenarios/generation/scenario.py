@@ -48,6 +48,7 @@ SCENARIO = Scenario(
     prepare=_prepare,
     planner=_planner,
     preload=_preload,
+    planned_variants=lambda prepared: prepared.planned_variants,
     refused_options=(*FOR_A_FORWARD_PASS, shared.F1_LIMIT),
     check_options=_check_options,
     check_variants=lambda request: registry.select_variants(request.backends or ()),

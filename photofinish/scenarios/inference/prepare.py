@@ -177,7 +177,8 @@ def _items_hash(items: Sequence[Any]) -> str:
 def _wrapper_code() -> str:
     """Cached artifacts hold photofinish's wrappers, by pickle or by trace."""
     wrappers = (modules, pickling, signatures)
-    return cache.digest_files(Path(inspect.getfile(each)) for each in wrappers)
+    files = [Path(inspect.getfile(each)) for each in wrappers]
+    return cache.digest_files([*files, files[0].with_name("attention_masks.py")])
 
 
 def _stores(

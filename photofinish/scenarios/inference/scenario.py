@@ -57,6 +57,7 @@ SCENARIO = Scenario(
     prepare=_prepare,
     planner=_planner,
     preload=_preload,
+    planned_variants=lambda prepared: prepared.planned_variants,
     check_options=_check_options,
     check_variants=lambda request: registry.select_variants(request.backends or ()),
     for_language_models="generation",

@@ -11,7 +11,7 @@ from torch import nn
 
 from photofinish.errors import InputError
 from photofinish.loading import modules, pickling
-from photofinish.loading.builder import built, language_model
+from photofinish.loading.builder import built, language_model, with_shape
 from photofinish.loading.hub import fetching
 from photofinish.loading.language_models import (
     DTYPES,
@@ -28,9 +28,9 @@ from photofinish.processes import torchrun
 from photofinish.request import Request
 from photofinish.scenarios.scenario import Preparation
 from photofinish.scenarios.training import training_setup
+from photofinish.scenarios.training.precision import placed
 from photofinish.scenarios.training.recipes import Recipe, recipes_for
 from photofinish.scenarios.training.specs import DevicePlan, Prepared
-from photofinish.scenarios.training.step import placed
 from photofinish.scenarios.training.training_setup import TrainingSetup
 from photofinish.storage import cache
 from photofinish.system import compiler
@@ -94,14 +94,6 @@ def prepare(preparation: Preparation) -> Prepared:
         example_bytes=sum(each[0].nbytes for each in first.values()),
         fixed_batch_size=fixed_batch_size,
     )
-
-
-def with_shape(request: Request) -> Request:
-    """Turns `--seq-len` or `--image-size` into the `--input-shape` that it is short for."""
-    if len(flags := request.flags_among(["input_shape", "seq_len", "image_size"])) > 1:
-        raise InputError(f"{' and '.join(flags)} each set the input's shape; give one of them")
-    images = request.image_size and (3, *request.image_size * 2)
-    return replace(request, input_shape=request.input_shape or request.seq_len or images)
 
 
 def check_language_flags(name: str, request: Request) -> None:

@@ -74,7 +74,10 @@ def _planner() -> Planner:
 
 def _preload() -> object:
     from photofinish.scenarios.training import distributed, prepare
+    from photofinish.system import compiler
 
+    # Even a run without --compile may try it as a remedy.
+    compiler.preload()
     return distributed, prepare
 
 
