@@ -23,6 +23,7 @@ from photofinish.report.views import one_model, refuse_unusable_limits
 from photofinish.request import Destination, Origin, Request
 from photofinish.results.schema import Row
 from photofinish.results.writer import open_result_file
+from photofinish.runs.early_refusals import refuse_early
 from photofinish.runs.row_limit import refuse_too_many
 from photofinish.runs.server import load_for_estimates, start_server
 from photofinish.scenarios.table import BY_COMMAND, SCENARIOS
@@ -182,6 +183,7 @@ def _measured(command: str, given: _Given, options: dict[str, Any]) -> Benchmark
     request = parser.request_of(args)
     if torchrun.world_size() and command in BY_COMMAND and BY_COMMAND[command].follow_order:
         raise InputError(f"under torchrun, use the command: torchrun ... -m photofinish {command}")
+    refuse_early([dataclasses.replace(request, live="yes" if given.live else None)])
     if measures := command != "estimate":
         measure_options = parser.measure_options_of(args)
         refuse_too_many([dataclasses.replace(request, live="yes" if given.live else None)])

@@ -154,7 +154,7 @@ def find_metric(name: str) -> Metric:
     for each in (name, *known):
         if each in known and each.lower() == name.lower():
             return known[each]
-    raise _unknown("metric", name, list(known))
+    raise unknown("metric", name, list(known))
 
 
 def select_variants(patterns: Sequence[str], among: Iterable[str] = ()) -> list[str]:
@@ -164,7 +164,7 @@ def select_variants(patterns: Sequence[str], among: Iterable[str] = ()) -> list[
     for pattern in patterns:
         matched = fnmatch.filter(names, re.sub("^all$", "*", pattern.lower()))
         if not matched:
-            raise _unknown("backend", pattern, names)
+            raise unknown("backend", pattern, names)
         chosen += matched
     return list(dict.fromkeys(chosen))
 
@@ -173,7 +173,7 @@ def find_model(name: str) -> tuple[str, ModelEntry]:
     """Returns the name that the model's rows carry, and the model's entry."""
     if found := _model_among(name, models()):
         return found
-    raise _unknown("model", name, [entry.name for entry in models()])
+    raise unknown("model", name, [entry.name for entry in models()])
 
 
 def _model_among(name: str, entries: Sequence[ModelEntry]) -> tuple[str, ModelEntry] | None:
@@ -189,7 +189,7 @@ def _model_among(name: str, entries: Sequence[ModelEntry]) -> tuple[str, ModelEn
     return None
 
 
-def _unknown(kind: str, name: str, known: Sequence[str]) -> InputError:
+def unknown(kind: str, name: str, known: Sequence[str]) -> InputError:
     close = difflib.get_close_matches(name.lower(), known, n=1)
     guess = f" Did you mean {close[0]}?" if close else ""
     hint = ". A Hub id has its owner, as in openai-community/gpt2" if kind == "model" else ""

@@ -24,10 +24,11 @@ from photofinish.processes.worker import ENVIRONMENT
 from photofinish.request import Destination, Request
 from photofinish.results.schema import read_results
 from photofinish.results.writer import open_result_file
+from photofinish.runs import imports
 from photofinish.runs.ceilings import DeviceCeilings
 from photofinish.runs.estimates import estimate
 from photofinish.runs.run import check, jobs_for, run
-from photofinish.runs.server import start_server
+from photofinish.runs.server import load_for_estimates, start_server
 from photofinish.scenarios.inference import workload
 
 os.environ.update({k: v for k, v in ENVIRONMENT.items() if "TELEMETRY" in k})
@@ -183,6 +184,7 @@ def estimated(server, tmp_path):
         destination = Destination(**take_fields(Destination, options))
         request = Request(models=(full_name(model),), **{"batch_sizes": (4,)} | options)
         with open_result_file(tmp_path / "estimate.json", overwrite=True) as file:
+            load_for_estimates(request, server)
             list(estimate(request, destination, server, file))
         return read_results(file.path).rows
 
@@ -207,6 +209,7 @@ def build_context(server, tmp_path, monkeypatch):
         options |= {"backends": ("calibrated",), "batch_sizes": (batch_size,), "devices": ("cpu",)}
         request = Request(models=(full_name(model),), **options)
         (name,), devices, machine = check(request, server)
+        imports.for_preparing(name, request)
         folder = Path(tempfile.mkdtemp(dir=tmp_path))
         (spec,) = jobs_for(name, request, devices, machine, server, folder)[0].build.args
         backend, target = workload.target_of(dataclasses.replace(spec, variant=variant))

@@ -26,7 +26,7 @@ from photofinish.loading.signatures import parse_input
 from photofinish.request import Request
 from photofinish.results.schema import MAX_FILE_MB, MB, read_results
 from photofinish.results.writer import open_result_file
-from photofinish.runs.dry_run import names
+from photofinish.runs.plugin_names import names
 
 FROZEN = {path.stem: path for path in sorted(Path(__file__).with_name("formats").glob("1/*.json"))}
 DOCUMENTS = {name: json.loads(path.read_bytes()) for name, path in FROZEN.items()}

@@ -10,6 +10,7 @@ from photofinish.backends._common.cuda import capture
 from photofinish.backends._quant.scaled_linear import Product
 from transformers import ViTConfig, ViTModel
 
+from photofinish.loading import libraries
 from photofinish.results.ranking import why_unsound
 from photofinish.results.schema import Limits
 from photofinish.runs.server import start_server
@@ -142,6 +143,7 @@ def test_memory_counts_the_capture_on_the_visible_gpu(measure, monkeypatch):
 @torch.inference_mode()
 def test_capture_gives_attention_no_mask_that_it_was_not_given(monkeypatch):
     """A mask that Transformers adds during capture moves attention to a slower kernel."""
+    libraries.import_transformers()
     real, masks = torch.nn.functional.scaled_dot_product_attention, []
 
     def attention(*tensors, attn_mask=None, **options):

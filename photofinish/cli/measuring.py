@@ -18,6 +18,7 @@ from photofinish.report.markdown import report
 from photofinish.report.sections import sections
 from photofinish.request import Destination, Request
 from photofinish.results.writer import ResultFile, open_result_file
+from photofinish.runs.early_refusals import refuse_early
 from photofinish.runs.row_limit import planned_lines, refuse_too_many
 from photofinish.runs.server import load_for_estimates, start_server
 from photofinish.scenarios.table import BY_COMMAND
@@ -45,6 +46,8 @@ def measure(args: argparse.Namespace) -> int:
     requests = list(map(parser.request_of, entries))
     if args.dry_run:
         return _list(entries, requests)
+    # The nodes of a cluster may have files and plug-ins that this machine lacks.
+    refuse_early([] if args.ray else requests)
     refuse_too_many(
         [each for each, e in zip(requests, entries, strict=True) if e.command != "estimate"]
     )
@@ -80,6 +83,7 @@ def measure(args: argparse.Namespace) -> int:
 
 
 def estimate(args: argparse.Namespace) -> int:
+    refuse_early([parser.request_of(args)])
     with (
         cache.scratch() as folder,
         open_result_file(

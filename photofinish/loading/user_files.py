@@ -12,17 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from photofinish.errors import InputError
+from photofinish.loading.model_files import existing_file
 
 
 def is_function(spec: str) -> bool:
     return bool(re.fullmatch(r".+\.py(:.*)?", spec))
 
 
+def file_of(spec: str) -> str:
+    return spec.rpartition(":")[0] if ".py:" in spec else spec
+
+
 def load_function(spec: str, purpose: str) -> Callable[..., Any]:
-    file, _, name = spec.rpartition(":") if ".py:" in spec else (spec, "", "")
-    path = Path(file).expanduser().resolve()
-    if not path.is_file():
-        raise InputError(f"there is no file {file}; give its path from the current folder")
+    file = file_of(spec)
+    path, name = existing_file(file).resolve(), spec[len(file) + 1 :]
     # In a package, the file is imported as part of it, so that relative imports work.
     root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
     parts = path.relative_to(root).with_suffix("").parts

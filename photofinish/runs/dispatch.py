@@ -19,7 +19,7 @@ def check(request: Request) -> tuple[list[str], list[str], Machine]:
     scenario = SCENARIOS[request.scenario]
     unlisted = request.live or request.models == (scenario.default_model,)
     names = [name if unlisted else registry.find_model(name)[0] for name in request.models]
-    scenario.check_variants(request)
+    scenario.check_variants(request, registry.variants())
     for data in filter(None, (request.data, request.calibration_data)):
         check_exists(data)
     devices = list(dict.fromkeys(_resolve(device) for device in request.devices))

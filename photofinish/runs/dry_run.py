@@ -1,28 +1,19 @@
 """Lists the rows that a run would measure, for `--dry-run`, without building any model."""
 
-import contextlib
 import functools
-import json
-import os
-import platform
 import re
 from collections.abc import Iterator, Sequence
-from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import photofinish
-from photofinish.interfaces import Variant
-from photofinish.processes.worker import ForkServer
 from photofinish.report.text import one_line
 from photofinish.request import Request
 from photofinish.runs import calls
 from photofinish.runs.planning import asked_sizes
+from photofinish.runs.plugin_names import names
 from photofinish.runs.server import start_server
 from photofinish.scenarios.scenario import Scenario, Sweep
 from photofinish.scenarios.table import SCENARIOS
-from photofinish.storage import cache
-from photofinish.system.packages import versions
 
 
 class Line(NamedTuple):
@@ -55,25 +46,6 @@ def lines_of(request: Request) -> Iterator[Line]:
             row, case = job.row, planner.case_of(job.row)
             case = case.replace("batch 1", "batch auto") if searched else case
             yield Line(row.scenario, row.model, row.name, row.device, case)
-
-
-@functools.cache
-def names(running: ForkServer | None = None) -> dict[str, Any]:
-    """Describes the plug-ins. That takes seconds of imports, so the answer is kept in the cache."""
-
-    def make(folder: Path) -> None:
-        with contextlib.nullcontext(running) if running else start_server() as server:
-            (folder / "names.json").write_text(server.call(calls.plugin_names()))
-
-    groups = ("backends", "models")
-    files = (f for top in photofinish.__path__ for g in groups for f in Path(top, g).rglob("*.py"))
-    key = [
-        *(platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"), versions()),
-        sorted((file.name, file.stat().st_mtime) for file in files),
-        sorted(each.value for g in groups for each in entry_points(group=f"photofinish.{g}")),
-    ]
-    found = json.loads((cache.entry("names", key, make).folder / "names.json").read_text())
-    return found | {"variants": {each["name"]: Variant(**each) for each in found["variants"]}}
 
 
 def _model(name: str, request: Request) -> tuple[str, Scenario]:

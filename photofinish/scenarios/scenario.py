@@ -120,8 +120,8 @@ class Scenario:
     refused_options: Sequence[Option] = ()
     # Refuses options that contradict each other, before anything is imported.
     check_options: Callable[[argparse.Namespace], None] = lambda _: None
-    # Refuses unknown variants. It runs in a worker, which has the plug-ins.
-    check_variants: Callable[[Request], object] = lambda _: None
+    # Refuses unknown variants, given the names of the backends' variants. It imports no PyTorch.
+    check_variants: Callable[[Request, Iterable[str]], object] = lambda *_: None
     # The fields of a request whose values multiply its rows, beside models and devices.
     swept: tuple[str, ...] = ("batch_sizes",)
     batch_sizes: tuple[int, ...] = BATCH_SIZES

@@ -51,7 +51,7 @@ def listing() -> str:
 
 
 def names() -> str:
-    """Return, as JSON, what a dry run needs to know about the plug-ins and this machine."""
+    """Return, as JSON, what the parent needs to know about the plug-ins and this machine."""
     models = {
         alias.lower(): (each.name, bool(each.language))
         for each in registry.models()
@@ -61,7 +61,10 @@ def names() -> str:
     fields = ("name", "precision", "devices", "default_on", "generates_on")
     variants = [{key: getattr(v, key) for key in fields} for _, v in registry.variants().values()]
     auto = "cpu" if machine.missing_device("cuda") else "cuda"
-    return json.dumps({"models": models, "variants": variants, "auto": auto})
+    entries = [each.name for each in registry.models()]
+    return json.dumps(
+        {"models": models, "model_entries": entries, "variants": variants, "auto": auto}
+    )
 
 
 def diagnosis() -> str:

@@ -51,6 +51,6 @@ SCENARIO = Scenario(
     planned_variants=lambda prepared: prepared.planned_variants,
     refused_options=(*FOR_A_FORWARD_PASS, shared.F1_LIMIT),
     check_options=_check_options,
-    check_variants=lambda request: registry.select_variants(request.backends or ()),
+    check_variants=lambda request, known: registry.select_variants(request.backends or (), known),
     swept=("batch_sizes", "prompt_tokens", "new_tokens"),
 )

@@ -59,7 +59,7 @@ SCENARIO = Scenario(
     preload=_preload,
     planned_variants=lambda prepared: prepared.planned_variants,
     check_options=_check_options,
-    check_variants=lambda request: registry.select_variants(request.backends or ()),
+    check_variants=lambda request, known: registry.select_variants(request.backends or (), known),
     for_language_models="generation",
     check_live_module=_check_live_module,
 )

@@ -134,7 +134,7 @@ SCENARIO = Scenario(
     planner=_planner,
     preload=_preload,
     check_options=_check_options,
-    check_variants=lambda request: recipes.named(request.backends or ()),
+    check_variants=lambda request, _: recipes.named(request.backends or ()),
     swept=("batch_sizes", "precisions", *recipes.SWEPT, "processes", "strategies"),
     batch_sizes=BATCH_SIZES,
     # Batch norm cannot train on one example.
