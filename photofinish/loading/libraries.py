@@ -21,6 +21,10 @@ def import_transformers() -> None:
 
     from photofinish.loading import attention_masks  # noqa: F401
 
+    # Importing this model makes Transformers look for a flash-attention kernel on the Hub, and
+    # remember the answer. That must happen here, where `hub_kernels.guarded` refuses the request.
+    importlib.import_module("transformers.models.gpt_neo.modeling_gpt_neo")
+
 
 def import_all() -> None:
     """Import every library, for code that is not photofinish's own and so may use any of them.
