@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from photofinish.report.brief import brief, command_lines, wrapped
+from photofinish.report.brief import brief, command_lines
+from photofinish.report.brief_tables import WIDTH
 from photofinish.report.markdown import report
 from photofinish.report.sections import Section, sections
 from photofinish.report.text import escape
@@ -73,6 +74,7 @@ def _closing(done: Sequence[Section], files: Sequence[ResultFile]) -> str:
     if ranked := [each for each in done if not table_view(each)]:
         exports = any(ranked_view(each).exports for each in ranked)
         steps["choose a row to --export" if exports else "choose a row"] = ["pick", paths[0]]
-    where = f"Results: {escape(', '.join(paths))} (for charts: report FILE --out report.html)"
+    where = [f"Results: {escape(', '.join(paths))}", "(for charts: report FILE --out report.html)"]
+    separator = " " if len(" ".join(where)) <= WIDTH else "\n"
     commands = command_lines([[*_program(), *words] for words in steps.values()], list(steps))
-    return f"{wrapped(where)}\n{commands}"
+    return f"{separator.join(where)}\n{commands}"

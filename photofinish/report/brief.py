@@ -29,18 +29,18 @@ def brief(section: Section, program: Sequence[str], max_lines: int) -> str:
     if table_view(section):
         return report([section]).rstrip("\n")
     found = verdict_of(section)
-    above = [f"## Verdict for {escape(setting.title(section))}", wrapped(escape(found.lead))]
-    above += [wrapped(escape(choice), indent="  ") for choice in found.choices]
-    above += [wrapped(escape(remark)) for remark in found.remarks]
+    above = [f"## Verdict for {escape(setting.title(section))}", _wrapped(escape(found.lead))]
+    above += [_wrapped(escape(choice), indent="  ") for choice in found.choices]
+    above += [_wrapped(escape(remark)) for remark in found.remarks]
     if found.command:
         above.append(command_lines([[*program, *found.command]]))
     verdict = "\n".join(above)
-    notes = "\n".join(map(wrapped, _notes(section)))
+    notes = "\n".join(map(_wrapped, _notes(section)))
     room = max_lines - len(f"{verdict}\n\n\n{notes}".splitlines())
     return "\n\n".join(filter(None, [verdict, brief_tables(section, room), notes]))
 
 
-def wrapped(text: str, indent: str = "") -> str:
+def _wrapped(text: str, indent: str = "") -> str:
     return textwrap.fill(
         text,
         WIDTH,

@@ -65,13 +65,13 @@ def _body(section: Section, program: Sequence[str] = PROGRAM) -> str:
             parts.append(environment)
         return "\n\n".join(filter(None, parts))
     view = ranked_view(section)
-    remarks = reasons(section) + unchecked(section, beyond_verdict=True)
+    states = reasons(section) + unchecked(section, beyond_verdict=True)
     parts = [
         _verdict(section, program),
         facts,
         tables.summary(section, view),
         *view.timings(section),
-        "\n".join(f"- {escape(text)}" for text in remarks),
+        "\n".join(f"- {escape(text)}" for text in states),
         *warned,
         tables.memory(section),
         view.quality(section),
