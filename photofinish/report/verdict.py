@@ -173,7 +173,7 @@ def _quality(section: Section, winners: Sequence[Row], advise: bool) -> str | No
         where = "" if len(rows) == len(winners) else f" of {_named(section, rows)}"
         sentences.append(f"The quality{where} is not checked: {reason}.")
     if cost:
-        sentences.append(f"On these examples, {subject} {cost}.")
+        sentences.append(f"So far, {subject} {cost}.")
     if advise and winners[0].dataset in ranking.STAND_INS and not section.random_weights:
         sentences.append("Give --data for a real check.")
     return " ".join(sentences)
