@@ -4,17 +4,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from photofinish.measure import rounds
 from photofinish.measure.calls import runner_in
 from photofinish.measure.jobs import Job, Timed
 from photofinish.measure.options import MIN_ROUNDS, MIN_ROUNDS_IN_BUDGET, MeasureOptions
 from photofinish.results import ranking, stats
+from photofinish.results.intervals import has_width
 from photofinish.results.schema import Limits, Row, Speedup
 
 # A row whose warm-up calls took this many times the fastest row's is no contender.
 CONTENDER_RATIO = 1.5
 SHORT_TURN_MS, SHORT_AFTER_SWITCH_MS, SHORT_LONG_CALL_MS = 20.0, 10.0, 100.0
-MAX_QUICK_ROUNDS = 12
+MAX_QUICK_ROUNDS, MAX_FURTHER_LOOKS = 12, 4
 # Under a time budget, rounds are expected to take this many times as long as their calls did.
 TIME_MARGIN = 1.3
 
@@ -30,7 +33,7 @@ class LoadedRow:
 
 @dataclass(frozen=True)
 class TimedRow:
-    """A row with its samples. The row has no figures of speed yet."""
+    """A row with its samples. The row has no latency or speed-up yet."""
 
     loaded: LoadedRow
     timed: Timed
@@ -38,6 +41,10 @@ class TimedRow:
     @property
     def per_batch_ms(self) -> list[list[float]]:
         return self.loaded.row.per_batch(self.timed.calls_ms)
+
+    @property
+    def median_ms(self) -> float:
+        return float(np.median(np.concatenate(self.per_batch_ms)))
 
 
 def needed_s(loaded: Sequence[LoadedRow], options: MeasureOptions) -> float:
@@ -81,11 +88,11 @@ def time_together(
             yardstick_ms=yardstick_ms,
         )
         found.append(TimedRow(replace(each, row=row), Timed(own, _take_gaps(each.runner))))
-    return found
+    return _with_faster_rows(found, options, limits)
 
 
 def with_speed(own: TimedRow, together: Sequence[TimedRow], stored_baseline: Row | None) -> Row:
-    """Returns the row with its latency, its speed-up, and the rows that were clearly faster.
+    """Returns the row with its latency and its speed-up.
 
     If the baseline took no part in the rounds, the speed-up comes from its stored row.
     """
@@ -104,17 +111,57 @@ def with_speed(own: TimedRow, together: Sequence[TimedRow], stored_baseline: Row
         latency_ms=latency,
         throughput=stats.digits(row.samples * 1e3 / latency.median),
         speedup=speedup and stats.across_processes(speedup),
-        slower_than=[each.loaded.row.id for each in together if _is_clearly_slower(own, each)],
         mfu=stats.digits(row.work.flops / latency.median / 1e9 / tflops, 3)
         if row.work and tflops
         else None,
     )
 
 
-def _is_clearly_slower(own: TimedRow, other: TimedRow) -> bool:
-    """Compares two rows round by round, which a noisy baseline cannot disturb."""
-    behind = stats.across_processes(stats.paired_speedup(own.per_batch_ms, other.per_batch_ms))
-    return behind.value > ranking.CLOSE and 1 < behind.low < behind.high
+def _with_faster_rows(
+    together: Sequence[TimedRow], options: MeasureOptions, limits: Limits
+) -> list[TimedRow]:
+    """Records in each row which rows were clearly faster, so that it gets no final against them."""
+    eligible = (each for each in together if not ranking.why_unsound(each.loaded.row, limits))
+    contenders = sorted(eligible, key=lambda each: each.median_ms)
+
+    def is_slower(own: TimedRow, other: TimedRow) -> bool:
+        if own.median_ms <= ranking.CLOSE * other.median_ms:
+            return False
+        behind = stats.paired_speedup(own.per_batch_ms, other.per_batch_ms)
+        if has_width(behind) and stats.across_processes(behind).low > 1:
+            return True
+        may_win = any(each is own for each in contenders[1:]) and other is contenders[0]
+        return may_win and _loses_further_rounds(own, other, options)
+
+    found = []
+    for own in together:
+        faster = [other.loaded.row.id for other in together if is_slower(own, other)]
+        row = replace(own.loaded.row, slower_than=faster)
+        found.append(replace(own, loaded=replace(own.loaded, row=row)))
+    return found
+
+
+def _loses_further_rounds(own: TimedRow, leader: TimedRow, options: MeasureOptions) -> bool:
+    """Times a row that is well behind, though not beyond doubt, in more rounds with the leader.
+
+    That is far cheaper than a final. These rounds change no figure, since the baseline is not in
+    them. Their interval holds at every look, as that of a sequential final does.
+    """
+    if options.thorough or options.iterations or options.final_pairs == 0:
+        return False
+    pair = [own.loaded, leader.loaded]
+    ratios = stats.round_ratios(own.per_batch_ms, leader.per_batch_ms)
+    for _ in range(MAX_FURTHER_LOOKS):
+        if options.left_s < rounds.DEADLINE_MARGIN * needed_s(pair, options):
+            break
+        samples = rounds.take_turns([each.runner for each in pair], 2, same_core=True)
+        ratios += stats.round_ratios(
+            *(each.row.per_batch(calls_ms) for each, calls_ms in zip(pair, samples, strict=True))
+        )
+        behind = stats.repeated_interval(ratios)
+        if behind.value <= ranking.CLOSE or behind.low > 1 + stats.MIN_DIFFERENCE:
+            return behind.value > ranking.CLOSE
+    return False
 
 
 def _runners(

@@ -28,10 +28,10 @@ MIN_MARGIN = 1e-4
 TRIMMED_SHARE, TRIMMED_ALPHA = 0.2, 0.03
 # A sequential final looks at its interval after every pair in this range. Each look may be wrong
 # with the chance `LOOK_ALPHA`, which keeps the chance that any of them is wrong under 5%.
-MIN_SEQUENTIAL_PAIRS, MAX_SEQUENTIAL_PAIRS, LOOK_ALPHA = 3, 14, 0.008
+MIN_SEQUENTIAL_PAIRS, MAX_SEQUENTIAL_PAIRS, LOOK_ALPHA = 3, 14, 0.01
 MIN_TRIMMED_PAIRS = 7
 # Two rows are tied once the interval shows that neither is faster by this factor.
-TIE = 1.04
+TIE = 1.05
 
 
 def latency(rounds: Rounds) -> Latency:
