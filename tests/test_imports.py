@@ -1,13 +1,14 @@
 """Test that the fork server imports what a run's workers need, and little else."""
 
-import numpy as np
 import psutil
 import pytest
 from conftest import full_name
+from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from photofinish.datasets.samples import _photographs
 from photofinish.estimation.calls import hardware_of, trace_row
+from photofinish.loading.fingerprint import fingerprint
 from photofinish.processes.remote import Call
 from photofinish.request import Request
 from photofinish.runs.run import check, jobs_for
@@ -85,4 +86,6 @@ def test_a_users_file_finds_the_libraries_imported_and_stays_out_of_the_server(s
 
 @pytest.mark.quick
 def test_the_sample_photographs_are_those_of_scikit_learn():
-    assert np.array_equal(list(map(np.asarray, _photographs())), load_sample_images().images)
+    """Stored rows hold the hash of crops of these images."""
+    theirs = [Image.fromarray(array) for array in load_sample_images().images]
+    assert fingerprint(_photographs()) == fingerprint(theirs)

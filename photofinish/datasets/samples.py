@@ -4,6 +4,7 @@ import importlib.util
 import random
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from photofinish.interfaces import Examples, Task
@@ -51,7 +52,9 @@ def _photographs() -> list[Image.Image]:
     """Read scikit-learn's sample images from its folder, since importing it takes a second."""
     package = importlib.util.find_spec("sklearn")
     folder = Path(str(package and package.origin)).parent / "datasets/images"
-    return [Image.open(folder / name).convert("RGB") for name in ("china.jpg", "flower.jpg")]
+    arrays = (np.asarray(Image.open(folder / name)) for name in ("china.jpg", "flower.jpg"))
+    # Going through arrays drops the files' metadata, which would be hashed with the examples.
+    return [Image.fromarray(array) for array in arrays]
 
 
 def _crop(photo: Image.Image, rng: random.Random) -> Image.Image:
