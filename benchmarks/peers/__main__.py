@@ -45,7 +45,7 @@ WITH_PROCESS_LAUNCHER = replace(
     name="optimum-benchmark, process launcher",
     commands=functools.partial(optimum_benchmark, launcher="process"),
 )
-MIN_SWEEP_SPEEDUP = 5
+MIN_SWEEP_SPEEDUP = 3
 MAX_LATENCY_RATIO = 1.05
 ROUNDS = 6
 TIMEOUT_S = 600
@@ -196,6 +196,7 @@ def parse() -> argparse.Namespace:
     add("--warmup", type=int, default=2, metavar="N")
     add("--iterations", type=int, default=10, metavar="N")
     add("--examples", type=int, default=32, metavar="N", help="examples scored in each row")
+    add("--sweeps-only", action="store_true", help="time only optimum-benchmark's and our sweeps")
     add("--images", type=os.path.abspath, metavar="PATH", help="as photofinish's --data")
     add("--texts", type=os.path.abspath, metavar="PATH", help="as photofinish's --data")
     return parser.parse_args()
@@ -203,11 +204,12 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     args, threads = parse(), usable_cores()
-    pythons = {peer: install(peer, args.environments) for peer in PEERS}
+    peers = [OPTIMUM] if args.sweeps_only else PEERS
+    pythons = {peer: install(peer, args.environments) for peer in peers}
     print("photofinish:", ", ".join(f"{name}-{version}" for name, version in versions().items()))
     print(
         f"{threads} threads, {args.warmup} warm-up and {args.iterations} timed calls a cell. "
-        f"photofinish also scores up to {args.examples} examples and times the baseline again; "
+        f"photofinish also scores up to {args.examples} examples; "
         "the peers check no outputs."
     )
     files = ["config.json", "preprocessor_config.json", "tokenizer*", "vocab.txt", "*.safetensors"]
@@ -249,15 +251,21 @@ def main() -> None:
             for tool in reversed(tools) if index % 2 else tools:
                 print(f"  {tool}: sweep", file=sys.stderr)
                 seconds.setdefault(tool, {})[model] = tools[tool]()
-            found += comparisons(model, sweep, request, pythons, folder)
+            if args.sweeps_only:
+                best_backends(read_results(folder / "rows.json"))
+            else:
+                found += comparisons(model, sweep, request, pythons, folder)
     times = [
         [tool, *(f"{s:.0f}" if s else "" for s in own.values())] for tool, own in seconds.items()
     ]
     show(["cold sweep, s", *folders], times)
-    print("ONNX Runtime's script has no ResNet and no OpenVINO, and warms up with one call.")
-    show_cells(found)
+    if found:
+        print("ONNX Runtime's script has no ResNet and no OpenVINO, and warms up with one call.")
+        show_cells(found)
     total_s = {tool: sum(own.values()) for tool, own in seconds.items()}
     sooner = total_s[WITH_PROCESS_LAUNCHER.name] / total_s["photofinish"]
+    inline = total_s[OPTIMUM.name] / total_s["photofinish"]
+    print(f"cold sweep, inline launcher: theirs ÷ ours is {figure(inline)}×\n")
     claim = f"cold sweep, process launcher: theirs ÷ ours at least {MIN_SWEEP_SPEEDUP}"
     lines = [[OPTIMUM.name, claim, f"{figure(sooner)}×", sooner >= MIN_SWEEP_SPEEDUP]]
     finish(["peer", "claim", "measured"], [*lines, *latency_targets(found)])

@@ -72,15 +72,12 @@ class PairedGroup:
                 yield self._measure_some(deque([job]), with_baseline=False)
 
     def close(self) -> None:
-        for row_id in list(self._loaded):
-            self._release(row_id)
+        self._release(*self._loaded)
         if self._yardstick:
             self._yardstick.worker.close()
 
     def _measure_some(self, waiting: deque[Job], with_baseline: bool) -> list[Row]:
         """Takes as many jobs from `waiting` as fit in memory together, and measures them."""
-        if not with_baseline:
-            self._release(self._baseline_id)
         taken: list[str] = []
         while waiting and (not taken or self._has_room_for(waiting[0])):
             job = waiting.popleft()
@@ -94,9 +91,8 @@ class PairedGroup:
                 self._fail(job, failure, crowded=failure.status == "oom")
         if any(row_id in self._loaded for row_id in taken):
             self._time(taken)
-        for row_id in taken:
-            if row_id != self._baseline_id or self._rows[row_id].status != "ok":
-                self._release(row_id)
+        needs_baseline = bool(waiting) and self._rows[self._baseline_id].status == "ok"
+        self._release(*(e for e in self._loaded if e != self._baseline_id or not needs_baseline))
         return [self._rows[row_id] for row_id in taken]
 
     def _has_room_for(self, job: Job) -> bool:
@@ -211,9 +207,12 @@ class PairedGroup:
             left_out=isinstance(failure, OutOfTime),
         )
 
-    def _release(self, row_id: str) -> None:
-        if loaded := self._loaded.pop(row_id, None):
-            loaded.runner.worker.close()
+    def _release(self, *row_ids: str) -> None:
+        workers = [self._loaded.pop(e).runner.worker for e in row_ids if e in self._loaded]
+        for worker in workers:
+            worker.kill()
+        for worker in workers:
+            worker.close()
 
 
 def _with_energy(row: Row, loaded: LoadedRow) -> Row:

@@ -251,6 +251,10 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         yield
         self.suspend()
 
+    def kill(self) -> None:
+        """Starts to end the process. A GPU worker takes a while to end, which `close` waits for."""
+        self._signal(signal.SIGKILL)
+
     def close(self) -> int | None:
         if not self.alive:
             return None
