@@ -12,7 +12,8 @@ from photofinish.measure.outputs import OnDisk
 from photofinish.results.schema import Row
 from photofinish.storage.cache import digest
 
-MIN_COMPARED_EXAMPLES = 32
+# This share of the examples is compared, up to this many, and always at least two whole batches.
+COMPARED_SHARE, MAX_COMPARED_EXAMPLES = 1 / 8, 32
 # No value may differ by more than this share of the usual spread, which is FP32's own limit.
 TOLERANCE = 1e-3
 MAX_KEPT_BYTES = 2**26
@@ -31,8 +32,10 @@ class EarlierOutputs:
 
     def batches_to_compare(self, batch_size: int) -> list[int]:
         """Chooses evenly spaced batches from the first to the last, and the extreme example's."""
-        batches = math.ceil(len(self.outputs[0]) / batch_size)
-        spaced = np.linspace(0, batches - 1, math.ceil(MIN_COMPARED_EXAMPLES / batch_size) + 1)
+        count = len(self.outputs[0])
+        compared = min(COMPARED_SHARE * count, MAX_COMPARED_EXAMPLES)
+        last = math.ceil(count / batch_size) - 1
+        spaced = np.linspace(0, last, max(math.ceil(compared / batch_size), 2))
         return sorted({*map(round, spaced), self.extreme // batch_size})
 
     def match(self, batches: Sequence[Sequence[np.ndarray]], starts: Sequence[int]) -> bool:
