@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from photofinish.report import step_charts
+from photofinish.report import launches
+from photofinish.report.order import ranked
 from photofinish.report.plotting import (
     COLOURS,
     Chart,
@@ -18,57 +18,56 @@ from photofinish.report.plotting import (
     plain,
     sizes_axis,
 )
-from photofinish.report.sections import RowGroup, Section, eligible_variant
+from photofinish.report.sections import RowGroup, Section
 from photofinish.report.tables import peak_mb
+from photofinish.report.text import figure
 from photofinish.report.views import ranked_view
 from photofinish.results.intervals import has_width
-from photofinish.results.schema import Row
+from photofinish.results.schema import Interval, Row
 
 MAX_OUTLIERS = 12
+PER_BATCH = "ms per batch"
+# A character of a bar's text takes about this share of the narrowest plot's width.
+CHARACTER_SHARE = 0.045
 
 
 def group_charts(section: Section, group: RowGroup) -> list[Chart]:
-    """Returns the charts of one device and batch size."""
-    rows = [row for row in group.rows if row.latency_ms]
-    makers = [_speedups, _distributions]
+    """Returns the charts of one device and batch size, with their rows in ranking order."""
+    rows, bound = timed(section, group), launches.launch_bound(group)
+    if bound or not all(row.speedup for row in rows):
+        found = [_times(section, rows, launches.MARK if bound else "")]
+    else:
+        found = [_speedups(section, rows)]
     if ranked_view(section).scored:
-        makers.insert(1, _trade_off)
-    found = [*(make(section, rows) for make in makers), *step_charts.group_charts(section, rows)]
+        found.append(_trade_off(section, rows))
+    found.append(_distributions(section, rows))
     return [chart for chart in found if chart["data"]]
 
 
+def timed(section: Section, group: RowGroup) -> list[Row]:
+    return [row for row in ranked(section, group) if row.latency_ms]
+
+
 def size_charts(section: Section) -> list[Chart]:
-    throughput = _by_size(section, "Throughput", "samples per second", lambda row: row.throughput)
+    """Returns the charts against batch size, unless only one size was measured."""
+    if len({row.batch_size for row in section.rows}) == 1 and not section.searches:
+        return []
+    rows = [row for group in section.groups for row in ranked(section, group)]
+
+    def chart(title: str, unit: str, value: Callable[[Row], float | None]) -> Chart:
+        return _by_size(section, rows, title, unit, value)
+
+    throughput = chart("Throughput", "samples per second", lambda row: row.throughput)
     for search in section.searches:
         sizes, rates = zip(*((p.batch_size, p.throughput) for p in search.probes), strict=True)
         line = {"color": COLOURS[0], "dash": "dot"}
         name = plain(f"search on {search.device}")
         throughput["data"].append({"x": sizes, "y": rates, "name": name, "line": line})
         throughput["layout"]["xaxis"]["tickvals"] = None
-    memory = _by_size(section, "Peak memory", "MB above the idle process", peak_mb)
-    decode = _by_size(section, "Decode", "tokens per second", lambda row: row.decode_tokens_per_s)
-    prefill = _by_size(section, "Prefill", "ms to the first token", lambda row: row.ttft_ms)
-    return [chart for chart in (decode, prefill, throughput, memory) if chart["data"]]
-
-
-def machines_chart(sections: Sequence[Section]) -> Chart:
-    """Charts the best throughput on each machine. All sections must be of one model."""
-    traces = []
-    for section, device in ((each, device) for each in sections for device in each.devices):
-        best = [g.leaders[0] for g in section.groups if g.leaders and g.rows[0].device == device]
-        where = f", {section.rows[0].machine}" if section.one_of_several_machines else ""
-        trace = {
-            "x": [row.batch_size for row in best],
-            "y": [row.throughput for row in best],
-            "text": [plain(row.name) for row in best],
-            "name": plain(f"{section.hardware(device)} ({section.source}{where})"),
-            "mode": "lines+markers",
-        }
-        traces.append(trace)
-    sizes = sizes_axis([row for section in sections for row in section.rows])
-    name = replace(sections[0], one_of_several_machines=False).name
-    title = f"{name}: the fastest {eligible_variant(sections)} on each machine"
-    return chart_of(title, traces, sizes, axis_of("samples per second", type="log"), legend=True)
+    memory = chart("Peak memory", "MB above the idle process", peak_mb)
+    decode = chart("Decode", "tokens per second", lambda row: row.decode_tokens_per_s)
+    prefill = chart("Prefill", "ms to the first token", lambda row: row.ttft_ms)
+    return [each for each in (decode, prefill, throughput, memory) if each["data"]]
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
@@ -81,26 +80,57 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, flo
 
 
 def _speedups(section: Section, rows: Sequence[Row]) -> Chart:
-    paired = sorted(((r.speedup, r) for r in rows if r.speedup), key=lambda pair: pair[0].value)
-    colours = colours_of(section)
-    trace = {
+    speedups = [row.speedup for row in rows if row.speedup]
+    texts = [f"{figure(each.value)}×" for each in speedups]
+    title = "Speed-up, with its 95% interval" if section.has_intervals else "Speed-up"
+    return _bars(section, rows, speedups, texts, title, "times the baseline's speed")
+
+
+def _times(section: Section, rows: Sequence[Row], mark: str) -> Chart:
+    """Charts the times themselves, where speed-ups are missing or say more about the host."""
+    medians = [row.latency_ms.median for row in rows if row.latency_ms]
+    texts = [f"{figure(ms)} ms" for ms in medians]
+    for at, row in enumerate(rows):
+        if row.speedup and not row.is_baseline:
+            texts[at] += f", {figure(row.speedup.value)}×{mark}"
+    times = [Interval(value=ms, low=ms, high=ms) for ms in medians]
+    return _bars(section, rows, times, texts, "Time of a call, where shorter is better", PER_BATCH)
+
+
+def _bars(
+    section: Section,
+    rows: Sequence[Row],
+    values: Sequence[Interval],
+    texts: Sequence[str],
+    title: str,
+    unit: str,
+) -> Chart:
+    """Draws a bar for each row, with its interval and then its text at the end."""
+    colours, names = colours_of(section), [label_of(section, row) for row in rows]
+    bars = {
         "type": "bar",
         "orientation": "h",
-        "y": [label_of(section, row) for _, row in paired],
-        "x": [speedup.value for speedup, _ in paired],
+        "y": names,
+        "x": [each.value for each in values],
         "error_x": {
-            "visible": section.has_intervals,
-            "array": [speedup.high - speedup.value for speedup, _ in paired],
-            "arrayminus": [speedup.value - speedup.low for speedup, _ in paired],
+            "visible": section.has_intervals and any(map(has_width, values)),
+            "array": [each.high - each.value for each in values],
+            "arrayminus": [each.value - each.low for each in values],
         },
         "marker": {
-            "color": [colours[section.label(row)] for _, row in paired],
-            "opacity": [0.35 if section.why_unsound(row) else 1 for _, row in paired],
+            "color": [colours[section.label(row)] for row in rows],
+            "opacity": [0.35 if section.why_unsound(row) else 1 for row in rows],
         },
     }
-    axis = axis_of("times the baseline's speed")
-    title = "Speed-up, with its 95% interval" if section.has_intervals else "Speed-up"
-    return chart_of(title, [trace] if paired else [], axis, named_axis())
+    ends = [each.high for each in values]
+    labels: Chart = {"x": ends, "y": names, "text": [f" {text}" for text in texts], "mode": "text"}
+    labels |= {"textposition": "middle right", "hoverinfo": "skip", "cliponaxis": False}
+    # Each text needs a share of the axis beyond its bar.
+    room = (
+        end / (1 - min(len(t) * CHARACTER_SHARE, 0.7)) for end, t in zip(ends, texts, strict=True)
+    )
+    axis = axis_of(unit, range=[0, max(room, default=1)])
+    return chart_of(title, [bars, labels] if rows else [], axis, named_axis())
 
 
 def _trade_off(section: Section, rows: Sequence[Row]) -> Chart:
@@ -135,7 +165,7 @@ def _trade_off(section: Section, rows: Sequence[Row]) -> Chart:
         }
         for row, ms, score in scored
     ]
-    latency = axis_of("ms per batch", rangemode="tozero")
+    latency = axis_of(PER_BATCH, rangemode="tozero")
     traces = [*points, line] if points else []
     title, axis = f"Latency against {criterion.title}", axis_of(plain(criterion.title))
     return chart_of(title, traces, latency, axis, legend=True)
@@ -167,10 +197,10 @@ def _distributions(section: Section, rows: Sequence[Row]) -> Chart:
             "marker": {"color": colours[section.label(row)], "size": 3},
             "line": {"width": 1.5},
         }
-        for row in sorted(rows, key=lambda row: row.throughput or 0)
+        for row in rows
         if row.latency_ms and row.latency_ms.rounds
     ]
-    axis = axis_of("ms per batch", rangemode="tozero")
+    axis = axis_of(PER_BATCH, rangemode="tozero")
     return chart_of("Latency of the timed calls", traces, axis, named_axis())
 
 
@@ -189,10 +219,14 @@ def _box(samples: np.ndarray) -> Chart:
 
 
 def _by_size(
-    section: Section, title: str, unit: str, value: Callable[[Row], float | None]
+    section: Section,
+    measured: Sequence[Row],
+    title: str,
+    unit: str,
+    value: Callable[[Row], float | None],
 ) -> Chart:
     lines = defaultdict(list)
-    for row in (row for row in section.rows if value(row)):
+    for row in filter(value, measured):
         lines[section.label(row)].append(row)
     colours = colours_of(section)
     traces = [

@@ -2,6 +2,7 @@
 
 import html
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,17 +15,29 @@ COLOURS = (
     *("#6b7280", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00"),
     *("#56b4e9", "#7b3294", "#8c6d31", "#b2182b", "#7f9f00", "#003f5c"),
 )
+# These heights are in pixels.
+PLOT_HEIGHT, AXIS_HEIGHT, LINE_HEIGHT = 260, 60, 16
+MAX_LABEL_LENGTH = 20
 
 
 def chart_of(title: str, data: list[Any], x: Chart, y: Chart, legend: bool = False) -> Chart:
-    lines = len(data[0]["y"]) if data and data[0].get("type") == "bar" else len(data)
+    """Lays out a chart, with room for its legend and for the names along a `named_axis`."""
+    height = PLOT_HEIGHT
+    if y.get("type") == "category":
+        names = list(dict.fromkeys(name for trace in data for name in trace["y"]))
+        labels = [_wrapped(name) for name in names]
+        y = y | {"categoryarray": names, "tickvals": names, "ticktext": labels}
+        lines = max((label.count("<br>") + 1 for label in labels), default=1)
+        height = max(height, AXIS_HEIGHT + len(names) * (LINE_HEIGHT * lines + 8))
+    if legend:
+        height += LINE_HEIGHT * sum(trace.get("showlegend", True) for trace in data)
     layout = {
         "xaxis": x,
         "yaxis": y,
         "showlegend": legend,
         "legend": {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"},
         "margin": {"l": 8, "r": 12, "t": 8, "b": 8},
-        "height": 300 + (12 * lines if legend else 22 * max(lines - 8, 0)),
+        "height": height,
         "font": {"family": "system-ui, sans-serif", "size": 12},
         "hoverlabel": {"namelength": -1},
         # Dragging is off, so that a finger on a chart scrolls the page.
@@ -38,7 +51,8 @@ def axis_of(title: str, **settings: object) -> Chart:
 
 
 def named_axis() -> Chart:
-    return {"type": "category", "automargin": True, "ticksuffix": " "}
+    """Returns an axis of names, which run from the top down in the order of the chart's data."""
+    return {"type": "category", "automargin": True, "autorange": "reversed", "ticklabelstandoff": 4}
 
 
 def sizes_axis(rows: Sequence[Row]) -> Chart:
@@ -56,3 +70,13 @@ def label_of(section: Section, row: Row) -> str:
 def plain(words: str) -> str:
     """Escapes text for a label, in which Plotly would read HTML tags."""
     return html.escape(one_line(words), quote=False)
+
+
+def _wrapped(name: str) -> str:
+    """Breaks a long name after spaces and plus signs, so that a phone has room for the plot."""
+    lines = [""]
+    for word in re.split(r"(?<=[ +])(?!†)", name):
+        if lines[-1] and len(lines[-1] + word.rstrip()) > MAX_LABEL_LENGTH:
+            lines.append("")
+        lines[-1] += word
+    return "<br>".join(lines)

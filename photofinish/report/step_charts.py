@@ -23,19 +23,19 @@ TELEMETRY = (
     ("temperature_c", "Temperature", "°C", 1),
     ("clock_mhz", "Clock", "MHz", 1),
 )
-BAR_HEIGHT = 24
 
 
 def group_charts(section: Section, rows: Sequence[Row]) -> list[Chart]:
-    """Returns the step charts of one group. Some of them may have no data."""
+    """Returns those step charts of one group's rows that have data."""
     phases = {label_of(section, row): row.phases_ms for row in rows if row.phases_ms}
     memory = {label_of(section, row): row for row in rows}
-    return [
+    found = [
         _stacked("The step's phases", phases, {name: name for name in PHASES}, "ms"),
         memory_parts(memory),
         _roofline(section, rows),
         *(_over_time(section, rows, *each) for each in TELEMETRY),
     ]
+    return [chart for chart in found if chart["data"]]
 
 
 def memory_parts(rows: Mapping[str, Row]) -> Chart:
@@ -62,8 +62,8 @@ def _stacked(
         for (key, name), colour in zip(parts.items(), COLOURS[1:], strict=False)
         if any(values := [each.get(key, 0) for each in bars.values()])
     ]
-    chart = chart_of(title, traces, axis_of(unit), named_axis() | {"autorange": "reversed"}, True)
-    chart["layout"] |= {"barmode": "stack", "height": max(300, 140 + BAR_HEIGHT * len(bars))}
+    chart = chart_of(title, traces, axis_of(unit), named_axis(), legend=True)
+    chart["layout"]["barmode"] = "stack"
     chart["layout"]["legend"]["traceorder"] = "normal"
     return chart
 
