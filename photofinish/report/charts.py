@@ -123,7 +123,7 @@ def _bars(
         },
     }
     ends = [each.high for each in values]
-    labels: Chart = {"x": ends, "y": names, "text": [f" {text}" for text in texts], "mode": "text"}
+    labels: Chart = {"x": ends, "y": names, "text": [f"  {text}" for text in texts], "mode": "text"}
     labels |= {"textposition": "middle right", "hoverinfo": "skip", "cliponaxis": False}
     # Each text needs a share of the axis beyond its bar.
     room = (

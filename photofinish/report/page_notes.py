@@ -14,10 +14,12 @@ from photofinish.report.sections import RowGroup, Section
 from photofinish.report.setting import title
 from photofinish.report.text import counted, figure, listed
 from photofinish.report.views import ranked_view
-from photofinish.results.schema import Row
+from photofinish.results.ranking import STAND_INS
 
-BEST = {"latency": "lowest latency", "throughput": "highest throughput"}
+BEST = {"latency": "the lowest latency", "throughput": "the highest throughput{rate}"}
 UNTIMED = ("failed", "oom", "timeout")
+# A doubt repeats the verdict if both give one of these reasons why quality is not checked.
+UNCHECKED = ("weights are random", "older log", "how a run converges", *STAND_INS)
 
 
 def best_group(section: Section) -> int:
@@ -29,18 +31,21 @@ def best_group(section: Section) -> int:
 
 def overall(section: Section) -> Iterator[str]:
     """Says which batch size is best for each objective, and what its winner costs to run."""
-    view = ranked_view(section)
+    view, several = ranked_view(section), len(section.groups) > 1
     objectives: dict[str, list[str]] = defaultdict(list)
+    costs = {}
     for objective in view.objectives:
-        if (row := pick(section, PickOptions(objective=objective)).row) and row.latency_ms:
-            text = f"{section.label(row)} at {row.group_label}, {figure(row.latency_ms.median)} ms"
-            text += f" and {figure(row.throughput)} samples/s." if row.throughput else "."
-            objectives[f"{text} {_cost(section, row)}"].append(BEST[objective])
-            if len(section.groups) == 1:
-                yield from filter(None, [_cost(section, row)])
-                return
-    for text, best in objectives.items():
-        yield f"{listed(best).capitalize()}: {text}".rstrip()
+        if row := pick(section, PickOptions(objective=objective)).row:
+            place = row.group_label + (f" on {row.device}" if len(section.devices) > 1 else "")
+            rate = f" ({figure(row.throughput)} samples/s)" if row.throughput else ""
+            objectives[place].append(BEST[objective].format(rate=rate))
+            if (cost := section.cost_per_million(row)) is not None:
+                costs[place] = figure(cost) + (f" at {place}" if several else "")
+    if several and objectives:
+        text = "; ".join(f"{place} has {listed(best)}" for place, best in objectives.items())
+        yield f"{text[0].upper()}{text[1:]}."
+    if costs:
+        yield f"A million {view.units} cost {listed(costs.values())}, {CURRENCY}."
 
 
 def faster_but_unsound(section: Section) -> list[str]:
@@ -104,12 +109,6 @@ def table_notes(section: Section) -> Iterator[str]:
         yield f"Rows with the same outputs as at batch {listed(sizes)} show the quality from there."
 
 
-def _cost(section: Section, row: Row) -> str:
-    if (cost := section.cost_per_million(row)) is None:
-        return ""
-    return f"A million {ranked_view(section).units} cost {figure(cost)} {CURRENCY}."
-
-
 def _doubts(section: Section) -> Iterator[str]:
     shown = winners_warnings(section)
     yield from (text for text in conclusions.row_warnings(section) if text not in shown)
@@ -119,8 +118,9 @@ def _doubts(section: Section) -> Iterator[str]:
     for group in (group for group in section.groups if group.leaders):
         winner, alone = group.leaders[0], replace(section, groups=[group])
         said = {*winner.warnings, *warnings([group])}
+        told = [phrase for phrase in UNCHECKED if phrase in (group.unchecked or "")]
         for text in doubts(winner, [], alone, p99_limited=False):
-            if text not in said:
+            if text not in said and not any(phrase in text for phrase in told):
                 subject = text.partition(":")[0]
                 by_subject[subject] = max(text, by_subject.get(subject, ""))
     yield from by_subject.values()

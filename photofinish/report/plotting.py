@@ -47,7 +47,8 @@ def chart_of(title: str, data: list[Any], x: Chart, y: Chart, legend: bool = Fal
 
 
 def axis_of(title: str, **settings: object) -> Chart:
-    return {"title": {"text": title, "standoff": 8}, "automargin": True, **settings}
+    numbers = {"exponentformat": "none", "separatethousands": True}
+    return {"title": {"text": title, "standoff": 8}, "automargin": True, **numbers, **settings}
 
 
 def named_axis() -> Chart:
