@@ -17,6 +17,7 @@ from photofinish.report.plotting import (
     named_axis,
     plain,
     sizes_axis,
+    with_room_for,
 )
 from photofinish.report.sections import RowGroup, Section
 from photofinish.report.tables import peak_mb
@@ -130,7 +131,8 @@ def _bars(
         end / (1 - min(len(t) * CHARACTER_SHARE, 0.7)) for end, t in zip(ends, texts, strict=True)
     )
     axis = axis_of(unit, range=[0, max(room, default=1)])
-    return chart_of(title, [bars, labels] if rows else [], axis, named_axis())
+    chart = chart_of(title, [bars, labels] if rows else [], axis, named_axis())
+    return with_room_for(chart, len(rows))
 
 
 def _trade_off(section: Section, rows: Sequence[Row]) -> Chart:
@@ -201,7 +203,8 @@ def _distributions(section: Section, rows: Sequence[Row]) -> Chart:
         if row.latency_ms and row.latency_ms.rounds
     ]
     axis = axis_of(PER_BATCH, rangemode="tozero")
-    return chart_of("Latency of the timed calls", traces, axis, named_axis())
+    chart = chart_of("Latency of the timed calls", traces, axis, named_axis())
+    return with_room_for(chart, len(traces))
 
 
 def _box(samples: np.ndarray) -> Chart:

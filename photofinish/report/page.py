@@ -11,6 +11,7 @@ from photofinish.report import (
     charts,
     conclusions,
     estimates,
+    launches,
     machines,
     page_notes,
     page_tables,
@@ -37,6 +38,7 @@ def page(sections: Sequence[Section]) -> str:
         models=dict.fromkeys(each.model for each in sections),
         comparisons=machines.comparisons(ranked),
         errors=estimates.across(sections),
+        first_marked=next(filter(launches.marked_rows, ranked), None),
         terms=terms(ranked),
         plotly=get_plotlyjs(),
     )
@@ -62,6 +64,6 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {"charts": charts, "step_charts": step_charts, "tables": page_tables}
     environment.globals |= {"conclusions": conclusions, "notes": page_notes, "setting": setting}
     environment.globals |= {"verdict": verdict, "table_view": table_view, "warnings": warnings}
-    environment.globals["MAX_UNFOLDED"] = MAX_UNFOLDED
+    environment.globals |= {"launches": launches, "MAX_UNFOLDED": MAX_UNFOLDED}
     environment.filters |= {"counted": counted, "listed": listed}
     return environment

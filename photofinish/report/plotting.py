@@ -16,19 +16,21 @@ COLOURS = (
     *("#56b4e9", "#7b3294", "#8c6d31", "#b2182b", "#7f9f00", "#003f5c"),
 )
 # These heights are in pixels.
-PLOT_HEIGHT, AXIS_HEIGHT, LINE_HEIGHT = 260, 60, 16
-MAX_LABEL_LENGTH = 20
+PLOT_HEIGHT, BAR_HEIGHT, LINE_HEIGHT = 260, 24, 16
+NAMES_THAT_FIT = 8
+MAX_LABEL_LENGTH = 27
 
 
 def chart_of(title: str, data: list[Any], x: Chart, y: Chart, legend: bool = False) -> Chart:
-    """Lays out a chart, with room for its legend and for the names along a `named_axis`."""
+    """Lays out a chart, with room for its legend and for names that take several lines."""
     height = PLOT_HEIGHT
     if y.get("type") == "category":
         names = list(dict.fromkeys(name for trace in data for name in trace["y"]))
         labels = [_wrapped(name) for name in names]
         y = y | {"categoryarray": names, "tickvals": names, "ticktext": labels}
-        lines = max((label.count("<br>") + 1 for label in labels), default=1)
-        height = max(height, AXIS_HEIGHT + len(names) * (LINE_HEIGHT * lines + 8))
+        y |= {"autorange": False, "range": [len(names) - 0.5, -0.5]}
+        breaks = max((label.count("<br>") for label in labels), default=0)
+        height += LINE_HEIGHT * breaks * max(len(names) - NAMES_THAT_FIT // 2, 0)
     if legend:
         height += LINE_HEIGHT * sum(trace.get("showlegend", True) for trace in data)
     layout = {
@@ -46,14 +48,22 @@ def chart_of(title: str, data: list[Any], x: Chart, y: Chart, legend: bool = Fal
     return {"title": title, "data": data, "layout": layout}
 
 
+def with_room_for(chart: Chart, bars: int) -> Chart:
+    """Makes a chart taller if it has more bars or boxes than fit."""
+    height = chart["layout"]["height"] + BAR_HEIGHT * max(bars - NAMES_THAT_FIT, 0)
+    return chart | {"layout": chart["layout"] | {"height": height}}
+
+
 def axis_of(title: str, **settings: object) -> Chart:
-    numbers = {"exponentformat": "none", "separatethousands": True}
+    numbers = {"exponentformat": "none", "separatethousands": True, "minorloglabels": "complete"}
+    if settings.get("type") == "log":
+        numbers["nticks"] = 4
     return {"title": {"text": title, "standoff": 8}, "automargin": True, **numbers, **settings}
 
 
 def named_axis() -> Chart:
     """Returns an axis of names, which run from the top down in the order of the chart's data."""
-    return {"type": "category", "automargin": True, "autorange": "reversed", "ticklabelstandoff": 4}
+    return {"type": "category", "automargin": True, "ticklabelstandoff": 4}
 
 
 def sizes_axis(rows: Sequence[Row]) -> Chart:
@@ -74,9 +84,9 @@ def plain(words: str) -> str:
 
 
 def _wrapped(name: str) -> str:
-    """Breaks a long name after spaces and plus signs, so that a phone has room for the plot."""
+    """Breaks a long name between its parts, so that a phone has room for the plot."""
     lines = [""]
-    for word in re.split(r"(?<=[ +])(?!†)", name):
+    for word in re.split(r"(?<=, )|(?<=\+)|(?= pruned )", name):
         if lines[-1] and len(lines[-1] + word.rstrip()) > MAX_LABEL_LENGTH:
             lines.append("")
         lines[-1] += word

@@ -12,6 +12,7 @@ from photofinish.report.plotting import (
     label_of,
     named_axis,
     plain,
+    with_room_for,
 )
 from photofinish.report.sections import Section
 from photofinish.results.schema import MB, PHASES, Row
@@ -65,7 +66,7 @@ def _stacked(
     chart = chart_of(title, traces, axis_of(unit), named_axis(), legend=True)
     chart["layout"]["barmode"] = "stack"
     chart["layout"]["legend"]["traceorder"] = "normal"
-    return chart
+    return with_room_for(chart, len(bars))
 
 
 def _roofline(section: Section, rows: Sequence[Row]) -> Chart:
