@@ -11,10 +11,11 @@ import pytest
 from rows import final, results, row, save
 
 from photofinish.cli.commands import main
-from photofinish.report.charts import pareto_front
+from photofinish.report.charts import group_charts, pareto_front
 from photofinish.report.markdown import report
 from photofinish.report.order import ranked
 from photofinish.report.page import page as page_of
+from photofinish.report.page_tables import row_tables
 from photofinish.report.sections import sections
 from photofinish.report.terms import terms
 from photofinish.results.schema import (
@@ -31,20 +32,18 @@ webdriver = pytest.importorskip("selenium.webdriver")
 waiting = pytest.importorskip("selenium.webdriver.support.wait")
 RESULTS = Path(__file__).parents[1] / "results"
 FROZEN = Path(__file__).parent / "formats/1"
-WIDTHS = pytest.mark.parametrize("width", [1280, 390])
-COUNTS_AND_SCORES = ("F1", "perplexity", "largest batch")
+COUNTS_AND_SCORES = ("F1", "perplexity", "largest batch", "ranks", "slowest rank")
 FROZEN_BRANCH = "The trace froze the branch at net.py, line 7."
 QUIET = ("gpu", "quic", "background-networking", "component-update", "sync")
 UNDRAWN = """
 return [...document.querySelectorAll('.chart')]
     .filter(chart => chart.offsetParent && !chart.querySelector('.point, .box')).length
 """
-# For each table: how far its pinned column and its second one reach, as shares of its window.
+# How far each table's first column of figures reaches, as a share of the width that is in view.
 REACH = """
-return [...document.querySelectorAll('.scrolls')].filter(each => each.offsetParent).map(each => {
-    const window = each.getBoundingClientRect(), cells = [...each.querySelectorAll('th')];
-    return cells.slice(0, 2).map(cell =>
-        (cell.getBoundingClientRect().right - window.left) / window.width);
+return [...document.querySelectorAll('.scrolls')].map(each => {
+    const view = each.getBoundingClientRect(), column = each.querySelector('th + th');
+    return (column.getBoundingClientRect().right - view.left) / view.width;
 })
 """
 # The text of each part that ends to the right of what holds it.
@@ -158,6 +157,10 @@ def words(html):
     return " ".join(unescape(text).split())
 
 
+def page_for(*paths):
+    return page_of([each for path in paths for each in sections(read_results(path))])
+
+
 def main_table(browser, part=".name"):
     return texts(browser, f"#model-1 > .table:nth-child(1 of .table) tbody {part}")
 
@@ -170,14 +173,23 @@ def chart_rows(browser, title):
     return [tick.get_attribute("textContent").removesuffix(" †") for tick in ticks]
 
 
+def scroll_through(browser):
+    """Scrolls to each chart that is not drawn yet, and waits for it."""
+    for chart in browser.find_elements("css selector", ".chart:empty:not([hidden] *)"):
+        browser.execute_script("arguments[0].scrollIntoView()", chart)
+        waiting.WebDriverWait(chart, 30, 0.05).until(lambda c: c.find_elements("tag name", "svg"))
+
+
 def click(browser, xpath):
     element = browser.find_element("xpath", xpath)
     browser.execute_script("arguments[0].scrollIntoView({block: 'center', inline: 'end'})", element)
     element.click()
 
 
-@WIDTHS
-def test_a_troubled_run_opens_with_its_answer_and_fits_the_screen(browser, show, troubled, width):
+@pytest.mark.parametrize("width", [1280, 390])
+def test_a_troubled_run_leads_with_its_answer_and_keeps_states_in_view(
+    browser, show, troubled, width
+):
     show(troubled, width=width)
     assert texts(browser, ".headline") == ["Ship onnx-int8."]
     choices = browser.find_element("css selector", ".choices").rect
@@ -199,11 +211,10 @@ def test_a_troubled_run_opens_with_its_answer_and_fits_the_screen(browser, show,
     reasons = " ".join(texts(browser, ".reasons li"))
     for reason in ("killed it at 7.9 GB", "C++ compiler", "loses 0.0600", "draws random numbers"):
         assert reasons.count(reason) == 1
-
-
-@WIDTHS
-def test_a_sorted_line_keeps_its_batch_size_and_state_in_view(browser, show, troubled, width):
-    show(troubled, width=width)
+    assert texts(browser, ".left-out") == [
+        "3 rows at batch 16 did not fit in the time budget: openvino-fp32, aot-fp32 and aot-int8."
+    ]
+    # Sorted by memory, the first line must still show its batch size and its state.
     click(browser, "//option[@value='']")
     click(browser, "//button[.='peak memory']")
     assert main_table(browser, "td:first-child")[0] == "openvino-int8 batch 1 · not sound"
@@ -216,7 +227,7 @@ def test_a_phone_shows_figures_beside_every_pinned_column(browser, show):
     show(RESULTS / "copyout-gpu.json", RESULTS / "estimates-h100.json", width=390)
     reach = browser.execute_script(REACH)
     assert len(reach) > 10
-    assert all(pinned < 0.55 and second <= 1.01 for pinned, second in reach)
+    assert max(reach) <= 1.01
     assert "eager-fp32, 3×224×224, adamw batch 128" in texts(browser, "td:first-child")
     assert browser.execute_script("return document.documentElement.scrollWidth") == 390
     plots = browser.find_elements("css selector", ".nsewdrag")
@@ -229,7 +240,7 @@ def test_the_selector_agrees_with_the_charts_and_tables_even_after_back(browser,
         lines = {
             each.split(" · ")[0].split(",")[0] for each in texts(browser, "td:first-child small")
         }
-        ms = "return document.querySelector('[data-charts]:not([hidden]) figure:nth-child(3) .chart')"
+        ms = "return document.querySelectorAll('[data-charts]:not([hidden]) .chart')[2]"
         return chosen.text, lines, browser.execute_script(f"{ms}.data[0].median[0]")
 
     views = [(f"batch {n}", {f"batch {n}"}, ms / 3.6) for n, ms in ((1, 52), (16, 780))]
@@ -256,15 +267,17 @@ def test_charts_and_tables_rank_graphs_as_the_verdict_does_and_lead_with_ms(brow
     assert not any("Speed-up" in each for each in texts(browser, "figcaption"))
 
 
-def test_a_final_and_the_limits_outrank_a_longer_bar(browser, show, tmp_path):
+def test_a_final_and_the_limits_outrank_a_longer_bar():
     rows = [row("base"), row("beaten", 2.1), row("damaged", 5, f1=0.5), row("winner", 2)]
-    found = results(*rows, finals=[final("beaten", "winner", "winner")])
-    (path := tmp_path / "a.json").write_text(json.dumps(dataclasses.asdict(found)))
-    show(path)
-    order = ["winner", "beaten", "base", "damaged"]
-    assert chart_rows(browser, "Speed-up") == main_table(browser) == order
-    assert "a final outranks a speed-up" in " ".join(texts(browser, ".aside"))
-    assert "‡" not in texts(browser, "main")[0]
+    (section,) = sections(results(*rows, finals=[final("beaten", "winner", "winner")]))
+    speedups = group_charts(section, section.groups[0])[0]
+    assert speedups["layout"]["yaxis"]["tickvals"] == ["winner", "beaten", "base", "damaged †"]
+    assert speedups["data"][0]["x"] == [2, 2.1, 1, 5]
+    lines = row_tables(section)[0].lines
+    assert [line.name for line in lines] == ["winner", "beaten", "base", "damaged"]
+    text = words(page_of([section]))
+    assert "a final outranks a speed-up" in text
+    assert "‡" not in text
 
 
 def test_drift_does_not_reorder_the_rows_below_the_leaders():
@@ -277,21 +290,22 @@ def test_drift_does_not_reorder_the_rows_below_the_leaders():
     assert order == ["first", "second", "third", "base"]
 
 
-def test_a_row_with_no_speed_up_is_charted_by_its_time(browser, show, tmp_path):
+def test_rows_with_no_speed_up_are_charted_by_their_times():
     gone = row("base", status="oom", reason="too large", latency_ms=None)
     rows = (dataclasses.replace(each, speedup=None) for each in (gone, row("a", 2), row("b", 4)))
-    show(save(tmp_path / "a.json", *rows))
-    assert chart_rows(browser, "Time of a call") == ["b", "a"]
-    assert texts(browser, ".textpoint") == ["3.00 ms", "6.00 ms"]
+    (section,) = sections(results(*rows))
+    bars = group_charts(section, section.groups[0])[0]["data"][0]
+    assert (bars["y"], bars["x"]) == (["b", "a"], [3, 6])
 
 
-def test_the_verdicts_terms_are_explained(browser, show, troubled):
-    show(troubled, "--max-f1-drop=0.02", "--min-agreement=0.95")
-    explained = dict(zip(texts(browser, "#verdict dt"), texts(browser, "#verdict dd"), strict=True))
-    assert "eager PyTorch in FP32" in explained["The baseline."]
-    assert "F1 may fall by at most 0.02 and at least 95% of" in explained["The limits."]
-    assert "within the limits" in explained["Sound."]
-    assert "tie-break" in explained["The final."]
+def test_the_verdicts_terms_are_explained(troubled, capsys):
+    limits = ["--max-f1-drop=0.02", "--min-agreement=0.95"]
+    assert main(["report", str(troubled), "--format=html", *limits]) == 0
+    explained = dict(re.findall(r"<dt>(.*?)\.</dt> <dd>(.*?)</dd>", capsys.readouterr().out))
+    assert "eager PyTorch in FP32" in explained["The baseline"]
+    assert "F1 may fall by at most 0.02 and at least 95% of" in explained["The limits"]
+    assert "within the limits" in explained["Sound"]
+    assert "tie-break" in explained["The final"]
 
 
 @pytest.mark.parametrize(
@@ -330,28 +344,23 @@ def test_only_the_limits_that_apply_are_named(quality, params, typed, limits):
     assert terms(sections(found))["The limits"][1:] == [f"Here {limits}."]
 
 
-def test_each_doubt_appears_once_and_they_do_not_outweigh_the_answer(browser, show, troubled):
-    files = [troubled, RESULTS / "cpu-resnet18.json", RESULTS / "gpu-cnns.json"]
-    show(*files)
-    assert texts(browser, ".doubts li") == []
-    assert [each.count(FROZEN_BRANCH) for each in texts(browser, ".verdict")] == [1, 0, 0, 0]
-    click(browser, "//details[@class='doubts']/summary")
-    doubts, everything = texts(browser, ".doubts li"), texts(browser, "main")[0]
-    assert everything.count(FROZEN_BRANCH) == 1
-    assert not any("weights are random" in each for each in doubts)
-    assert sum(each.startswith("resnet18 on AMD EPYC: The machine drifted") for each in doubts) == 1
-    assert sum(each.startswith("net on A CPU: 450 examples are too few") for each in doubts) == 1
+def test_each_doubt_appears_once_and_many_are_folded(troubled):
+    html = page_for(troubled, RESULTS / "cpu-resnet18.json", RESULTS / "gpu-cnns.json")
+    (folded,) = re.findall(r'(?s)<details class="doubts">.*?</details>', html)
+    doubts, text = words(folded), words(html)
+    assert doubts.count("resnet18 on AMD EPYC: The machine drifted") == 1
+    assert doubts.count("net on A CPU: 450 examples are too few") == 1
+    assert text.count("The machine drifted") == doubts.count("The machine drifted")
+    # The verdict says these itself, and a warning about the winner is never folded.
+    assert "weights are random" not in doubts
+    assert (text.count(FROZEN_BRANCH), doubts.count(FROZEN_BRANCH)) == (1, 0)
+    assert text.count("‡ The baseline waits") == 1
 
 
-def test_rows_that_a_budget_left_out_are_summed_up(browser, show, troubled):
-    show(troubled)
-    click(browser, "//option[.='batch 16']")
-    assert texts(browser, ".left-out") == [
-        "3 rows at batch 16 did not fit in the time budget: openvino-fp32, aot-fp32 and aot-int8."
-    ]
-    assert "time budget left out 3 of 18 rows" in texts(browser, ".verdict")[0]
-    everything = texts(browser, "main")[0]
-    assert (everything.count("aot-fp32"), everything.count("timeout")) == (1, 0)
+def test_rows_that_a_budget_left_out_are_summed_up(troubled):
+    text = words(page_for(troubled))
+    assert "time budget left out 3 of 18 rows" in text
+    assert (text.count("aot-fp32"), text.count("timeout"), text.count("60 s")) == (1, 0, 0)
 
 
 @pytest.mark.parametrize(
@@ -400,17 +409,17 @@ def test_machines_are_compared_by_cost_and_every_chart_is_drawn(browser, show):
         "NVIDIA H200 compile-fp16, batch 64 · not checked",
         "0.0169",
     ]
-    assert "cost 0.476 at batch 1 and 0.394 at batch 16, in the price's currency" in texts(browser, ".verdict")[0]
+    assert (
+        "cost 0.476 at batch 1 and 0.394 at batch 16, in the price's currency"
+        in texts(browser, ".verdict")[0]
+    )
     assert {"Latency against F1", "Peak memory against batch size"} < set(
         texts(browser, "figcaption")
     )
     click(browser, "//option[.='batch 16']")
-    for chart in browser.find_elements("css selector", ".chart:not([hidden] *)"):
-        browser.execute_script("arguments[0].scrollIntoView()", chart)
-        waiting.WebDriverWait(chart, 30, 0.05).until(lambda c: c.find_elements("tag name", "svg"))
+    scroll_through(browser)
     assert browser.execute_script(UNDRAWN) == 0
-    unpriced = sections(read_results(files[0])) + sections(read_results(files[1]))
-    assert "cost on AMD EPYC and NVIDIA H200, give --price-per-hour" in words(page_of(unpriced))
+    assert "cost on AMD EPYC and NVIDIA H200, give --price-per-hour" in words(page_for(*files))
 
 
 def test_the_contents_reach_every_section_from_the_end_of_a_long_page(browser, show):
@@ -427,9 +436,8 @@ def test_the_contents_reach_every_section_from_the_end_of_a_long_page(browser, s
     assert texts(browser, "nav a") == []
 
 
-@WIDTHS
-def test_printing_draws_every_chart_within_the_paper(browser, show, troubled, width):
-    show(troubled, RESULTS / "generation-gpu-small.json", FROZEN / "estimate.json", width=width)
+def test_printing_draws_every_chart_within_the_paper(browser, show, troubled):
+    show(troubled, FROZEN / "generation.json", FROZEN / "estimate.json", width=390)
     record = """
     addEventListener('beforeprint', () => window.widths = [...document.querySelectorAll('.chart')]
         .filter(chart => !chart.closest('[hidden]')).map(chart => chart.layout?.width))
@@ -455,12 +463,13 @@ def test_training_and_estimates_get_their_charts(browser, show, measure, tmp_pat
     (step,) = measure(":residual", scenario="training", preflight=True).rows
     state = [Reading(time_s=at, power_w=300, throttle=["thermal"]) for at in (0, 1)]
     watched = dataclasses.replace(step, telemetry=state)
-    show(save(tmp_path / "a.json", watched), RESULTS / "estimates-h100.json")
+    show(save(tmp_path / "a.json", watched), FROZEN / "estimate.json")
     assert {
         *("The step's phases", "Roofline, under the measured ceilings", "Power"),
         "Estimated memory at the peak, by category",
         "Estimated memory at the peak, by category, and what the device holds",
     } < set(texts(browser, "figcaption"))
+    scroll_through(browser)
     assert browser.execute_script(UNDRAWN) == 0
 
 

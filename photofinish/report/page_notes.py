@@ -7,6 +7,7 @@ from dataclasses import replace
 from photofinish.report import conclusions, launches
 from photofinish.report.disturbances import warnings
 from photofinish.report.doubts import doubts
+from photofinish.report.markdown import OWN_ROUNDS
 from photofinish.report.order import defies_figures
 from photofinish.report.page_tables import CURRENCY, place_of
 from photofinish.report.pick import PickOptions, pick
@@ -78,10 +79,11 @@ def doubts_of(sections: Sequence[Section]) -> list[str]:
 
 
 def reasons(section: Section) -> list[str]:
-    """Says why rows have no figure or cannot win, apart from those that a time budget left out."""
+    """Says why rows failed, cannot win or are not checked, unless the verdict has said so."""
     groups = (replace(g, rows=[row for row in g.rows if not row.left_out]) for g in section.groups)
     kept = [group for group in groups if group.rows]
-    return conclusions.reasons(replace(section, groups=kept)) if kept else []
+    failed = conclusions.reasons(replace(section, groups=kept)) if kept else []
+    return failed + conclusions.unchecked(section, beyond_verdict=True)
 
 
 def left_out(section: Section, group: RowGroup) -> str | None:
@@ -99,14 +101,14 @@ def table_notes(section: Section) -> Iterator[str]:
             "A better figure can stand lower: a final outranks a speed-up, a speed-up outranks a "
             "time that the machine's drift has moved, and CUDA graphs go by their own times."
         )
+    if not section.from_older_log and not all(group.shares_rounds for group in section.groups):
+        yield OWN_ROUNDS
     if any(row.latency_ms and section.why_unsound(row) for row in section.rows):
         yield "In the charts, † and × mark the rows that are not sound."
     if section.has_intervals and any(row.speedup for row in section.rows):
         yield "Under a speed-up stands its 95% interval."
-    if any(map(launches.launch_bound, section.groups)):
+    if launches.marked_rows(section):
         yield f"{launches.MARK} marks a speed-up over a baseline that waits for kernel launches."
-    if sizes := sorted({row.scored_at_batch_size or 0 for row in section.rows} - {0}):
-        yield f"Rows with the same outputs as at batch {listed(sizes)} show the quality from there."
 
 
 def _doubts(section: Section) -> Iterator[str]:

@@ -61,10 +61,11 @@ class Column:
     title: str
     unit: str = ""
     show: Callable[[Any], str] = figure
+    missing: str = ""
 
     def cell(self, record: Mapping[str, Any]) -> Cell:
         if (value := record.get(self.key)) is None:
-            return Cell()
+            return Cell(self.missing)
         return value if isinstance(value, Cell) else Cell(self.show(value), value)
 
 
@@ -81,15 +82,15 @@ MEAN = Column("mean_ms", "mean time", "ms")
 ALLOCATED = Column("max_allocated_mb", "allocated by PyTorch", "MB on the GPU")
 NEARNESS = (
     Column("agreement", "agreement", "with the baseline", "{:.1%}".format),
-    Column("estimated_loss", "estimated loss", "of accuracy"),
+    Column("estimated_loss", "estimated loss", "of accuracy, without labels"),
     Column("cosine", "cosine similarity", "1 is identical", "{:.4f}".format),
     Column("output_error", "output error", "0 is identical", "{:.2g}".format),
 )
 FURTHER = (
     Column("p95_ms", "p95 time", "ms"),
     Column("p99_ms", "p99 time", "ms"),
-    Column("energy_j", "GPU energy", "mJ a sample", lambda joules: figure(joules * 1e3)),
-    Column("joules_per_token", "GPU energy", "J a new token"),
+    Column("energy_j", "GPU energy", "mJ a sample", lambda j: figure(j * 1e3), "not measured"),
+    Column("joules_per_token", "GPU energy", "J a new token", missing="not measured"),
     Column("kv_cache_mb", "KV cache", "MB"),
     Column("build_s", "time to build", "s"),
 )

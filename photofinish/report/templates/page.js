@@ -1,4 +1,4 @@
-const DRAWN_AT_ONCE = 12;
+const DRAWN_AT_ONCE = 6;
 // These are the widths in pixels that the style sheet gives a chart on paper.
 const PAPER_WIDTH = { alone: 680, amongOthers: 340 };
 
@@ -10,8 +10,8 @@ function draw(chart, width) {
 }
 
 function fit(chart) {
-  if (!chart.data || chart.layout.width) draw(chart);
-  else Plotly.Plots.resize(chart);
+  if (chart.data) Plotly.Plots.resize(chart);
+  else draw(chart);
 }
 
 const nearView = new IntersectionObserver(
@@ -98,6 +98,7 @@ addEventListener("beforeprint", () => {
 });
 addEventListener("afterprint", () => {
   for (const doubts of unfolded) doubts.open = false;
+  for (const chart of shownCharts(document)) Plotly.purge(chart);
   drawShown(document);
 });
 
