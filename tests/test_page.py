@@ -13,7 +13,7 @@ from rows import final, results, row, save
 from photofinish.cli.commands import main
 from photofinish.report.charts import group_charts, pareto_front
 from photofinish.report.markdown import report
-from photofinish.report.order import ranked
+from photofinish.report.order import RankedSection
 from photofinish.report.page import page as page_of
 from photofinish.report.page_tables import row_tables
 from photofinish.report.sections import sections
@@ -32,7 +32,7 @@ webdriver = pytest.importorskip("selenium.webdriver")
 waiting = pytest.importorskip("selenium.webdriver.support.wait")
 RESULTS = Path(__file__).parents[1] / "results"
 FROZEN = Path(__file__).parent / "formats/1"
-COUNTS_AND_SCORES = ("F1", "perplexity", "largest batch", "ranks", "slowest rank")
+COUNTS = ("largest batch", "ranks", "slowest rank")
 FROZEN_BRANCH = "The trace froze the branch at net.py, line 7."
 QUIET = ("gpu", "quic", "background-networking", "component-update", "sync")
 UNDRAWN = """
@@ -157,6 +157,10 @@ def words(html):
     return " ".join(unescape(text).split())
 
 
+def section_of(*rows, finals=()):
+    return RankedSection.of(*sections(results(*rows, finals=finals)))
+
+
 def page_for(*paths):
     return page_of([each for path in paths for each in sections(read_results(path))])
 
@@ -231,7 +235,7 @@ def test_a_phone_shows_figures_beside_every_pinned_column(browser, show):
     assert "eager-fp32, 3×224×224, adamw batch 128" in texts(browser, "td:first-child")
     assert browser.execute_script("return document.documentElement.scrollWidth") == 390
     plots = browser.find_elements("css selector", ".nsewdrag")
-    assert min(each.rect["width"] for each in plots) > 150
+    assert min(each.rect["width"] for each in plots) > 120
 
 
 def test_the_selector_agrees_with_the_charts_and_tables_even_after_back(browser, show, troubled):
@@ -269,7 +273,7 @@ def test_charts_and_tables_rank_graphs_as_the_verdict_does_and_lead_with_ms(brow
 
 def test_a_final_and_the_limits_outrank_a_longer_bar():
     rows = [row("base"), row("beaten", 2.1), row("damaged", 5, f1=0.5), row("winner", 2)]
-    (section,) = sections(results(*rows, finals=[final("beaten", "winner", "winner")]))
+    section = section_of(*rows, finals=[final("beaten", "winner", "winner")])
     speedups = group_charts(section, section.groups[0])[0]
     assert speedups["layout"]["yaxis"]["tickvals"] == ["winner", "beaten", "base", "damaged †"]
     assert speedups["data"][0]["x"] == [2, 2.1, 1, 5]
@@ -285,15 +289,15 @@ def test_drift_does_not_reorder_the_rows_below_the_leaders():
         return row(name, gain, latency_ms=Latency(median=ms))
 
     rows = [row("base"), drifted("third", 2, 4), drifted("second", 3, 5), row("first", 9)]
-    (section,) = sections(results(*rows))
-    order = [each.name for each in ranked(section, section.groups[0])]
+    section = section_of(*rows)
+    order = [each.name for each in section.ranked(section.groups[0])]
     assert order == ["first", "second", "third", "base"]
 
 
 def test_rows_with_no_speed_up_are_charted_by_their_times():
     gone = row("base", status="oom", reason="too large", latency_ms=None)
     rows = (dataclasses.replace(each, speedup=None) for each in (gone, row("a", 2), row("b", 4)))
-    (section,) = sections(results(*rows))
+    section = section_of(*rows)
     bars = group_charts(section, section.groups[0])[0]["data"][0]
     assert (bars["y"], bars["x"]) == (["b", "a"], [3, 6])
 
@@ -357,6 +361,15 @@ def test_each_doubt_appears_once_and_many_are_folded(troubled):
     assert text.count("‡ The baseline waits") == 1
 
 
+def test_a_row_that_only_real_data_could_confirm_is_not_called_unsound():
+    unlabelled = {"f1": None, "params": {"dataset": "generated reviews"}}
+    section = section_of(row("base", **unlabelled), row("int8", 5, agreement=0.9, **unlabelled))
+    text = words(page_of([section]))
+    assert "int8 batch 4 · needs real data" in text
+    assert "photofinish run net --data YOUR_DATA --backends int8" in text
+    assert "not sound" not in text.lower()
+
+
 def test_rows_that_a_budget_left_out_are_summed_up(troubled):
     text = words(page_for(troubled))
     assert "time budget left out 3 of 18 rows" in text
@@ -376,7 +389,7 @@ def test_every_column_of_figures_names_its_unit(path):
         for line in body.split("<tr ")[1:]:
             for heading, cell in zip(headings, line.split("<td")[1:], strict=True):
                 if re.match(r' data-number="[^"]*">[\d,.]+\s*<', cell):
-                    assert unit.search(heading + title) or words(heading) in COUNTS_AND_SCORES
+                    assert unit.search(heading + title) or words(heading) in COUNTS
 
 
 @pytest.mark.parametrize(

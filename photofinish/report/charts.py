@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from photofinish.report import launches
-from photofinish.report.order import ranked
+from photofinish.report.order import RankedSection
 from photofinish.report.plotting import (
     COLOURS,
     Chart,
@@ -32,9 +32,9 @@ PER_BATCH = "ms per batch"
 CHARACTER_SHARE = 0.045
 
 
-def group_charts(section: Section, group: RowGroup) -> list[Chart]:
+def group_charts(section: RankedSection, group: RowGroup) -> list[Chart]:
     """Returns the charts of one device and batch size, with their rows in ranking order."""
-    rows, bound = timed(section, group), launches.launch_bound(group)
+    rows, bound = section.timed(group), launches.launch_bound(group)
     if bound or not all(row.speedup for row in rows):
         found = [_times(section, rows, launches.MARK if bound else "")]
     else:
@@ -45,15 +45,11 @@ def group_charts(section: Section, group: RowGroup) -> list[Chart]:
     return [chart for chart in found if chart["data"]]
 
 
-def timed(section: Section, group: RowGroup) -> list[Row]:
-    return [row for row in ranked(section, group) if row.latency_ms]
-
-
-def size_charts(section: Section) -> list[Chart]:
+def size_charts(section: RankedSection) -> list[Chart]:
     """Returns the charts against batch size, unless only one size was measured."""
     if len({row.batch_size for row in section.rows}) == 1 and not section.searches:
         return []
-    rows = [row for group in section.groups for row in ranked(section, group)]
+    rows = [row for group in section.groups for row in section.ranked(group)]
 
     def chart(title: str, unit: str, value: Callable[[Row], float | None]) -> Chart:
         return _by_size(section, rows, title, unit, value)

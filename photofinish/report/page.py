@@ -20,6 +20,7 @@ from photofinish.report import (
     verdict,
 )
 from photofinish.report.disturbances import warnings
+from photofinish.report.order import RankedSection
 from photofinish.report.sections import Section
 from photofinish.report.terms import terms
 from photofinish.report.text import counted, listed
@@ -30,7 +31,7 @@ MAX_UNFOLDED = 240
 
 
 def page(sections: Sequence[Section]) -> str:
-    ranked = [each for each in sections if not table_view(each)]
+    ranked = [RankedSection.of(each) for each in sections if not table_view(each)]
     return _render(
         "page.html.j2",
         ranked=ranked,
@@ -45,7 +46,7 @@ def page(sections: Sequence[Section]) -> str:
 
 
 def fragment(sections: Sequence[Section]) -> str:
-    return _render("notebook.html.j2", sections=sections)
+    return _render("notebook.html.j2", sections=list(map(RankedSection.of, sections)))
 
 
 def _render(template: str, **values: object) -> str:

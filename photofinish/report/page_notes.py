@@ -8,8 +8,8 @@ from photofinish.report import conclusions, launches
 from photofinish.report.disturbances import warnings
 from photofinish.report.doubts import doubts
 from photofinish.report.markdown import OWN_ROUNDS
-from photofinish.report.order import defies_figures
-from photofinish.report.page_tables import CURRENCY, place_of
+from photofinish.report.order import RankedSection
+from photofinish.report.page_tables import CURRENCY, place_of, state_in_words
 from photofinish.report.pick import PickOptions, pick
 from photofinish.report.sections import RowGroup, Section
 from photofinish.report.setting import title
@@ -26,7 +26,7 @@ UNCHECKED = ("weights are random", "older log", "how a run converges", *STAND_IN
 def best_group(section: Section) -> int:
     """Returns the index of the group whose winner `pick` names."""
     winner = pick(section, PickOptions()).row
-    found = (at for at, group in enumerate(section.groups) if winner in group.leaders)
+    found = (at for at, group in enumerate(section.groups) if winner in group.leaders[:1])
     return next(found, 0)
 
 
@@ -50,12 +50,13 @@ def overall(section: Section) -> Iterator[str]:
 
 
 def faster_but_unsound(section: Section) -> list[str]:
-    """Names the variants that would have won somewhere, if their answers were good enough."""
-    found = {}
+    """Names the variants that would have won somewhere, if they were within the limits."""
+    found: dict[str, None] = {}
     for group in section.groups:
         if group.leaders and (best := group.leaders[0].latency_ms):
             faster = (r for r in group.rows if r.latency_ms and r.latency_ms.median < best.median)
-            found |= {section.label(row): None for row in faster if section.why_unsound(row)}
+            lost = (row for row in faster if state_in_words(section, row) == "not sound")
+            found |= dict.fromkeys(map(section.label, lost))
     return list(found)
 
 
@@ -93,10 +94,10 @@ def left_out(section: Section, group: RowGroup) -> str | None:
     return f"{rows} at {place_of(section, group)} did not fit in the time budget: {listed(names)}."
 
 
-def table_notes(section: Section) -> Iterator[str]:
+def table_notes(section: RankedSection) -> Iterator[str]:
     """Explains the order and the marks of a section's charts and tables."""
     yield "The winner and its ties come first, in bold, and the rows that cannot win come last."
-    if any(defies_figures(section, group) for group in section.groups):
+    if any(map(section.defies_figures, section.groups)):
         yield (
             "A better figure can stand lower: a final outranks a speed-up, a speed-up outranks a "
             "time that the machine's drift has moved, and CUDA graphs go by their own times."
@@ -104,7 +105,7 @@ def table_notes(section: Section) -> Iterator[str]:
     if not section.from_older_log and not all(group.shares_rounds for group in section.groups):
         yield OWN_ROUNDS
     if any(row.latency_ms and section.why_unsound(row) for row in section.rows):
-        yield "In the charts, † and × mark the rows that are not sound."
+        yield "In the charts, † and × mark the rows that cannot win."
     if section.has_intervals and any(row.speedup for row in section.rows):
         yield "Under a speed-up stands its 95% interval."
     if launches.marked_rows(section):
@@ -126,6 +127,7 @@ def _doubts(section: Section) -> Iterator[str]:
                 subject = text.partition(":")[0]
                 by_subject[subject] = max(text, by_subject.get(subject, ""))
     yield from by_subject.values()
-    if untimed := [row for row in section.rows if row.status in UNTIMED and not row.left_out]:
+    rivals = (row for group in section.groups if group.leaders for row in group.rows)
+    if untimed := [row for row in rivals if row.status in UNTIMED and not row.left_out]:
         names = listed(dict.fromkeys(map(section.label, untimed)))
         yield f"Some rows of {names} have no time, and might have been faster."

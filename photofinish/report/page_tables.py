@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from photofinish.report import launches, metrics, steps
-from photofinish.report.order import ranked
+from photofinish.report.order import RankedSection
 from photofinish.report.records import records
 from photofinish.report.sections import RowGroup, Section
 from photofinish.report.text import Table, duration, figure, ratio
 from photofinish.report.views import ranked_view
+from photofinish.results.ranking import needs_real_data
 from photofinish.results.schema import PHASES, Row
 
 CURRENCY = "in the price's currency"
@@ -109,10 +110,14 @@ STAGES = (
 )
 
 
-def row_tables(section: Section) -> list[Grid]:
+def row_tables(section: RankedSection) -> list[Grid]:
     """Returns the table of time, memory and quality, and then those of the further figures."""
     found = list(_lines(section))
-    scores = [Column(f"metric {name}", each.title) for name, each in section.metrics.items()]
+    compared = any(score.change for score in section.metrics.values())
+    scores = [
+        Column(f"metric {name}", each.title, "and its change" if compared else "")
+        for name, each in section.metrics.items()
+    ]
     costs = (
         Column("cost_per_million", f"cost of a million {ranked_view(section).units}", CURRENCY),
         Column("cost_per_epoch", "cost of an epoch", CURRENCY),
@@ -129,14 +134,14 @@ def row_tables(section: Section) -> list[Grid]:
     return [first, *(each for each in others if each.lines)]
 
 
-def step_tables(section: Section) -> list[Grid]:
+def step_tables(section: RankedSection) -> list[Grid]:
     """Returns the tables of diagnosis, scaling and estimates, with their lines in ranking order."""
     if not (tables := steps.tables(section)):
         return []
     known = {
         (section.label(row), f"batch {row.batch_size}"): line_of(section, number, row)
         for number, group in enumerate(section.groups)
-        for row in ranked(section, group)
+        for row in section.ranked(group)
     }
     found = []
     for grid in map(from_text, tables):
@@ -167,22 +172,29 @@ def place_of(section: Section, group: RowGroup) -> str:
     return f"{first.device}, {first.group_label}" if len(section.devices) > 1 else first.group_label
 
 
+def state_in_words(section: Section, row: Row) -> str:
+    if row.status != "ok":
+        return FAULTS.get(row.status, row.status)
+    if (state := section.state(row)) == "not sound" and needs_real_data(row, section.limits):
+        return "needs real data"
+    return state
+
+
 def line_of(section: Section, number: int, row: Row) -> Line:
     """Returns the line of a row in the section's group at index `number`, with no cells yet."""
     group = section.groups[number]
-    state = section.state(row) if row.status == "ok" else FAULTS.get(row.status, row.status)
     kind = "unsound" if section.why_unsound(row) else ""
     if any(row is leader for leader in group.leaders):
         kind = "leader"
     place = place_of(section, group) + (", baseline" if row.is_baseline else "")
-    return Line(row.name, place, state, kind, number)
+    return Line(row.name, place, state_in_words(section, row), kind, number)
 
 
-def _lines(section: Section) -> Iterator[tuple[Line, dict[str, Any]]]:
+def _lines(section: RankedSection) -> Iterator[tuple[Line, dict[str, Any]]]:
     by_id = dict(zip((row.id for row in section.rows), records([section]), strict=True))
     for number, group in enumerate(section.groups):
         mark = launches.MARK if launches.launch_bound(group) else ""
-        for row in ranked(section, group):
+        for row in section.ranked(group):
             record = by_id[row.id] | _speedup_cells(row, mark) | _quality_cells(row)
             if row.joules_per_token:
                 record["energy_j"] = None

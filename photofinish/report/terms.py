@@ -6,16 +6,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from photofinish.report.page_tables import state_in_words
 from photofinish.report.sections import Section
 from photofinish.report.text import listed
 from photofinish.report.verdict import baseline_in_words
 from photofinish.results import ranking
 from photofinish.results.schema import METRIC_LIMITS, Limits, Quality, Row
 
-STATES: dict[ranking.State, str] = {
+STATES = {
     "sound": "Its quality was checked and is within the limits.",
     "not checked": "It can win, but nothing shows its quality.",
-    "not sound": "It gave wrong answers or is past a limit, so it cannot win.",
+    "needs real data": "It cannot win on stand-in data, but real data could confirm it.",
+    "not sound": "It is past a limit, so it cannot win.",
 }
 BASELINE = "The unoptimized model, whose speed and answers each variant is compared with."
 LIMITS = "How much quality a variant may lose and still win."
@@ -25,10 +27,11 @@ FINAL = "A tie-break: variants that are close in speed are timed again in fresh 
 def terms(sections: Sequence[Section]) -> dict[str, list[str]]:
     """Returns the sentences that explain each term. A state that no row has is not explained."""
     rows = ((section, row) for section in sections for row in section.rows)
-    states = {section.state(row) for section, row in rows if row.latency_ms}
+    states = {state_in_words(section, row) for section, row in rows if row.latency_ms}
+    ran = [section for section in sections if any(row.latency_ms for row in section.rows)]
     return {
-        "The baseline": [BASELINE, *_by_model(sections, _baseline)],
-        "The limits": [LIMITS, *_by_model(sections, _limits)],
+        "The baseline": [BASELINE, *_by_model(ran, _baseline)],
+        "The limits": [LIMITS, *_by_model(ran, _limits)],
         **{state.capitalize(): [text] for state, text in STATES.items() if state in states},
         "The final": [FINAL],
     }
