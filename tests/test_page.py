@@ -370,6 +370,20 @@ def test_a_row_that_only_real_data_could_confirm_is_not_called_unsound():
     assert "not sound" not in text.lower()
 
 
+def test_an_older_log_shows_its_mean_times_and_its_memory(tmp_path):
+    entries = [
+        {"benchmark_name": name, "batch_size": 1, "max_memory_usage": 700}
+        | {"mean_inference_time_per_batch": ms}
+        for name, ms in (("BenchmarkCUDA", 8), ("BenchmarkTensorRT", 2))
+    ]
+    (path := tmp_path / "benchmark_log.json").write_text(json.dumps({"resnet": entries}))
+    (section,) = map(RankedSection.of, sections(read_results(path)))
+    (table,) = row_tables(section)
+    assert [line.cells[0].number for line in table.lines] == [2, 8]
+    assert (table.headings[1][0], table.headings[-1][0]) == ("mean time", "allocated by PyTorch")
+    assert words(page_for(path)).count("not checked: it comes from an older log") == 1
+
+
 def test_rows_that_a_budget_left_out_are_summed_up(troubled):
     text = words(page_for(troubled))
     assert "time budget left out 3 of 18 rows" in text
