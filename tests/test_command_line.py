@@ -41,7 +41,7 @@ def test_the_script_runs_from_anywhere_and_its_next_commands_work(tmp_path):
     assert document["format"] == 1
     assert [row["batch_size"] for row in document["rows"]] == [1, 1, 8, 8]
     assert len(document["rows"][1]["speedup"]["round_ratios"]) == 22
-    assert "left for digits" in done.stderr
+    assert " left)" in done.stderr
     assert "Batch 8: " in done.stdout
     assert f"Results: {path}" in " ".join(done.stdout.replace("\\", "").split())
 

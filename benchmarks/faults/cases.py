@@ -46,10 +46,10 @@ def stopped(sandbox: Sandbox, number: signal.Signals, after_s: float) -> str:
 
 
 def full_disk(sandbox: Sandbox, folder: Path) -> str:
-    """Fill the folder's disk after two rows have finished."""
+    """Fill the folder's disk after the first batch size has finished."""
     with _mounted(folder, "size=16m"):
         run = sandbox.start_run()
-        before = _until(run, "2/6")
+        before = _until(run, "3/6")
         with contextlib.suppress(OSError), (folder / "ballast").open("wb", buffering=0) as ballast:
             while True:
                 ballast.write(bytes(4096))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -30,6 +31,11 @@ class Outcome:
     status: int
     errors: str
     seconds: float
+
+
+def _announced_rows(errors: str) -> int:
+    """Return how many rows a run's progress has called finished."""
+    return max(map(int, re.findall(r"(\d+)/\d+ rows", errors)), default=0)
 
 
 class Sandbox:
@@ -64,7 +70,8 @@ class Sandbox:
         assert "Traceback" not in errors, f"a traceback: {errors[-600:]}"
         _, alive = psutil.wait_procs(list(self._processes()), timeout=5)
         assert not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE], alive
-        assert len(self.finished()) >= errors.count(" ms"), "a finished row is lost"
+        saved = read_results(self.out).rows if self.out.exists() else []
+        assert len(saved) >= _announced_rows(errors), "a finished row is lost"
         return Outcome(run.returncode, errors, seconds)
 
     def finished(self) -> list[Row]:
@@ -79,7 +86,9 @@ class Sandbox:
         assert ended.status == 0, ended.errors[-600:]
         assert len(rows := self.finished()) == ROWS, ended.errors[-600:]
         assert all(row in rows for row in kept), "a finished row has changed"
-        assert ended.errors.count(" ms") == ROWS - len(kept), "a finished row was measured again"
+        assert _announced_rows(ended.errors) == ROWS - len(kept), (
+            "a finished row was measured again"
+        )
         assert not (left := self._leftovers()), f"left over: {left}"
         return len(kept)
 

@@ -4,41 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from photofinish.report import launches, metrics
-from photofinish.report.sections import RowGroup, Section, eligible_variant
+from photofinish.report.sections import Section, eligible_variant
 from photofinish.report.steps import MIN_GAIN, diagnoses
 from photofinish.report.tables import UNSOUND, peak_mb, smallest, status_text
-from photofinish.report.text import escape, figure, listed, ratio, span
+from photofinish.report.text import escape, figure, listed, span
 from photofinish.report.views import ranked_view
 from photofinish.results import ranking
 from photofinish.results.intervals import has_width
 from photofinish.results.schema import Row
-
-
-def verdict(group: RowGroup) -> str:
-    """Names the winner of a group and says how sure that is, as plain text."""
-    where = f"{group.rows[0].device}, batch {group.rows[0].batch_size}"
-    if not group.leaders or not (latency := group.leaders[0].latency_ms):
-        return f"{where}: no sound variant"
-    winner, *tied = group.leaders
-    text = f"{where}: {winner.name}, {figure(latency.median)} ms"
-    if winner.speedup and not winner.is_baseline:
-        text += f", {ratio(winner.speedup)} the baseline"
-    if rate := ranked_view(winner).rate(winner):
-        text += f", {rate}"
-    outcomes = {
-        other: final.winner
-        for final in group.finals
-        for one, other in ((final.first, final.second), (final.second, final.first))
-        if one == winner.id
-    }
-    rivals = {
-        "beat {} in the final": [row for row in group.rows if outcomes.get(row.id) == winner.id],
-        "too close to call with {}": [row for row in tied if row.id in outcomes],
-        "close to {}, with no final to settle it": [row for row in tied if row.id not in outcomes],
-    }
-    for phrase, rows in rivals.items():
-        text += f"; {phrase.format(listed(row.name for row in rows))}" if rows else ""
-    return f"{text}; not checked: {group.unchecked}" if group.unchecked else text
 
 
 def conclusions(section: Section) -> str:

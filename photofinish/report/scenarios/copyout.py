@@ -21,7 +21,7 @@ def tables(section: Section) -> list[Table]:
         return [
             {"layout": _layout(section, group.rows[0])}
             | methods
-            | {row.name: cell(row) if row.status == "ok" else row.status for row in group.rows}
+            | {row.name: cell(row) if row.status == "ok" else _status(row) for row in group.rows}
             | {"fastest": listed(r.name for r in group.leaders) if judged and group.leaders else ""}
             for group in section.groups
         ]
@@ -34,9 +34,15 @@ def tables(section: Section) -> list[Table]:
     ]
 
 
+def _status(row: Row) -> str:
+    return "left out" if row.left_out else row.status
+
+
 def remarks(section: Section) -> Iterator[str]:
     faults = (row for row in section.rows if row.status != "ok")
-    yield from dict.fromkeys(f"{section.label(row)}, {row.status}: {row.reason}" for row in faults)
+    yield from dict.fromkeys(
+        f"{section.label(row)}, {_status(row)}: {row.reason}" for row in faults
+    )
     if any(len(group.leaders) > 1 for group in section.groups):
         yield "Where several methods are the fastest, they are too close to call."
 
