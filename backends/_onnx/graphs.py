@@ -34,14 +34,18 @@ def load(folder: Path) -> ir.Model:
     return ir.load(folder / MODEL_FILE)
 
 
-def save(model: ir.Model, folder: Path) -> None:
+def save(model: ir.Model, folder: Path, scratch: bool = False) -> None:
+    """Store a graph, in one file if it fits.
+
+    A `scratch` graph always keeps its weights apart, which is several times faster.
+    """
     passes.TopologicalSortPass()(model)
     passes.RemoveUnusedNodesPass()(model)
     weights = (each.const_value for each in model.graph.initializers.values())
-    large = sum(each.nbytes for each in weights if each is not None) > MAX_INLINE_BYTES
-    if not large:
+    apart = scratch or sum(each.nbytes for each in weights if each is not None) > MAX_INLINE_BYTES
+    if not apart:
         ir.external_data.load_to_model(model)
-    ir.save(model, folder / MODEL_FILE, external_data=DATA_FILE if large else None)
+    ir.save(model, folder / MODEL_FILE, external_data=DATA_FILE if apart else None)
 
 
 def save_if_same(model: ir.Model, source: Path, folder: Path, example: Inputs) -> bool:
@@ -58,6 +62,8 @@ def runner(folder: Path, options: ort.SessionOptions | None = None) -> Run:
     """Open the graph in `folder` on the CPU, and return a function that runs it."""
     options = options or ort.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
+    # Threads that spin between calls would take cores from the rest of this build, and from others.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = ort.InferenceSession(folder / MODEL_FILE, options, providers=["CPUExecutionProvider"])
     return lambda inputs: session.run(None, feed(session, inputs))
 
@@ -76,7 +82,7 @@ def tensor_runner(source: Path, names: Sequence[str], folder: Path) -> Run:
     model.graph.outputs.clear()
     for name in names:
         model.graph.outputs.append(add_node(model.graph, "Identity", values[name]))
-    save(model, folder)
+    save(model, folder, scratch=True)
     return runner(folder)
 
 

@@ -30,7 +30,7 @@ from .._common.artifacts import read_facts, write_facts
 from .._quant import calibration
 from .export import size_for
 from .graphs import (
-    DATA_FILE,
+    MAX_INLINE_BYTES,
     MODEL_FILE,
     Run,
     add_weight,
@@ -40,7 +40,7 @@ from .graphs import (
     save,
     tensor_runner,
 )
-from .qdq import Dialect, quantize, quantized_tensors
+from .qdq import Dialect, RoundedWeights, quantize, quantized_tensors
 
 PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "LSTM", "GRU", "RNN", "Einsum")
 NAMES = {ir.DataType.FLOAT: "fp32", ir.DataType.FLOAT16: "fp16"}
@@ -85,10 +85,11 @@ def static_int8_graph(
             raise Unavailable("the model has no convolution or linear layer to quantize")
         names = sorted(set().union(*layers))
         observed = {name: calibration.Observed(**known[name]) for name in names}
+        weights: RoundedWeights = {}
 
         def write(setting: calibration.Setting) -> dict[str, Any]:
             model = load(source)
-            facts = quantize(model.graph, dialect, observed, setting)
+            facts = quantize(model.graph, dialect, observed, setting, weights)
             save(model, folder)
             return facts | {"quantized_share": quantized_share(model.graph)}
 
@@ -112,15 +113,16 @@ def dynamic_int8_graph(build: Build, source: Path) -> Path:
         with tempfile.TemporaryDirectory(dir=folder) as raw:
             (draft := Path(raw, "draft")).mkdir()
             skipped = _prepare_for_quantizer(source, draft)
+            draft_bytes = sum(file.stat().st_size for file in draft.iterdir())
             quantization.quantize_dynamic(
-                onnx.load(draft / MODEL_FILE),
+                draft / MODEL_FILE,
                 Path(raw, MODEL_FILE),
                 op_types_to_quantize=["MatMul", "LSTM"],
                 nodes_to_exclude=skipped,
                 per_channel=True,
                 reduce_range=reduce_range,
                 weight_type=quantization.QuantType.QInt8,
-                use_external_data_format=(draft / DATA_FILE).exists(),
+                use_external_data_format=draft_bytes > MAX_INLINE_BYTES,
             )
             save(model := load(Path(raw)), folder)
         facts: dict[str, Any] = {"quantization": "dynamic", "weight_bits": 7 if reduce_range else 8}
@@ -151,7 +153,7 @@ def _prepare_for_quantizer(source: Path, folder: Path) -> list[str]:
                 transposed[node.inputs[1]] = add_weight(model.graph, weight.T)
             node.replace_input_with(1, transposed[node.inputs[1]])
             del node.attributes["transB"]
-    save(model, folder)
+    save(model, folder, scratch=True)
     return skipped
 
 

@@ -22,6 +22,8 @@ from .._quant.calibration import Observed, Setting
 from .graphs import add_node, constant, producer
 
 Edge = tuple[ir.Node, int]
+# The integers, scales and zero points of weights, by their layer's output and guard.
+RoundedWeights = dict[tuple[str | None, str | None], tuple[np.ndarray, ...]]
 # Where activations are often above this level, the sum of two products overflows 16 bits.
 SATURATING_LEVEL = 64
 
@@ -54,9 +56,16 @@ def quantized_tensors(graph: ir.Graph, dialect: Dialect) -> set[frozenset[str]]:
 
 
 def quantize(
-    graph: ir.Graph, dialect: Dialect, observed: Mapping[str, Observed], setting: Setting
+    graph: ir.Graph,
+    dialect: Dialect,
+    observed: Mapping[str, Observed],
+    setting: Setting,
+    weights: RoundedWeights,
 ) -> dict[str, Any]:
-    """Insert the nodes into `graph`, and report how many layers are guarded from saturation."""
+    """Insert the nodes into `graph`, and report how many layers are guarded from saturation.
+
+    `weights` keeps the rounded weights for the next setting that is tried on the same graph.
+    """
     products = {
         node: {edge: _range_name(edge) for edge in edges}
         for node, edges in _products(graph, dialect).items()
@@ -79,7 +88,10 @@ def quantize(
         scale, zero = params[name := ranges[node, 0]]
         high = zero + observed[name].magnitude(75) / scale > SATURATING_LEVEL
         guard = dialect.against_saturation if high and not _is_depthwise(node) else None
-        node.replace_input_with(1, _rounded_weight(graph, node, dialect, guard))
+        if (key := (node.outputs[0].name, guard)) not in weights:
+            weights[key] = _rounded_weight(node, dialect, guard)
+        weight = add_node(graph, "DequantizeLinear", *weights[key], axis=_channel_axis(node))
+        node.replace_input_with(1, weight)
         guarded += bool(guard)
     if dialect.signed:
         return {}
@@ -151,12 +163,13 @@ def _scale(step: Any, dialect: Dialect) -> np.ndarray:
     return np.array(np.maximum(step, smallest).astype(dialect.scale_type), np.float32)
 
 
-def _rounded_weight(
-    graph: ir.Graph, node: ir.Node, dialect: Dialect, guard: str | None
-) -> ir.Value:
+def _channel_axis(node: ir.Node) -> int:
+    return 0 if node.op_type == "Conv" or node.attributes.get_int("transB") else 1
+
+
+def _rounded_weight(node: ir.Node, dialect: Dialect, guard: str | None) -> tuple[np.ndarray, ...]:
     weight: Any = constant(node.inputs[1])
-    axis = 0 if node.op_type == "Conv" or node.attributes.get_int("transB") else 1
-    others = tuple(each for each in range(weight.ndim) if each != axis)
+    others = tuple(each for each in range(weight.ndim) if each != _channel_axis(node))
     top = 63 if guard == "7-bit" else 127
     step = np.abs(weight).max(others, keepdims=True) / top
     # A bias is kept in 32 bits at this scale, and an almost empty channel would overflow that.
@@ -164,8 +177,7 @@ def _rounded_weight(
     zero, kind = (128, np.uint8) if guard == "unsigned" else (0, np.int8)
     rounding = _round_windows if node.op_type == "Conv" else np.round
     integers = (rounding(weight / scale).clip(-top, top) + zero).astype(kind)
-    zeros = np.full(scale.size, zero, kind)
-    return add_node(graph, "DequantizeLinear", integers, scale.ravel(), zeros, axis=axis)
+    return integers, scale.ravel(), np.full(scale.size, zero, kind)
 
 
 def _round_windows(weight: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ module. It also tries the clipping methods on the model's outputs, and leaves th
 most from outliers in floating point.
 """
 
+import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.stats import entropy
+from scipy.special import rel_entr
 
 from photofinish import Unavailable
 from photofinish.quality.distances import output_error
@@ -54,6 +55,10 @@ class Observed:
             return self.peak
         if method == "percentile":
             return self.magnitude(PERCENTILE)
+        return self._entropy_limit
+
+    @functools.cached_property
+    def _entropy_limit(self) -> float:
         return self.peak * _least_divergent_bins(np.array(self.counts, float)) / BINS
 
     def magnitude(self, percentile: float) -> float:
@@ -161,6 +166,7 @@ def _least_divergent_bins(counts: np.ndarray) -> int:
         clipped[-1] += counts[bins:].sum()
         level, filled = np.arange(bins) * LEVELS // bins, clipped > 0
         mean = np.bincount(level, counts[:bins]) / np.bincount(level, filled).clip(min=1)
-        return entropy(clipped, mean[level] * filled + 1e-9)
+        rounded = mean[level] * filled + 1e-9
+        return rel_entr(clipped / clipped.sum(), rounded / rounded.sum()).sum()
 
     return min(range(BINS, LEVELS - 1, -32), key=divergence)

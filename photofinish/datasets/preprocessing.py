@@ -114,10 +114,12 @@ def pixels(items: Any, settings: dict[str, Any]) -> dict[str, np.ndarray]:
         left, top = round((size[0] - width) / 2), round((size[1] - height) / 2)
         image = image.crop((left, top, left + width, top + height))
         arrays.append(np.atleast_3d(image.convert("L" if channels == 1 else "RGB")))
-    batch = np.stack(arrays).astype(settings["dtype"])
+    batch = np.stack(arrays).transpose(0, 3, 1, 2).astype(settings["dtype"], order="C")
     if settings["dtype"] != "uint8":
-        batch = (batch / 255 - np.float32(settings["mean"])) / np.float32(settings["std"])
-    batch = batch if settings["channels_last"] else batch.transpose(0, 3, 1, 2)
+        batch /= 255
+        batch -= np.array(settings["mean"], np.float32).reshape(-1, 1, 1)
+        batch /= np.array(settings["std"], np.float32).reshape(-1, 1, 1)
+    batch = batch.transpose(0, 2, 3, 1) if settings["channels_last"] else batch
     return {settings["name"]: np.ascontiguousarray(batch)}
 
 
