@@ -58,6 +58,7 @@ MAX_KINDS_OF_BLOCK = 64
 
 def preload(name: str) -> None:
     compiler.preload()
+    compiler.hash_own_sources()
 
 
 def unavailable(variant: Variant, device: str) -> str | None:

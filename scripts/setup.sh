@@ -44,7 +44,8 @@ install_base() {
     ln -sf ../poetry/bin/poetry "$venv/bin/poetry"
     poetry_install ||
         fail "cannot install the locked packages; check the network and free disk space, and run this again"
-    # Proves the installation, and compiles the libraries' bytecode once instead of in every run.
+    # Compiles the libraries' bytecode once instead of in every run, and proves the installation.
+    PYTHONDONTWRITEBYTECODE='' "$venv/bin/python" -P "$root/scripts/compile_bytecode.py"
     PYTHONDONTWRITEBYTECODE='' "$venv/bin/python" -P -m photofinish list >/dev/null
     echo "$wanted" >"$stamp"
 }

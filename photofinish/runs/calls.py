@@ -35,6 +35,13 @@ def preload_for_estimates(request: Request) -> None:
 
 
 @remote
+def preload_everything() -> None:
+    from photofinish.runs import imports
+
+    imports.everything()
+
+
+@remote
 def check(request: Request) -> tuple[list[str], list[str], Machine]:
     from photofinish.runs import dispatch
 

@@ -45,6 +45,15 @@ def for_estimates(request: Request) -> None:
         _for_model(name, request)
 
 
+def everything() -> None:
+    """Imports what any run could need. Set-up does this to compile the libraries' bytecode."""
+    libraries.import_all()
+    for scenario in SCENARIOS:
+        for_rows(scenario, registry.variants())
+    for entry in registry.models():
+        registry.preload_model(entry.name)
+
+
 def _for_model(name: str, request: Request) -> None:
     functions = (request.loss or "", *(request.optimizers or ()))
     if request.live or request.trust_remote_code or any(map(is_function, functions)):

@@ -1,7 +1,9 @@
 """Checks whether torch.compile can run on this machine, and whether it really did."""
 
+import contextlib
 import importlib.util
 import os
+import pkgutil
 import shutil
 import sysconfig
 from pathlib import Path
@@ -15,6 +17,19 @@ from photofinish.errors import Unavailable
 def preload() -> None:
     """Import the compiler, in the fork server."""
     importlib.import_module("torch._inductor.compile_fx")
+    # SymPy imports this on the compiler's first sum of symbols.
+    importlib.import_module("sympy.tensor.tensor")
+
+
+def hash_own_sources() -> None:
+    """Have PyTorch and Triton hash their own files, in the fork server.
+
+    Their cache keys hold these hashes, which would take every worker that compiles over a second.
+    """
+    for function in ("torch._inductor.codecache:torch_key", "triton.runtime.cache:triton_key"):
+        # Triton may be absent, and other releases may keep these private functions elsewhere.
+        with contextlib.suppress(ImportError, AttributeError):
+            pkgutil.resolve_name(function)()
 
 
 def why_unavailable(device: str) -> str | None:
