@@ -7,6 +7,7 @@ count as the model's memory.
 import importlib
 import importlib.util
 import sys
+from typing import Any
 
 from photofinish.system.own_code import is_installed
 
@@ -47,8 +48,8 @@ def any_is_a_checkout() -> bool:
     return any(spec and spec.origin and not is_installed(spec.origin) for spec in specs)
 
 
-def imported_class(module: str, name: str) -> tuple[type, ...]:
-    """Return a library's class for `isinstance`, or no class if its module is not imported.
+def imported_class(module: str, name: str) -> Any:
+    """Return a library's class in a tuple, which is empty if its module is not imported.
 
     No object can be of a class that was never imported, so the check needs no import.
     """

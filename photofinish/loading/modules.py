@@ -138,8 +138,8 @@ def calibrate_batch_norm(module: nn.Module, inputs: Inputs) -> None:
     module.eval()
 
 
-def conv1d_class() -> tuple[type, ...]:
-    """Return the class of GPT-2's `Conv1D` layers, unless no model here can have one."""
+def conv1d_class() -> Any:
+    """Return the class of GPT-2's `Conv1D` layers in a tuple, or none if no model can have one."""
     return imported_class("transformers.pytorch_utils", "Conv1D")
 
 
@@ -148,7 +148,6 @@ def replace_conv1d(module: nn.Module) -> None:
 
     A `Conv1D` is a linear layer with transposed weights, which PyTorch's tools do not recognize.
     """
-    layer: Any
     for name, layer in list(module.named_modules()):
         if isinstance(layer, conv1d_class()):
             linear = nn.Linear(len(layer.weight), len(layer.bias), device="meta")
