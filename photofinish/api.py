@@ -25,7 +25,7 @@ from photofinish.results.schema import Row
 from photofinish.results.writer import open_result_file
 from photofinish.runs.early_refusals import refuse_early
 from photofinish.runs.row_limit import refuse_too_many
-from photofinish.runs.server import load_for_estimates, start_server
+from photofinish.runs.server import start_server
 from photofinish.scenarios.table import BY_COMMAND, SCENARIOS
 from photofinish.storage import cache
 from photofinish.storage.paths import write_whole
@@ -204,7 +204,6 @@ def _measured(command: str, given: _Given, options: dict[str, Any]) -> Benchmark
                 check = _live_check(given, request)
                 list(run.run(request, measure_options, server, file, check))
             else:
-                load_for_estimates(request, server)
                 destination = parser.applied(Destination(), args)
                 list(estimates.estimate(request, destination, server, file))
         origin = Origin(results=file.results, path=file.path, live=request.live)

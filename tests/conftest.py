@@ -28,7 +28,7 @@ from photofinish.runs import imports
 from photofinish.runs.ceilings import DeviceCeilings
 from photofinish.runs.estimates import estimate
 from photofinish.runs.run import check, jobs_for, run
-from photofinish.runs.server import load_for_estimates, start_server
+from photofinish.runs.server import start_server
 from photofinish.scenarios.inference import workload
 
 os.environ.update({k: v for k, v in ENVIRONMENT.items() if "TELEMETRY" in k})
@@ -184,7 +184,6 @@ def estimated(server, tmp_path):
         destination = Destination(**take_fields(Destination, options))
         request = Request(models=(full_name(model),), **{"batch_sizes": (4,)} | options)
         with open_result_file(tmp_path / "estimate.json", overwrite=True) as file:
-            load_for_estimates(request, server)
             list(estimate(request, destination, server, file))
         return read_results(file.path).rows
 

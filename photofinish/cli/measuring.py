@@ -20,7 +20,7 @@ from photofinish.request import Destination, Request
 from photofinish.results.writer import ResultFile, open_result_file
 from photofinish.runs.early_refusals import refuse_early
 from photofinish.runs.row_limit import planned_lines, refuse_too_many
-from photofinish.runs.server import load_for_estimates, start_server
+from photofinish.runs.server import start_server
 from photofinish.scenarios.table import BY_COMMAND
 from photofinish.storage import cache
 from photofinish.storage.paths import shortest
@@ -144,7 +144,6 @@ def _run_here(work: Sequence[_Entry], verbose: bool) -> Generator[Done, None, No
         refused = []
         for index, each in enumerate(work):
             if each.estimates:
-                load_for_estimates(each.request, server)
                 destination = parser.applied(Destination(), each.args)
                 models = estimates.estimate(each.request, destination, server, each.file)
             else:

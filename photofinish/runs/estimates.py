@@ -15,6 +15,7 @@ from photofinish.processes.worker import ForkServer
 from photofinish.request import Destination, Request
 from photofinish.results.writer import ResultFile
 from photofinish.runs.run import check
+from photofinish.runs.server import load_for_estimates
 
 MAX_TRACES = 256
 
@@ -24,6 +25,7 @@ def estimate(
 ) -> Iterator[tuple[str, str]]:
     """Yields the scenario and each model's name as soon as its rows are in the file."""
     _refuse(request, destination)
+    load_for_estimates(request, server)
     server.call(check_flags(request, destination))
     timed = destination.time_operators
     if request.devices == ("auto",) and (destination.gpu or not timed):

@@ -75,6 +75,10 @@ def run_preflight(
     return found
 
 
+def _trace_key(job: Job) -> str:
+    return digest(job.row.scenario, job.eager_spec)
+
+
 def _with_work(trace: Trace, row: Row, ceiling: Ceiling) -> Row:
     """Adds the step's work under the ceilings and, once the row has been timed, its MFU."""
     kinds = {each.arithmetic for each in trace.operators if each.flops}
@@ -100,7 +104,7 @@ class _Preflight:
 
     def trace_side_by_side(self, jobs: Sequence[Job], cores: int) -> None:
         """Traces the first few steps at once. Later ones may never be needed, if these fail."""
-        by_key = {digest(job.eager_spec): job for job in jobs}
+        by_key = {_trace_key(job): job for job in jobs}
         first = dict(itertools.islice(by_key.items(), MAX_TRACES_AHEAD))
         traces = [self._trace_call(job) for job in first.values()]
         results = call_side_by_side(self._server, traces, self._timeout_s, min(cores, MAX_TRACERS))
@@ -112,7 +116,7 @@ class _Preflight:
     def estimated(self, job: Job) -> Job:
         """Returns the job with its estimate, or marked as skipped if it clearly cannot fit."""
         row, hardware = job.row, self._hardware(job.row.device)
-        if (key := digest(job.eager_spec)) not in self._traces:
+        if (key := _trace_key(job)) not in self._traces:
             self._traces[key] = self._server.call(self._trace_call(job), self._timeout_s)
         if isinstance(trace := self._traces[key], Exception):
             raise trace

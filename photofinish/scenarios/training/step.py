@@ -20,28 +20,14 @@ from torch.utils._pytree import tree_map_only
 
 from photofinish.errors import Unavailable
 from photofinish.loading.blocks import checkpoint_blocks, repeated_blocks
-from photofinish.loading.language_models import DTYPES
 from photofinish.scenarios.training import objective
 from photofinish.scenarios.training.batches import Batch
+from photofinish.scenarios.training.precision import autocast, placed
 from photofinish.scenarios.training.recipes import Recipe
 from photofinish.scenarios.training.training_setup import TrainingSetup
 from photofinish.system.compiler import captured_graphs
 
 Phase = Callable[[str], AbstractContextManager[object]]
-
-
-def placed(tensor: Tensor, recipe: Recipe) -> Tensor:
-    """Converts a weight, buffer or input to the recipe's type and layout."""
-    if not tensor.is_floating_point():
-        return tensor
-    tensor = tensor.to(DTYPES[recipe.weights])
-    images = recipe.channels_last and tensor.dim() == 4
-    return tensor.to(memory_format=torch.channels_last) if images else tensor
-
-
-def autocast(recipe: Recipe, device: torch.device) -> torch.autocast:
-    dtype_name = recipe.autocast
-    return torch.autocast(device.type, DTYPES[dtype_name or "bf16"], enabled=bool(dtype_name))
 
 
 class Trainer:
