@@ -157,7 +157,7 @@ def test_one_line_says_what_the_time_budget_left_out(names, words):
         ({"diagnosis": Diagnosis(bound="launch", evidence=[]), "device": "cpu"}, False),
         ({"diagnosis": Diagnosis(bound="launch", evidence=[]), "backend": "onnx-fp32"}, False),
         ({"diagnosis": Diagnosis(bound="compute", evidence=[])}, False),
-        ({"telemetry": [Reading(time_s=0, utilization=0.3)]}, True),
+        ({"telemetry": [Reading(time_s=0, utilization=0.75)]}, True),
         ({"telemetry": [Reading(time_s=0, utilization=0.95)]}, False),
         ({}, False),
     ],

@@ -8,7 +8,7 @@ from photofinish.report.text import figure
 from photofinish.results.schema import Bound, Diagnosis, Row
 
 # These thresholds are shares of a step's time.
-INPUT_SHARE, OPTIMIZER_SHARE, MIN_BUSY, MIN_WORK = 0.2, 1 / 3, 0.75, 0.25
+INPUT_SHARE, OPTIMIZER_SHARE, MIN_BUSY, MIN_WORK = 0.2, 1 / 3, 0.8, 0.25
 COMMUNICATION_SHARE = 0.25
 # An operator with less work than this costs more to launch than to run.
 TINY_OPERATOR_MS = 0.005

@@ -12,7 +12,7 @@ MEANING = (
     "by host."
 )
 # A GPU that is busy for less of the time, or that reaches less of its ceilings, is kept waiting.
-MIN_BUSY, MIN_CEILING_SHARE = 0.75, 0.25
+MIN_BUSY, MIN_CEILING_SHARE = 0.8, 0.25
 # A time is flat if a batch of at least `MIN_GROWTH` times the size takes at most `MAX_FLAT` of it.
 MIN_GROWTH, MAX_FLAT = 4, 1.25
 
