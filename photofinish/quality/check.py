@@ -11,6 +11,7 @@ from photofinish.quality import classes
 from photofinish.quality.distances import Distance, Padding, distance, parts
 from photofinish.quality.metrics.f1 import F1
 from photofinish.quality.scoring import Answers, UndefinedScore, score
+from photofinish.quality.unlabelled import estimated_loss
 from photofinish.results.schema import Quality
 from photofinish.results.stats import digits
 
@@ -38,13 +39,15 @@ def judge(
     noise: float = 0,
     limits: Mapping[str, float] = ERROR_LIMITS,
     metric: Metric | None = None,
+    estimates_loss: bool = True,
 ) -> tuple[Quality, str | None]:
     """Returns a row's quality against `reference`, and why it is wrong if it is not `expected`.
 
     All examples are checked. The first `scored` of them are also scored, each by its weight.
     With labels, a classifier gets its F1, which decides unless another `metric` is given.
     `padding` maps an output's index to its padding, and `noise` is the output error that a
-    random model has against itself.
+    random model has against itself. Without labels, a classifier's loss is estimated, unless
+    `estimates_loss` is false because the baseline's probabilities mean nothing.
     """
     shapes, right = ([each.shape for each in side] for side in (outputs, expected))
     quality = Quality(examples=scored)
@@ -101,6 +104,10 @@ def judge(
         )
     if noise:
         quality = replace(quality, unchecked="the model's outputs are random")
+    elif estimates_loss and truth is None and quality.cosine is None:
+        assert ours.classes is not None and theirs.classes is not None
+        loss = estimated_loss(reference[scores_output], theirs.classes, ours.classes, counted)
+        quality = replace(quality, estimated_loss=loss)
     fault = fault_of(checked, limits[arithmetic], arithmetic, noise)
     if metric and metric != F1 and truth is not None:
         try:

@@ -12,6 +12,7 @@ from photofinish.interfaces import Variant
 from photofinish.measure.jobs import MIN_MEMORY_SHARE, Job, Outputs, planned_row, wrong_size
 from photofinish.quality.distances import sketch
 from photofinish.request import BASELINE, PlannedVariant, Request
+from photofinish.results.ranking import STAND_INS
 from photofinish.results.schema import Quality, Sketch
 from photofinish.scenarios.inference import calls, remedies
 from photofinish.scenarios.inference.specs import CHECKED_EXAMPLES, Prepared, RowSpec
@@ -117,7 +118,7 @@ def _judge(
     # A dry run plans too, and should not wait for SciPy.
     from photofinish.quality.check import judge
 
-    behaviour = prepared.behaviour
+    behaviour, params = prepared.behaviour, prepared.params
     quality, fault = judge(
         outputs,
         reference,
@@ -131,6 +132,7 @@ def _judge(
         padding=behaviour.padding,
         noise=behaviour.noise,
         metric=pickle.loads(prepared.pickled_metric) if prepared.pickled_metric else None,
+        estimates_loss=not params.get("random_weights") and params.get("dataset") not in STAND_INS,
     )
     if fault and behaviour.keeps_state:
         fault = f"the model keeps state between calls, and this variant does not follow it: {fault}"
