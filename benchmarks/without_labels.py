@@ -1,8 +1,8 @@
 """Hide the labels, judge good and damaged rows without them, and compare with what the labels say.
 
-No row that loses more than the F1 limit on the labels may pass without them. Three rules are held to
-that: the agreement limit, which photofinish uses, and the F1 limit on the estimated loss or on the
-upper end of its interval.
+No row that loses more than the F1 limit on the labels may pass without them. Three rules are held
+to that: the agreement limit, which photofinish uses, and the F1 limit on the estimated loss or on
+the upper end of its interval.
 """
 
 import argparse

@@ -110,11 +110,11 @@ def test_stand_in_data_names_the_winner_and_the_faster_row_that_real_data_could_
     lead, *_, faster, command = said(*rows)
     assert lead.startswith("The winner is onnx-fp32.")
     assert faster.startswith("onnx-int8 is faster (5.00×), but agrees on 95.0% of predictions")
-    assert "an estimated 0.4%" in faster
+    assert "an estimated 0.004 of F1" in faster
     assert command == "photofinish run net --data imagenette --backends onnx-int8,onnx-fp32"
     text = report(sections(results(*rows)))
     assert "not sound" not in text
-    assert "agrees 95.0%, est. loss 0.4% †" in text
+    assert "agrees 95.0%, est. loss 0.004 †" in text
 
 
 @pytest.mark.parametrize("model", ["my models.py:build", "$(x);'y'.py:f", "-odd.py:f"])

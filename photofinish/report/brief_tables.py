@@ -94,7 +94,7 @@ def _quantities(section: Section) -> Iterator[Quantity]:
         judged = _judged(section.metric_criterion(name), metrics.heading(score))
         yield replace(judged, show=functools.partial(_score_text, score))
     if criterion is AGREEMENT:
-        yield Quantity("Est. loss", _estimated_loss, "{:.1%}".format, optional=True)
+        yield Quantity("Est. loss", _estimated_loss, metrics.estimate_text, optional=True)
 
 
 def _judged(criterion: Criterion, title: str) -> Quantity:

@@ -62,6 +62,11 @@ class Change:
     gains: list[str]
     unsure: bool = False
 
+    @property
+    def left_out(self) -> bool:
+        """Whether a time budget left the row out of either run, so that nothing was compared."""
+        return self.old.left_out or self.new.left_out
+
 
 def matched(old: Results, new: Results) -> list[Pair]:
     """Pairs the rows. Two runs of one model each are compared whatever the models' names."""
@@ -231,6 +236,8 @@ def _judged(
     limits: Limits,
     f1_drop: float,
 ) -> Change:
+    if before.left_out or after.left_out:
+        return Change(before, after, None, [], [])
     worse: list[str] = []
     better: list[str] = []
     faults = [ranking.why_unsound(row, limits) for row in (before, after)]
@@ -312,6 +319,8 @@ def report(found: Sequence[Change], old: Results, new: Results, rematched: bool)
     if not verdicts:
         doubt = f" shown, but {len(unsure)} row(s) are too noisy to tell" if unsure else ""
         verdicts.append(f"No regression{doubt}")
+    if left_out := sum(each.left_out for each in found):
+        verdicts.append(f"{left_out} row(s) did not fit in a time budget, and were not compared")
     if gone:
         verdicts.append(f"NEW lacks {gone} of OLD's rows")
     lines = [f"**{'; '.join(verdicts)}.**"]
@@ -366,6 +375,8 @@ def _cells(change: Change) -> list[str]:
     finding = ", ".join(
         [*(f"**{escape(each)}**" for each in change.regressions), *map(escape, change.gains)]
     )
+    if change.left_out:
+        finding = "left out by the time budget"
     return [
         escape(" → ".join(dict.fromkeys(row.model for row in rows))),
         escape(", ".join(filter(None, [row_title(change.new), change.new.setting]))),
@@ -392,6 +403,11 @@ def _differences(found: Sequence[Change], old: Results, new: Results) -> Iterato
         scores = [row.quality and row.quality.deciding for row in (change.old, change.new)]
         if len(titles := [score.title for score in scores if score]) == len(set(titles)) == 2:
             yield f"{change.new.model} was judged by {titles[0]}, and is now judged by {titles[1]}."
+        if _may_hide_a_loss(change):
+            yield (
+                f"{change.new.model} has no labels, so each row is held only to its own run's "
+                "baseline, and a loss of F1 that the baseline shares does not show."
+            )
         across_releases = ("items" in before) != ("items" in after)
         for key in (key for key in before | after if before.get(key) != after.get(key)):
             if across_releases and key in NOT_IN_FIRST_RELEASE:
@@ -417,6 +433,14 @@ def _differences(found: Sequence[Change], old: Results, new: Results) -> Iterato
     for (name, ids), results in zip(paired.items(), (old, new), strict=True):
         if alone := [row for row in results.rows if row.id not in ids]:
             yield f"{len(alone)} row(s) are only in {name}, such as {_with_model(alone[0])}."
+
+
+def _may_hide_a_loss(change: Change) -> bool:
+    """Tells whether a classifier's weights have changed, with no labels to score them on."""
+    quality, row = change.new.quality, change.new
+    if quality is None or quality.agreement is None or quality.deciding or row.random_weights:
+        return False
+    return change.old.params.get("weights") != row.params.get("weights")
 
 
 def _with_model(row: Row) -> str:

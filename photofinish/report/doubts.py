@@ -5,12 +5,13 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from photofinish.report.disturbances import warnings
+from photofinish.report.metrics import estimate_text
 from photofinish.report.sections import Section
 from photofinish.report.text import listed
 from photofinish.report.views import ranked_view
 from photofinish.results import ranking
 from photofinish.results.intervals import rule_of_three
-from photofinish.results.schema import Quality, Row, Score
+from photofinish.results.schema import Limits, Quality, Row, Score
 
 Z = statistics.NormalDist().inv_cdf(0.975)
 
@@ -27,15 +28,43 @@ def doubts(winner: Row, rows: Sequence[Row], section: Section, p99_limited: bool
         yield from _doubts_of_quality(winner, section)
         if winner.dataset in ranking.STAND_INS:
             yield f"It ran on {winner.dataset} only; give --data for a real check."
+        yield from _doubts_of_rivals(winner, rows, section.limits)
     if p99_limited and winner.latency_ms and winner.latency_ms.p99 is None:
         count = sum(map(len, winner.latency_ms.rounds))
         yield f"{count} calls are too few for a p99, so the slowest stands in; raise --rounds."
     yield from warnings([g for g in section.groups if any(row is winner for row in g.rows)])
     if section.unreadable:
         yield f"{section.unreadable[0]} unreadable example(s) were left out."
-    if broken := [row for row in rows if row.status in ("failed", "oom", "timeout")]:
+    untimed = [row for row in rows if row.status in ("failed", "oom", "timeout")]
+    if broken := [row for row in untimed if not row.left_out]:
         names = dict.fromkeys(f"{row.name} ({row.status})" for row in broken)
         yield f"Some rows have no time, and might be faster: {listed(names)}."
+    if left_out := [row.name for row in rows if row.left_out]:
+        yield (
+            f"The time budget left out {len(left_out)} row(s) of "
+            f"{listed(dict.fromkeys(left_out))}, which might be faster; raise --time-budget."
+        )
+
+
+def _doubts_of_rivals(winner: Row, rows: Sequence[Row], limits: Limits) -> Iterator[str]:
+    """Names the faster rows that miss the agreement limit, but by the estimate keep their F1."""
+
+    def is_promising(row: Row) -> bool:
+        loss = row.quality.estimated_loss if row.quality else None
+        if not (loss and row.latency_ms and winner.latency_ms):
+            return False
+        return (
+            row.baseline_id == winner.baseline_id
+            and row.latency_ms.median < winner.latency_ms.median
+            and loss.value <= limits.max_f1_drop
+            and ranking.fails_only_agreement(row, limits)
+        )
+
+    if names := [row.name for row in rows if is_promising(row)]:
+        yield (
+            f"With labels, {listed(names)} might win: agreement is below its limit, but the "
+            f"estimated loss of F1 is within {limits.max_f1_drop:g}."
+        )
 
 
 def _doubts_of_quality(winner: Row, section: Section) -> Iterator[str]:
@@ -65,6 +94,11 @@ def _doubts_of_quality(winner: Row, section: Section) -> Iterator[str]:
             yield (
                 f"{count} examples are too few to vouch for {limits.min_agreement * 100:g}% "
                 f"agreement: it may be {least:.1%}."
+            )
+        if (loss := quality.estimated_loss) and loss.high - limits.max_f1_drop > ranking.ROUNDING:
+            yield (
+                f"Agreement does not vouch for the F1 limit of {limits.max_f1_drop:g}: by the "
+                f"baseline's probabilities, labels may show a loss of {estimate_text(loss.high)}."
             )
 
 

@@ -28,7 +28,8 @@ OWN_ROUNDS = (
 )
 GRAPHS = "Among themselves, CUDA graphs go by their own times."
 ESTIMATED_LOSS = (
-    '"Est. loss" is the accuracy that a row loses if the baseline\'s probabilities are right.'
+    '"Est. loss" is the F1 that a row loses if the baseline\'s probabilities are right. '
+    "It decides nothing."
 )
 
 

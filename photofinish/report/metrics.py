@@ -25,8 +25,15 @@ def heading(score: Score) -> str:
     return score.title[0].upper() + score.title[1:] if first_word.islower() else score.title
 
 
+def estimate_text(loss: float) -> str:
+    """Formats an estimated loss of F1, which is too rough for a fourth decimal."""
+    return f"{loss:.3f}"
+
+
 def estimated_loss_text(quality: Quality | None) -> str | None:
     """Words the loss that was estimated without labels, as a clause whose subject is the row."""
     if quality is None or (loss := quality.estimated_loss) is None:
         return None
-    return f"loses an estimated {loss.value:.1%} of accuracy (up to {loss.high:.1%})"
+    value, high = map(estimate_text, (loss.value, loss.high))
+    text = f"loses an estimated {value} of F1"
+    return text if high == value else f"{text} (up to {high})"

@@ -83,7 +83,7 @@ MEAN = Column("mean_ms", "mean time", "ms")
 ALLOCATED = Column("max_allocated_mb", "allocated by PyTorch", "MB on the GPU")
 NEARNESS = (
     Column("agreement", "agreement", "with the baseline", "{:.1%}".format),
-    Column("estimated_loss", "estimated loss", "of accuracy, without labels"),
+    Column("estimated_loss", "estimated loss", "of F1, without labels"),
     Column("cosine", "cosine similarity", "1 is identical", "{:.4f}".format),
     Column("output_error", "output error", "0 is identical", "{:.2g}".format),
 )
@@ -220,7 +220,8 @@ def _quality_cells(row: Row) -> dict[str, Cell]:
         note = metrics.change_text(score, change.value) if change else ""
         cells[f"metric {name}"] = Cell(metrics.value_text(score), score.value, note)
     if loss := quality.estimated_loss:
-        cells["estimated_loss"] = Cell(f"{loss.value:.1%}", loss.value, f"up to {loss.high:.1%}")
+        value, high = map(metrics.estimate_text, (loss.value, loss.high))
+        cells["estimated_loss"] = Cell(value, loss.value, f"up to {high}")
     if losses := quality.losses:
         ends = ("not finite" if each is None else f"{each:.4g}" for each in (losses[0], losses[-1]))
         cells["losses"] = Cell(" → ".join(ends), losses[-1])

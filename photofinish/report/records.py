@@ -121,4 +121,7 @@ def _record(row: Row, section: Section) -> dict[str, Any]:
         "metric_value": of(deciding, "value"),
         "metric_change": of(of(deciding, "change"), "value"),
         **ends("metric_change", of(deciding, "change")),
+        "estimated_loss": of(of(row.quality, "estimated_loss"), "value"),
+        **ends("estimated_loss", of(row.quality, "estimated_loss")),
+        "left_out": row.left_out,
     }

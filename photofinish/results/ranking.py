@@ -59,8 +59,13 @@ def needs_real_data(row: Row, limits: Limits) -> bool:
 
     Stand-in examples are more ambiguous than real ones, so even a good row flips many of them.
     """
+    return row.dataset in STAND_INS and fails_only_agreement(row, limits)
+
+
+def fails_only_agreement(row: Row, limits: Limits) -> bool:
+    """Tells whether the default agreement limit is all that keeps the row from winning."""
     quality = row.quality
-    if row.status != "ok" or quality is None or row.random_weights or row.dataset not in STAND_INS:
+    if row.status != "ok" or quality is None or row.random_weights:
         return False
     if "min_agreement" in limits.typed or not any(_faults(quality, limits, scored=True)):
         return False

@@ -157,8 +157,8 @@ class Quality:
     `further_` figures cover a classifier's outputs other than its scores. `unchecked` says why
     nearness to the baseline shows nothing, as for a model that draws random numbers.
 
-    `estimated_loss` is the accuracy that a classifier loses if the baseline's probabilities are
-    right. It is set only where there are no labels.
+    `estimated_loss` is the F1 that a classifier loses if the baseline's probabilities are right.
+    It is set only on real data without labels, and no limit applies to it.
     """
 
     examples: Count

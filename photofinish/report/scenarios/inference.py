@@ -1,5 +1,6 @@
 """The tables of inference rows: their latency, and their metric or what stands in for it."""
 
+from photofinish.report.metrics import estimate_text
 from photofinish.report.scenarios.view import RankedView
 from photofinish.report.sections import AGREEMENT, COSINE, Section
 from photofinish.report.tables import best_rows, grid, metric_table
@@ -31,7 +32,7 @@ def quality(section: Section) -> str:
         if criterion is not AGREEMENT:
             return f"output error {value:.2g}"
         if (loss := row.quality.estimated_loss) and value < 1:
-            return f"agrees {value:.1%}, est. loss {loss.value:.1%}"
+            return f"agrees {value:.1%}, est. loss {estimate_text(loss.value)}"
         return f"agrees {value:.1%}"
 
     f1_title = "F1, as logged" if section.from_older_log else "F1, macro average"
