@@ -2,12 +2,13 @@
 
 import os
 import time
+from dataclasses import replace
 
 import pytest
 
 from photofinish.cli import commands, parser
 from photofinish.errors import OutOfTime, RowFailure
-from photofinish.measure import clock, paired_group
+from photofinish.measure import clock, finals, paired_group
 from photofinish.measure.builds import Builds
 from photofinish.measure.options import deadline_after
 from photofinish.processes.parallel import call_side_by_side
@@ -137,6 +138,30 @@ def test_a_time_budget_leaves_out_what_is_too_slow(shared_server, tmp_path, monk
     assert (hung.status, hung.left_out, other.left_out) == ("timeout", True, False)
     assert other.speedup.baseline_ms == baseline.latency_ms.median
     assert [sum(map(len, row.latency_ms.rounds)) for row in (baseline, other)] == [4, 4]
+
+
+@pytest.mark.quick
+def test_a_final_that_the_budget_cuts_short_is_not_called_a_tie():
+    def ratio(pair):
+        if pair == 3:
+            raise OutOfTime
+        return [1.05, 1.12, 1.09][pair]
+
+    with pytest.raises(OutOfTime):
+        finals.until_settled("a", "b", ratio)
+
+
+def test_the_last_variant_leaves_time_for_the_rows_that_are_loaded(measure, monkeypatch):
+    """The budget starts with the group, so that no slow machine can spend it on preparing."""
+    start = paired_group.PairedGroup.__init__
+
+    def start_with_budget(self, loader, server, file, options, *more):
+        server.deadline = deadline_after(10)
+        start(self, loader, server, file, replace(options, deadline=server.deadline), *more)
+
+    monkeypatch.setattr(paired_group.PairedGroup, "__init__", start_with_budget)
+    baseline, hung = measure(":linear", "faulty-hangs", preflight=False).rows
+    assert (baseline.status, hung.left_out) == ("ok", True)
 
 
 def test_a_time_budget_that_fits_nothing_says_so(shared_server, capsys):

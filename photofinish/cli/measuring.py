@@ -72,7 +72,7 @@ def measure(args: argparse.Namespace) -> int:
         work = []
         for each, request in zip(entries, requests, strict=True):
             file = files[each.out and each.out.resolve()]
-            file.limits = file.limits.with_options(vars(each))
+            file.limits, each.details = file.limits.with_options(vars(each)), args.details
             work.append(_Entry(each, request, file, deadline))
         finished = (
             _run_on_ray(work, args.ray, args.verbose) if args.ray else _run_here(work, args.verbose)
@@ -138,7 +138,8 @@ def _run_here(work: Sequence[_Entry], verbose: bool) -> Generator[Done, None, No
                 replace(e.request, devices=("cpu",)) if e.estimates else e.request for e in work
             )
             machines = (run.check(request, server)[2] for request in on_cpu)
-            checked = list(zip((each.file for each in work), machines, strict=True))
+            with run.in_time(server, work[0].deadline, "any model"):
+                checked = list(zip((each.file for each in work), machines, strict=True))
             for file, machine in sorted(checked, key=lambda pair: not pair[1].gpu):
                 file.set_machine(machine)
         refused = []

@@ -94,10 +94,7 @@ def until_settled(first: str, second: str, ratio: Callable[[int], float]) -> Fin
         final = stats.decide_final(first, second, ratios, stats.repeated_interval(ratios))
         if stats.is_settled(final):
             return final
-        try:
-            ratios = [*ratios, ratio(len(ratios))]
-        except OutOfTime:
-            return final
+        ratios = [*ratios, ratio(len(ratios))]
 
 
 def in_two_stages(first: str, second: str, ratio: Callable[[int], float], pairs: int) -> Final:

@@ -101,6 +101,7 @@ class Scored:
     memory: Memory
     load_s: float
     first_call_ms: float
+    has_extra_figures: bool
     ran: dict[str, Any]
 
 

@@ -4,6 +4,7 @@ Usually all rows are loaded at once. If they do not fit in memory together, the 
 loaded and takes turns with a few variants at a time.
 """
 
+import contextlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -34,10 +35,15 @@ from photofinish.results.writer import ResultFile
 FREE_MEMORY_FACTOR = 3
 # Under a time budget, one variant may take this share of what is left if others still wait.
 VARIANT_SHARE = 2 / 3
+# A GPU's energy is read only if this many times the reading's length is left.
+WATCH_MARGIN = 4
 
 
 class PairedGroup:
-    """Loads a group's rows, times them in shared rounds, and turns failures into statuses."""
+    """Loads a group's rows, times them in shared rounds, and turns failures into statuses.
+
+    Unless the group `is_last`, none of its variants may use up a time budget.
+    """
 
     def __init__(
         self,
@@ -46,7 +52,9 @@ class PairedGroup:
         file: ResultFile,
         options: MeasureOptions,
         progress: Progress,
+        is_last: bool = True,
     ) -> None:
+        self._is_last = is_last
         self._loader, self._server, self._file = loader, server, file
         self._options, self._progress = options, progress
         self._baseline_id = loader.baseline.row.id
@@ -67,14 +75,21 @@ class PairedGroup:
             yield self._measure_some(waiting, with_baseline=True)
         retried = set(self._crowded)
         for job in (job for job in jobs if {job.row.id, job.checked_against} & retried):
-            yield self._measure_some(deque([job]), with_baseline=True)
+            yield [self._retry(job, with_baseline=True)]
             if job.row.id in self._crowded:
-                yield self._measure_some(deque([job]), with_baseline=False)
+                yield [self._retry(job, with_baseline=False)]
 
     def close(self) -> None:
         self._release(*self._loaded)
         if self._yardstick:
             self._yardstick.worker.close()
+
+    def _retry(self, job: Job, with_baseline: bool) -> Row:
+        """Measures a job again. A row that had figures keeps them if this gives none."""
+        earlier = self._rows[job.row.id]
+        (row,) = self._measure_some(deque([job]), with_baseline)
+        self._rows[row.id] = earlier if earlier.latency_ms and not row.latency_ms else row
+        return self._rows[row.id]
 
     def _measure_some(self, waiting: deque[Job], with_baseline: bool) -> list[Row]:
         """Takes as many jobs from `waiting` as fit in memory together, and measures them."""
@@ -86,7 +101,7 @@ class PairedGroup:
             self._crowded.discard(job.row.id)
             try:
                 if job.row.status == "ok":
-                    self._load(job, with_baseline, is_last=not waiting)
+                    self._load(job, with_baseline, is_last=self._is_last and not waiting)
             except RowFailure as failure:
                 self._fail(job, failure, crowded=failure.status == "oom")
         if any(row_id in self._loaded for row_id in taken):
@@ -155,10 +170,13 @@ class PairedGroup:
         for each, row in zip(own, rows, strict=True):
             job = each.loaded.job
             try:
-                with (worker := each.loaded.runner.worker).awake():
-                    timed = replace(each.timed, extra=runner_in(worker).extra_figures())
+                timed = each.timed
+                if each.loaded.has_extra_figures:
+                    with (worker := each.loaded.runner.worker).awake():
+                        timed = replace(timed, extra=runner_in(worker).extra_figures())
                 if self._is_watched(job, leads=row in leaders):
-                    row = _with_energy(row, each.loaded)
+                    with contextlib.suppress(OutOfTime):
+                        row = _with_energy(row, each.loaded)
                 beside = baseline.timed if baseline and baseline is not each else None
                 self._rows[row.id] = job.figures(row, timed, beside) if job.figures else row
             except RowFailure as failure:
@@ -175,6 +193,10 @@ class PairedGroup:
                 # The system may have killed a waiting worker to make room for a later one.
                 crowded = failure.status == "oom" or isinstance(failure, WorkerDied)
                 ended = [each for each in loaded if not each.runner.worker.alive]
+                if not ended and self._options.conditions:
+                    # Only the yardstick has failed, and the rows can do without it.
+                    self._options, self._yardstick = replace(self._options, conditions=False), None
+                    continue
                 if crowded and any(each.row.is_baseline for each in ended):
                     self._crowded.update(row_id for row_id in taken if row_id in self._loaded)
                 for each in loaded if isinstance(failure, OutOfTime) or not ended else ended:
@@ -193,7 +215,7 @@ class PairedGroup:
         """Tells whether the GPU's energy and state are read for this row, which takes a while."""
         options = self._options
         wanted = leads or job.diagnosed or options.thorough or options.details
-        has_time = options.left_s > job.watch_s + self._needed_s()
+        has_time = options.left_s > WATCH_MARGIN * job.watch_s
         return job.row.device != "cpu" and options.conditions and wanted and has_time
 
     def _fail(self, job: Job, failure: RowFailure, crowded: bool) -> None:

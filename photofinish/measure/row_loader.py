@@ -1,5 +1,6 @@
 """Takes a job up to its timing: it is built, loaded into a worker, scored, judged and warmed up."""
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -72,7 +73,7 @@ class RowLoader:
         timeout_s = self._options.timeout_s
         try:
             with rounds.load(self._server, job, self._builds.get(job), timeout_s) as worker:
-                return runner_in(worker).score(timeout_s, self._folder / job.row.id).outputs
+                return runner_in(worker).score(timeout_s, self._new_folder()).outputs
         except RowFailure as failure:
             raise did_not_run_again(job, failure) from None
 
@@ -85,7 +86,7 @@ class RowLoader:
         earlier = variants.find(job.row) if variants and may_repeat else None
         # Outputs are kept beyond their row only if other rows are checked against them.
         kept = job.row.is_baseline or job.checked_against == job.row.id
-        folder = self._folder / (job.row.id if kept else "latest")
+        folder = self._new_folder() if kept else self._folder / "latest"
         worker = rounds.load(self._server, job, built, timeout_s)
         try:
             scored = runner_in(worker).score(timeout_s, folder, earlier, job.row.batch_size)
@@ -96,7 +97,11 @@ class RowLoader:
             raise
         if variants and row.status == "ok":
             variants.keep(row, scored.outputs)
-        return LoadedRow(job, row, runner), scored.outputs
+        return LoadedRow(job, row, runner, scored.has_extra_figures), scored.outputs
+
+    def _new_folder(self) -> Path:
+        """Makes a folder for kept outputs. A retry that fails must not cut earlier ones short."""
+        return Path(tempfile.mkdtemp(dir=self._folder))
 
     def _judged(self, job: Job, built: Built, scored: Scored) -> Row:
         row = replace(

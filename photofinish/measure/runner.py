@@ -71,6 +71,7 @@ class WorkloadRunner:
             memory=self._memory,
             load_s=self._load_s,
             first_call_ms=self._calls_ms[0],
+            has_extra_figures=isinstance(self._workload, clock.HasExtraFigures),
             # A fact that JSON cannot hold fails here, where it costs only this row.
             ran=json.loads(json.dumps(dict(self._workload.ran), allow_nan=False)),
         )

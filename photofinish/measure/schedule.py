@@ -58,7 +58,8 @@ def measure(
                 loader = RowLoader(
                     members, server, measure_options, folder, builds, scored, stand_in
                 )
-                group = PairedGroup(loader, server, file, measure_options, progress)
+                is_last = members is groups[-1]
+                group = PairedGroup(loader, server, file, measure_options, progress, is_last)
                 with contextlib.closing(group):
                     for rows in group.rows(own):
                         file.add(rows)

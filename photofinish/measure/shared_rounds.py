@@ -18,8 +18,9 @@ from photofinish.results.schema import Limits, Row, Speedup
 CONTENDER_RATIO = 1.5
 SHORT_TURN_MS, SHORT_AFTER_SWITCH_MS, SHORT_LONG_CALL_MS = 20.0, 10.0, 100.0
 MAX_QUICK_ROUNDS, MAX_FURTHER_LOOKS = 12, 4
-# Under a time budget, rounds are expected to take this many times as long as their calls did.
-TIME_MARGIN = 1.3
+# Under a time budget, rounds are expected to take this many times as long as their calls did. The
+# fixed cost is that of ending a worker that was cut short, and of the yardstick.
+TIME_MARGIN, FIXED_COST_S = 1.3, 1.0
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class LoadedRow:
     job: Job
     row: Row
     runner: rounds.Runner
+    has_extra_figures: bool
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,18 @@ class TimedRow:
 
 def needed_s(loaded: Sequence[LoadedRow], options: MeasureOptions) -> float:
     """Returns the least time in which these rows can be timed, with any counts that are fixed."""
-    count = rounds.even(options.min_rounds or MIN_ROUNDS_IN_BUDGET)
-    calls_ms = sum(each.runner.call_ms for each in loaded) * (options.iterations or 0)
-    rounds_ms = count * sum(each.runner.turn_with_switch_ms for each in loaded)
-    return TIME_MARGIN * (calls_ms + rounds_ms) / 1e3
+    count = rounds.even(_required_rounds(options))
+    if options.iterations:
+        count = min(options.iterations, max(count, rounds.MAX_ROUNDS))
+    rounds_ms = 0.0
+    for runner in (each.runner for each in loaded):
+        calls = options.iterations or count * runner.calls
+        rounds_ms += (calls + count * runner.dropped) * runner.call_ms
+    return TIME_MARGIN * rounds_ms / 1e3 + FIXED_COST_S if loaded else 0
+
+
+def _required_rounds(options: MeasureOptions) -> int:
+    return max(options.min_rounds or 0, MIN_ROUNDS_IN_BUDGET)
 
 
 def time_together(
@@ -76,7 +86,7 @@ def time_together(
         rounds.MAX_ROUNDS if options.thorough else MAX_QUICK_ROUNDS,
         same_core=True,
         deadline=options.deadline,
-        required_rounds=options.min_rounds or MIN_ROUNDS_IN_BUDGET,
+        required_rounds=_required_rounds(options),
     )
     yardstick_ms = [stats.digits(ms, 4) for ms in stats.medians(samples[-1])] if yardstick else []
     found = []

@@ -57,6 +57,8 @@ def add_diagnoses(
             for action, each in trials.items()
             if measure_options.advice or isinstance(each, Row)
         }
+        if any(each.left_out for each in outcomes.values()):
+            progress.note(f"The time budget left out some remedies for {row.name}.")
         advice = [
             _advice(action, outcome, row, file.limits)
             for action, outcome in outcomes.items()

@@ -31,6 +31,7 @@ MIN_GROWTH = 3
 REFINEMENTS = 3
 # The host must hold a variant beside the baseline, and is never driven into running out.
 HOST_SHARE = 0.4
+OUT_OF_TIME = "the time budget allowed no larger one"
 
 
 def searched_sizes(
@@ -64,7 +65,11 @@ def searched_sizes(
         if found is None:
             progress.note(f"Searching batch sizes on {device}")
             patient = scenario.searches_until_gpu_is_full and device != "cpu"
-            if found := search(prepared.name, device, probe, least, patient):
+            found = search(prepared.name, device, probe, least, patient)
+            if found and found.limit == OUT_OF_TIME:
+                # It is not stored, so that a resumed run searches again.
+                progress.note(f"The time budget ended the search at batch {found.largest:,}.")
+            elif found:
                 file.searches.append(replace(found, setting=setting))
         sizes[device] = sorted({least, found.knee, found.largest}) if found else [least]
     return sizes
@@ -85,7 +90,7 @@ def search(
         try:
             probes.append(probe(size, probes))
         except OutOfTime:
-            limit, refinements = "the time budget allowed no larger one", REFINEMENTS
+            limit, refinements = OUT_OF_TIME, REFINEMENTS
             too_large = size
         except RowFailure as failure:
             too_large, limit = size, f"batch {size:,} is {failure.status}: {failure.reason}"

@@ -47,7 +47,7 @@ def run(
     A model that cannot be prepared does not stop the others; its error is raised at the end.
     `check_prepared` may refuse a prepared model, as the caller of a live module does.
     """
-    with _in_time(server, measure_options, "any model"):
+    with in_time(server, measure_options.deadline, "any model"):
         names, devices, machine = check(request, server)
     if measure_options.profile:
         measure_options.profile.mkdir(parents=True, exist_ok=True)
@@ -61,7 +61,7 @@ def run(
                 name=name, request=request, devices=devices, machine=machine, folder=folder
             )
             try:
-                with _in_time(server, measure_options, name):
+                with in_time(server, measure_options.deadline, name):
                     prepared = prepare(preparation, server, measure_options.timeout_s)
                 if len(names) == 1:
                     _refuse_unusable_limits(prepared, measure_options.typed_limits)
@@ -90,10 +90,10 @@ def run(
 
 
 @contextlib.contextmanager
-def _in_time(server: ForkServer, measure_options: MeasureOptions, subject: str) -> Iterator[None]:
+def in_time(server: ForkServer, deadline: float, subject: str) -> Iterator[None]:
     """Holds a step that comes before every row to the time budget."""
     try:
-        with server.until(measure_options.deadline):
+        with server.until(deadline):
             yield
     except OutOfTime:
         reason = f"the time budget ended before {subject} was prepared; raise --time-budget"
