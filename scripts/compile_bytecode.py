@@ -15,8 +15,8 @@ from photofinish.runs.server import start_server
 
 # Workers import parts of these packages only when a model, an exporter or the compiler needs them.
 IMPORTED_ON_USE = ("torch", "transformers", "timm", "onnxscript", "setuptools", "triton")
-# No run imports tests, or the files from which Transformers generates its models.
-UNUSED = re.compile(r"/(tests?|testing|examples)/|/models/\w+/(modular|convert)_")
+# No run imports tests. A run imports one of Transformers' hundreds of models, which costs little.
+UNUSED = re.compile(r"/(tests?|testing|examples)/|/transformers/models/")
 
 
 def main() -> None:

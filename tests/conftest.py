@@ -159,14 +159,15 @@ def known_ceilings(monkeypatch):
 def measure(server, tmp_path):
     """Return a function that measures a model as a user's run does, but in two short rounds.
 
-    Its keywords are the fields of `Request` and `MeasureOptions`. Finals are held only on request,
-    since one takes about 10 s and chance decides which rows are close enough to need it.
+    Its keywords are the fields of `Request` and `MeasureOptions`. To save time, finals, estimates
+    and the yardstick come only on request, and a row gets one thread, as two tests run at a time.
     """
     files = (tmp_path / f"results-{index}.json" for index in itertools.count())
 
     def measure(model, *backends, out=None, via=server, **options):
         options = {"batch_sizes": (4,), "devices": ("cpu",), "examples": 16} | options
         options = {"min_rounds": 2, "row_budget_ms": 0, "final_pairs": 0} | options
+        options = {"preflight": False, "conditions": False, "threads": 1} | options
         measure_options = MeasureOptions(**take_fields(MeasureOptions, options))
         request = Request(models=(full_name(model),), backends=backends or None, **options)
         with open_result_file(out or next(files), resume=True) as file:

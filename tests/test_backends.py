@@ -14,6 +14,7 @@ from photofinish.backends._torch.modules import tf32_facts
 from transformers import ViTConfig, ViTModel
 
 from photofinish import Target, Unavailable
+from photofinish.loading.libraries import import_transformers
 
 
 def states(results):
@@ -209,11 +210,11 @@ def test_quality_is_scored_at_each_batch_size(measure):
     assert together > 3 * alone
 
 
-def test_ten_batch_sizes_are_all_compiled(measure):
-    """In one process, torch.compile stops after eight shapes and runs later ones eagerly."""
-    results = measure(":linear", "compile-fp32", batch_sizes=tuple(range(1, 11)))
+def test_each_batch_size_is_compiled_in_a_process_of_its_own(measure):
+    """In one process the graphs would add up, and after eight torch.compile would run eagerly."""
+    results = measure(":linear", "compile-fp32", batch_sizes=(1, 2))
     assert_all_ok(results)
-    assert [row.ran["graphs"] for row in results.rows if not row.is_baseline] == [1] * 10
+    assert [row.ran["graphs"] for row in results.rows if not row.is_baseline] == [1, 1]
 
 
 def test_without_a_compiler_compile_is_unavailable(monkeypatch):
@@ -257,6 +258,7 @@ def test_an_lstm_exported_for_batch_1_also_runs_at_16(measure):
 
 def test_tracing_gives_attention_no_mask_that_it_was_not_given():
     """A needless mask moves attention to a slower kernel. `test_gpu.py` covers CUDA graphs."""
+    import_transformers()
     config = ViTConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=32)
     program = torch.export.export(ViTModel(config).eval(), (torch.ones(1, 3, 32, 32),))
     (attention,) = (node for node in program.graph.nodes if "scaled_dot" in str(node.target))

@@ -56,7 +56,7 @@ def test_without_figures_there_is_no_diagnosis():
 
 
 def test_an_inference_baseline_is_diagnosed_and_advised_from_its_other_rows(measure):
-    plain, other, *_ = measure(":linear", "onnx-fp32", batch_sizes=(1, 64)).rows
+    plain, other, *_ = measure(":linear", "onnx-fp32", batch_sizes=(1, 64), preflight=True).rows
     advice = {each.action: each for each in plain.diagnosis.advice}
     assert plain.work.flops == 2 * 8 * 3
     assert plain.diagnosis.bound == "launch"
@@ -74,7 +74,7 @@ def test_a_ceiling_that_a_row_passes_is_measured_again(measure, known_ceilings, 
         return 1e-15 if kind == "fp32" and kinds.count(kind) == 1 else measured(self, job, kind)
 
     monkeypatch.setattr(DeviceCeilings, "_measure", slow_at_first)
-    (plain,) = measure(":linear", "eager-fp32").rows
+    (plain,) = measure(":linear", "eager-fp32", preflight=True).rows
     assert kinds == ["bandwidth", "fp32", "fp32"]
     reached_tflops = 2 * 4 * 8 * 3 / plain.latency_ms.median / 1e9
     assert plain.mfu == pytest.approx(reached_tflops / plain.work.tflops, rel=0.01)

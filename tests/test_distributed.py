@@ -28,7 +28,7 @@ from photofinish.scenarios.training.figures import with_efficiency
 @pytest.fixture
 def train(measure):
     return lambda *arguments, **options: measure(
-        *arguments, scenario="training", threads=1, **options
+        *arguments, scenario="training", **{"preflight": True} | options
     )
 
 

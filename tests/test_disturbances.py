@@ -62,7 +62,7 @@ def test_a_program_that_takes_the_workers_core_is_noticed(measure, server):
         try:
             for process in (busy, fork_server):
                 process.cpu_affinity(cores[:1])
-            found = measure("cnn", "eager-fp32", threads=1, preflight=False)
+            found = measure("cnn", "eager-fp32")
         finally:
             busy.kill()
             fork_server.cpu_affinity(cores)

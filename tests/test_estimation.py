@@ -162,11 +162,13 @@ def test_an_estimate_says_when_it_is_a_guess(estimated):
 
 def test_a_row_that_cannot_fit_is_skipped_unless_it_is_forced(measure):
     options = {"batch_sizes": (1, 4096)}
-    small, skipped = measure(":a_gigabyte_an_example", "eager-fp32", **options).rows
+    small, skipped = measure(":a_gigabyte_an_example", "eager-fp32", preflight=True, **options).rows
     assert (small.status, round(small.estimate_bytes["total"] / 2**30)) == ("ok", 1)
     assert (skipped.status, skipped.diagnosis.bound) == ("oom", "capacity")
     assert "skipped, since it needs about 4,194,30" in skipped.reason
-    _, forced = measure(":a_gigabyte_an_example", "eager-fp32", force=True, **options).rows
+    _, forced = measure(
+        ":a_gigabyte_an_example", "eager-fp32", preflight=True, force=True, **options
+    ).rows
     assert "skipped" not in (forced.reason or "")
 
 
@@ -174,7 +176,9 @@ def test_a_report_sets_an_estimate_against_a_later_measurement(
     estimated, measure, tmp_path, capsys
 ):
     (row,) = estimated(":weights_of_64_mb", devices=("cpu",))
-    (real,) = measure(":weights_of_64_mb", "eager-fp32", out=tmp_path / "run.json").rows
+    (real,) = measure(
+        ":weights_of_64_mb", "eager-fp32", preflight=True, out=tmp_path / "run.json"
+    ).rows
     assert main(["report", str(tmp_path / "estimate.json"), str(tmp_path / "run.json")]) == 0
     error = row.estimate_bytes["total"] / MB / real.memory_mb.process_peak - 1
     assert f"({error:+.1%})" in capsys.readouterr().out.split("against measurements")[1]

@@ -130,7 +130,7 @@ def test_a_batch_that_does_not_fit_is_a_row_and_the_run_goes_on(measure, tmp_pat
     # The logits of the large batch alone take a terabyte. With `force`, it is tried anyway.
     model = language.folder("gpt2", tmp_path, vocab_size=2**22, hidden_size=4, num_hidden_layers=1)
     options = SHORT | {"batch_sizes": (1, 65536), "prompt_tokens": (1,), "new_tokens": (1, 2)}
-    found = measure(model, "eager-fp32", force=True, **options)
+    found = measure(model, "eager-fp32", preflight=True, force=True, **options)
     assert [each.status for each in found.rows] == ["ok", "oom"] * 2
 
 

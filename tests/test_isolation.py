@@ -42,8 +42,7 @@ def test_scoring_that_cannot_end_in_time_stops_at_once(measure):
 
 
 def test_variants_that_do_not_fit_beside_the_baseline_run_after_it(measure):
-    """Without `conditions` there is no yardstick, so the baseline is the only other worker."""
-    _, alone, paired = measure(":linear", "faulty-crowded", "faulty-none", conditions=False).rows
+    _, alone, paired = measure(":linear", "faulty-crowded", "faulty-none").rows
     assert (alone.status, alone.speedup.paired, alone.speedup.round_ratios) == ("ok", False, [])
     assert (paired.speedup.paired, len(paired.speedup.round_ratios)) == (True, 2)
 
@@ -57,7 +56,7 @@ def test_without_a_baseline_no_row_passes_unchecked(measure):
 
 def test_a_variant_is_still_checked_at_a_batch_too_large_for_the_baseline(measure):
     """The model's FP32 needs are so large that both rows would be skipped without `force`."""
-    options = {"batch_sizes": (1, 8), "force": True}
+    options = {"batch_sizes": (1, 8), "preflight": True, "force": True}
     *_, baseline, half = measure(":fits_in_16_bits_only", "eager-fp16", **options).rows
     assert (baseline.status, half.status, half.speedup) == ("oom", "ok", None)
     assert 0 < half.quality.output_error < 0.01

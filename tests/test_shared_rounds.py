@@ -46,7 +46,7 @@ def test_a_row_that_lost_every_shared_round_by_far_gets_no_final(measure):
 
 def test_rows_that_do_not_fit_together_each_take_turns_with_the_baseline(measure, monkeypatch):
     monkeypatch.setattr(paired_group, "FREE_MEMORY_FACTOR", 1e15)
-    rows = measure("digits", "eager-bf16", "faulty-none", conditions=False).rows
+    rows = measure("digits", "eager-bf16", "faulty-none").rows
     assert [(row.status, row.speedup.paired) for row in rows] == [("ok", True)] * 3
     assert len(rows[2].ran["others"]) == 1
 
@@ -160,7 +160,7 @@ def test_the_last_variant_leaves_time_for_the_rows_that_are_loaded(measure, monk
         start(self, loader, server, file, replace(options, deadline=server.deadline), *more)
 
     monkeypatch.setattr(paired_group.PairedGroup, "__init__", start_with_budget)
-    baseline, hung = measure(":linear", "faulty-hangs", preflight=False).rows
+    baseline, hung = measure(":linear", "faulty-hangs", conditions=True).rows
     assert (baseline.status, hung.left_out) == ("ok", True)
 
 

@@ -157,7 +157,9 @@ def test_a_sequential_final_finds_a_planted_five_percent(spread):
 
 
 @pytest.mark.parametrize(
-    ("ratios", "winner"), [([1.3, 1.32, 1.31], "a"), ([1, 1.002, 0.999], None)], ids=["won", "tied"]
+    ("ratios", "winner"),
+    [([1.3, 1.32, 1.31], "a"), ([1, 1.002, 0.999], None), ([0.8, 1.2, 0.9, 1.15, 1], None)],
+    ids=["won", "tied", "futile"],
 )
 def test_a_sequential_final_stops_as_soon_as_it_is_settled(ratios, winner):
     final = finals.until_settled("a", "b", (ratios * 5).__getitem__)

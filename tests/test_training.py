@@ -23,7 +23,7 @@ QUICK = {"batch_sizes": [4], "final_pairs": 0, "device": "cpu", "rounds": 2, "th
 @pytest.fixture
 def train(measure):
     return lambda *arguments, **options: measure(
-        *arguments, scenario="training", threads=1, **options
+        *arguments, scenario="training", **{"preflight": True} | options
     )
 
 
@@ -198,7 +198,9 @@ def test_what_cannot_be_trained_is_refused_with_its_cure(names, options, message
 def test_training_on_a_gpu_is_estimated_and_split_into_its_phases(measure):
     names = ("eager-tf32", "eager-fp16+fused", "eager-bf16+checkpointing")
     options = {"random_weights": True, "devices": ("cuda",), "batch_sizes": (8,)}
-    for row in measure("gpt2", *names, scenario="training", **options).rows:
+    for row in measure(
+        "gpt2", *names, scenario="training", preflight=True, conditions=True, **options
+    ).rows:
         assert (row.status, row.diagnosis is None) == ("ok", False)
         assert min(row.phases_ms[name] for name in ("forward", "backward", "optimizer")) > 0
         estimated_mb = row.estimate_bytes["total"] / 2**20
