@@ -14,7 +14,7 @@ LONG_CALL_MS = 250.0
 # Runtimes plan their memory and optimize their graph during the first two calls.
 MIN_WARM_CALLS = 2
 ROTATED_BATCHES = 4
-WINDOW_MS = 50.0
+WINDOW_MS, MAX_WINDOW_CALLS = 50.0, 30
 WARM_UP_LIMIT_MS = 2000.0
 SETTLED = 0.97
 
@@ -91,7 +91,7 @@ def warm_up(workload: Workload, earlier_ms: list[float]) -> float:
     samples_ms = earlier_ms + time_calls(workload, MIN_WARM_CALLS - len(earlier_ms))
     call_ms, spent_ms = samples_ms[-1], 0.0
     while call_ms < LONG_CALL_MS and spent_ms < WARM_UP_LIMIT_MS:
-        size = max(1, round(WINDOW_MS / call_ms))
+        size = min(max(1, round(WINDOW_MS / call_ms)), MAX_WINDOW_CALLS)
         # The very first call is no part of any window.
         if len(samples_ms) > 2 * size:
             call_ms = statistics.median(samples_ms[-size:])

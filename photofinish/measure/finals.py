@@ -17,7 +17,7 @@ from photofinish.results.writer import ResultFile
 
 MAX_FINALS_PER_GROUP = 3
 # A pair takes turns for this long: in a final of a fixed size, and in one that stops when settled.
-PAIR_BUDGET_MS, SEQUENTIAL_PAIR_BUDGET_MS = 1000.0, 300.0
+PAIR_BUDGET_MS, SEQUENTIAL_PAIR_BUDGET_MS = 1000.0, 200.0
 # A shared CPU changes speed within tens of milliseconds, which only such short turns cancel.
 TURN_MS, AFTER_SWITCH_MS, MAX_ROUNDS = 5.0, 2.0, 100
 

@@ -11,7 +11,7 @@ from photofinish.measure.jobs import Built, Job
 from photofinish.processes.worker import ForkServer, Worker
 
 TURN_MS = 100.0
-YARDSTICK_TURN_MS, YARDSTICK_AFTER_SWITCH_MS = 20.0, 5.0
+YARDSTICK_TURN_MS, YARDSTICK_AFTER_SWITCH_MS = 10.0, 5.0
 AFTER_SWITCH_MS = 20.0
 MAX_CALLS_PER_TURN = 100
 MAX_ROUNDS = 20
@@ -28,6 +28,7 @@ class Runner:
     turn_ms: float = TURN_MS
     after_switch_ms: float = AFTER_SWITCH_MS
     long_call_ms: float = LONG_CALL_MS
+    max_calls: int = MAX_CALLS_PER_TURN
 
     @property
     def dropped(self) -> int:
@@ -38,7 +39,7 @@ class Runner:
     @property
     def calls(self) -> int:
         """The number of timed calls in one turn."""
-        return min(math.ceil(self.turn_ms / self.call_ms), MAX_CALLS_PER_TURN)
+        return min(math.ceil(self.turn_ms / self.call_ms), self.max_calls)
 
     @property
     def turn_with_switch_ms(self) -> float:

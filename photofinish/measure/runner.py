@@ -42,7 +42,7 @@ class WorkloadRunner:
         self._workload: clock.Workload = self._held.enter_context(open_workload(artifact))
         self._workload.wait()
         self._load_s = time.perf_counter() - start
-        self._memory = self._meter.read()
+        self._memory = Memory()
         self._memory_calls = MEMORY_CALLS
         self._calls_ms: list[float] = []
         self._gaps_ms: list[list[list[float]]] = []
@@ -60,6 +60,7 @@ class WorkloadRunner:
 
         The first calls also give the memory figures.
         """
+        self._memory = self._meter.read()
         if earlier and self._repeats(earlier, batch_size, timeout_s):
             outputs, at_batch_size = earlier.outputs, earlier.batch_size
         else:

@@ -16,8 +16,10 @@ from photofinish.results.schema import Limits, Row, Speedup
 
 # A row whose warm-up calls took this many times the fastest row's is no contender.
 CONTENDER_RATIO = 1.5
-SHORT_TURN_MS, SHORT_AFTER_SWITCH_MS, SHORT_LONG_CALL_MS = 20.0, 10.0, 100.0
-MAX_QUICK_ROUNDS, MAX_FURTHER_LOOKS = 12, 4
+SHORT_TURN_MS, SHORT_AFTER_SWITCH_MS, SHORT_LONG_CALL_MS = 10.0, 10.0, 100.0
+# These still give a quick row the 500 calls that a p99 takes.
+MAX_QUICK_ROUNDS, MAX_QUICK_CALLS = 12, 50
+MAX_FURTHER_LOOKS = 4
 # Under a time budget, rounds are expected to take this many times as long as their calls did. The
 # fixed cost is that of ending a worker that was cut short, and of the yardstick.
 TIME_MARGIN, FIXED_COST_S = 1.3, 1.0
@@ -191,6 +193,7 @@ def _runners(
             else SHORT_TURN_MS,
             after_switch_ms=SHORT_AFTER_SWITCH_MS,
             long_call_ms=SHORT_LONG_CALL_MS,
+            max_calls=MAX_QUICK_CALLS,
         )
         for each in loaded
     ]

@@ -29,7 +29,7 @@ TRIMMED_SHARE, TRIMMED_ALPHA = 0.2, 0.03
 # A sequential final looks at its interval after every pair in this range. Each look may be wrong
 # with the chance `LOOK_ALPHA`, which keeps the chance that any of them is wrong under 5%.
 MIN_SEQUENTIAL_PAIRS, MAX_SEQUENTIAL_PAIRS, LOOK_ALPHA = 3, 14, 0.01
-MIN_TRIMMED_PAIRS = 7
+MIN_FUTILE_PAIRS, MIN_TRIMMED_PAIRS = 5, 7
 # Two rows are tied once the interval shows that neither is faster by this factor.
 TIE = 1.05
 
@@ -150,9 +150,24 @@ def repeated_interval(pair_ratios: Sequence[float]) -> Interval:
 
 
 def is_settled(final: Final) -> bool:
-    """Tells whether a sequential final has a winner, is a clear tie, or has used all its pairs."""
+    """Tells whether a sequential final has a winner, is a clear tie, or can gain nothing more."""
     tied = final.low > 1 / TIE and final.high < TIE
-    return bool(final.winner) or tied or len(final.pair_ratios) >= MAX_SEQUENTIAL_PAIRS
+    used_up = len(final.pair_ratios) >= MAX_SEQUENTIAL_PAIRS
+    return bool(final.winner) or tied or used_up or _is_futile(final.pair_ratios)
+
+
+def _is_futile(pair_ratios: Sequence[float]) -> bool:
+    """Tells whether the pairs differ so much that even the last one would settle nothing.
+
+    The most distant pair is left out, since one odd process does not make the machine noisy.
+    """
+    if len(pair_ratios) < MIN_FUTILE_PAIRS:
+        return False
+    logs = np.log(pair_ratios)
+    logs = np.delete(logs, np.abs(logs - np.median(logs)).argmax())
+    quantile = stats.t.ppf(1 - LOOK_ALPHA / 2, MAX_SEQUENTIAL_PAIRS - 1)
+    last_margin = quantile * logs.std(ddof=1) / MAX_SEQUENTIAL_PAIRS**0.5
+    return bool(last_margin > max(abs(logs.mean()), np.log(TIE)))
 
 
 def decide_final(first: str, second: str, pair_ratios: list[float], interval: Interval) -> Final:
