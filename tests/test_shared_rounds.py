@@ -5,17 +5,20 @@ import time
 from dataclasses import replace
 
 import pytest
+import rows as made
 
 from photofinish.cli import commands, parser
 from photofinish.errors import OutOfTime, RowFailure
 from photofinish.measure import clock, finals, paired_group
 from photofinish.measure.builds import Builds
-from photofinish.measure.options import deadline_after
+from photofinish.measure.options import MeasureOptions, deadline_after
+from photofinish.measure.progress import Progress
 from photofinish.processes.parallel import call_side_by_side
 from photofinish.processes.remote import Call
 from photofinish.request import Request
 from photofinish.results import ranking, stats
-from photofinish.results.schema import read_results
+from photofinish.results.schema import Quality, read_results
+from photofinish.results.writer import ResultFile
 from photofinish.runs.run import check, jobs_for
 
 
@@ -42,6 +45,22 @@ def test_a_row_that_lost_every_shared_round_by_far_gets_no_final(measure):
     baseline, slow = results.rows
     assert (baseline.slower_than, slow.slower_than) == ([], [baseline.id])
     assert (results.finals, ranking.leaders(results.rows, [], results.limits)) == ([], [baseline])
+
+
+@pytest.mark.quick
+def test_rows_get_no_final_if_a_much_faster_one_only_needs_real_data(tmp_path):
+    """There is no server, so a final that was held would raise."""
+    shared = {"params": {"dataset": ranking.STAND_INS[2]}}
+    same, near = (Quality(examples=128, agreement=share) for share in (1, 0.95))
+    found = made.results(
+        made.base(quality=same, **shared),
+        *(made.row(name, 2, quality=same, slower_than=["int8"], **shared) for name in "ab"),
+        made.row("int8", 6, quality=near, **shared),
+    )
+    file, jobs = ResultFile(tmp_path / "run.json", found), {each.id: None for each in found.rows}
+    assert len(ranking.leaders(found.rows, [], found.limits)) == 2
+    finals.hold_finals(jobs, None, None, file, MeasureOptions(), Progress())
+    assert file.finals == []
 
 
 def test_rows_that_do_not_fit_together_each_take_turns_with_the_baseline(measure, monkeypatch):

@@ -1,7 +1,7 @@
 """Holds finals: two close rows are timed against each other in fresh pairs of workers."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from photofinish.errors import OutOfTime, RowFailure
@@ -12,7 +12,7 @@ from photofinish.measure.options import MeasureOptions
 from photofinish.measure.progress import Progress
 from photofinish.processes.worker import ForkServer
 from photofinish.results import ranking, stats
-from photofinish.results.schema import Final
+from photofinish.results.schema import Final, Limits, Row
 from photofinish.results.writer import ResultFile
 
 MAX_FINALS_PER_GROUP = 3
@@ -36,7 +36,7 @@ def hold_finals(
     while options.final_pairs != 0 and len(met) < MAX_FINALS_PER_GROUP:
         leaders = ranking.leaders(rows, file.finals, file.limits)
         rivals = [row for row in leaders[1:] if {leaders[0].id, row.id} not in met]
-        if not rivals:
+        if not rivals or (not options.final_pairs and _is_outrun(leaders[0], rows, file.limits)):
             return
         leader, rival = leaders[0], rivals[0]
         met.append({leader.id, rival.id})
@@ -47,6 +47,13 @@ def hold_finals(
             return
         except RowFailure as failure:
             progress.note(f"The final could not be held, so both stay in the lead: {failure}")
+
+
+def _is_outrun(leader: Row, rows: Sequence[Row], limits: Limits) -> bool:
+    """Tells whether a clearly faster row only awaits real data. A final would then help nobody."""
+    return any(
+        row.id in leader.slower_than and ranking.needs_real_data(row, limits) for row in rows
+    )
 
 
 def run_final(
