@@ -17,12 +17,15 @@ from photofinish.request import Request
 from photofinish.results.schema import read_results
 
 MODEL = """
-import torch
+import os, time, torch
 import neighbour
 
 def build():
     with open({log!r}, "a") as log:
         print(__file__, file=log)
+    if stalled := os.environ.get("STALL_AND_MARK"):
+        open(stalled, "w").close()
+        time.sleep(3600)
     return torch.nn.Linear(neighbour.WIDTH, 3)
 """
 
@@ -43,14 +46,15 @@ def test_two_nodes_give_a_local_runs_rows_though_one_is_killed(tmp_path, measure
             True, head_node_args={"num_cpus": 1, "include_dashboard": False}
         )
         try:
-            second_node = cluster.add_node(num_cpus=1)
+            # The second node stalls in its first task, so it is sure to be killed at work.
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("STALL_AND_MARK", str(stalled := tmp_path / "stalled"))
+                second_node = cluster.add_node(num_cpus=1)
             command = f"""run {model} --data {data} --input-shape 8 --backends torchscript-fp32
                 --batch-sizes 1,2,3,4 --iterations 4 --final-pairs 0 --out {out}
                 --ray {cluster.address}"""
             run = start_cli(*command.split())
-            while run.poll() is None and not (
-                out.exists() and len(log.read_text().splitlines()) > 1
-            ):
+            while run.poll() is None and not stalled.exists():
                 time.sleep(0.05)
             cluster.remove_node(second_node, allow_graceful=False)
             _, errors = run.communicate(timeout=240)

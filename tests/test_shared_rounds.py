@@ -53,7 +53,7 @@ def test_rows_get_no_final_if_a_much_faster_one_only_needs_real_data(tmp_path):
     shared = {"params": {"dataset": ranking.STAND_INS[2]}}
     same, near = (Quality(examples=128, agreement=share) for share in (1, 0.95))
     found = made.results(
-        made.base(quality=same, **shared),
+        made.row("base", quality=same, **shared),
         *(made.row(name, 2, quality=same, slower_than=["int8"], **shared) for name in "ab"),
         made.row("int8", 6, quality=near, **shared),
     )
