@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from tabulate import tabulate
 
 from benchmarks.harness import finish, planned
@@ -67,6 +67,14 @@ class Comparison:
     same: Interval
     best_backend: str
     best: Interval
+
+
+def download(checkpoint: str, tokens: int | None) -> Path:
+    """Fetch the files that all tools read, and return their folder."""
+    reader = ("tokenizer_config.json", "vocab.txt") if tokens else ("preprocessor_config.json",)
+    files = ("config.json", "model.safetensors", *reader)
+    (folder,) = {Path(hf_hub_download(checkpoint, file)).parent for file in files}
+    return folder
 
 
 def sweep_ours(sweep: Sweep, request: Request, folder: Path) -> float:
@@ -212,8 +220,7 @@ def main() -> None:
         f"photofinish also scores up to {args.examples} examples; "
         "the peers check no outputs."
     )
-    files = ["config.json", "preprocessor_config.json", "tokenizer*", "vocab.txt", "*.safetensors"]
-    folders = {m: Path(snapshot_download(MODELS[m][0], allow_patterns=files)) for m in args.models}
+    folders = {model: download(*MODELS[model]) for model in args.models}
     os.environ.update(environment(threads))
     seconds: dict[str, dict[str, float]] = {}
     found: list[Comparison] = []

@@ -16,6 +16,7 @@ from photofinish.measure import clock, profiling
 from photofinish.measure.jobs import Scored
 from photofinish.measure.memory import gpu_uuid, start_meter
 from photofinish.measure.outputs import write_outputs
+from photofinish.measure.run_queue import RunQueueMeter
 from photofinish.measure.score_once import EarlierOutputs
 from photofinish.measure.splits import HasSplits
 from photofinish.measure.telemetry import watch
@@ -45,6 +46,7 @@ class WorkloadRunner:
         self._memory = Memory()
         self._memory_calls = MEMORY_CALLS
         self._calls_ms: list[float] = []
+        self._run_queue = RunQueueMeter()
         self._gaps_ms: list[list[list[float]]] = []
         self._with_splits = self._workload if isinstance(self._workload, HasSplits) else None
         self._stream = self._workload if isinstance(self._workload, clock.Streamed) else None
@@ -99,10 +101,13 @@ class WorkloadRunner:
             os.sched_setaffinity(0, allowed)
         samples_ms = []
         with self._streaming(dropped + calls) as steps:
-            clock.time_calls(self._workload, dropped)
-            for _ in range(calls):
-                with profiling.marked("step"):
-                    samples_ms += clock.time_calls(self._workload, 1)
+            # Reading the counters chills the caches, so the last dropped call comes after it.
+            clock.time_calls(self._workload, dropped - 1)
+            with self._run_queue.counting():
+                clock.time_calls(self._workload, min(dropped, 1))
+                for _ in range(calls):
+                    with profiling.marked("step"):
+                        samples_ms += clock.time_calls(self._workload, 1)
         if self._with_splits:
             self._gaps_ms.append(self._with_splits.splits.take()[-calls * steps :])
         return [each / steps for each in samples_ms]
@@ -111,6 +116,10 @@ class WorkloadRunner:
         """Returns the gaps between marks for the rounds since it was last called."""
         found, self._gaps_ms = self._gaps_ms, []
         return found
+
+    def waited_share(self) -> float | None:
+        """Returns the share of time spent waiting for a core, since this was last called."""
+        return self._run_queue.take()
 
     def extra_figures(self) -> Any:
         """Takes any figures that the workload measures after the timed rounds."""

@@ -76,9 +76,8 @@ def time_together(
     """Times the rows in turns. If one of them fails, its worker has ended and this raises."""
     runners = _runners(loaded, options, limits)
     for runner in runners:
-        # A worker may still hold the gaps of rounds that another's failure cut short.
-        _take_gaps(runner)
-    before_ns = [runner.worker.scheduled_ns() for runner in runners]
+        # A worker may still hold the notes of rounds that another's failure cut short.
+        _take_notes(runner)
     samples = rounds.take_turns(
         runners,
         options.min_rounds or MIN_ROUNDS,
@@ -92,14 +91,15 @@ def time_together(
     )
     yardstick_ms = [stats.digits(ms, 4) for ms in stats.medians(samples[-1])] if yardstick else []
     found = []
-    for each, own, before in zip(loaded, samples, before_ns, strict=False):
+    for each, own in zip(loaded, samples, strict=False):
+        gaps_ms, waited_share = _take_notes(each.runner)
         row = replace(
             each.row,
             warmup_calls=options.warmup,
-            waited_share=_waited_share(before, each.runner.worker.scheduled_ns()),
+            waited_share=waited_share,
             yardstick_ms=yardstick_ms,
         )
-        found.append(TimedRow(replace(each, row=row), Timed(own, _take_gaps(each.runner))))
+        found.append(TimedRow(replace(each, row=row), Timed(own, gaps_ms)))
     return _with_faster_rows(found, options, limits)
 
 
@@ -199,15 +199,8 @@ def _runners(
     ]
 
 
-def _waited_share(before_ns: tuple[int, int], after_ns: tuple[int, int]) -> float | None:
-    """Returns the share of its time that a worker waited for a core.
-
-    The share is unknown if a thread has ended meanwhile, since its counters vanish with it.
-    """
-    ran, waited = (after - before for before, after in zip(before_ns, after_ns, strict=True))
-    return round(waited / (ran + waited), 3) if ran > 0 and waited >= 0 else None
-
-
-def _take_gaps(runner: rounds.Runner) -> list[list[list[float]]]:
+def _take_notes(runner: rounds.Runner) -> tuple[list[list[list[float]]], float | None]:
+    """Returns the gaps between marks that a worker has noted, and how long it waited for a core."""
     with runner.worker.awake():
-        return runner_in(runner.worker).gaps()
+        remote = runner_in(runner.worker)
+        return remote.gaps(), remote.waited_share()

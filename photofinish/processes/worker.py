@@ -226,15 +226,6 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         self.close()
         return answer if isinstance(answer, RowFailure) else RowFailure("failed", str(answer))
 
-    def scheduled_ns(self) -> tuple[int, int]:
-        """Gives how long the worker's threads have run and have waited for a core, on Linux."""
-        ran = waited = 0
-        for thread in Path(f"/proc/{self.pid}/task").glob("*/schedstat"):
-            with contextlib.suppress(OSError):
-                own_ran, own_waited, _ = map(int, thread.read_text().split())
-                ran, waited = ran + own_ran, waited + own_waited
-        return ran, waited
-
     def core(self) -> int | None:
         """Gives the core on which the worker's main thread last ran, on Linux."""
         with contextlib.suppress(OSError):
