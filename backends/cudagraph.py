@@ -6,24 +6,28 @@ import torch
 
 from photofinish import Backend, Decoding, Loaded, Target, Variant, register_backend
 
-from ._common.cuda import capture, replayed
+from ._common.cuda import capture, for_each_bucket, replayed
 from ._common.loaders import CAPTURE, module_loader
 from ._torch.modules import build_tuned, load_module
 
+GPU = ("cuda",)
 VARIANTS = (
-    Variant(name="cudagraph-fp16", precision="fp16", devices=("cuda",), default_on=("cuda",)),
-    Variant(name="cudagraph-bf16", precision="bf16", devices=("cuda",), generates_on=("cuda",)),
+    Variant(name="cudagraph-fp16", precision="fp16", devices=GPU, default_on=GPU, shapes="buckets"),
+    Variant(
+        name="cudagraph-bf16", precision="bf16", devices=GPU, generates_on=GPU, shapes="buckets"
+    ),
 )
 
 
 def load(artifact: Path, target: Target) -> Loaded:
     tuned, facts = load_module(artifact, target)
-    graph = capture(tuned.module, tuned.buffers_for(target.example))
+    graph = for_each_bucket(lambda inputs: capture(tuned.module, tuned.buffers_for(inputs)), target)
     return Loaded(function=graph, ran=facts | {"cuda_graph": True, "fuses": False})
 
 
 def export(artifact: Path, target: Target, folder: Path) -> str:
-    body = "return capture(module.module, module.buffers_for(tensors))"
+    graph = "capture(module.module, module.buffers_for(each))"
+    body = f"return per_shape(lambda each: {graph}, [tensors])"
     return module_loader(artifact, target, folder, body, *CAPTURE)
 
 

@@ -19,7 +19,7 @@ from photofinish import (
 )
 from photofinish.loading.modules import conv1d_class, replace_conv1d
 
-from ._common.loaders import CALL_MODULE, module_loader
+from ._common.loaders import CALL_MODULE, any_batch, module_loader
 from ._quant.dynamic_linear import DynamicLinear
 from ._torch.modules import by_name, is_mostly, load_module, multiplied_weights, save_module
 
@@ -49,6 +49,7 @@ VARIANTS = (
         default_on=("cpu",),
         generates_on=("cpu",),
         suits=has_much_to_convert,
+        shapes="free",
     ),
 )
 
@@ -106,7 +107,7 @@ def load(artifact: Path, target: Target) -> Loaded:
 
 
 def export(artifact: Path, target: Target, folder: Path) -> str:
-    return module_loader(artifact, target, folder, CALL_MODULE)
+    return any_batch(target) + module_loader(artifact, target, folder, CALL_MODULE)
 
 
 def decoding(variant: Variant, device: torch.device) -> Decoding:
@@ -123,5 +124,6 @@ register_backend(
         export=export,
         decoding=decoding,
         parallel_builds=True,
+        runs_python=True,
     )
 )

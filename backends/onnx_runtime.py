@@ -1,46 +1,50 @@
 """ONNX Runtime on its CPU or CUDA provider, with every graph optimization and I/O binding."""
 
-import json
-import re
-from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnxruntime as ort
 import torch
 
 from photofinish import Backend, Build, Loaded, Target, Unavailable, Variant, register_backend
-from photofinish.errors import is_out_of_memory, one_line
-from photofinish.interfaces import Function, Inputs
+from photofinish.interfaces import Function
 
 from ._common.artifacts import read_facts, write_facts
-from ._common.cuda import Graph, buffers_like, has_tf32, own_stream
-from ._common.loaders import copy_files
+from ._common.cuda import Graph, buffers_like, per_shape
+from ._common.loaders import any_batch, copy_files
+from ._onnx.candidate import candidate_graph, variant_for
 from ._onnx.export import export, size_for
-from ._onnx.graphs import BATCH, DATA_FILE, HOST_SYNC_OPERATORS, MODEL_FILE, feed, runner
+from ._onnx.graphs import BATCH, DATA_FILE, MODEL_FILE, runner
 from ._onnx.precision import dynamic_int8_graph, fp16_graph, static_int8_graph, sums_saturate
 from ._onnx.qdq import Dialect
 from ._onnx.rewrites import fuse_attention
+from ._onnx.sessions import (
+    PROVIDERS,
+    SLOW_ON_A_CPU,
+    BoundSession,
+    kernel_facts,
+    open_session,
+    session_options,
+    unbound,
+)
 from ._onnx.user_graph import given_graph
 from ._torch.modules import is_convolutional
 
 VARIANTS = (
-    Variant(name="onnx-fp32", precision="fp32", default_on=("cpu",)),
-    Variant(name="onnx-fp16", precision="fp16", default_on=("cuda",)),
-    Variant(name="onnx-int8", precision="int8", default_on=("cpu",), calibrates=is_convolutional),
+    Variant(name="onnx-fp32", precision="fp32", default_on=("cpu",), shapes="free"),
+    Variant(name="onnx-fp16", precision="fp16", default_on=("cuda",), shapes="free"),
+    Variant(
+        name="onnx-int8",
+        precision="int8",
+        default_on=("cpu",),
+        calibrates=is_convolutional,
+        shapes="free",
+    ),
 )
-PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 # Linear layers stay FP32: with outputs on 256 levels, close classes would tie.
 DIALECT = Dialect(
     products=("Conv",), outputs=True, against_saturation="unsigned" if sums_saturate() else None
 )
-# On a CPU, this fused kernel is slower than the two that it replaces.
-SLOW_ON_A_CPU = ["SkipLayerNormFusion"]
-PRODUCT = re.compile("Conv|MatMul|Gemm|LSTM|GRU|RNN|Attention|Einsum")
-FUSED = re.compile("Attention|Gelu|LayerNorm")
-INTEGER = re.compile("^Q[A-Z]|Integer|Quantize")
 # One call of this graph launches a kernel of ONNX Runtime's own, not one of cuBLAS or cuDNN.
 PROBE = """
     <ir_version: 8, opset_import: ["": 18]>
@@ -79,7 +83,7 @@ def build(build: Build, target: Target) -> Path:
         facts = read_facts(graph)
         example = build.batch(size_for(graph, size))
         write_facts(
-            folder, facts | _kernels(graph, target, example, folder) | {"graph": graph.name}
+            folder, facts | kernel_facts(graph, target, example, folder) | {"graph": graph.name}
         )
 
     artifact = build.cached("onnx-trial", trial, of=graph.name, on=target.device, at=size)
@@ -89,7 +93,8 @@ def build(build: Build, target: Target) -> Path:
             f"ONNX Runtime's {target.device.type.upper()} provider leaves {elsewhere} of this "
             "model's convolutions or matrix products to the CPU"
         )
-    if precision != "fp32" and not products.get(precision):
+    # A candidate's name promises no precision, and its facts say what ran.
+    if precision != "fp32" and not products.get(precision) and "file" not in target.variant.options:
         raise Unavailable(
             f"ONNX Runtime's {target.device.type.upper()} provider runs none of this model's "
             f"convolutions or matrix products in {precision.upper()}"
@@ -119,6 +124,8 @@ def graph_for(build: Build, target: Target) -> Path:
     better.
     """
     precision = target.variant.precision
+    if "file" in target.variant.options:
+        return candidate_graph(build, target)
     if build.onnx and precision == "fp32":
         return given_graph(build)
     graph = export(build, target)
@@ -154,130 +161,21 @@ def load(artifact: Path, target: Target) -> Loaded:
     facts = read_facts(artifact)
     model = artifact.with_name(facts.pop("graph")) / MODEL_FILE
     graphed = facts.get("cuda_graph", False)
-    session = open_session(model, target, _options(target, target.batch_size), graphed)
-    bound = BoundSession(session, target)
-    function: Function = bound
-    if graphed:
-        # The session captures its first runs, and from then on replays them on the same addresses.
-        buffers = buffers_like(target.example)
-        function = Graph(bound, bound.run, buffers, bound(buffers))
-    ran = {"io_binding": True, "threads": session.get_session_options().intra_op_num_threads}
+    session = open_session(model, target, session_options(target, target.batch_size), graphed)
+    is_bound = not target.varying_outputs and not (target.free_axes and target.device.type == "cpu")
+    function: Function
+    if not is_bound:
+        function = unbound(session, target.device)
+    elif target.free_axes:
+        function = per_shape(lambda inputs: BoundSession(session, target, inputs))
+    else:
+        function = bound = BoundSession(session, target, target.example)
+        if graphed:
+            # The session captures its first runs, and then replays them on the same addresses.
+            buffers = buffers_like(target.example)
+            function = Graph(bound, bound.run, buffers, bound(buffers))
+    ran = {"io_binding": is_bound, "threads": session.get_session_options().intra_op_num_threads}
     return Loaded(function=function, ran=facts | ran)
-
-
-def open_session(
-    model: Path | bytes, target: Target, options: ort.SessionOptions, graphed: bool = False
-) -> ort.InferenceSession:
-    provider = PROVIDERS[target.device.type]
-    if target.device.type == "cpu":
-        return ort.InferenceSession(
-            model,
-            options,
-            providers=[provider],
-            enable_fallback=False,
-            disabled_optimizers=SLOW_ON_A_CPU,
-        )
-    # By default the arena grows in powers of two, which would count as the model's memory.
-    settings = {"device_id": target.device.index or 0, "arena_extend_strategy": "kSameAsRequested"}
-    settings["enable_cuda_graph"] = int(graphed)
-    if torch.cuda.is_initialized():
-        settings["user_compute_stream"] = own_stream().cuda_stream
-    cannot_start = (
-        f"ONNX Runtime cannot start its {provider} and would run on the CPU; check the driver, "
-        "and that onnxruntime-gpu and PyTorch are built for the same CUDA version"
-    )
-    try:
-        session = ort.InferenceSession(
-            model, options, providers=[(provider, settings)], enable_fallback=False
-        )
-    except (RuntimeError, ValueError) as error:
-        if is_out_of_memory(error):
-            raise
-        raise Unavailable(f"{cannot_start} ({one_line(error)})") from error
-    # ONNX Runtime lists providers that cannot load, and then gives a CPU session in their place.
-    if session.get_providers()[0] != provider:
-        raise Unavailable(cannot_start)
-    return session
-
-
-class BoundSession:
-    """A session that reads the caller's tensors without a copy, and writes into its own."""
-
-    def __init__(self, session: ort.InferenceSession, target: Target) -> None:
-        self._session = session
-        self._binding = session.io_binding()
-        self._device = (target.device.type, target.device.index or 0)
-        arrays = feed(session, target.example)
-        self._inputs = {name: (array.dtype.type, array.shape) for name, array in arrays.items()}
-        # This run only shows the outputs' shapes, and must not be captured.
-        uncaptured = ort.RunOptions()
-        uncaptured.add_run_config_entry("gpu_graph_id", "-1")
-        samples = session.run(None, arrays, uncaptured)
-        self._outputs = []
-        for output, array in zip(session.get_outputs(), samples, strict=True):
-            tensor = torch.tensor(array, device=target.device)
-            self._outputs.append(tensor)
-            self._binding.bind_output(
-                output.name, *self._device, array.dtype.type, array.shape, tensor.data_ptr()
-            )
-
-    def __call__(self, inputs: Inputs) -> Sequence[torch.Tensor]:
-        for name, (dtype, shape) in self._inputs.items():
-            self._binding.bind_input(name, *self._device, dtype, shape, inputs[name].data_ptr())
-        self.run()
-        return self._outputs
-
-    def run(self) -> None:
-        self._session.run_with_iobinding(self._binding)
-
-
-def _options(target: Target, batch_size: int) -> ort.SessionOptions:
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
-    options.intra_op_num_threads = target.threads
-    options.add_free_dimension_override_by_name(BATCH, batch_size)
-    return options
-
-
-def _kernels(graph: Path, target: Target, example: Inputs, folder: Path) -> dict[str, Any]:
-    """Profile one call, and return facts about the kernels that ran.
-
-    A graph's types do not show what runs, because a kernel that is missing in one precision is
-    replaced by an FP32 kernel between casts.
-    """
-    options = _options(target, len(next(iter(example.values()))))
-    options.enable_profiling = True
-    options.profile_file_prefix = str(folder / "profile")
-    session = open_session(graph / MODEL_FILE, target, options)
-    session.run(None, feed(session, example))
-    profile = Path(session.end_profiling())
-    events = json.loads(profile.read_text())
-    profile.unlink()
-    nodes = [event["args"] for event in events if event["name"].endswith("_kernel_time")]
-    provider = session.get_providers()[0]
-    products = Counter(
-        _precision(node) if node["provider"] == provider else "elsewhere"
-        for node in nodes
-        if PRODUCT.search(node["op_name"])
-    )
-    facts = {"provider": provider, "products": products, "quantized_ops": products["int8"]}
-    facts["fused"] = Counter(node["op_name"] for node in nodes if FUSED.search(node["op_name"]))
-    if target.device.type == "cuda":
-        facts["cpu_nodes"] = sum(node["provider"] != provider for node in nodes)
-        # Nodes that only work out shapes on the CPU do no harm; a copy to or from it does.
-        kinds = {node["op_name"] for node in nodes}
-        facts["cuda_graph"] = kinds.isdisjoint(
-            {*HOST_SYNC_OPERATORS, "MemcpyFromHost", "MemcpyToHost"}
-        )
-        allowed = session.get_provider_options()[provider].get("use_tf32") == "1"
-        facts["tf32"] = allowed and has_tf32(target.device) and products["fp32"] > 0
-    return facts
-
-
-def _precision(node: dict[str, Any]) -> str:
-    if INTEGER.search(node["op_name"]):
-        return "int8"
-    return "fp16" if "float16" in node["input_type_shape"][0] else "fp32"
 
 
 def export_source(artifact: Path, target: Target, folder: Path) -> str:
@@ -287,17 +185,18 @@ def export_source(artifact: Path, target: Target, folder: Path) -> str:
     """
     copy_files(artifact.with_name(read_facts(artifact)["graph"]), folder, MODEL_FILE, DATA_FILE)
     on_cpu = target.device.type == "cpu"
+    short = "" if read_facts(artifact)["fixed_batch_size"] else any_batch(target)
     return f"""
 import onnxruntime as ort
 
 PROVIDER = "{PROVIDERS[target.device.type]}"
-THREADS = {target.threads}
-
+{short}
 
 def load(example):
     options = ort.SessionOptions()
     options.intra_op_num_threads = THREADS
-    options.add_free_dimension_override_by_name("{BATCH}", BATCH_SIZE)
+    if not ANY_BATCH:
+        options.add_free_dimension_override_by_name("{BATCH}", BATCH_SIZE)
     {"" if on_cpu else "ort.preload_dlls()"}
     session = ort.InferenceSession(
         HERE / "{MODEL_FILE}",
@@ -321,5 +220,6 @@ register_backend(
         export=export_source,
         takes_onnx=True,
         parallel_builds=True,
+        variant_for=variant_for,
     )
 )

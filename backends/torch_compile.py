@@ -1,6 +1,7 @@
 """torch.compile with frozen weights and static shapes; on a GPU, replayed from a CUDA graph."""
 
 import functools
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -21,7 +22,7 @@ from photofinish.loading.modules import conv1d_class
 from photofinish.processes.heap import forget_host_peak
 from photofinish.system import compiler
 
-from ._common.cuda import capture, replayed
+from ._common.cuda import capture, for_each_bucket, replayed
 from ._common.loaders import CALL_MODULE, CAPTURE, module_loader
 from ._quant.scaled_linear import avoid_fused_encoder, build_scaled
 from ._quant.weight_only import to_weight_only
@@ -32,7 +33,7 @@ def _mostly_linear(module: torch.nn.Module) -> bool:
     return is_mostly(module, (torch.nn.Linear, *conv1d_class()))
 
 
-VARIANTS = (
+_VARIANTS = (
     Variant(name="compile-fp32", precision="fp32"),
     Variant(name="compile-fp16", precision="fp16", default_on=("cuda",)),
     Variant(name="compile-bf16", precision="bf16", generates_on=("cuda",)),
@@ -52,6 +53,7 @@ VARIANTS = (
         calibrates=lambda _: True,
     ),
 )
+VARIANTS = tuple(replace(each, shapes="buckets") for each in _VARIANTS)
 MIN_CAPABILITY = {"int8": (8, 0), "fp8": (8, 9)}
 MAX_KINDS_OF_BLOCK = 64
 
@@ -83,7 +85,8 @@ def build(build: Build, target: Target) -> Path:
         raise Unavailable(reason)
     tuned = build_scaled(build, target) if eight_bit else build_tuned(build, target)
     fill = torch.inference_mode()(lambda folder: _compile(tuned, target))
-    build.cached("compiled", fill, of=tuned.name, on=target.device, at=target.batch_size)
+    shapes = [next(iter(each.values())).shape for each in target.buckets or [target.example]]
+    build.cached("compiled", fill, of=tuned.name, on=target.device, at=shapes)
     return tuned
 
 
@@ -98,7 +101,8 @@ def load(artifact: Path, target: Target) -> Loaded:
 
 def _compile(artifact: Path, target: Target) -> Loaded:
     config.freezing = True
-    config.freezing_discard_parameters = True
+    # Each further bucket is compiled from the module's own weights.
+    config.freezing_discard_parameters = len(target.buckets) < 2
     if target.variant.precision in MIN_CAPABILITY:
         avoid_fused_encoder()
     tuned, facts = load_module(artifact, target)
@@ -106,10 +110,11 @@ def _compile(artifact: Path, target: Target) -> Loaded:
     function: Function
     if on_gpu:
         compiled = torch.compile(tuned.module, dynamic=False)
-        function = capture(compiled, tuned.buffers_for(target.example))
+        function = for_each_bucket(lambda each: capture(compiled, tuned.buffers_for(each)), target)
     else:
         function = by_name(torch.compile(tuned, dynamic=False), target)
-        function({name: tensor.clone() for name, tensor in target.example.items()})
+        for example in target.buckets or [target.example]:
+            function({name: tensor.clone() for name, tensor in example.items()})
     ran = {"frozen": True, **compiler.captured_graphs(), "cuda_graph": on_gpu}
     return Loaded(function=function, ran=facts | ran)
 
@@ -141,14 +146,19 @@ def decoding(variant: Variant, device: torch.device) -> Decoding:
 def export(artifact: Path, target: Target, folder: Path) -> str:
     """Return the source of a loader that compiles the kernels where the export first runs."""
     lines = ["from torch._inductor import config", ""]
-    lines += ["config.freezing = config.freezing_discard_parameters = True"]
+    lines += [
+        "config.freezing = True",
+        f"config.freezing_discard_parameters = {not target.buckets}",
+    ]
     if target.variant.precision in MIN_CAPABILITY:
         lines += ["torch.backends.mha.set_fastpath_enabled(False)"]
     if target.device.type == "cpu":
         lines += ["module = torch.compile(module, dynamic=False)", CALL_MODULE]
         return module_loader(artifact, target, folder, "\n".join(lines))
     lines += ["compiled = torch.compile(module.module, dynamic=False)"]
-    lines += ["return capture(compiled, module.buffers_for(tensors))"]
+    lines += [
+        "return per_shape(lambda each: capture(compiled, module.buffers_for(each)), [tensors])"
+    ]
     return module_loader(artifact, target, folder, "\n".join(lines), *CAPTURE)
 
 

@@ -13,8 +13,8 @@ from ._common.loaders import CALL_MODULE, copy_files, torch_loader
 from ._torch.modules import build_tuned, by_name, load_module
 
 VARIANTS = (
-    Variant(name="torchscript-fp32", precision="fp32", default_on=("cpu",)),
-    Variant(name="torchscript-fp16", precision="fp16", default_on=("cuda",)),
+    Variant(name="torchscript-fp32", precision="fp32", default_on=("cpu",), shapes="free"),
+    Variant(name="torchscript-fp16", precision="fp16", default_on=("cuda",), shapes="free"),
 )
 
 

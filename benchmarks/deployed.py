@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 
-from benchmarks.harness import finish, measured
+from benchmarks.harness import finish, fixed_shape, measured
 from photofinish.request import Origin, Request
 from photofinish.runs.export import export
 from photofinish.runs.server import start_server
@@ -32,6 +32,7 @@ print(pynvml.nvmlDeviceGetPowerUsage(gpu) / 1e3)
 def main() -> None:
     request = Request(
         models=("bert",),
+        input_shape=fixed_shape("bert"),
         random_weights=True,
         backends=VARIANTS,
         batch_sizes=(BATCH_SIZE,),

@@ -9,7 +9,7 @@ import functools
 import statistics
 from pathlib import Path
 
-from benchmarks.harness import finish, measured
+from benchmarks.harness import finish, fixed_shape, measured
 from photofinish.processes.remote import Call
 from photofinish.processes.worker import ForkServer
 from photofinish.report.sections import RowGroup, sections
@@ -56,15 +56,19 @@ def main() -> None:
     parser.add_argument("--backends", default="compile-*16,compile-*8", metavar="A,B")
     parser.add_argument("--out", type=Path, help="keep photofinish's rows in this file")
     args = parser.parse_args()
-    request = Request(
-        models=("bert", "vit"),
-        backends=tuple(args.backends.split(",")),
-        batch_sizes=(BATCH_SIZE,),
-        devices=("cuda",),
-        random_weights=True,
-    )
+    requests = [
+        Request(
+            models=(model,),
+            input_shape=fixed_shape(model),
+            backends=tuple(args.backends.split(",")),
+            batch_sizes=(BATCH_SIZE,),
+            devices=("cuda",),
+            random_weights=True,
+        )
+        for model in ("bert", "vit")
+    ]
     with start_server() as server:
-        found = sections(measured(server, request, args.out, finals=False))
+        found = sections(measured(server, requests, args.out, finals=False))
         lines = [compare(server, *section.groups) for section in found]
     finish(HEADERS, lines)
 

@@ -12,11 +12,16 @@ from tabulate import tabulate
 from photofinish.measure.jobs import Job
 from photofinish.measure.options import MeasureOptions
 from photofinish.processes.worker import ForkServer
-from photofinish.request import Request
+from photofinish.request import TOKENS, Request
 from photofinish.results.schema import Results
 from photofinish.results.writer import open_result_file
 from photofinish.runs.run import check, jobs_for, run
 from photofinish.storage import cache
+
+
+def fixed_shape(model: str) -> tuple[int, ...] | None:
+    """Return the `input_shape` that gives a built-in model the one shape of a plain script."""
+    return (TOKENS,) if model == "bert" else None
 
 
 def device_parser(about: str | None) -> argparse.ArgumentParser:
@@ -35,13 +40,13 @@ def planned(server: ForkServer, request: Request) -> Iterator[list[Job]]:
 
 def measured(
     server: ForkServer,
-    request: Request,
+    request: Request | list[Request],
     out: Path | None = None,
     finals: bool = True,
     rounds: int | None = None,
     **more: Any,
 ) -> Results:
-    """Run the request. Further keywords are fields of `MeasureOptions`."""
+    """Run one request or several. Further keywords are fields of `MeasureOptions`."""
     with (
         cache.scratch() as folder,
         open_result_file(out or folder / "rows.json", overwrite=True) as file,
@@ -49,7 +54,8 @@ def measured(
         measure_options = MeasureOptions(
             min_rounds=rounds, final_pairs=None if finals else 0, **more
         )
-        list(run(request, measure_options, server, file))
+        for each in request if isinstance(request, list) else [request]:
+            list(run(each, measure_options, server, file))
         return file.results
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.harness import device_parser, finish, measured, planned
+from benchmarks.harness import device_parser, finish, fixed_shape, measured, planned
 from benchmarks.known_temporary import TEMPORARY_MB
 from photofinish.measure import rounds
 from photofinish.processes.remote import Call
@@ -33,6 +33,7 @@ def clocks(server: ForkServer, device: str) -> Iterator[list[object]]:
             batch_sizes=(size,),
             devices=(device,),
             random_weights=True,
+            input_shape=fixed_shape(name),
         )
         with planned(server, request) as (job,), server.spawn() as peer:
             peer.keep(Call("benchmarks.other_clocks:OtherClock", (name, size, device, job.threads)))

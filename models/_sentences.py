@@ -21,12 +21,17 @@ POOLINGS = {
 
 
 class Embedder(nn.Module):
+    output_names = ("embedding",)
+
     def __init__(self, encoder: nn.Module, pooling: str, steps: list[nn.Module]) -> None:
         super().__init__()
         self.encoder, self.pooling, self.steps = encoder, pooling, nn.Sequential(*steps)
 
     def forward(self, **inputs: torch.Tensor) -> torch.Tensor:
-        states, mask = self.encoder(**inputs)[0], inputs["attention_mask"]
+        return self.pool(self.encoder(**inputs)[0], inputs["attention_mask"])
+
+    def pool(self, states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        """Does all that follows the encoder. A `--candidate` that is only an encoder gets this."""
         weights = mask.unsqueeze(-1).to(states.dtype)
         if self.pooling == "mean":
             pooled = (states * weights).sum(1) / weights.sum(1).clamp(min=1)
@@ -47,11 +52,18 @@ class Normalize(nn.Module):
 
 def steps_of(name: str) -> list[dict[str, Any]]:
     """Return the steps after the encoder, or none if this is not a Sentence-Transformers model."""
+    return (_optional_json(name, "modules.json") or [])[1:]
+
+
+def max_length_of(name: str) -> int | None:
+    """Return the number of tokens at which Sentence-Transformers cuts this model's texts."""
+    return (_optional_json(name, "sentence_bert_config.json") or {}).get("max_seq_length")
+
+
+def _optional_json(name: str, file: str) -> Any:
     quietly = {"_raise_exceptions_for_missing_entries": False}
-    listing = cached_file(
-        name, "modules.json", _raise_exceptions_for_connection_errors=False, **quietly
-    )
-    return json.loads(Path(listing).read_bytes())[1:] if listing else []
+    found = cached_file(name, file, _raise_exceptions_for_connection_errors=False, **quietly)
+    return json.loads(Path(found).read_bytes()) if found else None
 
 
 def embedder(name: str, encoder: nn.Module, steps: list[dict[str, Any]]) -> Embedder:

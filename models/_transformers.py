@@ -1,9 +1,10 @@
 """Builds the models of Transformers, from a checkpoint or with random weights."""
 
+import inspect
 import re
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,15 +31,17 @@ from transformers.utils import logging
 from photofinish import InputError, LanguageModel, Model, ModelRequest
 from photofinish.datasets.labels import SENTIMENTS, imagenet_classes, named_classes
 from photofinish.datasets.preprocessing import Images, Tokens
-from photofinish.interfaces import Inputs
+from photofinish.interfaces import Head, Inputs
 from photofinish.loading.hub import fetching
 from photofinish.loading.weights import read_weights
 from photofinish.processes import hub_kernels
 
-from . import _sentences
-from ._images import image_shape
+from . import _sentences, _speech
+from ._images import detector_edges, image_shape
 
 TOKENS = 128
+# A text is cut here at the latest, even if the model states no limit.
+MAX_TOKENS = 8192
 CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification")
 
 
@@ -123,7 +126,8 @@ def from_checkpoint(name: str, request: ModelRequest, as_classifier: bool = Fals
             kind = AutoModelForImageClassification if images else AutoModelForSequenceClassification
         else:
             kind = AutoModel if steps else getattr(transformers, declared, AutoModel)
-        _check_takes_one_input(name, kind, config, classifies)
+        if not (hears := declared.endswith(_speech.ARCHITECTURES) and not classifies):
+            _check_takes_one_input(name, kind, config, classifies)
         config.use_cache = False
         missing: list[str] = []
         if request.random_weights:
@@ -131,19 +135,41 @@ def from_checkpoint(name: str, request: ModelRequest, as_classifier: bool = Fals
             module = kind.from_config(config, **trust) if automatic else kind(config)
         else:
             module, missing = _load(kind, location, config, request)
+        if hears:
+            # A CTC model lacks the vector that masks frames in training, and never reads it.
+            untrained = request.random_weights or any("masked_spec" not in k for k in missing)
+            model = _speech.speech_model(module, location, request)
+            return replace(model, checkpoint=request.weights or name, random_weights=untrained)
+        architecture = "SentenceTransformer" if steps else type(module).__name__
         module = _sentences.embedder(location, module, steps) if steps else module
         reader = AutoImageProcessor if images else AutoTokenizer
-        processor = reader.from_pretrained(request.tokenizer or location, **trust)
+        size = _detector_size(request) if architecture.endswith("ForObjectDetection") else None
+        processor = reader.from_pretrained(request.tokenizer or location, **trust, **size or {})
+        own_limit = _sentences.max_length_of(location) if steps else None
+    head = Head(
+        architecture=architecture,
+        labels=[config.id2label[index] for index in sorted(config.id2label or ())],
+        problem_type=getattr(config, "problem_type", None),
+    )
     preprocess: Processed | Tokens
     if images:
-        preprocess = Processed(processor)
-        blank = preprocess([torch.zeros(3, 64, 64, dtype=torch.uint8)])
-        image_shape(request, blank["pixel_values"].shape[1:], fixed=True)
+        preprocess, head = Processed(processor), replace(head, processor=processor)
+        if size is None:
+            blank = preprocess([torch.zeros(3, 64, 64, dtype=torch.uint8)])
+            image_shape(request, blank["pixel_values"].shape[1:], fixed=True)
     elif processor.pad_token is None and (classifies or processor.eos_token is None):
         raise InputError(f"{name} has no padding token; give --tokenizer one that has")
     else:
         processor.pad_token = processor.pad_token or processor.eos_token
-        preprocess = Tokens(processor, _token_count(request, config, processor.model_max_length))
+        length = _token_count(request, config, processor.model_max_length)
+        limits = (_max_tokens(config, processor.model_max_length), processor.model_max_length)
+        most = None if request.input_shape else min(*limits, own_limit or MAX_TOKENS)
+        preprocess = Tokens(processor, length, max_length=most)
+        # Only a tokenizer of the Tokenizers library gives the offsets that tasks need.
+        has_offsets = hasattr(processor, "backend_tokenizer")
+        head = replace(
+            head, tokenizer=processor, max_length=most or length if has_offsets else None
+        )
     classifies = classifies and config.num_labels > 1
     names = [config.id2label[index] for index in range(config.num_labels)] if classifies else []
     return Model(
@@ -155,7 +181,25 @@ def from_checkpoint(name: str, request: ModelRequest, as_classifier: bool = Fals
         random_weights=request.random_weights
         or any(classifies or "pooler" not in k for k in missing),
         classifies=classifies,
+        head=head,
+        batch_size=1 if size is not None and _sees_padding(module, processor) else None,
     )
+
+
+def _sees_padding(detector: Any, processor: Any) -> bool:
+    """Tell whether a detector would place its boxes on the padded batch, as YOLOS does."""
+    takes_mask = "pixel_mask" in inspect.signature(detector.forward).parameters
+    return not (takes_mask or dict(processor.size).get("height"))
+
+
+def _detector_size(request: ModelRequest) -> dict[str, Any]:
+    """Return the settings that give a detector's processor the size that the user asks for."""
+    if edges := detector_edges(request):
+        return {"size": dict(zip(("shortest_edge", "longest_edge"), edges, strict=True))}
+    if request.input_shape:
+        sides = image_shape(request, (3, 800, 800), fixed=False)[1:]
+        return {"size": dict(zip(("height", "width"), sides, strict=True))}
+    return {}
 
 
 def _load(kind: Any, location: str, config: Any, request: ModelRequest) -> tuple[Any, list[str]]:
@@ -198,10 +242,14 @@ def _check_takes_one_input(name: str, kind: Any, config: Any, classifies: bool) 
         )
 
 
-def _token_count(request: ModelRequest, config: Any, longest: int = 2**20) -> int:
+def _max_tokens(config: Any, longest: int) -> int:
     max_tokens = getattr(config, "max_position_embeddings", None) or 2**20
     # RoBERTa keeps its first two positions for padding.
-    max_tokens = longest if max_tokens == longest + 2 else max_tokens
+    return longest if max_tokens == longest + 2 else max_tokens
+
+
+def _token_count(request: ModelRequest, config: Any, longest: int = 2**20) -> int:
+    max_tokens = _max_tokens(config, longest)
     tokens, *rest = request.input_shape or (min(TOKENS, max_tokens),)
     if rest or not 3 <= tokens <= max_tokens:
         raise InputError(

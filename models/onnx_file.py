@@ -1,8 +1,6 @@
 """A user's own `.onnx` file. Its baseline is ONNX Runtime in FP32."""
 
 import dataclasses
-import re
-from pathlib import Path
 
 import onnx_ir as ir
 
@@ -12,11 +10,10 @@ from photofinish.errors import one_line
 from photofinish.loading.adapters import from_inputs
 from photofinish.loading.graph_models import OnnxFile
 from photofinish.loading.model_files import existing_file, is_onnx_file
-from photofinish.loading.onnx_interface import load_graph
+from photofinish.loading.onnx_interface import QUANTIZED, data_files, load_graph, stored_tensors
 
 from ._onnx_signature import read_signature
 
-QUANTIZED = re.compile("Quantize|^QLinear|Integer|NBits")
 HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
@@ -37,18 +34,16 @@ def from_onnx(request: ModelRequest) -> Model:
         raise InputError(
             f"{request.name} is not an ONNX model ({one_line(error, 120)}); export it again"
         ) from error
-    nodes = list(ir.traversal.RecursiveGraphIterator(model.graph))
-    stored = [each.const_value for graph in model.graphs() for each in graph.initializers.values()]
-    stored += [a.value for node in nodes for a in node.attributes.values()]
-    tensors = [each for each in stored if isinstance(each, ir.TensorProtocol)]
-    operators = [node.op_type for node in nodes]
+    tensors = stored_tensors(model)
+    operators = [node.op_type for node in ir.traversal.RecursiveGraphIterator(model.graph)]
     if any(map(QUANTIZED.search, operators)) or any(each.dtype in HALF for each in tensors):
         raise InputError(
-            f"{request.name} is in 16 or 8 bits already, and a baseline is FP32; give the original"
+            f"{request.name} is in 16 or 8 bits already, and a baseline is FP32; give the "
+            "original, and this file as a --candidate"
         )
     signature = read_signature(model.graph, request.name, request.inputs)
     interface = signature.interface
-    module = OnnxFile(path, _data_files(path, tensors), operators, interface, signature.classes)
+    module = OnnxFile(path, data_files(path, tensors), operators, interface, signature.classes)
     shapes = [each for each in request.inputs if each.rpartition("=")[0] not in interface.constants]
     request = dataclasses.replace(request, inputs=tuple(shapes))
     made = from_inputs(module, signature.inputs, request, path.parent)
@@ -56,20 +51,3 @@ def from_onnx(request: ModelRequest) -> Model:
     return dataclasses.replace(
         made, checkpoint=path.name, batch_size=signature.batch_size, classes=classes
     )
-
-
-def _data_files(path: Path, tensors: list[ir.TensorProtocol]) -> list[str]:
-    ends: dict[str, int] = {}
-    for each in (each for each in tensors if isinstance(each, ir.ExternalTensor)):
-        name = str(each.location)
-        ends[name] = max(ends.get(name, 0), (each.offset or 0) + each.nbytes)
-    for name, end in ends.items():
-        file = path.parent / name
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise InputError(f"{path.name} reads {name}, outside its folder; export it again")
-        if not file.is_file() or file.stat().st_size < end:
-            raise InputError(
-                f"{path.name} keeps its weights in {name}, which is "
-                f"{'cut short' if file.is_file() else 'missing'}; copy that file to {file.parent}"
-            )
-    return list(ends)

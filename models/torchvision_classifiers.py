@@ -1,4 +1,4 @@
-"""`torchvision:NAME`: a classifier or segmenter, with its default weights and preprocessing."""
+"""`torchvision:NAME`: a classifier, segmenter or detector, with its default weights."""
 
 import importlib
 import inspect
@@ -23,17 +23,21 @@ def preload(name: str) -> None:
 
 @register_model(
     "torchvision:NAME",
-    "a torchvision classifier or segmentation model",
+    "a torchvision classifier, segmentation model or detector",
     matches=re.compile("(?i)torchvision:.+").fullmatch,
 )
 def from_torchvision(request: ModelRequest) -> Model:
     from torchvision import models
 
     name = request.name.partition(":")[2].lower()
+    if name in models.list_models(models.detection):
+        from ._torchvision_detectors import detector
+
+        return detector(name, request)
     segments = name in models.list_models(models.segmentation)
     if not segments and name not in models.list_models(models):
         raise InputError(
-            f"torchvision has no classifier or segmentation model {name!r}; "
+            f"torchvision has no classifier, segmentation model or detector {name!r}; "
             "torchvision.models.list_models() has the names"
         )
     weights = models.get_model_weights(name).DEFAULT

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from photofinish.cli import parser
 from photofinish.errors import InputError
-from photofinish.interfaces import Model
+from photofinish.interfaces import Metric, Model
 from photofinish.processes import torchrun
 from photofinish.report.markdown import report
 from photofinish.report.pick import Pick, PickOptions, pick
@@ -32,6 +32,8 @@ from photofinish.storage.paths import write_whole
 
 if TYPE_CHECKING:
     import pandas
+
+METRIC_FILE = "metric.pkl"
 
 
 class Benchmark:
@@ -112,7 +114,8 @@ def benchmark(
 
     The data is a batch (a tensor, or a tuple or dictionary of them), a dataset or its loader, a
     list of items for `preprocess`, or a path. `options` are those of `photofinish run`, such as
-    `backends=["onnx-*"]`, `batch_sizes=[1, 16]` or `out="run.json"`.
+    `backends=["onnx-*"]`, `batch_sizes=[1, 16]` or `out="run.json"`. `metric` may also be a
+    function of the outputs and the labels, or a `Metric`.
     """
     return _measured(
         "run", _Given(model, inputs_or_data, labels, classes, preprocess, name), options
@@ -179,8 +182,9 @@ class _Given:
 
 def _measured(command: str, given: _Given, options: dict[str, Any]) -> Benchmark:
     given, objects = _split_options(given, options)
+    metric = _take_metric(options)
     args = parser.from_keywords(command, [given.title], options)
-    request = parser.request_of(args)
+    request = dataclasses.replace(parser.request_of(args), live_metric="yes" if metric else None)
     if torchrun.world_size() and command in BY_COMMAND and BY_COMMAND[command].follow_order:
         raise InputError(f"under torchrun, use the command: torchrun ... -m photofinish {command}")
     refuse_early([dataclasses.replace(request, live="yes" if given.live else None)])
@@ -199,6 +203,9 @@ def _measured(command: str, given: _Given, options: dict[str, Any]) -> Benchmark
             from photofinish.runs import estimates, run
 
             request = _hand_over(given, objects, request, folder)
+            if metric:
+                (folder / METRIC_FILE).write_bytes(metric)
+                request = dataclasses.replace(request, live_metric=str(folder / METRIC_FILE))
             if measures:
                 file.limits = file.limits.with_options(vars(args))
                 check = _live_check(given, request)
@@ -234,6 +241,16 @@ def _split_options(given: _Given, options: dict[str, Any]) -> tuple[_Given, dict
     if given.labels is not None and given.data is None:
         raise InputError("labels go with a batch or a list; data at a path brings its own")
     return given, objects
+
+
+def _take_metric(options: dict[str, Any]) -> bytes | None:
+    """Pickles a metric that is a function or a `Metric`, and leaves its name in `options`."""
+    if not (callable(given := options.get("metric")) or isinstance(given, Metric)):
+        return None
+    from photofinish.quality.own_metric import as_metric, pickled
+
+    options["metric"] = (metric := as_metric(given)).name
+    return pickled(metric)
 
 
 def _live_check(given: _Given, request: Request) -> Callable[[Any], None] | None:

@@ -17,6 +17,7 @@ Function = Callable[[Inputs], Sequence["torch.Tensor"]]
 Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
 CALIBRATION_METHODS = ("min-max", "percentile", "entropy")
 Task = Literal["image", "text", "tensor"]
+Shapes = Literal["fixed", "buckets", "free"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,24 @@ class Examples:
     name: str
     items: Sequence[Any]
     labels: Sequence[int] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    """What a checkpoint was trained to give, from which photofinish finds its task.
+
+    `architecture` is a class name in the style of Transformers, such as `BertForQuestionAnswering`.
+    `processor` reads images or audio. A text is cut at `max_length` tokens, and a CTC model gives a
+    frame for every `samples_per_frame`.
+    """
+
+    architecture: str
+    labels: Sequence[str] = ()
+    problem_type: str | None = None
+    tokenizer: Any = None
+    processor: Any = None
+    max_length: int | None = None
+    samples_per_frame: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +58,9 @@ class Model:
     If the model `classifies`, its first output, or the one named `logits`, holds a score per
     class, and `classes` lists the names of each class. If `classifies` is None, the model is taken
     for a classifier when the labels fit its output.
+
+    A model that `decodes` has a loop that gives token ids. It cannot be traced, so it runs only on
+    the backends that call its Python code.
     """
 
     module: torch.nn.Module
@@ -51,6 +73,8 @@ class Model:
     calibration: Examples | None = None
     classifies: bool | None = True
     batch_size: int | None = None
+    head: Head | None = None
+    decodes: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +93,8 @@ class ModelRequest:
     """A model as the user asked for it, a field per option. Shapes have no batch dimension.
 
     photofinish loads `weights` once the model is built, so the plug-in need not fetch any. A
-    plug-in that loads the file itself returns its name as the model's `checkpoint`.
+    plug-in that loads the file itself returns its name as the model's `checkpoint`. An
+    `image_size` also gives a square `input_shape`, which only a detector should ignore.
     """
 
     name: str
@@ -87,6 +112,7 @@ class ModelRequest:
     encoding: str | None = None
     text_column: str | None = None
     label_column: str | None = None
+    image_size: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,9 +120,10 @@ class Metric:
     """A score of a model's outputs against the labels. `--metric` takes its `name`.
 
     `function(outputs, labels)` gets a list of NumPy arrays, one per model output, and an array of
-    class indices. Each array has a row per example. The function is called again on resamples, to
-    put an interval on the change from the baseline. If the sample holds more of a rare class than
-    the data does, examples are repeated until the classes have the data's proportions.
+    labels, which for a classifier are class indices. Each array has a row per example, and whatever
+    varies in size is a list instead. The function is called again on resamples, to put an interval
+    on the change from the baseline. If the sample holds more of a rare class than the data does,
+    examples are repeated until the classes have the data's proportions.
 
     Reports show the `title`. A sound row is at most `limit` worse than the baseline, unless
     `--max-metric-drop` gives another limit. The function runs in photofinish's main process,
@@ -125,6 +152,9 @@ class Variant:
     the types in `default_on`, provided that `suits` accepts the module. For text generation,
     `generates_on` replaces `default_on`. The variant gets calibration examples if `calibrates`
     accepts the module.
+
+    `shapes` matters where examples differ in size. A `free` variant gets each batch padded to its
+    longest example, one with `buckets` gets a few sizes, and a `fixed` one always gets the largest.
     """
 
     name: str
@@ -135,17 +165,26 @@ class Variant:
     suits: Callable[[torch.nn.Module], bool] | None = None
     calibrates: Callable[[torch.nn.Module], bool] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
+    shapes: Shapes = "fixed"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """The row that is being built or loaded. `example` is one batch of real inputs, on `device`."""
+    """The row that is being built or loaded. `example` is one batch of real inputs, on `device`.
+
+    If examples differ in size, a `free` variant gets `free_axes`, the names of the last axes of
+    every input, and a variant with `buckets` gets a batch of each size that it will meet. With
+    `varying_outputs`, the sizes of the outputs depend on the inputs' values.
+    """
 
     variant: Variant
     device: torch.device
     batch_size: int
     threads: int
     example: Inputs
+    free_axes: tuple[str, ...] = ()
+    buckets: Sequence[Inputs] = ()
+    varying_outputs: bool = False
 
 
 class Build(Protocol):
@@ -227,6 +266,11 @@ class Backend:
     That source finds the folder as `HERE`, and defines `load(example)`, which returns a function
     from named NumPy arrays to a list of arrays. Only a backend with `decoding` generates text.
     With `parallel_builds`, `build` may run beside other builds; leave it off if it times kernels.
+    A backend that `runs_python` calls the module's own code every time, and traces nothing.
+
+    `variant_for(file, allow_pickle)` describes a `--candidate` file, or gives None if the backend
+    does not read its format. `build` must then start from that file when it gets that variant.
+    The variant's option `beside` names any files next to it that hold its weights.
     """
 
     variants: Sequence[Variant]
@@ -237,3 +281,5 @@ class Backend:
     takes_onnx: bool = False
     decoding: Callable[[Variant, torch.device], Decoding] | None = None
     parallel_builds: bool = False
+    runs_python: bool = False
+    variant_for: Callable[[Path, bool], Variant | None] | None = None

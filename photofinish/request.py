@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from photofinish.errors import InputError
-from photofinish.interfaces import CALIBRATION_METHODS, Precision
+from photofinish.interfaces import CALIBRATION_METHODS, Precision, Shapes
 from photofinish.results.schema import Results
 
 BASELINE = "eager-fp32"
@@ -25,7 +25,7 @@ MAX_PROCESSES = 4096
 MADE_UP = "synthetic"
 FLAGS = {
     **{"inputs": "input", "calibration_methods": "calibration_method", "optimizers": "optimizer"},
-    **{"strategies": "strategy", "parameters": "params"},
+    **{"strategies": "strategy", "parameters": "params", "candidates": "candidate"},
 }
 
 
@@ -104,6 +104,17 @@ class Request:
     sample_every_class: bool = True
     encoding: str | None = None
     own_options: dict[str, Any] | None = None
+    candidates: tuple[str, ...] = ()
+    sort_by_length: bool = False
+    # This file holds a Python caller's metric, which `metric` then only names.
+    live_metric: str | None = None
+    # A rebuilt request has no metric, but must read the labels that its run read for one.
+    had_metric: bool = False
+
+    @property
+    def from_first_release(self) -> bool:
+        """Whether the request is rebuilt as that release ran it, with one shape and no task."""
+        return not self.sample_every_class
 
     def max_examples(self, usual: int = EXAMPLES) -> int | None:
         return None if self.examples == "all" else self.examples or usual
@@ -156,4 +167,5 @@ class PlannedVariant:
     device: str
     calibrated: bool = False
     parallel_builds: bool = False
+    shapes: Shapes = "fixed"
     unavailable: str | None = None

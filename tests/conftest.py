@@ -213,7 +213,7 @@ def build_context(server, tmp_path, monkeypatch):
         folder = Path(tempfile.mkdtemp(dir=tmp_path))
         (spec,) = jobs_for(name, request, devices, machine, server, folder)[0].build.args
         backend, target = workload.target_of(dataclasses.replace(spec, variant=variant))
-        return workload.BuildContext(spec.prepared, backend), target
+        return workload.BuildContext(spec.prepared, backend, target.variant.shapes), target
 
     monkeypatch.setattr(sys, "path", list(sys.path))
     registry.load_plugins()

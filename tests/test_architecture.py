@@ -16,8 +16,8 @@ ROOT = Path(__file__).parents[1]
 # A part imports only those before it. The plug-ins come last, so the core cannot import them.
 LAYERS = [
     *("errors", "interfaces", "registry", "storage", "results", "request", "report", "system"),
-    *("processes", "measure", "datasets", "loading", "quality", "options", "scenarios"),
-    *("estimation", "runs", "cluster", "cli", "api", "__main__", "backends", "models"),
+    *("processes", "measure", "datasets", "loading", "quality", "tasks", "options"),
+    *("scenarios", "estimation", "runs", "cluster", "cli", "api", "__main__", "backends", "models"),
 ]
 # The tables name every scenario, and the result format knows those that it stores.
 TABLES = {"scenarios.table", "report.views", "estimation.scenarios.table", "results.schema"}

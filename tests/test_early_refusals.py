@@ -69,7 +69,7 @@ def test_bad_input_is_refused_without_pytorch_as_a_worker_would(server, measure,
         with pytest.raises(InputError) as refused:
             measure(model, options.get("backends", "eager-fp32"), **rest)
         # Only the workers have the tests' own metric.
-        assert json.loads(line) == [str(refused.value).removesuffix(", top2")] * 3
+        assert json.loads(line) == [str(refused.value).replace(", top2", "")] * 3
 
 
 @pytest.mark.quick

@@ -109,7 +109,8 @@ def exported(tmp_path):
         build = SimpleNamespace(onnx=False, fixed_batch_size=None, cached=cached)
         build.module = lambda: module
         build.batch = lambda size: {"x": torch.randn(size, 16)}
-        return build, export(build, SimpleNamespace(batch_size=4))
+        target = SimpleNamespace(batch_size=4, free_axes=(), varying_outputs=False)
+        return build, export(build, target)
 
     with torch.no_grad():
         yield exported

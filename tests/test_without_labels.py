@@ -15,6 +15,7 @@ from photofinish.quality.distances import Padding
 from photofinish.report.pick import PickOptions, pick
 from photofinish.report.records import records
 from photofinish.report.sections import sections
+from photofinish.request import PlannedVariant
 from photofinish.results.schema import Interval, Quality
 from photofinish.scenarios.inference import plan
 from photofinish.scenarios.inference.specs import Prepared
@@ -131,7 +132,8 @@ def test_a_run_estimates_only_with_real_data_and_trained_weights(params, estimat
     prepared = Prepared(
         name="net", planned_variants=[], inputs=None, scored=600, classifies=True, params=params
     )
-    quality, _ = plan._judge(prepared, "int8", [DAMAGED], [LOGITS], [LOGITS])
+    planned = PlannedVariant(variant="int8", precision="int8", device="cpu")
+    quality, _ = plan._judge(prepared, planned, [DAMAGED], [LOGITS], [LOGITS])
     assert (quality.estimated_loss is not None) == estimated
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from photofinish.errors import Unavailable, is_out_of_memory, one_line
-from photofinish.interfaces import Inputs, Step
+from photofinish.interfaces import Function, Inputs, Step, Target
 
 Forward = Callable[..., Sequence[torch.Tensor]]
 # Runtimes allow TF32 on any GPU, but those before Ampere have none.
@@ -83,6 +83,29 @@ def capture(forward: Forward, buffers: Inputs) -> Graph:
     with torch.cuda.graph(graph, stream=stream):
         outputs = forward(*buffers.values())
     return Graph(forward, graph.replay, buffers, outputs)
+
+
+def per_shape(make: Callable[[Inputs], Function], examples: Sequence[Inputs] = ()) -> Function:
+    """Return a function that calls `make` once for each shape of its inputs, and runs the result.
+
+    That is done at once for the shapes of the `examples`, from the last to the first.
+    """
+    made: dict[torch.Size, Function] = {}
+
+    def call(inputs: Inputs) -> Sequence[torch.Tensor]:
+        shape = next(iter(inputs.values())).shape
+        if shape not in made:
+            made[shape] = make(inputs)
+        return made[shape](inputs)
+
+    for example in reversed(examples):
+        call(example)
+    return call
+
+
+def for_each_bucket(make: Callable[[Inputs], Function], target: Target) -> Function:
+    """Return the function that `make` gives for a row's one shape, or one for all its buckets."""
+    return per_shape(make, target.buckets) if target.buckets else make(target.example)
 
 
 def replayed(step: Step) -> Step:

@@ -14,7 +14,7 @@ from photofinish.loading import pickling
 from .._torch.modules import MODULE_FILE
 from . import cuda
 
-CAPTURE = (cuda.own_stream, cuda.autotune, cuda.Graph, cuda.capture)
+CAPTURE = (cuda.own_stream, cuda.autotune, cuda.Graph, cuda.capture, cuda.per_shape)
 CALL_MODULE = "return lambda inputs: module(*inputs.values())"
 
 
@@ -22,6 +22,14 @@ def copy_files(source: Path, folder: Path, *names: str) -> None:
     for name in names:
         if (source / name).exists():
             shutil.copyfile(source / name, folder / name)
+
+
+def any_batch(target: Target) -> str:
+    """Return the line that lets an export run short batches as they are.
+
+    A model of one shape keeps its full batches, since its answers may depend on their size.
+    """
+    return "ANY_BATCH = True\n" if target.free_axes and target.batch_size > 1 else ""
 
 
 def torch_loader(target: Target, body: str, *helpers: Any) -> str:
@@ -36,7 +44,6 @@ def torch_loader(target: Target, body: str, *helpers: Any) -> str:
 import torch
 {imports}
 DEVICE = "{target.device.type}"
-THREADS = {target.threads}
 
 
 {sources}def open_model(tensors):

@@ -25,15 +25,20 @@ EXPORTERS = ("torchscript", "dynamo")
 
 
 def export(build: Build, target: Target) -> Path:
-    """Return the folder of a graph for any batch size, or failing that, for this row's size."""
+    """Return the folder of a graph for any batch size, or failing that, for this row's size.
+
+    The target's free axes are free in both.
+    """
     if build.onnx:
         return tidied_graph(build)
-    if not build.fixed_batch_size:
-        folder = build.cached("onnx", lambda to: _export_dynamic(build, to))
+    size, free = target.batch_size, target.free_axes
+    # Outputs of varying sizes come from a loop over the batch, which a trace unrolls.
+    if not (build.fixed_batch_size or target.varying_outputs):
+        folder = build.cached("onnx", lambda to: _export_dynamic(build, free, to), free=free)
         if read_facts(folder):
             return folder
-    size = target.batch_size
-    return build.cached("onnx-fixed", lambda to: _export_fixed(build, size, to), at=size)
+    make = partial(_export_fixed, build, size, free)
+    return build.cached("onnx-fixed", make, at=size, free=free)
 
 
 def size_for(graph: Path, wanted: int) -> int:
@@ -41,7 +46,7 @@ def size_for(graph: Path, wanted: int) -> int:
     return read_facts(graph)["fixed_batch_size"] or wanted
 
 
-def _export_dynamic(build: Build, folder: Path) -> None:
+def _export_dynamic(build: Build, free: Sequence[str], folder: Path) -> None:
     """Export a graph with a free batch size, or write empty facts if no exporter manages that.
 
     An exporter can silently fix the batch size, so each graph is tried at another size.
@@ -49,7 +54,7 @@ def _export_dynamic(build: Build, folder: Path) -> None:
     module, other = build.module(), build.batch(3)
 
     def trial(exporter: str) -> list[object]:
-        _write(module, build.batch(2), folder, exporter, dynamic=True)
+        _write(module, build.batch(2), folder, exporter, free, any_batch=True)
         return list(run_once(folder, other))
 
     original = partial(call_on_copy, module, other)
@@ -62,11 +67,11 @@ def _export_dynamic(build: Build, folder: Path) -> None:
     return write_facts(folder, {})
 
 
-def _export_fixed(build: Build, size: int, folder: Path) -> None:
+def _export_fixed(build: Build, size: int, free: Sequence[str], folder: Path) -> None:
     errors = {}
     for exporter in EXPORTERS:
         try:
-            _write(build.module(), build.batch(size), folder, exporter, dynamic=False)
+            _write(build.module(), build.batch(size), folder, exporter, free, any_batch=False)
         except Exception as error:
             if is_out_of_memory(error) or isinstance(error, OSError):
                 raise
@@ -87,7 +92,12 @@ def _finish(folder: Path, example: Inputs, facts: dict[str, object]) -> None:
 
 
 def _write(
-    module: torch.nn.Module, example: Inputs, folder: Path, exporter: str, dynamic: bool
+    module: torch.nn.Module,
+    example: Inputs,
+    folder: Path,
+    exporter: str,
+    free: Sequence[str],
+    any_batch: bool,
 ) -> None:
     dynamo = exporter == "dynamo"
     output_names = getattr(module, "output_names", ())
@@ -95,7 +105,11 @@ def _write(
         # The exporter cannot call TorchScript from Python, but it takes a module that is all
         # TorchScript.
         module = torch.jit.trace(module, tuple(example.values()), check_trace=False)
-    axes = {name: {0: BATCH} for name in example}
+    axes = {
+        name: ({0: BATCH} if any_batch else {}) | dict(enumerate(free, each.dim() - len(free)))
+        for name, each in example.items()
+    }
+    dynamic = any_batch or bool(free)
     # Past 2 GB the tracer writes a file for each weight; `save` gathers them in one.
     with tempfile.TemporaryDirectory(dir=folder) as raw:
         torch.onnx.export(

@@ -136,7 +136,12 @@ def _fuse(graph: ir.Graph, found: _Attention, seen: Mapping[str, np.ndarray]) ->
 
     mask = None
     if found.mask is not None:
-        whole = np.array([1, 1, query.shape[2], keys.shape[3]])
+        # The numbers of tokens are read from the tensors, since a graph's length may be free.
+        tokens = (
+            add_node(graph, "Shape", value, start=axis, end=axis + 1)
+            for value, axis in ((found.query, 2), (found.keys, 3))
+        )
+        whole = add_node(graph, "Concat", np.array([1, 1]), *tokens, axis=0)
         mask = add_node(graph, "Expand", add_node(graph, "Clip", found.mask, MASKED), whole)
     mixed = add_node(
         graph,

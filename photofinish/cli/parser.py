@@ -29,6 +29,8 @@ SWEEPS = (
     switch("--dry-run", "list the rows, and measure nothing"),
     option("--ray", "spread the rows over a Ray cluster", metavar="ADDRESS|local"),
 )
+# These options are given once for each value, and their keywords may be plural.
+REPEATED = {"inputs": "input", "candidates": "candidate"}
 # The command that takes a sweep file, whose entries may be of any scenario.
 SWEEP_COMMAND = "run"
 SWEEP_FILE = (
@@ -48,10 +50,10 @@ def from_keywords(
     """Python's keywords go through the command line's grammar, so both take and refuse the same."""
     words = []
     for key, value in options.items():
-        flag = "--input" if key == "inputs" else f"--{key.replace('_', '-')}"
+        flag = f"--{REPEATED.get(key, key).replace('_', '-')}"
         if value is None or isinstance(value, bool):
             words += [flag] if value else []
-        elif flag == "--input" and not isinstance(value, str):
+        elif flag[2:] in REPEATED.values() and isinstance(value, list | tuple):
             words += [f"{flag}={each}" for each in value]
         elif isinstance(value, Mapping):
             words.append(f"{flag}={json.dumps({str(k): v for k, v in value.items()}, default=str)}")

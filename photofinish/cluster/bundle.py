@@ -14,7 +14,10 @@ from photofinish.datasets.tables import holds_images
 from photofinish.errors import InputError
 from photofinish.request import Request
 
-PATHS = ("data", "calibration_data", "weights", "tokenizer", "loss", "models", "optimizers")
+PATHS = (
+    *("data", "calibration_data", "weights", "tokenizer", "loss", "models", "optimizers"),
+    *("metric", "candidates"),
+)
 # Of what goes along with a Python file without being named.
 MAX_BESIDE_BYTES, MAX_BESIDE_FILES = 2**31, 100_000
 LEFT_BEHIND = ("__pycache__", "node_modules")
@@ -97,7 +100,7 @@ def _needed(path: Path, option: str, named: set[Path], encoding: str | None) -> 
     if (suffix := path.suffix.lower()) == ".py":
         root = next(each for each in path.parents if not (each / "__init__.py").exists())
         yield from _limited(path, _within(root, named))
-    elif suffix == ".onnx":
+    elif suffix in (".onnx", ".xml"):
         yield from (each for each in path.parent.iterdir() if each.name.startswith(path.stem))
     elif (
         option.endswith("data")

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from photofinish.datasets.preprocessing import Input
-from photofinish.datasets.source import Lazy, Source, unused_note
+from photofinish.datasets.source import Lazy, Source, Targets, unused_note
 from photofinish.datasets.splits import SPLITS, preferred_splits
 from photofinish.datasets.tables import LABEL_COLUMNS
 from photofinish.errors import InputError
@@ -101,11 +101,12 @@ def read_arrays(
         check_input(path, key, arrays[key], each)
         causes |= dict.fromkeys(_rows_with_nan(files[key]), "it holds NaN")
     kept = [index for index in range(counts.pop()[0]) if index not in causes]
-    notes = []
+    notes, targets = [], None
     if labels and roles.labels and roles.labels.startswith("arr_"):
         notes.append(f"The labels are read from {roles.labels}, the last array of {path.name}.")
     if roles.labels and not labels:
         notes.append(f"{roles.labels} in {path.name} is not used: it is not one class per example.")
+        targets = Targets(Lazy(arrays[roles.labels].__getitem__, kept), notes[-1])
     unused = [key for key in files if key not in used]
     return Source(
         f"{name}/{roles.split}" if roles.split else name,
@@ -113,6 +114,7 @@ def read_arrays(
         labels and [labels[index] for index in kept],
         [f"{path}, example {index}: {cause}" for index, cause in sorted(causes.items())],
         [*notes, *unused_note("arrays", unused, path.name, labelled=bool(roles.labels))],
+        targets=targets,
     )
 
 

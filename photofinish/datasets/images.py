@@ -15,6 +15,7 @@ SUFFIXES |= {".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".jp2", ".tga"}
 # Pillow cannot decode these formats. They still count as examples, so that each is reported as
 # unreadable.
 SUFFIXES |= {".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".arw", ".dcm", ".svg"}
+AUDIO_SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif", ".m4a", ".sph"}
 MAX_PIXELS = 100_000_000
 # A very thin image would become huge when it is resized by its short side.
 MAX_ASPECT = 1000
@@ -29,6 +30,9 @@ class Encoded:
 
 
 def decoded(item: Any) -> Any:
+    """Decode an image's file, and return any other item as it is."""
+    if isinstance(item, Path) and item.suffix.lower() in AUDIO_SUFFIXES:
+        return item
     return read_image(item) if isinstance(item, Path | Encoded) else item
 
 

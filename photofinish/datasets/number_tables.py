@@ -14,7 +14,7 @@ from photofinish.datasets import tables
 from photofinish.datasets.arrays import LABEL_NAMES, check_input, roles_of
 from photofinish.datasets.preprocessing import Input
 from photofinish.datasets.records import DELIMITED, Record, Table, records
-from photofinish.datasets.source import Source, spool, unused_note
+from photofinish.datasets.source import Source, Targets, spool, unused_note
 from photofinish.datasets.text_files import suffix_of
 from photofinish.errors import InputError
 
@@ -89,11 +89,13 @@ def read_numbers(
         notes.append(
             f"{header[label]} in {path.name} is not used: it is not one class per example."
         )
-        classes = None
+        classes, unused_labels = None, notes[-1]
+        label_mark = mark or decimal_mark(opened.values(label))
     else:
-        classes = label
+        classes, unused_labels, label_mark = label, "", None
     readers = [_InputReader(path, opened, each, indices, mark) for each, indices in columns.items()]
     labels: list[str] = []
+    values: list[Any] = []
 
     def items() -> Iterator[dict[str, np.ndarray]]:
         for where, cells in opened.rows:
@@ -105,6 +107,8 @@ def read_numbers(
             else:
                 if classes is not None:
                     labels.append(str(cells[classes]))
+                elif label is not None:
+                    values.append(_target(cells[label], label_mark))
                 yield item
 
     spooled = spool(items(), scratch)
@@ -116,7 +120,16 @@ def read_numbers(
         if column not in (*used, label) and (header[column] or opened.values(column))
     ]
     notes += unused_note("columns", unused, path.name, labelled=label is not None)
-    return Source(name, spooled, labels or None, unreadable, notes)
+    targets = Targets(values, unused_labels) if values else None
+    return Source(name, spooled, labels or None, unreadable, notes, targets=targets)
+
+
+def _target(cell: Any, mark: str | None) -> np.ndarray:
+    """Read a label that is a number or a list of numbers. Anything else becomes NaN."""
+    try:
+        return np.array(cell if isinstance(cell, list) else parse_number(cell, mark), np.float64)
+    except (ValueError, TypeError):
+        return np.array(math.nan)
 
 
 class _InputReader:

@@ -17,6 +17,14 @@ from PIL import Image
 from photofinish.interfaces import Inputs
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+TOKENIZER_SOURCE = """
+from tokenizers import Tokenizer
+
+TOKENIZER = Tokenizer.from_file(str(HERE / "tokenizer.json"))
+if LARGEST:
+    cut = {"max_length": LARGEST[0], "stride": min(TOKENIZER.truncation["stride"], LARGEST[0] // 3)}
+    TOKENIZER.enable_truncation(**TOKENIZER.truncation | cut)
+"""
 
 
 @dataclass(frozen=True)
@@ -127,33 +135,36 @@ def pixels(items: Any, settings: dict[str, Any]) -> dict[str, np.ndarray]:
 class Tokens:
     """Preprocessing by a Transformers tokenizer, which pads or cuts each text to one length.
 
-    `inputs`, if given, selects which of the tokenizer's outputs are kept.
+    An item is a text or a pair of texts. `inputs`, if given, selects which of the tokenizer's
+    outputs are kept. `max_length` is the most that the model takes, if its length is free.
     """
 
     tokenizer: Any
     length: int
     inputs: Sequence[Input] | None = None
+    max_length: int | None = None
+    padding: str = "max_length"
 
-    def __call__(self, items: Sequence[str]) -> Inputs:
-        settings = {"padding": "max_length", "truncation": True, "max_length": self.length}
+    def __call__(self, items: Sequence[Any]) -> Inputs:
+        settings = {"padding": self.padding, "truncation": True, "max_length": self.length}
         if self.inputs is None:
             return dict(self.tokenizer(list(items), return_tensors="pt", **settings))
         found = self.tokenizer(list(items), return_token_type_ids=True, **settings)
         return _tensors({i.name: np.array(found[i.name], i.dtype or "int64") for i in self.inputs})
 
+    def cuts(self, item: Any) -> bool:
+        return len(self.tokenizer([item], verbose=False)["input_ids"][0]) > self.length
+
     def export(self, folder: Path) -> str:
         # A call stores its padding and truncation in the tokenizer, and so in the saved file.
         dtypes = {name: str(tensor.numpy().dtype) for name, tensor in self(["a"]).items()}
         self.tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
-        return f"""
-from tokenizers import Tokenizer
-
-TOKENIZER = Tokenizer.from_file(str(HERE / "tokenizer.json"))
+        return f"""{TOKENIZER_SOURCE}
 FIELDS = {{"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}}
 
 
 def preprocess(items):
-    encodings = TOKENIZER.encode_batch(list(items))
+    encodings = TOKENIZER.encode_batch([e if isinstance(e, str) else tuple(e) for e in items])
     return {{
         name: np.array([getattr(each, FIELDS[name]) for each in encodings], dtype)
         for name, dtype in {dtypes!r}.items()

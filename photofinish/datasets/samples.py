@@ -40,12 +40,13 @@ def examples(task: Task, count: int, seed: int) -> Examples:
     return Examples(name=NAMES[task], items=[rng.getrandbits(31) for _ in range(count)])
 
 
-def probes(task: Task) -> list[str]:
-    """Return a very short and a very long text, or nothing for a task other than text.
+def probes(task: Task, free_length: bool = False) -> list[str]:
+    """Return a very short and a long text, or nothing for a task other than text.
 
     These are checked but never scored, so that every graph meets both padded and unpadded inputs.
+    Where the length is free, the long one has about 120 tokens, since it sets a batch's size.
     """
-    return ["Fine.", "It goes on and on. " * 500] if task == "text" else []
+    return ["Fine.", "It goes on and on. " * (20 if free_length else 500)] if task == "text" else []
 
 
 def _photographs() -> list[Image.Image]:

@@ -10,6 +10,17 @@ from typing import Any
 
 
 @dataclass(frozen=True)
+class Targets:
+    """Labels that are not classes, with an array for each item.
+
+    `note` says that they are not used, which holds unless a metric takes them.
+    """
+
+    values: Sequence[Any]
+    note: str
+
+
+@dataclass(frozen=True)
 class Source:
     """Examples as they were found, with their labels as they were written.
 
@@ -24,6 +35,7 @@ class Source:
     unreadable: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     label_counts: dict[str, int] | None = None
+    targets: Targets | None = None
 
 
 def unused_note(kind: str, names: Sequence[str], where: str, labelled: bool) -> list[str]:

@@ -1,7 +1,7 @@
 """Reads tables that have a column of texts or images, and perhaps a column of labels."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,16 @@ ITEM_COLUMNS = {
     "text": ("text", "sentence", "review", "content", "comment"),
     "image": ("image", "img", "path", "file", "filename", "file_name", "filepath", "image_path"),
 }
+# The usual names of two columns that hold a pair of texts.
+QUERY_COLUMNS = ("query", "question")
+PASSAGE_COLUMNS = ("text", "passage", "document", "doc", "sentence", "context", "answer")
+PAIR_COLUMNS = (
+    (("premise",), ("hypothesis",)),
+    (("sentence1", "sentence_1", "sentence_a"), ("sentence2", "sentence_2", "sentence_b")),
+    (("text1", "text_1", "text_a", "question1"), ("text2", "text_2", "text_b", "question2")),
+    (("text",), ("text_pair",)),
+    (QUERY_COLUMNS, PASSAGE_COLUMNS),
+)
 LABEL_COLUMNS = ("label", "labels", "sentiment", "class", "target", "category")
 ROW_NUMBERS = re.compile(r"|(.*[\W_])?(id|idx|index)|unnamed: \d+", re.IGNORECASE)
 
@@ -30,18 +40,19 @@ def read_table(
     labelled: bool = True,
     encoding: str | None = None,
     shards: Sequence[Path] = (),
+    pair: tuple[str, str] | None = None,
 ) -> Source:
-    table = Table(path, encoding, shards)
+    """Read a table. With `pair`, each item is the two texts in the columns of those names."""
+    table, item_column = Table(path, encoding, shards), pair[0] if pair else item_column
     item_names = [item_column] if item_column else ITEM_COLUMNS[task]
     label_names = [label_column] if label_column else LABEL_COLUMNS
-    found = records(
-        table, lambda cells: sum(bool(find_columns(cells, n)) for n in (item_names, label_names))
-    )
+    found = records(table, counter_of([item_names, label_names]))
     header = [plain_cell(cell) for cell in next(found)[1]]
     item = only_column(path, header, item_names, task)
     label = only_column(path, header, label_names, "label") if labelled else None
     rest = {index for index, cell in enumerate(header) if not ROW_NUMBERS.fullmatch(cell)}
-    rest -= {item, *find_columns(header, label_names)}
+    second = only_column(path, header, pair[1:], task) if pair else None
+    rest -= {item, second, *find_columns(header, label_names)}
     if item is None and not item_column and len(rest) == 1 and find_columns(header, label_names):
         item = rest.pop()
     if item is None:
@@ -56,20 +67,23 @@ def read_table(
         for where, cells in rows_of(path, header, found, unreadable):
             filled.update(index for index, cell in enumerate(cells) if cell)
             value = _image(cells[column], table.folder, where) if task == "image" else cells[column]
-            if not value or (task == "text" and not isinstance(value, str)):
+            parts = [value] if second is None else [value, cells[second]]
+            if not all(e and (task != "text" or isinstance(e, str)) for e in parts):
                 unreadable.append(f"{where}: it has no {task}")
             elif label is not None and not cells[label]:
                 unreadable.append(f"{where}: it has no label")
             else:
                 if label is not None:
                     labels.append(str(cells[label]))
-                yield value
+                yield value if second is None else tuple(parts)
 
     spooled = spool(items(item), scratch)
     if not spooled and not unreadable:
         raise no_examples(path)
-    unused = [column_name(header, index) for index in sorted(filled - {item, label})]
+    unused = [column_name(header, index) for index in sorted(filled - {item, second, label})]
     notes = unused_note("columns", unused, path.name, labelled=True)
+    if pair:
+        notes.append(f"Each example is a pair of {' and '.join(pair)}; --text-column changes that.")
     return Source(name, spooled, labels or None, unreadable, notes)
 
 
@@ -104,6 +118,37 @@ def header_of(table: Table) -> list[str]:
     names = [name for each in (*ITEM_COLUMNS.values(), LABEL_COLUMNS) for name in each]
     header = next(records(table, lambda cells: len(find_columns(cells, names))))[1]
     return [plain_cell(cell) for cell in header]
+
+
+def pair_in(
+    table: Table, text_column: str | None, classifies: bool = False
+) -> tuple[str, str] | None:
+    """Name the two columns that hold a pair of texts, if the table has such columns.
+
+    `text_column` may name both, as in `question,passage`. If it names one, there is no pair.
+    For a model that `classifies`, a query among other columns is only a fact about its text.
+    """
+    asked = [each.strip() for each in (text_column or "").split(",")]
+    if text_column and len(asked) != 2:
+        return None
+    for sides in [([asked[0]], [asked[1]])] if text_column else PAIR_COLUMNS:
+        header = header_with(table, sides)
+        first, second = (find_columns(header, names) for names in sides)
+        named = sum(not ROW_NUMBERS.fullmatch(cell) for cell in header)
+        is_aside = classifies and sides[0] == QUERY_COLUMNS and named > 3
+        if len(first) == len(second) == 1 and not is_aside:
+            return header[first[0]], header[second[0]]
+    return None
+
+
+def header_with(table: Table, columns: Iterable[Sequence[str]]) -> list[str]:
+    """Return the header that has most of these columns, each of which may go by several names."""
+    return [plain_cell(cell) for cell in next(records(table, counter_of(columns)))[1]]
+
+
+def counter_of(columns: Iterable[Sequence[str]]) -> Callable[[Sequence[str]], int]:
+    wanted = list(columns)
+    return lambda cells: sum(bool(find_columns(cells, names)) for names in wanted)
 
 
 def holds_images(path: Path, encoding: str | None = None) -> bool:

@@ -27,6 +27,8 @@ from photofinish.request import check_example
 
 IMAGE_SHAPE = (3, 224, 224)
 TOKENS = 128
+# A plain module does not say how many tokens it takes, and few encoders take more than this.
+MAX_TOKENS = 512
 TOKEN_INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
 RANDOM_EXAMPLES, RANDOM_CALIBRATION = 128, 32
 # With fewer examples than this, none can be set aside for calibration.
@@ -219,7 +221,9 @@ def _tokens(
     wanted = {"attention_mask", "input_ids", *tokenizer.model_input_names}
     kept = [each for each in inputs if each in needed or each.name in wanted]
     shape: Any = _sized(replace(kept[0], shape=kept[0].shape or (None,)), request, (TOKENS,)).shape
-    return Tokens(tokenizer, shape[0], kept)
+    is_free = kept[0].shape in (None, (None,)) and not (request.input_shape or request.inputs)
+    max_length = min(tokenizer.model_max_length, MAX_TOKENS) if is_free else None
+    return Tokens(tokenizer, shape[0], kept, max_length)
 
 
 def _sized(given: Input, request: ModelRequest, usual: Sequence[int] | None = None) -> Input:

@@ -17,6 +17,7 @@ from photofinish.loading.sources import nothing_readable
 from photofinish.request import Request
 
 SCORE_NAMES = re.compile("logit|score|prob", re.IGNORECASE)
+NO_CLASS_SCORES = "The model gives no class scores for the labels."
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,7 @@ def labelled(source: Source, model: Model, request: Request) -> Labelled:
         if len(widths) > 1 and model.classes:
             notes += [f"Output {output} ({name}) is scored; --scores-output changes that."]
     if model.classifies is False or not model.classes:
-        return Labelled(
-            model, unlabelled, notes=["The model gives no class scores for the labels."]
-        )
+        return Labelled(model, unlabelled, notes=[NO_CLASS_SCORES])
     indices = labels.class_indices(source.labels, model.classes, source.name, label_map)
     kept = [position for position, index in enumerate(indices) if index is not None]
     if not kept:

@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from photofinish.datasets.arrays import labels_of
 from photofinish.datasets.preprocessing import Input
-from photofinish.datasets.source import Lazy, Source, spool
+from photofinish.datasets.source import Lazy, Source, Targets, spool
+from photofinish.datasets.store import as_array
 from photofinish.datasets.tables import LABEL_COLUMNS
 from photofinish.errors import InputError, one_line
 from photofinish.loading.live_sampling import Sample, loader_indices
@@ -40,6 +41,7 @@ class _Pass:
     notes: list[str]
     sample: Sample | None
     stopped_early: bool
+    targets: Targets | None
 
 
 def from_items(items: Any, labels: Any, folder: Path) -> Source:
@@ -81,7 +83,7 @@ def from_tensors(
     notes += read.notes
     if labels is not None:
         return _with_given_labels(read.items, labels, notes), read.names
-    source = _source(read.items, read.labels, notes)
+    source = replace(_source(read.items, read.labels, notes), targets=read.targets)
     if not read.sample or (read.sample.seen == len(read.items) and not read.stopped_early):
         return source, read.names
     notes.append(f"{len(read.items)} examples are drawn from the dataset.")
@@ -224,6 +226,7 @@ def _read(
     notes: list[str] = []
     labels: list[str] = []
     written: list[int] = []
+    kept_targets: list[np.ndarray] = []
     labelled, stopped_early = True, False
 
     def rows() -> Iterator[list[np.ndarray]]:
@@ -248,21 +251,27 @@ def _read(
             elif labelled and targets is not None:
                 notes.append(NOT_CLASSES)
             labelled = labelled and classes is not None
+            small = torch.is_tensor(targets) and targets.ndim in (1, 2)
+            target_rows = _array(targets) if small and len(targets) == len(arrays[0]) else ()
             for index, label in enumerate(classes or [""] * len(arrays[0])):
                 if sample is None or sample.offer(label):
                     written.append(seen + index)
                     labels.append(label)
+                    kept_targets.extend(target_rows[index : index + 1])
                     yield [array[index] for array in arrays]
             seen, values = seen + len(arrays[0]), values + sum(array.size for array in arrays)
 
     items: Sequence[Any] = spool(rows(), folder)
     if not items:
         raise InputError("there are no examples; give at least one")
+    values = kept_targets if len(kept_targets) == len(items) and not labelled else []
     if sample:
         drawn = set(sample.positions(labelled and every_class))
         kept = [slot for slot, position in enumerate(written) if position in drawn]
         items, labels = Lazy(items.__getitem__, kept), [labels[slot] for slot in kept]
-    return _Pass(items, names, labels if labelled else None, notes, sample, stopped_early)
+        values = values and [values[slot] for slot in kept]
+    found = Targets(values, NOT_CLASSES) if values else None
+    return _Pass(items, names, labels if labelled else None, notes, sample, stopped_early, found)
 
 
 def _with_given_labels(items: Sequence[Any], labels: Any, notes: list[str]) -> Source:
@@ -278,8 +287,10 @@ def _with_given_labels(items: Sequence[Any], labels: Any, notes: list[str]) -> S
             "example, pad lists of labels to one length, or leave out labels"
         ) from error
     _check_count(len(items), len(array))
-    classes = labels_of(array)
-    return _source(items, classes, notes if classes else [*notes, NOT_CLASSES])
+    if classes := labels_of(array):
+        return _source(items, classes, notes)
+    targets = Targets(list(as_array(labels)), NOT_CLASSES)
+    return Source(NAME, items, None, notes=[*notes, NOT_CLASSES], targets=targets)
 
 
 def _source(items: Sequence[Any], labels: list[str] | None, notes: list[str]) -> Source:

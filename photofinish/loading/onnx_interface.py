@@ -1,5 +1,6 @@
 """Gives an ONNX graph the interface that a benchmark needs: tensors that begin with the batch."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,8 +10,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from photofinish.errors import InputError
+
 # The nodes that are added here mean the same in every version of the standard operator set.
 DEFAULT_OPSET = 18
+QUANTIZED = re.compile("Quantize|^QLinear|Integer|NBits")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +112,32 @@ def load_graph(path: Path) -> ir.Model:
     model = ir.from_proto(proto)
     ir.external_data.set_base_dir(model.graph, path.parent)
     return model
+
+
+def stored_tensors(model: ir.Model) -> list[ir.TensorProtocol]:
+    """List the weights and constants of a graph and its subgraphs."""
+    stored = [each.const_value for graph in model.graphs() for each in graph.initializers.values()]
+    nodes = ir.traversal.RecursiveGraphIterator(model.graph)
+    stored += [each.value for node in nodes for each in node.attributes.values()]
+    return [each for each in stored if isinstance(each, ir.TensorProtocol)]
+
+
+def data_files(path: Path, tensors: list[ir.TensorProtocol]) -> list[str]:
+    """Name the files beside `path` that hold these tensors, and check that they are whole."""
+    ends: dict[str, int] = {}
+    for each in (each for each in tensors if isinstance(each, ir.ExternalTensor)):
+        name = str(each.location)
+        ends[name] = max(ends.get(name, 0), (each.offset or 0) + each.nbytes)
+    for name, end in ends.items():
+        file = path.parent / name
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise InputError(f"{path.name} reads {name}, outside its folder; export it again")
+        if not file.is_file() or file.stat().st_size < end:
+            raise InputError(
+                f"{path.name} keeps its weights in {name}, which is "
+                f"{'cut short' if file.is_file() else 'missing'}; copy that file to {file.parent}"
+            )
+    return list(ends)
 
 
 def batch_first(sizes: Sequence[Any], axis: int) -> list[Any]:

@@ -97,10 +97,11 @@ def save_given(value: Any, path: Path, what: str, cure: str) -> None:
 
 
 @contextlib.contextmanager
-def own_code_included() -> Iterator[None]:
+def own_code_included(photofinish_too: bool = True) -> Iterator[None]:
     """Within this block, make cloudpickle store all code by value except installed libraries."""
     own = [module for name, module in own_modules().items() if "." not in name]
-    own.append(sys.modules["photofinish"])
+    if photofinish_too:
+        own.append(sys.modules["photofinish"])
     for module in own:
         cloudpickle.register_pickle_by_value(module)
     try:

@@ -1,18 +1,20 @@
 """Chooses the examples that a run scores, and the separate ones that it calibrates on."""
 
+import contextlib
 import random
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from photofinish.datasets import samples
 from photofinish.datasets.data_spec import DataSpec, resolve
 from photofinish.datasets.labels import class_indices
-from photofinish.datasets.source import Lazy, Source
+from photofinish.datasets.source import Lazy, Source, Targets
 from photofinish.interfaces import Examples, Model
 from photofinish.loading import sources
-from photofinish.loading.class_matching import Labelled, labelled
+from photofinish.loading.class_matching import NO_CLASS_SCORES, Labelled, labelled
 from photofinish.request import Request
 from photofinish.storage.paths import shortest
 
@@ -30,6 +32,7 @@ class Chosen:
     `model` has classes from the data if it had none of its own, and `assumed` says how they were
     named. `calibration` is None if it was not asked for, or if no example can be set aside.
     `available` counts all examples of the data, and `class_counts` counts those of each class.
+    `targets` has the scored examples' labels if those are not classes of the model.
     """
 
     model: Model
@@ -41,6 +44,7 @@ class Chosen:
     scores_output: int = 0
     available: int = 0
     class_counts: dict[int, int] | None = None
+    targets: Targets | None = None
 
 
 def choose(
@@ -61,7 +65,7 @@ def choose(
 
     if data := resolve(request.data, request):
         model = sources.adapted_to(model, data)
-        source = sources.read(data, model, request.label_map, scratch, train=False)
+        source = sources.read(data, model, request, scratch, train=False)
     if source:
         known = labelled(source, model, request)
         notes += [*source.notes, *known.notes]
@@ -98,7 +102,21 @@ def choose(
         else request.scores_output,
         available=len(pool.items),
         class_counts=counts,
+        targets=_targets(source, order[:size]) if pool.labels is None else None,
     )
+
+
+def _targets(source: Source | None, indices: Sequence[int]) -> Targets | None:
+    """Return the labels of some examples as numbers where they all are, and otherwise as text."""
+    if source and source.targets:
+        return replace(source.targets, values=[source.targets.values[i] for i in indices])
+    if not (source and source.labels):
+        return None
+    values: list[Any] = [source.labels[index] for index in indices]
+    with contextlib.suppress(ValueError):
+        values = list(map(float, values))
+        values = list(map(int, values)) if all(map(float.is_integer, values)) else values
+    return Targets(values, NO_CLASS_SCORES)
 
 
 def with_every_class(order: Sequence[int], labels: Sequence[int], size: int) -> list[int]:
@@ -165,7 +183,7 @@ def _separate_calibration(
     if not data and scored and sources.has_train_split(scored):
         data = scored
     if data:
-        source = sources.read(data, model, request.label_map, scratch, train=True)
+        source = sources.read(data, model, request, scratch, train=True)
         order = stratified_order(source.labels or [None] * len(source.items))[:CALIBRATION_EXAMPLES]
         name = f"{len(order)} examples of {source.name}"
         return take(Examples(name=name, items=source.items), order)

@@ -41,8 +41,38 @@ class AsDictionary(nn.Module):
         return self.model(inputs)
 
 
+class Counted(nn.Module):
+    """A wrapper for a model that returns a dictionary for each example, as detectors do.
+
+    The tensors under each key are padded and stacked. A last output, `counts`, says how many rows
+    each example really has.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+        found = self.model(**inputs)
+        # Unlike `len`, this stays a variable in a trace.
+        counts = torch.stack([torch._shape_as_tensor(next(iter(e.values())))[0] for e in found])
+        most: Any = counts.max()
+
+        def padded(rows: torch.Tensor) -> torch.Tensor:
+            return torch.cat([rows, rows.new_zeros((most, *rows.shape[1:]))])[:most]
+
+        stacked = {name: torch.stack([padded(each[name]) for each in found]) for name in found[0]}
+        return stacked | {"counts": counts}
+
+
+def _counted(module: nn.Module, inner: Callable[[nn.Module], nn.Module] | None) -> nn.Module:
+    return Counted(inner(module) if inner else module)
+
+
 def wrapper_of(module: nn.Module) -> Callable[[nn.Module], nn.Module] | None:
-    """Return a function that wraps another module as `named` wrapped this one, if it did."""
+    """Return a function that wraps another module as this one is wrapped, if it is."""
+    if isinstance(module, Counted):
+        return functools.partial(_counted, inner=wrapper_of(module.model))
     if isinstance(module, ByPosition):
         return functools.partial(ByPosition, names=module.names)
     return AsDictionary if isinstance(module, AsDictionary) else None

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,11 +12,12 @@ from photofinish.datasets.data_spec import DataSpec, spec_of
 from photofinish.datasets.labels import may_be_class
 from photofinish.datasets.locations import DOWNLOADS, check_exists
 from photofinish.datasets.number_tables import holds_numbers, read_numbers
-from photofinish.datasets.preprocessing import Input, Tensors
+from photofinish.datasets.preprocessing import Input, Tensors, Tokens
 from photofinish.datasets.source import Source
 from photofinish.datasets.store import preprocessed
 from photofinish.errors import InputError
 from photofinish.interfaces import Model, Task
+from photofinish.request import Request
 from photofinish.storage.paths import data_folder
 
 MAX_NAMED_FAULTS = 100
@@ -83,9 +84,7 @@ def adapted_to(model: Model, data: DataSpec) -> Model:
     return replace(model, task="tensor", preprocess=Tensors(inputs))
 
 
-def read(
-    data: DataSpec, model: Model, label_map: Mapping[str, str] | None, scratch: Path, train: bool
-) -> Source:
+def read(data: DataSpec, model: Model, request: Request, scratch: Path, train: bool) -> Source:
     """Read the split to calibrate on (`train`) or to score, with the reader for its kind."""
     check_exists(data.given)
     name, shards = data.path.resolve().name, data.shards(train)
@@ -102,7 +101,8 @@ def read(
         else:
             source = read_numbers(data.table(train), name, inputs, scratch, data.label_column)
     elif data.kind == "folder":
-        is_class = functools.partial(may_be_class, classes=model.classes, label_map=label_map or {})
+        label_map = request.label_map or {}
+        is_class = functools.partial(may_be_class, classes=model.classes, label_map=label_map)
         source = class_folders.read_split(data, name, model.task, scratch, train, is_class)
     else:
         source = tables.read_table(
@@ -112,13 +112,21 @@ def read(
             scratch,
             item_column=data.text_column,
             label_column=data.label_column,
-            labelled=model.classifies is not False,
+            labelled=model.classifies is not False or bool(request.metric) or request.had_metric,
             encoding=data.encoding,
             shards=shards.files if shards else (),
+            pair=tables.pair_in(data.table(train), data.text_column, bool(model.classifies))
+            if _takes_pairs(model) and not request.from_first_release
+            else None,
         )
     if not source.items:
         raise nothing_readable(name, source.unreadable[0])
     return replace(source, notes=[shards.note, *source.notes]) if shards else source
+
+
+def _takes_pairs(model: Model) -> bool:
+    scores = model.head is not None and model.head.architecture.endswith("SequenceClassification")
+    return isinstance(model.preprocess, Tokens) and (scores or model.classifies is not False)
 
 
 def _check_kind(data: DataSpec, model: Model) -> None:

@@ -57,6 +57,22 @@ class Streamed(Protocol):
 
 
 @runtime_checkable
+class HasRequests(Protocol):
+    """A workload whose batches differ in size, so that every row must time the same ones.
+
+    `largest_batch` is the scored batch that needs the most memory.
+    """
+
+    largest_batch: int
+
+    def stage_requests(self, count: int | None = None) -> None:
+        """Stages the timed requests, or the first `count`. The very first is of typical size."""
+
+    def seek(self, request: int) -> None:
+        """Makes the next step take this request. The first one follows the last."""
+
+
+@runtime_checkable
 class HasExtraFigures(Protocol):
     def extra_figures(self) -> Any:
         """Takes figures that would disturb the timed rounds, after those have ended."""

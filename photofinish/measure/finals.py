@@ -73,7 +73,10 @@ def run_final(
         direction = -1 if pair % 2 else 1
         with contextlib.ExitStack() as stack:
             runners = [
-                rounds.warm(stack.enter_context(rounds.load(server, job, built, options.timeout_s)))
+                rounds.warm(
+                    stack.enter_context(rounds.load(server, job, built, options.timeout_s)),
+                    requests=job.requests,
+                )
                 for job, built in sides[::direction]
             ]
             if first.row.device == "cpu":

@@ -53,6 +53,8 @@ class Job:
     `scores_once` has an output row for each example, whatever its batch size, so its scoring may
     stop once it is seen to repeat its variant's outputs at another size.
 
+    If its batches differ in size, `requests` says how many different ones a job times.
+
     `team` starts a row that has several processes. It returns the worker to time and the workload
     to open there.
     """
@@ -72,6 +74,7 @@ class Job:
     watch_s: float = 1.0
     model_bytes: int | None = None
     scores_once: bool = False
+    requests: int = 0
     team: Callable[[ForkServer, float], tuple[Worker, Call]] | None = None
 
 

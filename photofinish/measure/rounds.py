@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from photofinish.measure.calls import load_workload, load_yardstick, runner_in
 from photofinish.measure.clock import LONG_CALL_MS
@@ -21,7 +22,10 @@ DEADLINE_MARGIN = 2
 
 @dataclass(frozen=True)
 class Runner:
-    """A worker that is warmed up and suspended, with the time of its call and of its turn."""
+    """A worker that is warmed up and suspended, with the time of its call and of its turn.
+
+    `requests` counts its timed batches, if they differ in size.
+    """
 
     worker: Worker
     call_ms: float
@@ -29,6 +33,7 @@ class Runner:
     after_switch_ms: float = AFTER_SWITCH_MS
     long_call_ms: float = LONG_CALL_MS
     max_calls: int = MAX_CALLS_PER_TURN
+    requests: int = 0
 
     @property
     def dropped(self) -> int:
@@ -54,10 +59,23 @@ def load(server: ForkServer, job: Job, built: Built, timeout_s: float) -> Worker
     return worker
 
 
-def warm(worker: Worker, calls: int | None = None) -> Runner:
+def warm(worker: Worker, calls: int | None = None, requests: int = 0) -> Runner:
     """Warms a worker up, and suspends it."""
     with worker.awake():
-        return Runner(worker, runner_in(worker).warm_up(calls))
+        return Runner(worker, runner_in(worker).warm_up(calls), requests=requests)
+
+
+def with_equal_turns(runners: Sequence[Runner]) -> list[Runner]:
+    """Gives runners whose batches differ in size the same number of calls in a turn.
+
+    Each round then times the same requests on every side.
+    """
+    if not any(each.requests for each in runners):
+        return list(runners)
+    mean_ms = sum(each.call_ms for each in runners) / len(runners)
+    calls = math.ceil(max(each.turn_ms for each in runners) / mean_ms)
+    calls = min(calls, *(each.max_calls for each in runners))
+    return [replace(each, turn_ms=calls * each.call_ms, max_calls=calls) for each in runners]
 
 
 def start_yardstick(server: ForkServer, threads: int) -> Runner:
@@ -87,6 +105,7 @@ def take_turns(
     runner makes exactly that many timed calls. With `same_core`, each turn starts on the core where
     the last one ended, since two cores can differ steadily in speed.
     """
+    runners = with_equal_turns(runners)
     round_ms = sum(each.turn_with_switch_ms for each in runners)
     rounds = max(min_rounds, 2, min(int(budget_ms / round_ms), max_rounds))
     rounds = even(rounds) if len(runners) > 1 else rounds
@@ -98,9 +117,11 @@ def take_turns(
         started = time.monotonic()
         for runner, own in order + extra:
             share = 0 if runner is between else len(range(index, iterations or 0, rounds))
-            counts, remote = (runner.dropped, share or runner.calls), runner_in(runner.worker)
+            arguments: list[Any] = [runner.dropped, share or runner.calls]
+            if same_core or runner.requests:
+                arguments += [core, sum(map(len, own))]
             with runner.worker.awake():
-                own.append(remote.timing(*counts, core) if same_core else remote.timing(*counts))
+                own.append(runner_in(runner.worker).timing(*arguments))
             core = runner.worker.core() if same_core else None
         order.reverse()
         next_ends = time.monotonic() + DEADLINE_MARGIN * (time.monotonic() - started)

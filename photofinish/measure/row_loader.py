@@ -90,7 +90,7 @@ class RowLoader:
         worker = rounds.load(self._server, job, built, timeout_s)
         try:
             scored = runner_in(worker).score(timeout_s, folder, earlier, job.row.batch_size)
-            runner = rounds.warm(worker, self._options.warmup)
+            runner = rounds.warm(worker, self._options.warmup, job.requests)
             row = self._judged(job, built, scored)
         except Exception:
             worker.close()

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -50,6 +51,7 @@ class WorkloadRunner:
         self._gaps_ms: list[list[list[float]]] = []
         self._with_splits = self._workload if isinstance(self._workload, HasSplits) else None
         self._stream = self._workload if isinstance(self._workload, clock.Streamed) else None
+        self._varied = self._workload if isinstance(self._workload, clock.HasRequests) else None
 
     def score(
         self,
@@ -81,6 +83,8 @@ class WorkloadRunner:
 
     def warm_up(self, calls: int | None = None) -> float:
         """Warms up until the times settle, or for exactly `calls`. Returns a call's time."""
+        if self._varied:
+            return self._warm_up_requests(self._varied, calls)
         self._workload.stage(range(clock.ROTATED_BATCHES))
         if self._stream:
             self._stream.stream()
@@ -91,11 +95,31 @@ class WorkloadRunner:
             min_calls = 0 if self._calls_ms else 1
             return min(self._calls_ms + clock.time_calls(self._workload, max(calls, min_calls)))
 
-    def timing(self, dropped: int, calls: int, core: int | None = None) -> list[float]:
+    def _warm_up_requests(self, workload: clock.HasRequests, calls: int | None) -> float:
+        """Warms up on the typical request, since times on different ones would never settle."""
+        workload.stage_requests(1)
+        scored_ms = statistics.median(self._calls_ms or [0])
+        with profiling.marked("warm-up"):
+            if calls is not None:
+                own_ms = clock.time_calls(self._workload, max(calls, 0 if scored_ms else 1))
+                call_ms = min(own_ms, default=scored_ms)
+            elif scored_ms >= clock.LONG_CALL_MS:
+                call_ms = scored_ms
+            else:
+                call_ms = clock.warm_up(self._workload, [])
+        workload.stage_requests()
+        return call_ms
+
+    def timing(
+        self, dropped: int, calls: int, core: int | None = None, request: int = 0
+    ) -> list[float]:
         """Makes `dropped` untimed calls, and returns the time of a step in each further call.
 
-        This thread starts on `core`, but is not pinned to it.
+        This thread starts on `core`, but is not pinned to it. If batches differ in size, the first
+        timed call takes this `request`.
         """
+        if self._varied:
+            self._varied.seek(request - dropped)
         if core is not None and core in (allowed := os.sched_getaffinity(0)):
             os.sched_setaffinity(0, {core})
             os.sched_setaffinity(0, allowed)
@@ -168,8 +192,10 @@ class WorkloadRunner:
         return earlier.match(found, [index * batch_size for index in indices])
 
     def _outputs_of(self, batches: Sequence[int], timeout_s: float) -> Iterator[clock.Outputs]:
-        unscored = max(clock.MIN_WARM_CALLS - len(self._calls_ms) - len(batches), 0)
-        for call, index in enumerate([0] * unscored + list(batches)):
+        first = [self._varied.largest_batch] if self._varied and not self._calls_ms else []
+        missing = clock.MIN_WARM_CALLS - len(self._calls_ms) - len(batches) - len(first)
+        unscored = len(first := first + [0] * missing)
+        for call, index in enumerate([*first, *batches]):
             self._workload.stage([index])
             self._calls_ms += clock.time_calls(self._workload, 1)
             if call < self._memory_calls:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from photofinish.measure.outputs import OnDisk
+from photofinish.measure.outputs import OnDisk, Rows, rows_of
 from photofinish.results.schema import Row
 from photofinish.storage.cache import digest
 
@@ -38,22 +38,26 @@ class EarlierOutputs:
         spaced = np.linspace(0, last, max(math.ceil(compared / batch_size), 2))
         return sorted({*map(round, spaced), self.extreme // batch_size})
 
-    def match(self, batches: Sequence[Sequence[np.ndarray]], starts: Sequence[int]) -> bool:
+    def match(self, batches: Sequence[Sequence[Rows]], starts: Sequence[int]) -> bool:
         """Tells whether batches that begin at these examples repeat the earlier outputs."""
         return all(len(batch) == len(self.outputs) for batch in batches) and all(
-            _repeats([batch[index] for batch in batches], starts, output[:])
+            _repeats([batch[index] for batch in batches], starts, output)
             for index, output in enumerate(self.outputs)
         )
 
 
-def _repeats(batches: Sequence[np.ndarray], starts: Sequence[int], earlier: np.ndarray) -> bool:
+def _repeats(batches: Sequence[Rows], starts: Sequence[int], earlier: OnDisk) -> bool:
     """Compares value by value. The spread is a median, since masks would inflate a mean."""
-    finite = _finite(earlier)
+    rows = rows_of(earlier)
+    finite = _finite(np.concatenate(rows, axis=None) if isinstance(rows, list) else rows)
     tolerance = TOLERANCE * np.median(np.abs(finite - np.median(finite, axis=0)))
-    expected = (earlier[start : start + len(e)] for e, start in zip(batches, starts, strict=True))
     return all(
-        ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=0, atol=tolerance)
-        for ours, theirs in zip(batches, expected, strict=True)
+        len(batch) <= len(rows) - start
+        and all(
+            ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=0, atol=tolerance)
+            for ours, theirs in zip(batch, rows[start:], strict=False)
+        )
+        for batch, start in zip(batches, starts, strict=True)
     )
 
 
@@ -74,7 +78,7 @@ class ScoredVariants:
 
     def keep(self, row: Row, outputs: list[OnDisk]) -> None:
         """Keeps a row's outputs if they are its variant's first, and each has a row per example."""
-        key, sizes = _key(row), [each.file.stat().st_size for each in outputs]
+        key, sizes = _key(row), [math.prod(each.shape) * each.dtype.itemsize for each in outputs]
         by_example = len(set(map(len, outputs))) == 1 and all(sizes)
         if key in self._kept or not by_example or sum(sizes) > MAX_KEPT_BYTES:
             return

@@ -20,6 +20,9 @@ SHORT_TURN_MS, SHORT_AFTER_SWITCH_MS, SHORT_LONG_CALL_MS = 10.0, 10.0, 100.0
 # These still give a quick row the 500 calls that a p99 takes.
 MAX_QUICK_ROUNDS, MAX_QUICK_CALLS = 12, 50
 MAX_FURTHER_LOOKS = 4
+# A p99 and a p95 take this many calls. Where requests differ in size, rounds may take this many
+# times their usual time to reach one.
+TAIL_CALLS, TAIL_BUDGET_FACTOR = (500, 100), 20
 # Under a time budget, rounds are expected to take this many times as long as their calls did. The
 # fixed cost is that of ending a worker that was cut short, and of the yardstick.
 TIME_MARGIN, FIXED_COST_S = 1.3, 1.0
@@ -80,7 +83,7 @@ def time_together(
         _take_notes(runner)
     samples = rounds.take_turns(
         runners,
-        options.min_rounds or MIN_ROUNDS,
+        max(options.min_rounds or MIN_ROUNDS, _rounds_for_tails(runners, options)),
         options.row_budget_ms * len(runners),
         yardstick,
         options.iterations,
@@ -103,6 +106,17 @@ def time_together(
     return _with_faster_rows(found, options, limits)
 
 
+def _rounds_for_tails(runners: Sequence[rounds.Runner], options: MeasureOptions) -> int:
+    """Returns the rounds that give the highest tail percentile over requests that time allows."""
+    if (requests := runners[0].requests) < min(TAIL_CALLS) or options.iterations:
+        return 0
+    budget_ms = TAIL_BUDGET_FACTOR * options.row_budget_ms * len(runners)
+    affordable = budget_ms / sum(each.call_ms for each in runners)
+    wanted = (max(requests, max(TAIL_CALLS)), *TAIL_CALLS)
+    calls = next((each for each in wanted if each <= affordable), 0)
+    return math.ceil(calls / rounds.with_equal_turns(runners)[0].calls)
+
+
 def with_speed(own: TimedRow, together: Sequence[TimedRow], stored_baseline: Row | None) -> Row:
     """Returns the row with its latency and its speed-up.
 
@@ -118,10 +132,13 @@ def with_speed(own: TimedRow, together: Sequence[TimedRow], stored_baseline: Row
     elif stored_baseline and stored_baseline.status == "ok" and stored_baseline.latency_ms:
         speedup = stats.unpaired_speedup(stored_baseline.latency_ms.rounds, own.per_batch_ms)
     tflops = row.work and row.work.tflops
+    # Long requests take more than their share of the time, which a median would hide.
+    varied = own.loaded.job.requests
+    call_ms = np.concatenate(own.timed.calls_ms).mean() if varied else latency.median
     return replace(
         row,
         latency_ms=latency,
-        throughput=stats.digits(row.samples * 1e3 / latency.median),
+        throughput=stats.digits(row.samples * 1e3 / call_ms),
         speedup=speedup and stats.across_processes(speedup),
         mfu=stats.digits(row.work.flops / latency.median / 1e9 / tflops, 3)
         if row.work and tflops

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from photofinish.measure.outputs import Output
+from photofinish.measure.outputs import Output, Rows, rows_of
 from photofinish.results.schema import Sketch
 
 VALUES_AT_ONCE = 2**18
@@ -120,11 +120,13 @@ def sketch(output: Output, examples: int) -> Sketch:
         examples=examples,
         scale=scale,
         cutoff=cutoff if math.isfinite(cutoff) else None,
-        sums=[round(float(each), decimals) for each in _folded(output[:examples], cutoff)],
+        sums=[
+            round(float(each), decimals) for each in _folded(rows_of(output, 0, examples), cutoff)
+        ],
     )
 
 
-def error_from_sketch(output: np.ndarray, stored: Sketch) -> float:
+def error_from_sketch(output: Rows, stored: Sketch) -> float:
     """Estimates the output error between an output and the one that was sketched."""
     if len(output) < stored.examples or len(stored.sums) != SKETCH_SUMS:
         return math.inf
@@ -214,7 +216,7 @@ def _mean_cosine(products: np.ndarray, scalars: bool) -> float:
     return float(np.divide(product, lengths, out=both_zero, where=lengths > 0).mean())
 
 
-def _folded(output: np.ndarray, cutoff: float) -> np.ndarray:
+def _folded(output: Rows, cutoff: float) -> np.ndarray:
     """Adds each value, with a random sign, to a random sum. This is a count sketch.
 
     Result files store these sums, so they use the generator whose stream NumPy never changes.

@@ -8,7 +8,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from photofinish.report import conclusions, disturbances, real_data, setting, steps
+from photofinish.report import conclusions, disturbances, lengths, real_data, setting, steps
 from photofinish.report.brief_tables import WIDTH, brief_tables, ran_variants
 from photofinish.report.markdown import report
 from photofinish.report.sections import Section
@@ -95,6 +95,8 @@ def _legend(section: Section) -> Iterator[str]:
     yield f"Bold is best or nearly so{f'; {UNSOUND} cannot win' if marked else ''}."
     if any(map(peak_mb, section.rows)):
         yield "Peak memory is in MB, on top of Python and its libraries."
+    if sizes := lengths.sentence(section.rows[0]):
+        yield escape(sizes)
     if scored := setting.scored_elsewhere(section):
         yield f"Quality was scored at {scored}."
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from photofinish.errors import InputError
+from photofinish.report import lengths
 from photofinish.report.doubts import Z
 from photofinish.report.pick import row_title
 from photofinish.report.tables import peak_mb
@@ -28,6 +29,8 @@ HASHED = {
     "data": "the data or its labels",
     "items": "the examples that were scored",
     "calibration_data": "the calibration examples",
+    "candidates": "the candidate files",
+    "metric_code": "the metric's code",
 }
 # The first release lacked two of these hashes, and computed that of the code in another way.
 NOT_IN_FIRST_RELEASE = ("code", "items", "calibration_data")
@@ -408,6 +411,12 @@ def _differences(found: Sequence[Change], old: Results, new: Results) -> Iterato
                 f"{change.new.model} has no labels, so each row is held only to its own run's "
                 "baseline, and a loss of F1 that the baseline shares does not show."
             )
+        timed = [lengths.shape_in_words(row) for row in (change.old, change.new)]
+        if "lengths" in before | after and timed[0] != timed[1]:
+            yield (
+                f"{change.new.model} was timed on {timed[0]}, and is now timed on {timed[1]}, so "
+                "its times differ for that reason too; --input-shape gives both runs one shape."
+            )
         across_releases = ("items" in before) != ("items" in after)
         for key in (key for key in before | after if before.get(key) != after.get(key)):
             if across_releases and key in NOT_IN_FIRST_RELEASE:
@@ -426,7 +435,7 @@ def _differences(found: Sequence[Change], old: Results, new: Results) -> Iterato
                 )
             elif key in HASHED:
                 yield f"{change.new.model} differs in {HASHED[key]}."
-            elif key != "unreadable":
+            elif key not in ("unreadable", "lengths", "cut", "pipeline"):
                 was, now = before.get(key), after.get(key)
                 yield f"The environment differs: {key} was {was}, and is {now}."
     paired = {"OLD": {each.old.id for each in found}, "NEW": {each.new.id for each in found}}

@@ -6,7 +6,7 @@ from photofinish.report.sections import Section
 from photofinish.report.text import Table, figure, filled
 from photofinish.results.schema import CATEGORIES, LENGTHS, MB, Estimate, Row
 
-ALIKE = ("input_shapes", "optimizer", "loss", "world_size", *LENGTHS)
+ALIKE = ("input_shapes", "lengths", "optimizer", "loss", "world_size", *LENGTHS)
 HEADINGS = {name: name for name in CATEGORIES} | {"kv_cache": "KV cache"}
 
 

@@ -30,7 +30,8 @@ def comparisons(sections: Sequence[Section]) -> list[Comparison]:
     by_model = defaultdict(list)
     for section in sections:
         first = section.rows[0]
-        by_model[first.model, first.setting, str(first.params.get("input_shapes"))].append(section)
+        shapes = str([first.params.get(key) for key in ("input_shapes", "lengths")])
+        by_model[first.model, first.setting, shapes].append(section)
     return [_comparison(each) for each in by_model.values() if len(each) > 1]
 
 

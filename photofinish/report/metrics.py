@@ -6,7 +6,7 @@ from photofinish.results.schema import Interval, Quality, Score
 
 def value_text(score: Score) -> str:
     """Formats the value. A relative score, such as perplexity, is large and needs few decimals."""
-    return f"{score.value:.{2 if score.relative else 4}f}"
+    return f"{score.value:.{2 if score.relative and score.value >= 1 else 4}f}"
 
 
 def change_text(score: Score, change: float) -> str:

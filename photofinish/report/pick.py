@@ -175,6 +175,8 @@ def pick(section: Section, pick_options: PickOptions) -> Pick:
     ]
 
     def cost(row: Row) -> float:
+        if objective == "throughput" and row.throughput and "lengths" in row.params:
+            return 1e3 / row.throughput
         size = row.samples if objective == "throughput" else 1
         return row.latency_ms.median / size if row.latency_ms else math.inf
 

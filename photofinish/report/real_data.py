@@ -19,6 +19,7 @@ KEPT_OPTIONS = (
     *("weights", "tokenizer", "input_shape", "inputs", "outputs", "scores_output", "mean", "std"),
     *("crop_share", "allow_pickle", "trust_remote_code", "prune", "prune_method", "devices"),
     *("batch_sizes", "calibration_data", "calibration_methods", "include_transfers", "threads"),
+    *("image_size", "sort_by_length", "candidates"),
 )
 
 
@@ -45,7 +46,9 @@ def command(section: Section) -> list[str]:
     if data == "imdb" and not request.get("weights"):
         # The environment may have chosen the checkpoint of a built-in name.
         model = str(first.params["checkpoint"])
-    options = ["--data", data, "--backends", ",".join(dict.fromkeys(row.backend for row in rows))]
+    # A candidate's row comes with its own option.
+    backends = [row.backend for row in rows if not row.backend.startswith("candidate:")]
+    options = ["--data", data, "--backends", ",".join(dict.fromkeys(backends or [first.backend]))]
     for name in KEPT_OPTIONS:
         options += _option(name, request.get(name))
     for name in ranking.FIGURE_NAMES:
@@ -73,4 +76,7 @@ def _option(name: str, value: Any) -> list[str]:
     if name == "batch_sizes" and tuple(values) == BATCH_SIZES:
         return []
     texts = list(map(str, values))
-    return [f"{flag}={text}" for text in (texts if name == "inputs" else [",".join(texts)])]
+    return [
+        f"{flag}={text}"
+        for text in (texts if name in ("inputs", "candidates") else [",".join(texts)])
+    ]

@@ -1,5 +1,6 @@
 """Describes the hardware, data and options of a section, as plain text for any report."""
 
+from photofinish.report import lengths
 from photofinish.report.sections import Section
 from photofinish.report.text import figure, listed
 from photofinish.report.views import ranked_view, table_view
@@ -39,8 +40,13 @@ def facts(section: Section) -> dict[str, object]:
         "Classes taken to be": params.get("classes"),
         "Preprocessing": params.get("preprocessing"),
         "Calibration": params.get("calibration"),
-        "Inputs": isinstance(shapes, dict)
-        and ", ".join(f"{name} {_shape(shape)}" for name, shape in shapes.items()),
+        "Task": params.get("pipeline"),
+        "Inputs": lengths.sizes_in_words(section.rows[0])
+        or (
+            isinstance(shapes, dict)
+            and ", ".join(f"{name} {_shape(shape)}" for name, shape in shapes.items())
+        ),
+        "Cut short": lengths.cut_in_words(section.rows[0]),
         "Price per hour": ", ".join(
             f"{section.prices[key]:g} on {device}"
             for device in section.devices

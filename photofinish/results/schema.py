@@ -154,7 +154,7 @@ class Quality:
     `scores` and `deciding`, which cover both kinds of file.
 
     `cosine` is set only where it decides, and `least_cosine` wherever it was measured. The
-    `further_` figures cover a classifier's outputs other than its scores. `unchecked` says why
+    `further_` figures cover the outputs that no built-in metric reads. `unchecked` says why
     nearness to the baseline shows nothing, as for a model that draws random numbers.
 
     `estimated_loss` is the F1 that a classifier loses if the baseline's probabilities are right.

@@ -30,13 +30,26 @@ def refuse_early(requests: Sequence[Request]) -> None:
                 _check_names(request)
             for data in filter(None, (request.data, request.calibration_data)):
                 check_exists(data)
-            if only_built_in and request.metric:
-                registry.find_metric(request.metric)
+            for file in request.candidates:
+                existing_file(file)
+            _check_metric(request, only_built_in)
             weights = request.weights if only_built_in else None
             names = [None] if request.live else request.models
             faults += [_missing_file(name, weights) for name in names]
     if all(faults) and (first := next(iter(faults), None)):
         raise first
+
+
+def _check_metric(request: Request, only_built_in: bool) -> None:
+    if not request.metric or request.live_metric:
+        return
+    if is_function(request.metric):
+        existing_file(file_of(request.metric))
+    elif only_built_in:
+        # The tasks import their readers' libraries, which no other run should wait for.
+        from photofinish.tasks._table import check_metric_name
+
+        check_metric_name(request.metric)
 
 
 def _check_names(request: Request) -> None:

@@ -40,8 +40,10 @@ predictor = predict.Predictor()
 batches = pickle.loads((scratch / "batches.pkl").read_bytes())
 answers = [predictor.run(batch) for batch in batches]
 items = pickle.loads((scratch / "items.pkl").read_bytes())
-predictor(items)
-(scratch / "answers.pkl").write_bytes(pickle.dumps((predict.inputs_of(items), answers)))
+predictor(items[: predict.BATCH_SIZE])
+predictor.predict(items)
+examples = [example for each in predict.examples_of(items) for example in each]
+(scratch / "answers.pkl").write_bytes(pickle.dumps((examples, answers)))
 names = {name for name in sys.modules if "." not in name} - before - {"predict"}
 files = [vars(sys.modules[name] or sys).get("__file__") or "" for name in names]
 searched = [file for file in files if any(Path(file).is_relative_to(p) for p in sys.path if p)]

@@ -13,6 +13,9 @@ from photofinish.results.schema import Machine, Row
 from photofinish.runs.planning import OUTPUTS, differences, has_other_outputs
 from photofinish.runs.run import check, jobs_for
 
+# A rebuilt row is not scored again, so it needs no metric, which may have lived in another program.
+OF_THE_METRIC = ("metric", "metric_code")
+
 
 def rebuild(
     rows: Sequence[Row], origin: Origin, server: ForkServer, folder: Path, for_export: bool = False
@@ -25,8 +28,8 @@ def rebuild(
     baselines = {row.id: row for row in origin.results.rows if row.is_baseline}
     for row in rows:
         job = jobs.get(_place(row), planned[0])
-        changed = differences(job.row, row)
-        if not request.sample_every_class:
+        changed = [key for key in differences(job.row, row) if key not in OF_THE_METRIC]
+        if request.from_first_release:
             # The first release hashed code in another way, and recorded less.
             changed = [key for key in changed if key != "code" and key in row.params]
         if not changed and has_other_outputs(planned[0].row, baselines.get(row.baseline_id, row)):
@@ -71,6 +74,8 @@ def _request(rows: Sequence[Row], origin: Origin) -> Request:
         # A result file that was moved by itself is most likely used where its run was made.
         folder=str(folder) if _holds_the_files(folder, recorded, row) else str(Path.cwd()),
         live=origin.live,
+        metric=None,
+        had_metric=bool(recorded.get("metric")),
         sample_every_class=bool(recorded.get("sample_every_class")),
         allow_pickle=origin.allow_pickle,
         trust_remote_code=origin.trust_remote_code,

@@ -198,6 +198,7 @@ def record(request: Request, file: ResultFile) -> str:
     folder = os.path.relpath(Path(request.folder or ".").resolve(), file.path.parent)
     usual = dataclasses.asdict(Request(models=()))
     given = dataclasses.asdict(request) | {"folder": folder, "live": request.live and "yes"}
+    del given["live_metric"]
     options = {key: value for key, value in given.items() if value != usual[key]}
     if scenario := options.pop("scenario", None):
         # Format 1 names the scenario by its command.

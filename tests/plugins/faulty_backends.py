@@ -10,6 +10,7 @@ import psutil
 import torch
 from photofinish.backends import eager
 
+from benchmarks import ruined  # noqa: F401
 from photofinish import Backend, Loaded, Variant, register_backend
 
 

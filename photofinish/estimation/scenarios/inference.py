@@ -19,6 +19,7 @@ from photofinish.estimation.trace import Case, Hardware, Trace
 from photofinish.interfaces import Inputs
 from photofinish.loading.sampling import choose
 from photofinish.loading.user_files import set_import_path
+from photofinish.scenarios.inference import requests
 from photofinish.scenarios.inference.specs import RowSpec
 from photofinish.scenarios.inference.workload import read_batch
 from photofinish.scenarios.training.batches import DISTINCT_EXAMPLES
@@ -48,7 +49,12 @@ def trace_row(spec: RowSpec, hardware: Hardware) -> Trace:
     """Traces a planned baseline, from the module and inputs that its run has stored."""
     set_import_path(spec.prepared.import_path)
     flat = torch.load(spec.prepared.module_file, weights_only=False, mmap=True)
-    example = read_batch(spec.prepared.inputs, 0, min(spec.batch_size, DISTINCT_EXAMPLES))
+    store, count = spec.prepared.inputs, min(spec.batch_size, DISTINCT_EXAMPLES)
+    example = read_batch(store, 0, count)
+    if store.free:
+        typical = requests.timed_requests(spec.prepared, spec.batch_size)[0]
+        arrays = store.take(typical[:count], [requests.size_of_batch(store, typical)])
+        example = {name: torch.from_numpy(array) for name, array in arrays.items()}
     case = Case(recipe=Recipe(), batch_size=spec.batch_size, hardware=hardware)
     return trace_step(flat.model, example, case)
 

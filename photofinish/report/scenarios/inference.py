@@ -47,6 +47,13 @@ def quality_note(section: Section) -> str | None:
     params = section.rows[0].params
     if section.criterion.metric:
         return None
+    if params.get("pipeline") and not section.random_weights:
+        if section.metrics:
+            return (
+                "The baseline's score does not clearly beat guessing, so these figures decide too. "
+                "Check the labels, or score more examples."
+            )
+        return "There are no labels, so these figures decide. For a score, give labelled `--data`."
     if section.criterion is COSINE:
         return _why_no_f1(section)
     if section.random_weights:

@@ -32,7 +32,10 @@ from photofinish.storage import cache
 WINDOW, WINDOWS = 256, 8
 CALIBRATION_TOKENS = 32
 RANDOM_TOKENS = 2**16
-NOT_FOR_GENERATION = ("metric", *(o.dest for o in FOR_A_FORWARD_PASS if o.dest != "prune_method"))
+NOT_FOR_GENERATION = (
+    *("metric", "image_size", "candidates", "sort_by_length"),
+    *(o.dest for o in FOR_A_FORWARD_PASS if o.dest != "prune_method"),
+)
 
 
 def prepare(preparation: Preparation) -> Prepared:

@@ -12,24 +12,25 @@ from photofinish.loading import modules
 from photofinish.loading.builder import Original, type_names
 from photofinish.loading.sampling import Chosen
 from photofinish.scenarios.inference.export_check import keep_expected_outputs
-from photofinish.scenarios.inference.padding import find_padding
+from photofinish.scenarios.inference.padding import find_padding, padding_of_tokens
 from photofinish.scenarios.inference.reference import (
     Reference,
     narrowing_error,
     save_reference,
     take_reference,
 )
-from photofinish.scenarios.inference.specs import Behaviour
+from photofinish.scenarios.inference.specs import Behaviour, Layout
 from photofinish.scenarios.scenario import Preparation
 
 
 def study(
-    original: Original, chosen: Chosen, inputs: Store, preparation: Preparation
+    original: Original, chosen: Chosen, inputs: Store, layout: Layout, preparation: Preparation
 ) -> tuple[Reference | None, Behaviour, str | None]:
     """Takes the reference. Also gives the model's behaviour, and why FP32 fails it if it does."""
     request, folder = preparation.request, preparation.folder
     given, module = original.module, chosen.model.module
-    exact = _exact_inputs(chosen, folder) or inputs
+    encodes_itself = layout.shape or layout.decodes or layout.counted
+    exact = (None if encodes_itself else _exact_inputs(chosen, folder)) or inputs
     sizes = request.batch_sizes if isinstance(request.batch_sizes, tuple) else ()
     fixed = chosen.model.batch_size
     try:
@@ -58,13 +59,15 @@ def study(
             f"error of {error:.2g} on these examples, and may lose more on other inputs."
         )
     if preparation.for_export and not fault:
-        keep_expected_outputs(given, reference, exact, sizes[0], folder)
+        keep_expected_outputs(given, reference, exact, layout, sizes[0], folder)
     behaviour = Behaviour(
         batch_size=len(next(iter(reference.batches[0].values()))),
         noise=reference.noise,
         keeps_state=reference.keeps_state,
         precision=reference.precision,
-        padding=find_padding(module, inputs, reference.outputs),
+        padding=padding_of_tokens(inputs, layout)
+        if inputs.free
+        else find_padding(module, inputs, reference.outputs),
         warnings=warnings,
     )
     return reference, behaviour, refusal

@@ -15,20 +15,28 @@ from typing import Any
 import cloudpickle
 import torch
 
+from photofinish.datasets import free_shapes
 from photofinish.datasets.images import as_rgb
 from photofinish.datasets.labels import class_names
+from photofinish.datasets.preprocessing import TOKENIZER_SOURCE
 from photofinish.datasets.store import readable
 from photofinish.errors import InputError
-from photofinish.interfaces import Model
+from photofinish.interfaces import Model, Shapes
 from photofinish.loading.pickling import own_code_included
 from photofinish.report.text import escape, figure, one_line
 from photofinish.results.schema import Machine, Row
-from photofinish.scenarios.inference import workload
+from photofinish.scenarios.inference import requests, workload
+from photofinish.scenarios.inference.encoding import encoded_or_fault
 from photofinish.scenarios.inference.export_check import write_batches
 from photofinish.scenarios.inference.specs import CHECKED_EXAMPLES, RowSpec
+from photofinish.scenarios.inference.task_data import FoundTask
 
 EXPORT_FORMAT = 1
 TEMPLATE = Path(__file__).with_name("predict.py.in")
+BATCHING = (
+    *(free_shapes.size_of, free_shapes.padded_size, free_shapes.collate),
+    *(free_shapes.unbatched, free_shapes.without_padding),
+)
 PICKLED_PREPROCESS = '''
 import pickle
 
@@ -58,24 +66,73 @@ def inputs_of(items):
 
 
 def keep_preprocessing(
-    model: Model, items: Sequence[Any], output_names: list[str], folder: Path
+    model: Model, found: FoundTask, items: Sequence[Any], output_names: list[str], folder: Path
 ) -> None:
-    """Stores the model's preprocessing and labels, and items to try them on."""
+    """Stores the model's preprocessing, pipeline and labels, and items to try them on."""
     (kept := folder / "preprocessing").mkdir()
-    if hasattr(model.preprocess, "export"):
-        source = model.preprocess.export(kept)
-    else:
-        source = PICKLED_PREPROCESS
-        with own_code_included():
-            (kept / "preprocess.pkl").write_bytes(cloudpickle.dumps(model.preprocess))
+    source = f"OUTPUTS = {output_names!r}\n"
+    if not hasattr(found.pipeline, "encode"):
+        source += _preprocess_source(model, kept) + READERS[model.task]
+    (folder / "preprocess.txt").write_text(source + _pipeline_source(found, kept), "utf-8")
     some = list(itertools.islice(readable(items, {}), CHECKED_EXAMPLES))
-    source = f"OUTPUTS = {output_names!r}\n{source}"
-    (folder / "preprocess.txt").write_text(source + READERS[model.task], "utf-8")
+    if hasattr(found.pipeline, "encode"):
+        some = [
+            item for item in some if not isinstance(encoded_or_fault(found.pipeline, item), str)
+        ]
     if model.classes and model.classifies is not False:
         names = json.dumps(class_names(model.classes), indent=0, ensure_ascii=False)
         (kept / "labels.json").write_text(names + "\n", "utf-8")
     with own_code_included():
         (folder / "items.pkl").write_bytes(cloudpickle.dumps(some))
+
+
+def _preprocess_source(model: Model, folder: Path) -> str:
+    if hasattr(model.preprocess, "export"):
+        return model.preprocess.export(folder)
+    with own_code_included():
+        (folder / "preprocess.pkl").write_bytes(cloudpickle.dumps(model.preprocess))
+    return PICKLED_PREPROCESS
+
+
+def _pipeline_source(found: FoundTask, folder: Path) -> str:
+    """Gives the source of the very class that turned the row's outputs into answers."""
+    if not found.task:
+        return "\nPIPELINE = None\n"
+    kind, start = type(found.pipeline), f"\nfrom dataclasses import dataclass\n{found.task.imports}"
+    values = {name: repr(value) for name, value in vars(found.pipeline).items()}
+    if tokenizer := getattr(found.pipeline, "tokenizer", None):
+        tokenizer.save(str(folder / "tokenizer.json"))
+        start, values["tokenizer"] = start + TOKENIZER_SOURCE, "TOKENIZER"
+    arguments = "".join(f"\n    {name}={value}," for name, value in values.items())
+    sources = _sources([*found.task.helpers, kind])
+    return f"{start}\n\n{sources}\n\nPIPELINE = {kind.__name__}({arguments}\n)\n"
+
+
+def _sources(definitions: Sequence[Any]) -> str:
+    return "\n\n".join(map(inspect.getsource, definitions))
+
+
+def _layout_fields(spec: RowSpec, shapes: Shapes) -> dict[str, str]:
+    """Gives the template's fields that say how examples are padded."""
+    prepared, layout = spec.prepared, spec.prepared.layout
+    buckets = (
+        [layout.size] if layout.size else requests.buckets_for(prepared, shapes, spec.batch_size)
+    )
+    typical: free_shapes.Size = ()
+    if layout.free:
+        first = requests.timed_requests(prepared, spec.batch_size)[0]
+        typical = requests.size_of_batch(prepared.inputs, first)
+    values = {
+        "FREE_AXES": layout.shape.axes if layout.shape else (),
+        "FILL": dict(layout.shape.fill) if layout.shape else {},
+        "BUCKETS": buckets,
+        "LARGEST": buckets[-1] if layout.free and shapes == "fixed" else None,
+        "WARM_UP_SIZES": buckets or [typical],
+        "TOKEN_AXES": layout.token_axes,
+        "COUNTED": layout.counted,
+        "SORTS": prepared.params.get("lengths", {}).get("sorted", False),
+    }
+    return {name: repr(value) for name, value in values.items()}
 
 
 def pack(spec: RowSpec, artifact: Path, draft: Path, warnings: Sequence[str]) -> list[str]:
@@ -93,6 +150,9 @@ def pack(spec: RowSpec, artifact: Path, draft: Path, warnings: Sequence[str]) ->
     imports = re.compile(r"^(?:import|from) [\w.]+(?: import .*| as \w+)?\n", re.MULTILINE)
     fields = {
         "IMPORTS": "".join(sorted(set(imports.findall(parts)), key=lambda i: (i[0] == "f", i))),
+        **_layout_fields(spec, target.variant.shapes),
+        "BATCHING": _sources(BATCHING).strip(),
+        "THREADS": str(spec.threads),
         "BATCH_SIZE": str(spec.batch_size),
         "WARNINGS": "".join(_comment(f"Warning: {each}") for each in warnings),
         "INPUTS": repr(spec.prepared.inputs.fields),
@@ -131,12 +191,13 @@ on {escape(hardware)}.
 ```python
 from predict import Predictor
 
-predictor = Predictor()
-outputs = predictor(items)  # image paths, texts or dictionaries of arrays, as the model takes
+predictor = Predictor()  # or Predictor(threads=4)
+answers = predictor.predict(items)  # texts, paths of images or clips, or dictionaries of arrays
+outputs = predictor(items)
 ```
 
-The outputs are a list, in the order of `predict.OUTPUTS`.
-Or run `python predict.py ITEM...`. The imports at the top of `predict.py` are all that it needs;
+The outputs are a list in the order of `predict.OUTPUTS`, and `predictor.named(items)` gives them
+by name. Or run `python predict.py ITEM...`. The imports in `predict.py` are all that it needs;
 `export.json` has their versions, the measured row and the check.{caution if pickled else ""}
 """,
         "utf-8",

@@ -8,10 +8,17 @@ from torch import nn
 from photofinish.datasets.store import Store
 from photofinish.quality.distances import Padding, outputs_agree
 from photofinish.scenarios.inference.reference import Outputs, batch_at, run
+from photofinish.scenarios.inference.specs import Layout
 
 MASK = "attention_mask"
 CHUNK = 256
 TOLERANCE = 1e-3
+
+
+def padding_of_tokens(store: Store, layout: Layout) -> dict[int, Padding]:
+    """Gives the padding that outputs get when examples of their own lengths are read together."""
+    spans = np.array([(0, size[0]) for size in store.sizes])
+    return {index: Padding(spans, axes) for index, axes in layout.token_axes.items()}
 
 
 def find_padding(module: nn.Module, store: Store, outputs: Outputs) -> dict[int, Padding]:

@@ -2,36 +2,38 @@
 
 import dataclasses
 import inspect
-import itertools
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import torch
 
 from photofinish import registry
-from photofinish.datasets import samples
 from photofinish.datasets.preprocessing import Images
-from photofinish.datasets.store import Store, write_store
 from photofinish.errors import InputError
 from photofinish.interfaces import CALIBRATION_METHODS, Model
 from photofinish.loading import modules, pickling, signatures, sources
-from photofinish.loading.builder import Original, build_with_original, type_names
+from photofinish.loading.builder import Original, build_with_original, type_names, with_shape
 from photofinish.loading.fingerprint import fingerprint
 from photofinish.loading.graph_models import OnnxFile
-from photofinish.loading.sampling import Chosen, choose, class_weights
+from photofinish.loading.sampling import Chosen, class_weights
 from photofinish.loading.settings import current_settings
 from photofinish.loading.state import kept_state
-from photofinish.request import Request
+from photofinish.request import PlannedVariant, Request
 from photofinish.results.schema import LENGTHS
+from photofinish.scenarios.inference import requests
 from photofinish.scenarios.inference.behaviour import study
+from photofinish.scenarios.inference.candidates import open_candidates, planned_candidates
+from photofinish.scenarios.inference.encoding import encoding_for, returns_a_dictionary_each
 from photofinish.scenarios.inference.export_files import keep_preprocessing
 from photofinish.scenarios.inference.plan import pruning_of
 from photofinish.scenarios.inference.pruning import prune
+from photofinish.scenarios.inference.scorers import choose_metrics
 from photofinish.scenarios.inference.specs import MODULE_FILE, Prepared
+from photofinish.scenarios.inference.stores import Stores, sorted_by_length, write_stores
+from photofinish.scenarios.inference.task_data import FoundTask, choose_with_task, for_outputs
 from photofinish.scenarios.inference.variants import baseline_of, plan_variants
 from photofinish.scenarios.inference.workload import read_batch
 from photofinish.scenarios.scenario import Preparation
@@ -41,95 +43,74 @@ NO_CALIBRATION = "no example can be spared to calibrate on; give more, or --cali
 
 
 def prepare(preparation: Preparation) -> Prepared:
-    name, request, folder = preparation.name, preparation.request, preparation.folder
+    name, request, folder = preparation.name, with_shape(preparation.request), preparation.folder
     _refuse_options_of_generation(name, request)
-    metric = request.metric and registry.find_metric(request.metric)
     torch.set_num_threads(preparation.machine.cores or 1)
+    candidates = open_candidates(request)
     imported_before = set(sys.modules)
     model, source, original = build_with_original(name, request)
     code = modules.code_hash(model.module, set(sys.modules) - imported_before)
-    planned_variants = plan_variants(model, request.backends, preparation.devices)
-    calibrate = any(each.calibrated and not each.unavailable for each in planned_variants)
+    planned = plan_variants(model, request.backends, preparation.devices)
+    planned += planned_candidates(candidates, preparation.devices)
+    calibrate = any(each.calibrated and not each.unavailable for each in planned)
     structure = fingerprint(model.module, model.module.parameters())
     with kept_state(model.module):
-        chosen = choose(model, request, calibrate, folder, source)
-    model = chosen.model
+        chosen, found = choose_with_task(model, request, calibrate, folder, source)
+    about_baseline, model = _about_baseline(chosen.model, original), chosen.model
+    if returns_a_dictionary_each(model, chosen.scored.items):
+        model, original = _counted(model, original)
+    encoding = encoding_for(model, found, request)
+    chosen = dataclasses.replace(chosen, model=(model := encoding.model))
+    if request.sort_by_length:
+        chosen, found = sorted_by_length(chosen, found, encoding)
 
-    inputs, scored, labels, calibration = _stores(chosen, request, folder)
-    if metric and labels is None:
-        raise InputError(
-            f"--metric needs trained weights and labels, and {name} lacks them; give --data"
-        )
-    if calibration is None:
-        planned_variants = [
-            dataclasses.replace(each, unavailable=each.unavailable or NO_CALIBRATION)
-            if each.calibrated
-            else each
-            for each in planned_variants
-        ]
-    reference, behaviour, refusal = study(original, chosen, inputs, preparation)
-    if refusal:
-        planned_variants = [
-            dataclasses.replace(each, unavailable=refusal) for each in planned_variants
-        ]
+    stores = write_stores(chosen, encoding, request, folder)
+    inputs, scored = stores.inputs, sum(stores.windows)
+    labels = None if chosen.scored.labels is None else stores.of_kept(chosen.scored.labels)
+    labels = labels and list(map(int, labels))
+    reference, behaviour, refusal = study(original, chosen, inputs, encoding.layout, preparation)
+    if reference:
+        found = for_outputs(found, reference.outputs[0].shape[1:] if reference.outputs else ())
     output_names = reference.output_names if reference else []
     if preparation.for_export:
-        keep_preprocessing(model, chosen.scored.items, output_names, folder)
+        keep_preprocessing(model, found, chosen.scored.items, output_names, folder)
     module_file = folder / MODULE_FILE
     copied = reference.changed_inputs if reference else []
     flat = modules.Flat(model.module, list(inputs.fields), output_names, copied).eval()
     pickling.save(flat, module_file)
     weights, code = modules.weights_hash(model.module), cache.digest(code, structure)
-    unreadable = [*chosen.unreadable, *inputs.unreadable.values()]
-    unreadable += calibration.unreadable.values() if calibration else ()
-    unreadable = sources.from_here(unreadable)
-    params: dict[str, object] = {
-        "weights": weights,
-        "code": code,
-        "data": cache.digest(inputs.digest, labels),
-        "items": _items_hash(chosen.scored.items),
-        "checkpoint": model.checkpoint,
-        "random_weights": model.random_weights,
-        "task": model.task,
-        "labelled": labels is not None,
-        "dataset": chosen.scored.name,
-        "input_shapes": {name: list(shape) for name, (_, shape) in inputs.fields.items()},
-        "calibration": chosen.calibration.name if calibration and chosen.calibration else None,
-    }
-    restricted = calibration and request.calibration_methods != CALIBRATION_METHODS
-    assumed = isinstance(model.preprocess, Images) and model.classifies is None
+    # Files and weights do not show all that decides the outputs, so these belong in the key too.
+    behaves = fingerprint([current_settings(), reference and reference.outputs, copied])
+    hardware = dataclasses.replace(preparation.machine, cores=None)
+    shapes = inputs.fields, model.batch_size, bool(inputs.free)
+    # The user's metric is imported last, so that it is no part of the model.
+    import_path = list(sys.path)
+    items = chosen.scored.items
+    scoring = choose_metrics(name, request, found, items, stores, labels is not None, folder)
+
+    params = {"weights": weights, "code": code, **_data_params(chosen, found, stores, labels)}
+    restricted = stores.calibration and request.calibration_methods != CALIBRATION_METHODS
     remarks = {
         "calibration_methods": restricted and list(request.calibration_methods),
-        "calibration_data": calibration and calibration.digest,
-        "baseline": _about_baseline(model, original),
+        "baseline": about_baseline,
         "outputs": request.outputs,
-        "metric": metric and metric.name,
-        "scores_output": chosen.scores_output,
-        "preprocessing": assumed and str(model.preprocess),
-        "classes": chosen.assumed,
-        "unreadable": sources.named_faults(unreadable),
+        "lengths": requests.described(inputs, scored, request.sort_by_length),
+        "candidates": {key: each.variant.options["digest"] for key, each in candidates.items()},
+        **scoring.params,
     }
     params |= {key: value for key, value in remarks.items() if value}
-    notes = [*chosen.notes, *(f"Left out {each}" for each in unreadable)]
-    if unreadable:
-        notes.append(f"{len(unreadable)} example(s) cannot be read.")
-    if assumed:
-        notes.append(f"Images get: {model.preprocess}; see --mean, --std and --crop-share.")
+    notes = _notes(chosen, stores, params, uses_targets=bool(scoring.metrics))
+    notes += filter(None, [encoding.note])
     if original.in_training:
         notes.append(f"{name} is in training mode; a copy in eval mode is measured.")
     if original.module is not model.module:
         notes.append(f"The baseline is {params['baseline']}.")
-    # Files and weights do not show all that decides the outputs, so these belong in the key too.
-    behaves = fingerprint([current_settings(), reference and reference.outputs, copied])
-    hardware = dataclasses.replace(preparation.machine, cores=None)
     prepared = Prepared(
         name=name,
         module_file=module_file,
         module_bytes=module_file.stat().st_size,
-        import_path=sys.path,
-        artifact_key=cache.digest(
-            weights, code, behaves, inputs.fields, vars(hardware), model.batch_size, _wrapper_code()
-        ),
+        import_path=import_path,
+        artifact_key=cache.digest(weights, code, behaves, shapes, vars(hardware), _wrapper_code()),
         baseline=baseline_of(model),
         fixed_batch_size=model.batch_size,
         inputs=inputs,
@@ -140,16 +121,81 @@ def prepare(preparation: Preparation) -> Prepared:
         else None,
         reference=reference.sketches if reference else [],
         behaviour=behaviour,
-        classifies=model.classifies,
+        classifies=False if scoring.metrics else model.classifies,
         scores_output=chosen.scores_output,
-        pickled_metric=cloudpickle.dumps(metric) if metric else None,
-        calibration=calibration,
+        pickled_metric=scoring.pickled_metric,
+        metrics=scoring.metrics,
+        layout=encoding.layout,
+        candidates=candidates,
+        calibration=stores.calibration,
         calibration_methods=request.calibration_methods,
-        planned_variants=planned_variants,
+        planned_variants=[_if_possible(each, stores, refusal) for each in planned],
         params=params,
         notes=notes,
     )
     return prepared if request.prune is None else _with_pruned(prepared, flat, request)
+
+
+def _counted(model: Model, original: Original) -> tuple[Model, Original]:
+    module = signatures.Counted(model.module).eval()
+    given = module if original.module is model.module else signatures.Counted(original.module)
+    counted = dataclasses.replace(model, module=module, classifies=False)
+    return counted, dataclasses.replace(original, module=given)
+
+
+def _if_possible(planned: PlannedVariant, stores: Stores, refusal: str | None) -> PlannedVariant:
+    lacking = NO_CALIBRATION if planned.calibrated and not stores.calibration else None
+    return dataclasses.replace(planned, unavailable=refusal or planned.unavailable or lacking)
+
+
+def _data_params(
+    chosen: Chosen, found: FoundTask, stores: Stores, labels: list[int] | None
+) -> dict[str, Any]:
+    """Describes the model's data, and how it is read."""
+    model, inputs, calibration = chosen.model, stores.inputs, stores.calibration
+    truths = found.truths and fingerprint(stores.of_kept(found.truths))
+    cuts = getattr(
+        found.pipeline if hasattr(found.pipeline, "encode") else model.preprocess, "cuts", None
+    )
+    assumed = isinstance(model.preprocess, Images) and model.classifies is None
+    remarks = {
+        "pipeline": found.task and found.task.name,
+        "cut": cuts and sum(map(cuts, stores.of_kept(chosen.scored.items))),
+        "calibration_data": calibration and calibration.digest,
+        "scores_output": chosen.scores_output,
+        "preprocessing": assumed and str(model.preprocess),
+        "classes": chosen.assumed,
+        "unreadable": sources.named_faults(_unreadable(chosen, stores)),
+    }
+    return {
+        "data": cache.digest(inputs.digest, labels or truths),
+        "items": _items_hash(chosen.scored.items),
+        "checkpoint": model.checkpoint,
+        "random_weights": model.random_weights,
+        "task": model.task,
+        "labelled": labels is not None or found.in_its_form,
+        "dataset": chosen.scored.name,
+        "input_shapes": {name: list(shape) for name, (_, shape) in inputs.fields.items()},
+        "calibration": chosen.calibration.name if calibration and chosen.calibration else None,
+        **{key: value for key, value in remarks.items() if value},
+    }
+
+
+def _unreadable(chosen: Chosen, stores: Stores) -> list[str]:
+    faults = [*chosen.unreadable, *stores.inputs.unreadable.values()]
+    faults += stores.calibration.unreadable.values() if stores.calibration else ()
+    return sources.from_here(faults)
+
+
+def _notes(chosen: Chosen, stores: Stores, params: dict[str, Any], uses_targets: bool) -> list[str]:
+    outdated = chosen.targets.note if chosen.targets and uses_targets else None
+    notes = [each for each in chosen.notes if each != outdated]
+    if unreadable := _unreadable(chosen, stores):
+        notes += [f"Left out {each}" for each in unreadable]
+        notes.append(f"{len(unreadable)} example(s) cannot be read.")
+    if assumed := params.get("preprocessing"):
+        notes.append(f"Images get: {assumed}; see --mean, --std and --crop-share.")
+    return notes
 
 
 def _refuse_options_of_generation(name: str, request: Request) -> None:
@@ -179,31 +225,6 @@ def _wrapper_code() -> str:
     wrappers = (modules, pickling, signatures)
     files = [Path(inspect.getfile(each)) for each in wrappers]
     return cache.digest_files([*files, files[0].with_name("attention_masks.py")])
-
-
-def _stores(
-    chosen: Chosen, request: Request, folder: Path
-) -> tuple[Store, int, list[int] | None, Store | None]:
-    """Stores the inputs. Also gives how many are scored, their labels and the calibration store."""
-    model, examples = chosen.model, chosen.scored
-    items = itertools.chain(examples.items, samples.probes(model.task))
-    inputs, hashes = write_store(folder / "inputs", items, model.preprocess)
-    if not (scored := len(examples.items) - len(inputs.unreadable)):
-        raise sources.nothing_readable(examples.name, inputs.unreadable.get(0, "there is none"))
-    labels = None
-    if examples.labels is not None:
-        labels = [int(each) for i, each in enumerate(examples.labels) if i not in inputs.unreadable]
-    if chosen.calibration is None:
-        return inputs, scored, labels, None
-    calibration, _ = write_store(
-        folder / "calibration", chosen.calibration.items, model.preprocess, set(hashes)
-    )
-    if not calibration.count and request.calibration_data:
-        raise InputError(
-            f"every calibration example ({chosen.calibration.name}) is also scored or unreadable; "
-            "give --calibration-data other examples"
-        )
-    return inputs, scored, labels, calibration if calibration.count else None
 
 
 def _with_pruned(prepared: Prepared, flat: modules.Flat, request: Request) -> Prepared:

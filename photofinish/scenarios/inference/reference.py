@@ -21,7 +21,7 @@ from photofinish.loading import signatures
 from photofinish.loading.modules import float_types, named_outputs, on_host
 from photofinish.loading.state import kept_state, seeded, state_tensors
 from photofinish.loading.user_files import set_import_path
-from photofinish.measure.outputs import write_outputs
+from photofinish.measure.outputs import stacked, write_outputs
 from photofinish.quality.check import ERROR_LIMITS, NOISE_FACTOR, fault_of
 from photofinish.quality.distances import distance, output_error, outputs_agree, sketch
 from photofinish.results.schema import Sketch
@@ -105,7 +105,9 @@ def _reference_at(given: nn.Module, fp32: nn.Module, store: Store, size: int) ->
         draws = not torch.equal(before, torch.get_rng_state())
         first = [on_host(each, size) for _, each in named]
     outputs = run(given, batches)
-    differs = not _agree(first, [a[: len(b)] for a, b in zip(outputs, first, strict=True)])
+    differs = not _agree(
+        first, [a[tuple(map(slice, b.shape))] for a, b in zip(outputs, first, strict=True)]
+    )
     noise = largest_error(run(given, batches, seed=1), outputs) if draws or differs else 0
     noise = min(noise, 2.0) if noise > ROUNDING else 0
     narrowed = [as_fp32(batch) for batch in batches]
@@ -199,8 +201,12 @@ def check_live_module(module: nn.Module, prepared: Prepared) -> None:
 
 
 def run(module: nn.Module, batches: Iterable[Batch], seed: int = 0) -> Outputs:
-    """Gives each output over all batches. The module and the batches stay as they were."""
-    return [np.concatenate(each) for each in zip(*calls(module, batches, seed), strict=True)]
+    """Gives each output over all batches, padded with zeros where their sizes differ.
+
+    The module and the batches stay as they were.
+    """
+    outputs = zip(*calls(module, batches, seed), strict=True)
+    return [stacked([row for batch in each for row in batch]) for each in outputs]
 
 
 def batch_at(store: Store, start: int, size: int, float_type: torch.dtype | None = None) -> Batch:

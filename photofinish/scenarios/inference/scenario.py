@@ -1,21 +1,45 @@
 """The record of the inference scenario: its command and options, and where its steps are."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from photofinish import registry
 from photofinish.errors import InputError
-from photofinish.options import shared
-from photofinish.options.option import option
+from photofinish.options import shared, values
+from photofinish.options.option import option, switch
 from photofinish.request import BATCH_SIZES
 from photofinish.scenarios.scenario import Planner, Preparation, Prepared, Scenario
 
-METRIC = option("--metric", "the metric that decides soundness (default: f1)", metavar="NAME")
+METRIC = option(
+    "--metric",
+    "the metric that decides soundness, or your own function (default: the task's usual one)",
+    metavar="NAME|FILE.py:FUNCTION",
+)
+IMAGE_SIZE = option(
+    "--image-size",
+    "the side of an image; for a detector, its shortest edge",
+    type=lambda text: (values.whole(1, 16384)(text),),
+    metavar="N",
+)
+CANDIDATE = option(
+    "--candidate",
+    "race a file of your own: ONNX, OpenVINO, TorchScript or .pt2; may be repeated",
+    dest="candidates",
+    action="append",
+    metavar="FILE",
+)
+SORT = switch("--sort-by-length", "put examples of like lengths into a batch, for throughput")
 
 
 def _check_options(args: argparse.Namespace) -> None:
     if args.prune_method and args.prune is None:
         raise InputError("--prune-method needs the share of weights to take out: --prune 0.2")
+    names = [Path(each).name for each in args.candidates or ()]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise InputError(f"two candidates are called {twice}, which names their rows; rename one")
+    if names and len(set(args.models)) > 1:
+        raise InputError("a --candidate is checked against one model; name only that one")
 
 
 def _prepare(preparation: Preparation) -> Prepared:
@@ -47,9 +71,12 @@ SCENARIO = Scenario(
     command="run",
     about="measure models on several backends and batch sizes",
     options={
-        "the model": (*shared.MODEL, *shared.INPUTS, *shared.CLASSIFIER),
+        "the model": (*shared.MODEL, *shared.INPUTS, IMAGE_SIZE, *shared.CLASSIFIER),
         "the data": (*shared.DATA, shared.EXAMPLES, *shared.LABELS, shared.CALIBRATION_DATA),
-        "what is measured": (shared.batch_sizes(BATCH_SIZES), *shared.FORWARD_PASS, shared.FORCE),
+        "what is measured": (
+            *(shared.batch_sizes(BATCH_SIZES), CANDIDATE, SORT),
+            *(*shared.FORWARD_PASS, shared.FORCE),
+        ),
         "limits on quality": (METRIC, shared.F1_LIMIT, *shared.LIMITS),
         "timing": (*shared.TIMING, *shared.MACHINE),
         "language models": shared.GENERATION,

@@ -6,15 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from photofinish.interfaces import Variant
 from photofinish.request import BASELINE, PlannedVariant
 from photofinish.results.schema import Sketch
 
 if TYPE_CHECKING:
+    from photofinish.datasets.free_shapes import FreeShape, Size
     from photofinish.datasets.store import Store
     from photofinish.quality.distances import Padding
 
 ONNX_BASELINE = "onnx-fp32"
-MODULE_FILE = "module.pt"
+MODULE_FILE, SCORER_FILE = "module.pt", "scorer.pkl"
 # A row keeps a sketch of its outputs for this many examples, and an export is checked on them.
 CHECKED_EXAMPLES = 24
 
@@ -37,12 +39,47 @@ class Behaviour:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Layout:
+    """How examples become a batch, and how each one's outputs come out of it.
+
+    Examples with a `shape` differ in size, and are padded to `size` if the user has fixed that.
+    `token_axes` maps an output's index to its axes that have a value for each token. If
+    `padding_matters`, more padding gives other answers. `counted` outputs are those of a `Counted`
+    module, and a model that `decodes` gives token ids.
+    """
+
+    shape: FreeShape | None = None
+    size: Size = ()
+    token_axes: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    padding_matters: bool = False
+    counted: bool = False
+    decodes: bool = False
+
+    @property
+    def free(self) -> FreeShape | None:
+        return None if self.size else self.shape
+
+    def compares_answers(self, shapes: str) -> bool:
+        """Tells whether the outputs of a variant with these `shapes` cannot be subtracted."""
+        return self.counted or self.decodes or (self.padding_matters and shapes != "free")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """A user's own artifact as a variant. `sibling` names a variant of the backend that runs it."""
+
+    variant: Variant
+    sibling: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Prepared:
     """A model and its data, on disk. `inputs` holds `scored` examples, then any probes.
 
     `weights` say how much each scored example counts. `reference` sketches the outputs of the
     model as it was given, and `behaviour` is what those calls showed. `pruned` is the same but for
-    the module, and `facts` say what was done to that.
+    the module, and `facts` say what was done to that. If a task's or the user's `metrics` score the
+    outputs, `SCORER_FILE` lies beside the module.
     """
 
     scenario: ClassVar[str] = "inference"
@@ -63,6 +100,9 @@ class Prepared:
     classifies: bool | None = None
     scores_output: int = 0
     pickled_metric: bytes | None = None
+    metrics: tuple[str, ...] = ()
+    layout: Layout = field(default_factory=Layout)
+    candidates: dict[str, Candidate] = field(default_factory=dict)
     calibration: Store | None = None
     calibration_methods: tuple[str, ...] = ()
     params: dict[str, Any] = field(default_factory=dict)
@@ -91,3 +131,7 @@ class RowSpec:
     batch_size: int
     threads: int
     include_transfers: bool
+
+
+def candidate_name(file: str) -> str:
+    return f"candidate:{Path(file).name}"

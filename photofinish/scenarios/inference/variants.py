@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from photofinish import registry
-from photofinish.interfaces import Model
+from photofinish.interfaces import Backend, Model
 from photofinish.loading.graph_models import OnnxFile
 from photofinish.request import BASELINE, PlannedVariant
 from photofinish.scenarios.inference.specs import ONNX_BASELINE
@@ -25,15 +25,23 @@ def plan_variants(
     planned = []
     for each in choose_variants(installed_variants(), patterns, baselines, lambda v: v.default_on):
         backend, variant = known[each.variant]
-        takes_it = backend.takes_onnx or baseline == BASELINE
-        suits = takes_it and (not variant.suits or variant.suits(model.module))
+        refusal = _refusal(backend, model)
+        suits = not refusal and (not variant.suits or variant.suits(model.module))
         if patterns or suits or each.variant == baseline:
-            refusal = None if takes_it else "it needs a PyTorch model, and this is an ONNX file"
             unavailable = refusal or doctor.why_unavailable(each.variant, each.device)
             calibrated = bool(variant.calibrates and variant.calibrates(model.module))
             found = replace(each, calibrated=calibrated, unavailable=unavailable)
-            planned.append(replace(found, parallel_builds=backend.parallel_builds))
+            parallel = backend.parallel_builds
+            planned.append(replace(found, shapes=variant.shapes, parallel_builds=parallel))
     first = known[baseline][0]
     return sorted(
         planned, key=lambda e: (devices.index(e.device), known[e.variant][0] is not first)
     )
+
+
+def _refusal(backend: Backend, model: Model) -> str | None:
+    if isinstance(model.module, OnnxFile) and not backend.takes_onnx:
+        return "it needs a PyTorch model, and this is an ONNX file"
+    if model.decodes and not backend.runs_python:
+        return "it needs a graph, and this model's decoding loop runs only in Python"
+    return None

@@ -1,24 +1,26 @@
 """Builds a row's artifact in one worker, and runs it in another."""
 
 import contextlib
-import functools
 import inspect
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import photofinish
 from photofinish import registry
+from photofinish.datasets.free_shapes import Size
 from photofinish.datasets.store import Store
-from photofinish.interfaces import Backend, Inputs, Target
+from photofinish.interfaces import Backend, Inputs, Shapes, Target, Variant
 from photofinish.loading.modules import Flat, on_host
 from photofinish.loading.user_files import set_import_path
 from photofinish.measure.clock import Outputs
 from photofinish.measure.jobs import Built
+from photofinish.scenarios.inference import requests
 from photofinish.scenarios.inference.frozen import frozen_in_trace
 from photofinish.scenarios.inference.specs import ONNX_BASELINE, Prepared, RowSpec
 from photofinish.storage import cache
@@ -31,27 +33,35 @@ BUILT_IN_FOLDERS = {Path(top, "backends") for top in photofinish.__path__}
 class BuildContext:
     """The `Build` that a backend is given. It remembers the cache entries that it hands out."""
 
-    def __init__(self, prepared: Prepared, backend: Backend) -> None:
+    def __init__(self, prepared: Prepared, backend: Backend, shapes: Shapes = "fixed") -> None:
         self.entries: dict[Path, cache.Entry] = {}
         self.calibration_methods = methods = prepared.calibration_methods
         store = prepared.calibration
         self.calibration_id = cache.digest(store.digest, methods) if store else None
         self.onnx = prepared.baseline == ONNX_BASELINE
         self.fixed_batch_size = prepared.fixed_batch_size
-        self._prepared = prepared
+        self._prepared, self._shapes = prepared, shapes
         self._code = cache.digest_files(_source_files(backend))
 
     def module(self) -> torch.nn.Module:
         return torch.load(self._prepared.module_file, weights_only=False)
 
     def batch(self, size: int) -> Inputs:
-        return read_batch(self._prepared.inputs, 0, self.fixed_batch_size or size)
+        store, size = self._prepared.inputs, self.fixed_batch_size or size
+        if not store.free:
+            return read_batch(store, 0, size)
+        # Each size gets another amount of padding, so a trial at another size also shows whether
+        # a graph has fixed its length or dropped its mask.
+        own = (each + size for each in requests.size_of_batch(store, range(size)))
+        padded = store.largest if self._shapes == "fixed" else tuple(map(min, own, store.largest))
+        return read_batch(store, 0, size, [padded])
 
     def calibration(self, batch_size: int) -> Iterator[Inputs]:
         if (store := self._prepared.calibration) is None:
             raise RuntimeError("only a variant that `calibrates` gets calibration examples")
         size = self.fixed_batch_size or batch_size
-        return (read_batch(store, start, size) for start in range(0, store.count, size))
+        buckets = [(self._prepared.inputs if self._shapes == "fixed" else store).largest]
+        return (read_batch(store, start, size, buckets) for start in range(0, store.count, size))
 
     def cached(self, name: str, make: Callable[[Path], object], **key: object) -> Path:
         def watched(folder: Path) -> None:
@@ -78,7 +88,7 @@ def _source_files(backend: Backend) -> Iterable[Path]:
 def build(spec: RowSpec) -> Built:
     torch.set_num_threads(spec.threads)
     backend, target = target_of(spec)
-    build_context = BuildContext(spec.prepared, backend)
+    build_context = BuildContext(spec.prepared, backend, target.variant.shapes)
     traces = Flat.traces
     with torch.no_grad():
         artifact = backend.build(build_context, target)
@@ -114,7 +124,7 @@ def _frozen(prepared: Prepared, build_context: BuildContext) -> tuple[str | None
 @contextlib.contextmanager
 def open_workload(spec: RowSpec, artifact: Path) -> Iterator["Inference"]:
     with torch.inference_mode():
-        yield Inference(spec, artifact)
+        yield (VariedInference if spec.prepared.inputs.free else Inference)(spec, artifact)
 
 
 class Inference:
@@ -125,8 +135,10 @@ class Inference:
         self.scored_batches = math.ceil(spec.prepared.inputs.count / spec.batch_size)
         self._function = loaded.function
         self._cell = spec
+        self._buckets = requests.buckets_for(spec.prepared, target.variant.shapes, spec.batch_size)
         self._device = target.device
         self._transfers = spec.include_transfers and target.device.type != "cpu"
+        self._place = torch.device("cpu") if self._transfers else self._device
         self._staged: Iterator[tuple[int, Inputs]] = iter(())
         self._index = 0
         self._outputs: Sequence[torch.Tensor] = ()
@@ -134,10 +146,9 @@ class Inference:
     def stage(self, batches: Iterable[int]) -> None:
         # What was staged goes first, so that the peak holds one batch and never two.
         self._staged, self._outputs = iter(()), ()
-        size = self._cell.batch_size
-        place = torch.device("cpu") if self._transfers else self._device
-        read = functools.partial(read_batch, self._cell.prepared.inputs, size=size)
-        self._staged = itertools.cycle([(i, _moved(read(i * size), place)) for i in batches])
+        store, size = self._cell.prepared.inputs, self._cell.batch_size
+        read = ((i, read_batch(store, i * size, size, self._buckets)) for i in batches)
+        self._staged = itertools.cycle([(i, _moved(batch, self._place)) for i, batch in read])
 
     def step(self) -> None:
         self._index, inputs = next(self._staged)
@@ -157,28 +168,67 @@ class Inference:
             raise ValueError(
                 f"the first output has shape {shape}; it must begin with the batch size"
             )
-        return [on_host(each, size, real) for each in self._outputs]
+        prepared, arrays = self._cell.prepared, [on_host(e, size, real) for e in self._outputs]
+        return requests.own_outputs(arrays, prepared.layout, prepared.inputs, self._index * size)
+
+
+class VariedInference(Inference):
+    """Inference on examples that keep their own sizes."""
+
+    def __init__(self, spec: RowSpec, artifact: Path) -> None:
+        super().__init__(spec, artifact)
+        self.largest_batch = requests.largest_batch(spec.prepared.inputs, spec.batch_size)
+        self._requests: list[tuple[int, Inputs]] = []
+
+    def stage_requests(self, count: int | None = None) -> None:
+        prepared = self._cell.prepared
+        chosen = requests.timed_requests(prepared, self._cell.batch_size)[:count]
+        batches = (_tensors(prepared.inputs.take(each, self._buckets)) for each in chosen)
+        self._requests = [(0, _moved(batch, self._place)) for batch in batches]
+        self.seek(0)
+
+    def seek(self, request: int) -> None:
+        first = request % len(self._requests)
+        self._staged = itertools.cycle(self._requests[first:] + self._requests[:first])
+
+
+def variant_of(prepared: Prepared, name: str) -> tuple[Backend, Variant]:
+    if candidate := prepared.candidates.get(name):
+        return registry.variants()[candidate.sibling][0], candidate.variant
+    return registry.variants()[name]
 
 
 def target_of(spec: RowSpec) -> tuple[Backend, Target]:
-    set_import_path(spec.prepared.import_path)
-    backend, variant = registry.variants()[spec.variant]
+    prepared, store = spec.prepared, spec.prepared.inputs
+    set_import_path(prepared.import_path)
+    backend, variant = variant_of(prepared, spec.variant)
     device = torch.device(spec.device)
     if device.type == "cuda":
         device = torch.device("cuda", device.index or 0)
         torch.cuda.set_device(device)
-    example = _moved(read_batch(spec.prepared.inputs, 0, spec.batch_size), device)
+    buckets = requests.buckets_for(prepared, variant.shapes, spec.batch_size)
+    examples: list[Inputs] = []
+    if variant.shapes == "buckets" and buckets:
+        smallest = [min(range(store.count), key=store.sizes.__getitem__)] * spec.batch_size
+        examples = [_moved(_tensors(store.take(smallest, [each])), device) for each in buckets]
     return backend, Target(
         variant=variant,
         device=device,
         batch_size=spec.batch_size,
         threads=spec.threads,
-        example=example,
+        example=_moved(read_batch(store, 0, spec.batch_size, buckets[-1:]), device),
+        free_axes=store.free.axes if store.free and variant.shapes == "free" else (),
+        buckets=examples,
+        varying_outputs=prepared.layout.counted,
     )
 
 
-def read_batch(store: Store, start: int, size: int) -> Inputs:
-    return {name: torch.from_numpy(array) for name, array in store.read(start, size).items()}
+def read_batch(store: Store, start: int, size: int, buckets: Sequence[Size] = ()) -> Inputs:
+    return _tensors(store.read(start, size, buckets))
+
+
+def _tensors(arrays: Mapping[str, np.ndarray]) -> Inputs:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 def _moved(inputs: Inputs, device: torch.device) -> Inputs:
