@@ -43,11 +43,11 @@ def arrays(folder: Path, count: int) -> Path:
     return path
 
 
-def timed(function: str, data: Path) -> tuple[float, float]:
+def timed(model: str, data: Path, *more: str) -> tuple[float, float]:
     """Return a run's seconds and the peak MB of all its processes, with shared pages once."""
     options = ["--examples=all", "--backends=onnx-fp32", "--batch-sizes=16", "--final-pairs=0"]
     options += ["--device=cpu", f"--data={data}", f"--out={data.parent / 'run.json'}"]
-    command = [sys.executable, "-m", "photofinish", "run", f"{__file__}:{function}", *options]
+    command = [sys.executable, "-m", "photofinish", "run", model, *options, *more]
     start, peak = time.perf_counter(), 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL) as run:
         while run.poll() is None:
@@ -56,8 +56,14 @@ def timed(function: str, data: Path) -> tuple[float, float]:
                 peak = max(peak, sum(each.memory_full_info().pss for each in processes))
             time.sleep(0.2)
     if run.returncode:
-        sys.exit(f"the run of {function} failed")
+        sys.exit(f"the run of {model} failed")
     return time.perf_counter() - start, peak / MB
+
+
+def compared(few: tuple[float, float], many: tuple[float, float]) -> list[object]:
+    """Return the cells for two runs' seconds and MB, and whether they meet the target."""
+    cells = [f"{before:.0f} → {after:.0f}" for before, after in zip(few, many, strict=True)]
+    return [*cells, many[0] <= 10 * few[0] and many[1] < 2 * few[1]]
 
 
 def main() -> None:
@@ -66,11 +72,8 @@ def main() -> None:
         found = []
         for count in COUNTS:
             with cache.scratch() as folder:
-                found.append(timed(function, write(folder, count)))
-        (few_s, few_mb), (many_s, many_mb) = found
-        cells = [f"{few_s:.0f} → {many_s:.0f}", f"{few_mb:.0f} → {many_mb:.0f}"]
-        met = many_s <= 10 * few_s and many_mb < 2 * few_mb
-        lines.append([f"{function} on {write.__name__}", *cells, met])
+                found.append(timed(f"{__file__}:{function}", write(folder, count)))
+        lines.append([f"{function} on {write.__name__}", *compared(*found)])
     finish([f"{COUNTS[0]} → {COUNTS[1]} examples", "seconds", "MB"], lines)
 
 
