@@ -6,8 +6,8 @@ import torch
 
 from photofinish import Backend, Decoding, Loaded, Target, Variant, register_backend
 
-from ._common.cuda import capture, for_each_bucket, replayed
-from ._common.loaders import CAPTURE, module_loader
+from ._common.cuda import replayed
+from ._torch.graphed import graphed, graphed_loader
 from ._torch.modules import build_tuned, load_module
 
 GPU = ("cuda",)
@@ -21,14 +21,8 @@ VARIANTS = (
 
 def load(artifact: Path, target: Target) -> Loaded:
     tuned, facts = load_module(artifact, target)
-    graph = for_each_bucket(lambda inputs: capture(tuned.module, tuned.buffers_for(inputs)), target)
+    graph = graphed(tuned, target.buckets or [target.example], facts.get("packed", False))
     return Loaded(function=graph, ran=facts | {"cuda_graph": True, "fuses": False})
-
-
-def export(artifact: Path, target: Target, folder: Path) -> str:
-    graph = "capture(module.module, module.buffers_for(each))"
-    body = f"return per_shape(lambda each: {graph}, [tensors])"
-    return module_loader(artifact, target, folder, body, *CAPTURE)
 
 
 def decoding(variant: Variant, device: torch.device) -> Decoding:
@@ -40,7 +34,7 @@ register_backend(
         variants=VARIANTS,
         build=build_tuned,
         load=load,
-        export=export,
+        export=graphed_loader,
         decoding=decoding,
         parallel_builds=True,
     )

@@ -3,10 +3,10 @@
 Networks are strongly typed: the graph's casts and quantize nodes set the precision, not flags.
 """
 
-import functools
 import importlib
 import importlib.util
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +22,16 @@ from photofinish.storage.paths import cache_folder
 from photofinish.system.packages import install_extra, versions
 
 from ._common.artifacts import read_facts, write_facts
-from ._common.cuda import TF32_CAPABILITY, buffers_like, capture, own_stream
-from ._common.loaders import CALL_MODULE, CAPTURE, copy_files, torch_loader
+from ._common.cuda import TF32_CAPABILITY, buffers_like
+from ._common.loaders import CAPTURE, copy_files, torch_loader
 from ._onnx import graphs
 from ._onnx.export import export
 from ._onnx.precision import PRODUCTS, fp16_graph, operators_by_precision, static_int8_graph
 from ._onnx.qdq import Dialect
-from ._torch.modules import by_name
+from ._tensorrt.engines import Context, checked, logger, open_engine
 
 GPU = ("cuda",)
-VARIANTS = (
+_VARIANTS = (
     Variant(name="tensorrt-fp32", precision="fp32", devices=GPU),
     Variant(name="tensorrt-fp16", precision="fp16", devices=GPU, default_on=GPU),
     Variant(
@@ -42,10 +42,12 @@ VARIANTS = (
         calibrates=lambda _: True,
     ),
 )
+VARIANTS = tuple(replace(each, shapes="buckets") for each in _VARIANTS)
 RUNTIMES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
 MIN_VERSIONS = {"tensorrt": 11, "tensorrt_rtx": 1}
 DIALECT = Dialect(signed=True, scale_type=np.float16)
 ENGINE_FILE = "model.engine"
+LOADER_FACTS = ("outputs", "profiles", "cuda_graph")
 
 
 def unavailable(variant: Variant, device: str) -> str | None:
@@ -72,7 +74,12 @@ def build(build: Build, target: Target) -> Path:
         capability = torch.cuda.get_device_capability(target.device)
         build_engine(str(_installed()), graph, target, capability, folder)
 
-    return build.cached("engine", make, of=graph.name, on=target.device, at=target.batch_size)
+    return build.cached("engine", make, of=graph.name, on=target.device, at=_profiles(target))
+
+
+def _profiles(target: Target) -> list[list[int]]:
+    """List the shape of the first input in each of an engine's optimization profiles."""
+    return [list(next(iter(each.values())).shape) for each in target.buckets or [target.example]]
 
 
 def graph_for(build: Build, target: Target) -> Path:
@@ -89,26 +96,21 @@ def graph_for(build: Build, target: Target) -> Path:
 def build_engine(
     runtime: str, graph: Path, target: Target, capability: tuple[int, int], folder: Path
 ) -> None:
-    """Build an engine for one batch size, so that every kernel is chosen for that shape."""
+    """Build an engine with a profile for each bucket, so that kernels are chosen for one shape."""
     precision = target.variant.precision
     operators, captures = _inspect_graph(graph)
     multiplied_in = {each for each, kinds in operators.items() if kinds.keys() & PRODUCTS}
     if precision not in ("fp32", *multiplied_in):
         raise Unavailable(f"no convolution or matrix product of its graph is {precision.upper()}")
-    trt, log = importlib.import_module(runtime), _log(runtime)
+    trt, log = importlib.import_module(runtime), logger(runtime)
     builder = trt.Builder(log)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, log)
     if not parser.parse_from_file(str(graph / graphs.MODEL_FILE)):
         faults = "; ".join(parser.get_error(index).desc() for index in range(parser.num_errors))
         raise RuntimeError(f"{RUNTIMES[runtime]} cannot parse the graph: {faults}")
-    config, profile = builder.create_builder_config(), builder.create_optimization_profile()
-    for tensor in map(network.get_input, range(network.num_inputs)):
-        # With a free dimension, TensorRT-RTX starts on general kernels, which a CUDA graph would
-        # keep.
-        tensor.shape = shape = tuple(target.example[tensor.name].shape)
-        profile.set_shape(tensor.name, shape, shape, shape)
-    config.add_optimization_profile(profile)
+    config = builder.create_builder_config()
+    _add_profiles(builder, network, config, target.buckets or [target.example])
     if runtime == "tensorrt":
         engine = _build_with_timing_cache(builder, network, config, target)
     else:
@@ -125,9 +127,24 @@ def build_engine(
         "quantized_ops": sum(operators.get("int8", {}).values()),
         "engine_mb": round(engine.nbytes / 2**20, 3),
         "cuda_graph": captures,
+        "profiles": _profiles(target),
         "outputs": [each.name for each in graphs.load(graph).graph.outputs],
     }
     write_facts(folder, read_facts(graph) | facts)
+
+
+def _add_profiles(builder: Any, network: Any, config: Any, examples: Sequence[Inputs]) -> None:
+    inputs = list(map(network.get_input, range(network.num_inputs)))
+    for tensor in inputs:
+        # Only sizes that differ stay free. With a free size, TensorRT-RTX starts on general
+        # kernels, which a CUDA graph would keep.
+        by_axis = zip(*(each[tensor.name].shape for each in examples), strict=True)
+        tensor.shape = tuple(sizes[0] if len(set(sizes)) == 1 else -1 for sizes in by_axis)
+    for example in examples:
+        profile = builder.create_optimization_profile()
+        for tensor in inputs:
+            profile.set_shape(tensor.name, *[tuple(example[tensor.name].shape)] * 3)
+        config.add_optimization_profile(profile)
 
 
 def _inspect_graph(graph: Path) -> tuple[dict[str, dict[str, int]], bool]:
@@ -175,68 +192,15 @@ def _set_compute_capability(trt: Any, config: Any, capability: tuple[int, int]) 
 
 def load(artifact: Path, target: Target) -> Loaded:
     facts = read_facts(artifact)
-    own_stream()
-    engine = Engine(str(_installed()), artifact / ENGINE_FILE, target.example, facts.pop("outputs"))
-    if facts["cuda_graph"]:
-        return Loaded(function=capture(engine, buffers_like(target.example)), ran=facts)
-    return Loaded(function=by_name(engine, target), ran=facts)
-
-
-class Engine:
-    """An engine that runs on PyTorch's stream, and reads the caller's tensors without a copy.
-
-    It writes into tensors of its own. An engine may list its tensors in any order, so `outputs`
-    names them in the model's order.
-    """
-
-    def __init__(self, runtime: str, file: Path, example: Inputs, outputs: Sequence[str]) -> None:
-        trt, self._log = importlib.import_module(runtime), _log(runtime)
-        self._runtime = trt.Runtime(self._log)
-        self._engine = self._checked(self._runtime.deserialize_cuda_engine(file.read_bytes()))
-        self._context = self._checked(self._engine.create_execution_context())
-        names = [self._engine.get_tensor_name(each) for each in range(self._engine.num_io_tensors)]
-        # An export leaves out inputs that the model does not use.
-        self._input_indices: Mapping[str, int] = {n: i for i, n in enumerate(example) if n in names}
-        device = next(iter(example.values())).device
-        self._outputs = []
-        for name in outputs:
-            kind = trt.nptype(self._engine.get_tensor_dtype(name))
-            blank = np.zeros(tuple(self._context.get_tensor_shape(name)), kind)
-            self._outputs.append(tensor := torch.tensor(blank, device=device))
-            self._checked(self._context.set_tensor_address(name, tensor.data_ptr()))
-
-    def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        for name, index in self._input_indices.items():
-            self._context.set_tensor_address(name, tensors[index].data_ptr())
-        self._checked(self._context.execute_async_v3(torch.cuda.current_stream().cuda_stream))
-        return self._outputs
-
-    def _checked(self, answer: Any) -> Any:
-        """Raise the logged errors if a call failed. TensorRT itself only returns None or False."""
-        if answer is None or answer is False:
-            raise RuntimeError(f"the engine does not run: {'; '.join(self._log.errors)}")
-        return answer
+    settings = {key: facts[key] for key in LOADER_FACTS}
+    examples = target.buckets or [target.example]
+    function = open_engine(str(_installed()), artifact / ENGINE_FILE, examples, **settings)
+    del facts["outputs"]
+    return Loaded(function=function, ran=facts)
 
 
 def _installed() -> str | None:
     return next((name for name in RUNTIMES if importlib.util.find_spec(name)), None)
-
-
-@functools.cache
-def _log(runtime: str) -> Any:
-    """Return the one logger of this process, since TensorRT keeps the first that it is given."""
-    base: Any = importlib.import_module(runtime).ILogger
-
-    class Log(base):
-        def __init__(self) -> None:
-            base.__init__(self)
-            self.errors: list[str] = []
-
-        def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(base.Severity.ERROR):
-                self.errors.append(message.replace("OutOfMemory", "out of memory"))
-
-    return Log()
 
 
 def _simulated(folder: Path) -> graphs.Run:
@@ -255,13 +219,10 @@ def export_source(artifact: Path, target: Target, folder: Path) -> str:
     An engine runs only on the kind of GPU and the version of TensorRT that built it.
     """
     copy_files(artifact, folder, ENGINE_FILE)
-    facts = read_facts(artifact)
-    arguments = f'"{_installed()}", HERE / "{ENGINE_FILE}", tensors, {facts["outputs"]!r}'
-    body = f"own_stream()\nmodule = Engine({arguments})\n"
-    body += "return capture(module, tensors)" if facts["cuda_graph"] else CALL_MODULE
-    return "import functools\nimport importlib\n" + torch_loader(
-        target, body, _log, Engine, *CAPTURE
-    )
+    settings = ", ".join(f"{key}={read_facts(artifact)[key]!r}" for key in LOADER_FACTS)
+    body = f'return open_engine("{_installed()}", HERE / "{ENGINE_FILE}", [tensors], {settings})'
+    helpers = (*CAPTURE, buffers_like, logger, checked, Context, open_engine)
+    return "import functools\nimport importlib\n" + torch_loader(target, body, *helpers)
 
 
 register_backend(

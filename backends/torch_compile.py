@@ -22,10 +22,12 @@ from photofinish.loading.modules import conv1d_class
 from photofinish.processes.heap import forget_host_peak
 from photofinish.system import compiler
 
-from ._common.cuda import capture, for_each_bucket, replayed
-from ._common.loaders import CALL_MODULE, CAPTURE, module_loader
+from ._common.artifacts import read_facts
+from ._common.cuda import replayed
+from ._common.loaders import CALL_MODULE, module_loader
 from ._quant.scaled_linear import avoid_fused_encoder, build_scaled
 from ._quant.weight_only import to_weight_only
+from ._torch.graphed import graphed, graphed_loader
 from ._torch.modules import build_tuned, by_name, is_mostly, load_module
 
 
@@ -109,8 +111,10 @@ def _compile(artifact: Path, target: Target) -> Loaded:
     on_gpu = target.device.type == "cuda"
     function: Function
     if on_gpu:
-        compiled = torch.compile(tuned.module, dynamic=False)
-        function = for_each_bucket(lambda each: capture(compiled, tuned.buffers_for(each)), target)
+        packed = facts.get("packed", False)
+        # A packed encoder is compiled once, with free sizes.
+        wrap = functools.partial(torch.compile, dynamic=None if packed else False)
+        function = graphed(tuned, target.buckets or [target.example], packed, wrap)
     else:
         function = by_name(torch.compile(tuned, dynamic=False), target)
         for example in target.buckets or [target.example]:
@@ -155,11 +159,9 @@ def export(artifact: Path, target: Target, folder: Path) -> str:
     if target.device.type == "cpu":
         lines += ["module = torch.compile(module, dynamic=False)", CALL_MODULE]
         return module_loader(artifact, target, folder, "\n".join(lines))
-    lines += ["compiled = torch.compile(module.module, dynamic=False)"]
-    lines += [
-        "return per_shape(lambda each: capture(compiled, module.buffers_for(each)), [tensors])"
-    ]
-    return module_loader(artifact, target, folder, "\n".join(lines), *CAPTURE)
+    dynamic = None if read_facts(artifact).get("packed") else False
+    wrap = f"torch.compile(dynamic={dynamic})"
+    return graphed_loader(artifact, target, folder, "\n".join(lines), wrap)
 
 
 register_backend(

@@ -172,8 +172,8 @@ class Variant:
 class Target:
     """The row that is being built or loaded. `example` is one batch of real inputs, on `device`.
 
-    If examples differ in size, a `free` variant gets `free_axes`, the names of the last axes of
-    every input, and a variant with `buckets` gets a batch of each size that it will meet. With
+    If examples differ in size, `free_axes` names the last axes of every input, unless the variant
+    takes one shape. A variant with `buckets` also gets a batch of each size that it will meet. With
     `varying_outputs`, the sizes of the outputs depend on the inputs' values.
     """
 

@@ -1,7 +1,6 @@
 """Test that examples keep their own sizes, and that every variant times the same requests."""
 
 import contextlib
-import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -135,7 +134,7 @@ def test_sorted_batches_keep_their_labels_and_an_export_keeps_the_order(
 
 
 def test_compiled_code_gets_a_few_buckets(build_context, reviews):
-    from photofinish.backends._common.cuda import for_each_bucket
+    from photofinish.backends._common.cuda import per_shape
 
     model, data, *_ = reviews
     build, target = build_context(model, "compile-fp32", batch_size=2, data=data)
@@ -149,10 +148,10 @@ def test_compiled_code_gets_a_few_buckets(build_context, reviews):
         graph = torch.export.export(module, tuple(example.values())).module()
         return lambda inputs: graph(*inputs.values())
 
-    function = for_each_bucket(trace, dataclasses.replace(target, buckets=target.buckets[:2]))
+    function = per_shape(trace, target.buckets[:2])
     for example in target.buckets[:2]:
         torch.testing.assert_close(function(example)[0], module(*example.values())[0])
-    assert made == lengths[1::-1]
+    assert made == lengths[:2]
 
 
 def test_an_input_shape_or_a_model_that_reads_its_padding_keeps_one_length(

@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 import torch
 import torchvision
+from encoders import save_encoder, texts
 from photofinish.backends import tensor_rt, torch_tensor_rt
 from photofinish.backends._common.artifacts import read_facts
 from photofinish.backends._common.cuda import buffers_like
@@ -76,6 +77,21 @@ def test_every_product_with_weights_in_the_int8_graph_is_quantized(build_context
             quantized += 1
     layers = (torch.nn.Linear, torch.nn.Conv2d)
     assert quantized == sum(isinstance(each, layers) for each in build.module().modules())
+
+
+def test_texts_of_different_lengths_get_a_profile_for_each_bucket(build_context, rtx, tmp_path):
+    save_encoder(tmp_path / "model")
+    (data := tmp_path / "texts.csv").write_text("\n".join(["text", *texts(32)]))
+    build, target = build_context(str(tmp_path / "model"), "tensorrt-fp32", 2, data=str(data))
+    graph = tensor_rt.graph_for(build, target)
+    tensor_rt.build_engine(rtx, graph, target, RTX_4090, tmp_path)
+    shapes = [list(each["input_ids"].shape) for each in target.buckets]
+    assert read_facts(tmp_path)["profiles"] == shapes
+    assert len(shapes) > 1
+    session = onnxruntime.InferenceSession(graph / "model.onnx")
+    for batch in target.buckets:
+        (ours,) = session.run(None, {name: tensor.numpy() for name, tensor in batch.items()})
+        assert ours == pytest.approx(build.module()(*batch.values())[0].numpy(), abs=1e-4)
 
 
 def test_an_engine_for_a_gpu_before_ampere_claims_no_tf32(build_context, rtx, tmp_path):

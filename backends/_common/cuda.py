@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from photofinish.errors import Unavailable, is_out_of_memory, one_line
-from photofinish.interfaces import Function, Inputs, Step, Target
+from photofinish.interfaces import Function, Inputs, Step
 
 Forward = Callable[..., Sequence[torch.Tensor]]
 # Runtimes allow TF32 on any GPU, but those before Ampere have none.
@@ -88,7 +88,7 @@ def capture(forward: Forward, buffers: Inputs) -> Graph:
 def per_shape(make: Callable[[Inputs], Function], examples: Sequence[Inputs] = ()) -> Function:
     """Return a function that calls `make` once for each shape of its inputs, and runs the result.
 
-    That is done at once for the shapes of the `examples`, from the last to the first.
+    That is done at once for the shapes of the `examples`, in their order.
     """
     made: dict[torch.Size, Function] = {}
 
@@ -98,14 +98,9 @@ def per_shape(make: Callable[[Inputs], Function], examples: Sequence[Inputs] = (
             made[shape] = make(inputs)
         return made[shape](inputs)
 
-    for example in reversed(examples):
+    for example in examples:
         call(example)
     return call
-
-
-def for_each_bucket(make: Callable[[Inputs], Function], target: Target) -> Function:
-    """Return the function that `make` gives for a row's one shape, or one for all its buckets."""
-    return per_shape(make, target.buckets) if target.buckets else make(target.example)
 
 
 def replayed(step: Step) -> Step:

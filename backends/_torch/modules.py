@@ -17,6 +17,7 @@ from photofinish.processes.heap import forget_host_peak
 
 from .._common.artifacts import read_facts, write_facts
 from .._common.cuda import has_tf32
+from .packing import can_be_packed, is_worth_packing
 from .tuning import Tuned, tune
 
 MODULE_FILE = "module.pt"
@@ -26,14 +27,16 @@ OTHER_PRODUCT = re.compile("linear|addmm|gemm|matmul|lstm|gru|rnn")
 
 def build_tuned(build: Build, target: Target, dtype: torch.dtype | None = None) -> Path:
     """Rewrite the module in FP32, then cast and store it, so that no row loads an FP32 copy."""
-    dtype = dtype or DTYPES[target.variant.precision]
+    dtype, packs = dtype or DTYPES[target.variant.precision], is_worth_packing(target)
 
     def make(folder: Path) -> None:
         tuned, facts = tune(Tuned(build.module()).eval(), build.batch(min(2, target.batch_size)))
+        if packs:
+            facts["packed"] = can_be_packed(tuned.module, build.batch(3))
         tuned.dtype = dtype
         save_module(folder, tuned.to(dtype), facts)
 
-    return build.cached("tuned", make, dtype=dtype)
+    return build.cached("tuned", make, dtype=dtype, packs=packs)
 
 
 def is_convolutional(module: nn.Module) -> bool:

@@ -217,7 +217,7 @@ def target_of(spec: RowSpec) -> tuple[Backend, Target]:
         batch_size=spec.batch_size,
         threads=spec.threads,
         example=_moved(read_batch(store, 0, spec.batch_size, buckets[-1:]), device),
-        free_axes=store.free.axes if store.free and variant.shapes == "free" else (),
+        free_axes=store.free.axes if store.free and variant.shapes != "fixed" else (),
         buckets=examples,
         varying_outputs=prepared.layout.counted,
     )
