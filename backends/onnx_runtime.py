@@ -13,6 +13,7 @@ from ._common.artifacts import read_facts, write_facts
 from ._common.cuda import Graph, buffers_like, per_shape
 from ._common.loaders import any_batch, copy_files
 from ._onnx.candidate import candidate_graph, variant_for
+from ._onnx.cuda_options import fastest_options, has_convolutions
 from ._onnx.export import export, size_for
 from ._onnx.graphs import BATCH, DATA_FILE, MODEL_FILE, runner
 from ._onnx.precision import dynamic_int8_graph, fp16_graph, static_int8_graph, sums_saturate
@@ -72,7 +73,7 @@ def unavailable(variant: Variant, device: str) -> str | None:
 
 
 def build(build: Build, target: Target) -> Path:
-    """Build an artifact that names the graph to run, and the kernels that a trial of it ran."""
+    """Build an artifact that links to the graph to run, and says what a trial of it showed."""
     precision = target.variant.precision
     if target.device.type == "cuda":
         check_kernels_launch(target)
@@ -80,11 +81,15 @@ def build(build: Build, target: Target) -> Path:
     size = target.batch_size if target.device.type == "cuda" else 1
 
     def trial(folder: Path) -> None:
-        facts = read_facts(graph)
         example = build.batch(size_for(graph, size))
-        write_facts(
-            folder, facts | kernel_facts(graph, target, example, folder) | {"graph": graph.name}
-        )
+        facts = read_facts(graph) | kernel_facts(graph, target, example, folder)
+        if target.device.type == "cuda" and has_convolutions(graph):
+            facts |= fastest_options(graph, target, example, facts["cuda_graph"])
+            if chosen := facts["provider_options"]:
+                facts |= kernel_facts(graph, target, example, folder, chosen)
+        for file in (graph / name for name in (MODEL_FILE, DATA_FILE) if (graph / name).exists()):
+            (folder / file.name).symlink_to(Path("..", graph.name, file.name))
+        write_facts(folder, facts)
 
     artifact = build.cached("onnx-trial", trial, of=graph.name, on=target.device, at=size)
     products = read_facts(artifact)["products"]
@@ -159,9 +164,10 @@ def _with_fused_attention(build: Build, source: Path) -> Path:
 
 def load(artifact: Path, target: Target) -> Loaded:
     facts = read_facts(artifact)
-    model = artifact.with_name(facts.pop("graph")) / MODEL_FILE
-    graphed = facts.get("cuda_graph", False)
-    session = open_session(model, target, session_options(target, target.batch_size), graphed)
+    # ONNX Runtime looks for the weights beside the graph, and follows no link to them.
+    model, graphed = (artifact / MODEL_FILE).resolve(), facts.get("cuda_graph", False)
+    chosen = facts.get("provider_options", {}) | {"enable_cuda_graph": int(graphed)}
+    session = open_session(model, target, session_options(target, target.batch_size), chosen)
     is_bound = not target.varying_outputs and not (target.free_axes and target.device.type == "cpu")
     function: Function
     if not is_bound:
@@ -183,7 +189,7 @@ def export_source(artifact: Path, target: Target, folder: Path) -> str:
 
     The loader takes arrays on the host, so on a GPU each call also pays for the copies.
     """
-    copy_files(artifact.with_name(read_facts(artifact)["graph"]), folder, MODEL_FILE, DATA_FILE)
+    copy_files(artifact, folder, MODEL_FILE, DATA_FILE)
     on_cpu = target.device.type == "cpu"
     short = "" if read_facts(artifact)["fixed_batch_size"] else any_batch(target)
     return f"""
@@ -201,7 +207,7 @@ def load(example):
     session = ort.InferenceSession(
         HERE / "{MODEL_FILE}",
         options,
-        providers=[PROVIDER],
+        providers=[(PROVIDER, {read_facts(artifact).get("provider_options", {})!r})],
         disabled_optimizers={SLOW_ON_A_CPU if on_cpu else []},
     )
     if session.get_providers()[0] != PROVIDER:

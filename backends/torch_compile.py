@@ -1,8 +1,11 @@
 """torch.compile with frozen weights and static shapes; on a GPU, replayed from a CUDA graph."""
 
 import functools
+import sys
+import warnings
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch._inductor import config
@@ -17,6 +20,7 @@ from photofinish import (
     Variant,
     register_backend,
 )
+from photofinish.errors import ExportWarning, is_out_of_memory, one_line
 from photofinish.interfaces import Function
 from photofinish.loading.modules import conv1d_class
 from photofinish.processes.heap import forget_host_peak
@@ -24,11 +28,12 @@ from photofinish.system import compiler
 
 from ._common.artifacts import read_facts
 from ._common.cuda import replayed
-from ._common.loaders import CALL_MODULE, module_loader
+from ._common.loaders import CALL_MODULE, module_loader, source_of
 from ._quant.scaled_linear import avoid_fused_encoder, build_scaled
 from ._quant.weight_only import to_weight_only
 from ._torch.graphed import graphed, graphed_loader
 from ._torch.modules import build_tuned, by_name, is_mostly, load_module
+from ._torch.packages import PACKAGE_FILE, package_loader
 
 
 def _mostly_linear(module: torch.nn.Module) -> bool:
@@ -101,13 +106,29 @@ def load(artifact: Path, target: Target) -> Loaded:
     return loaded
 
 
-def _compile(artifact: Path, target: Target) -> Loaded:
-    config.freezing = True
-    # Each further bucket is compiled from the module's own weights.
-    config.freezing_discard_parameters = len(target.buckets) < 2
+def _settings(target: Target) -> dict[str, Any]:
+    """Return the settings of Inductor that a row and its package share."""
+    precision = target.variant.precision
+    on_tensor_cores = target.device.type == "cuda" and precision != "fp32"
+    if on_tensor_cores and (precision != "bf16" or torch.cuda.is_bf16_supported(False)):
+        from ._torch.convolutions import FasterConvolutions
+
+        return {"freezing": True, "joint_custom_post_pass": FasterConvolutions()}
+    return {"freezing": True}
+
+
+def _load_tuned(artifact: Path, target: Target) -> tuple[Any, dict[str, Any]]:
     if target.variant.precision in MIN_CAPABILITY:
         avoid_fused_encoder()
-    tuned, facts = load_module(artifact, target)
+    return load_module(artifact, target)
+
+
+def _compile(artifact: Path, target: Target) -> Loaded:
+    for name, value in (settings := _settings(target)).items():
+        setattr(config, name, value)
+    # Each further bucket is compiled from the module's own weights.
+    config.freezing_discard_parameters = len(target.buckets) < 2
+    tuned, facts = _load_tuned(artifact, target)
     on_gpu = target.device.type == "cuda"
     function: Function
     if on_gpu:
@@ -119,7 +140,9 @@ def _compile(artifact: Path, target: Target) -> Loaded:
         function = by_name(torch.compile(tuned, dynamic=False), target)
         for example in target.buckets or [target.example]:
             function({name: tensor.clone() for name, tensor in example.items()})
-    ran = {"frozen": True, **compiler.captured_graphs(), "cuda_graph": on_gpu}
+    ran: dict[str, Any] = {"frozen": True, **compiler.captured_graphs(), "cuda_graph": on_gpu}
+    if (rewrites := settings.get("joint_custom_post_pass")) and rewrites.counts:
+        ran["convolutions"] = dict(rewrites.counts)
     return Loaded(function=function, ran=facts | ran)
 
 
@@ -148,20 +171,38 @@ def decoding(variant: Variant, device: torch.device) -> Decoding:
 
 
 def export(artifact: Path, target: Target, folder: Path) -> str:
-    """Return the source of a loader that compiles the kernels where the export first runs."""
-    lines = ["from torch._inductor import config", ""]
-    lines += [
-        "config.freezing = True",
-        f"config.freezing_discard_parameters = {not target.buckets}",
-    ]
+    """Package the compiled model, or else store it as a pickle and say why."""
+    tuned, facts = _load_tuned(artifact, target)
+    try:
+        return package_loader(tuned, facts.get("packed", False), target, folder, _settings(target))
+    except Exception as error:
+        if is_out_of_memory(error) or (isinstance(error, OSError) and error.errno):
+            raise
+        (folder / PACKAGE_FILE).unlink(missing_ok=True)
+        cause = str(error) if isinstance(error, Unavailable) else one_line(error, 200)
+        warnings.warn(
+            f"The model cannot be compiled ahead of time ({cause}), so the export is a pickle that "
+            "needs a compiler, and compiles whenever it is loaded.",
+            ExportWarning,
+            stacklevel=1,
+        )
+    return _compiling_loader(artifact, target, folder)
+
+
+def _compiling_loader(artifact: Path, target: Target, folder: Path) -> str:
+    lines, pasted = ["from torch._inductor import config", "", "config.freezing = True"], ""
+    lines += [f"config.freezing_discard_parameters = {not target.buckets}"]
     if target.variant.precision in MIN_CAPABILITY:
         lines += ["torch.backends.mha.set_fastpath_enabled(False)"]
     if target.device.type == "cpu":
         lines += ["module = torch.compile(module, dynamic=False)", CALL_MODULE]
         return module_loader(artifact, target, folder, "\n".join(lines))
+    if rewrites := _settings(target).get("joint_custom_post_pass"):
+        lines += ["config.joint_custom_post_pass = FasterConvolutions()"]
+        pasted = source_of(sys.modules[rewrites.__module__])
     dynamic = None if read_facts(artifact).get("packed") else False
     wrap = f"torch.compile(dynamic={dynamic})"
-    return graphed_loader(artifact, target, folder, "\n".join(lines), wrap)
+    return graphed_loader(artifact, target, folder, "\n".join(lines), wrap) + pasted
 
 
 register_backend(

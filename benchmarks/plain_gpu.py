@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 
+from benchmarks.fused_resnet import fused_resnet
 from photofinish.datasets import samples
 from photofinish.loading.builder import build_model
 from photofinish.request import Request
@@ -26,7 +27,10 @@ def model_and_inputs(
 
 
 def measure(name: str, batch_size: int, way: str) -> list[float]:
-    """Return each round's median in ms. `way` is `eager`, `graph` or `compile`."""
+    """Return each round's median in ms. `way` is `eager`, `graph` or `compile`.
+
+    A ResNet also takes `fused` and `stem`, the two forms in `fused_resnet.py`.
+    """
     module, batches = model_and_inputs(name, batch_size, "cuda")
     with tempfile.TemporaryDirectory() as own_cache, torch.inference_mode():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = own_cache
@@ -37,6 +41,9 @@ def measure(name: str, batch_size: int, way: str) -> list[float]:
         if way == "compile":
             torch._inductor.config.freezing = True
             module = torch.compile(module, dynamic=False)
+        if way in ("fused", "stem"):
+            forward = fused_resnet(name, unshuffles=way == "stem")
+            module = lambda **batch: forward(*batch.values())  # noqa: E731
         static = {
             key: each.half().to(memory_format=torch.channels_last) if each.dim() == 4 else each + 0
             for key, each in batches[0].items()

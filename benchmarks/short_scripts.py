@@ -1,7 +1,6 @@
 """Short scripts that run photofinish's artifacts on each runtime, without its backends."""
 
 import itertools
-import json
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -39,10 +38,9 @@ def captured(artifact: Path, spec: RowSpec, example: Batch) -> Script:
 
 
 def onnx(artifact: Path, spec: RowSpec, example: Batch) -> Script:
-    facts = json.loads((artifact / "facts.json").read_text())
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = spec.threads
-    file = artifact.with_name(facts["graph"]) / "model.onnx"
+    file = (artifact / "model.onnx").resolve()
     session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
     names = [each.name for each in session.get_inputs()]
     return lambda batch: session.run(None, {name: batch[name].numpy() for name in names})

@@ -23,6 +23,10 @@ class Unavailable(Exception):
     """A variant cannot run as its name says, on this machine or for this model."""
 
 
+class ExportWarning(UserWarning):
+    """An export is written in a worse form than its backend usually gives."""
+
+
 class RowFailure(Exception):
     """A worker could not do what it was asked; `status` is the row's status."""
 

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 
@@ -78,7 +79,6 @@ def test_an_onnx_export_of_a_local_checkpoint_carries_its_tokenizer(exported, tm
         (":returns_dataclass", "eager-fp32"),
         (":tiny_bert", "dynamic-int8"),
         (":residual", "torchscript-fp32"),
-        (":linear", "compile-fp32"),
         (":segmenter", "openvino-int8"),
         *(
             pytest.param(":tiny_bert", name, marks=pytest.mark.gpu)
@@ -95,6 +95,40 @@ def test_each_kind_of_artifact_runs_by_itself(exported, request, model, backend)
     assert checked["examples"] == 10
     assert checked["error_from_row"] < 1e-2
     assert (checked["error_from_baseline"] > 1e-4) == ("fp32" not in backend)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_compiled_export_needs_no_compiler_and_no_pickle(exported, tmp_path, device):
+    variant = "compile-fp32" if device == "cpu" else "compile-fp16"
+    checked = exported(":linear" if device == "cpu" else "digits", variant, devices=(device,))
+    assert (checked["warnings"], checked["error_from_row"] < 0.01) == ([], True)
+    assert 0 < checked["first_answer_s"] < 600
+    files = {each.name for each in (tmp_path / "deploy").iterdir()}
+    assert ("model.pt2" in files, "module.pt" in files) == (True, False)
+    script = (
+        "import predict, sys; predict.Predictor(threads=2); "
+        "assert not {'torch._inductor', 'photofinish'} & sys.modules.keys()"
+    )
+    bare = os.environ | {"PATH": "", "CXX": "none", "CC": "none"}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path / "deploy", env=bare, check=True)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_model_that_cannot_be_packaged_stays_a_pickle_and_says_so(exported, tmp_path, device):
+    (tmp_path / "net.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Conv2d):\n"
+        "    def forward(self, x):\n"
+        "        if torch.compiler.is_exporting(): raise ValueError('not for export')\n"
+        "        return super().forward(x).relu()\n"
+        "def build(): return Net(8, 8, 1)\n"
+    )
+    variant = "compile-fp32" if device == "cpu" else "compile-fp16"
+    options = {"input_shape": (8, 2, 2), "devices": (device,)}
+    (warning,) = exported(f"{tmp_path}/net.py:build", variant, **options)["warnings"]
+    assert "not for export" in warning and "a pickle that needs a compiler" in warning
+    assert "a pickle that needs a compiler" in (tmp_path / "deploy/README.md").read_text()
+    assert not (tmp_path / "deploy/model.pt2").exists()
 
 
 def test_a_pruned_row_exports_the_pruned_weights(exported, tmp_path):

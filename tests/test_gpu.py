@@ -11,8 +11,10 @@ from photofinish.backends._quant.scaled_linear import Product
 from transformers import ViTConfig, ViTModel
 
 from photofinish.loading import libraries
+from photofinish.request import Origin
 from photofinish.results.ranking import why_unsound
 from photofinish.results.schema import Limits
+from photofinish.runs.export import export
 from photofinish.runs.server import start_server
 from photofinish.system.doctor import why_unavailable
 
@@ -47,6 +49,22 @@ def test_onnx_variants_keep_the_f1_of_digits(measure):
     assert {(row.ran["cpu_nodes"], row.ran["cuda_graph"]) for row in results.rows[1:]} == {
         (0, True)
     }
+    for row in results.rows[1:]:
+        times_ms = {k: v for k, v in row.ran["option_trials_ms"].items() if isinstance(v, float)}
+        assert {"defaults", "prefer_nhwc"} <= times_ms.keys()
+        assert min(times_ms, key=times_ms.get) == (
+            ", ".join(row.ran["provider_options"]) or "defaults"
+        )
+
+
+def test_an_onnx_export_runs_on_the_gpu_with_its_row_s_options(measure, server, tmp_path):
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        pytest.skip("onnxruntime-gpu is not installed")
+    results = measure("digits", "onnx-fp16", out=(out := tmp_path / "run.json"), **CUDA)
+    row, origin = results.rows[1], Origin(results=results, path=out)
+    assert export(row, origin, tmp_path / "deploy", False, server)["error_from_row"] < 0.01
+    source = (tmp_path / "deploy/predict.py").read_text()
+    assert f"(PROVIDER, {row.ran['provider_options']})" in source
 
 
 @pytest.mark.parametrize("variant", ["compile-int8", "compile-fp8"])

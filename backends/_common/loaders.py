@@ -4,6 +4,7 @@ import inspect
 import shutil
 import textwrap
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -84,5 +85,10 @@ def module_loader(artifact: Path, target: Target, folder: Path, body: str, *help
     if any(type(each).__module__.startswith("transformers.") for each in module.modules()):
         from photofinish.loading import attention_masks as masks
 
-        source += "\n" + inspect.getsource(masks).removeprefix(f'"""{masks.__doc__}"""')
+        source += source_of(masks)
     return source
+
+
+def source_of(module: ModuleType) -> str:
+    """Return the source of a whole file to paste, without its docstring."""
+    return "\n" + inspect.getsource(module).removeprefix(f'"""{module.__doc__}"""')

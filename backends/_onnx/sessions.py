@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,9 @@ INTEGER = re.compile("^Q[A-Z]|Integer|Quantize")
 
 
 def open_session(
-    model: Path | bytes, target: Target, options: ort.SessionOptions, graphed: bool = False
+    model: Path | bytes, target: Target, options: ort.SessionOptions, chosen: Mapping[str, int] = {}
 ) -> ort.InferenceSession:
+    """Open a session on the target's device. `chosen` holds options of the CUDA provider."""
     provider = PROVIDERS[target.device.type]
     if target.device.type == "cpu":
         return ort.InferenceSession(
@@ -39,7 +40,7 @@ def open_session(
         )
     # By default the arena grows in powers of two, which would count as the model's memory.
     settings = {"device_id": target.device.index or 0, "arena_extend_strategy": "kSameAsRequested"}
-    settings["enable_cuda_graph"] = int(graphed)
+    settings |= chosen
     if torch.cuda.is_initialized():
         settings["user_compute_stream"] = own_stream().cuda_stream
     cannot_start = (
@@ -114,7 +115,9 @@ def session_options(target: Target, batch_size: int) -> ort.SessionOptions:
     return options
 
 
-def kernel_facts(graph: Path, target: Target, example: Inputs, folder: Path) -> dict[str, Any]:
+def kernel_facts(
+    graph: Path, target: Target, example: Inputs, folder: Path, chosen: Mapping[str, int] = {}
+) -> dict[str, Any]:
     """Profile one call, and return facts about the kernels that ran.
 
     A graph's types do not show what runs, because a kernel that is missing in one precision is
@@ -123,7 +126,7 @@ def kernel_facts(graph: Path, target: Target, example: Inputs, folder: Path) -> 
     options = session_options(target, len(next(iter(example.values()))))
     options.enable_profiling = True
     options.profile_file_prefix = str(folder / "profile")
-    session = open_session(graph / MODEL_FILE, target, options)
+    session = open_session(graph / MODEL_FILE, target, options, chosen)
     session.run(None, feed(session, example))
     profile = Path(session.end_profiling())
     events = json.loads(profile.read_text())

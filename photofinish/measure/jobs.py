@@ -88,6 +88,7 @@ class Built:
     artifact: Path = Path()
     build_s: float | None = None
     cached: bool | None = None
+    size_bytes: int | None = None
     warnings: tuple[str, ...] = ()
     fault: str | None = None
 

@@ -16,7 +16,7 @@ from photofinish.measure.score_once import ScoredVariants
 from photofinish.measure.shared_rounds import LoadedRow
 from photofinish.processes.worker import ForkServer
 from photofinish.results import stats
-from photofinish.results.schema import Row
+from photofinish.results.schema import MB, Row
 
 
 class RowLoader:
@@ -110,6 +110,7 @@ class RowLoader:
             scored_at_batch_size=scored.at_batch_size,
             build_s=built.build_s and round(built.build_s, 3),
             build_cached=built.cached,
+            artifact_mb=built.size_bytes and stats.digits(built.size_bytes / MB, 4),
             load_s=round(scored.load_s, 3),
             first_call_ms=stats.digits(scored.first_call_ms),
             ran=scored.ran,

@@ -75,6 +75,7 @@ def _body(section: Section, program: Sequence[str] = PROGRAM) -> str:
         "\n".join(f"- {escape(text)}" for text in states),
         *warned,
         tables.memory(section),
+        tables.artifact_sizes(section),
         view.quality(section),
         view.quality_note(section) or "",
         *tables.further_metrics(section),

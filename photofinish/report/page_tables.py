@@ -94,6 +94,7 @@ FURTHER = (
     Column("joules_per_token", "GPU energy", "J a new token", missing="not measured"),
     Column("kv_cache_mb", "KV cache", "MB"),
     Column("build_s", "time to build", "s"),
+    Column("artifact_mb", "artifact", "MB"),
 )
 STAGES = (
     Column("prefill_tokens_per_s", "prefill", "tokens/s"),

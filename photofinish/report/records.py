@@ -124,4 +124,5 @@ def _record(row: Row, section: Section) -> dict[str, Any]:
         "estimated_loss": of(of(row.quality, "estimated_loss"), "value"),
         **ends("estimated_loss", of(row.quality, "estimated_loss")),
         "left_out": row.left_out,
+        "artifact_mb": row.artifact_mb,
     }

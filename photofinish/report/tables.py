@@ -54,6 +54,16 @@ def memory(section: Section) -> str:
     return grid(section, title, cell, lambda group: smallest(section, group))
 
 
+def artifact_sizes(section: Section) -> str:
+    """Lists each variant's size on disk, which is that of its first row."""
+    sizes: dict[str, float] = {}
+    for row in section.rows:
+        if row.artifact_mb:
+            sizes.setdefault(row.name, row.artifact_mb)
+    listing = ", ".join(f"{escape(name)} {figure(size)}" for name, size in sizes.items())
+    return listing and f"Artifacts on disk, in MB: {listing}."
+
+
 def metric_table(section: Section, name: str, title: str | None = None) -> str:
     """Returns the table of one metric. Among several metrics, it says which one decides."""
 

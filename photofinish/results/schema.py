@@ -391,6 +391,7 @@ class Row:
     scored_at_batch_size: Size | None = None
     build_s: Amount | None = None
     build_cached: bool | None = None
+    artifact_mb: Amount | None = None
     load_s: Amount | None = None
     first_call_ms: Amount | None = None
     energy_j: Amount | None = None

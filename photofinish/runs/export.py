@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from photofinish.measure import rounds
 from photofinish.measure.calls import runner_in
 from photofinish.measure.jobs import Job, Outputs
 from photofinish.processes.worker import ENVIRONMENT, ForkServer
-from photofinish.report.text import one_line
+from photofinish.report.text import figure, one_line
 from photofinish.request import Origin
 from photofinish.results import ranking
 from photofinish.results.schema import Row
@@ -30,7 +31,7 @@ FACTS_FILE = "export.json"
 TIMEOUT_S = 3600
 # With photofinish in `sys.modules` as None, any attempt to import it fails.
 TRIAL = """
-import pickle, sys
+import pickle, sys, time
 from pathlib import Path
 scratch = Path(sys.argv[1])
 sys.path += sys.argv[2:]
@@ -38,7 +39,9 @@ sys.modules["photofinish"], before = None, set(sys.modules)
 import predict
 predictor = predict.Predictor()
 batches = pickle.loads((scratch / "batches.pkl").read_bytes())
-answers = [predictor.run(batch) for batch in batches]
+answers = [predictor.run(batches[0])]
+(scratch / "answered.txt").write_text(str(time.time()))
+answers += map(predictor.run, batches[1:])
 items = pickle.loads((scratch / "items.pkl").read_bytes())
 predictor(items[: predict.BATCH_SIZE])
 predictor.predict(items)
@@ -83,7 +86,8 @@ def summary(destination: Path, checked: dict[str, Any]) -> str:
     )
     if checked["error_from_baseline"] is not None:
         text += f" and {checked['error_from_baseline']:g} from the model as it was given"
-    lines = [f"{text}."]
+    started = f"From its start, that process took {figure(checked['first_answer_s'])} s to answer."
+    lines = [f"{text}.", started]
     if not checked["same_machine"]:
         lines.append("It was built on other hardware or libraries than it was timed on.")
     if checked["not_checked"]:
@@ -121,13 +125,14 @@ def export(
         if not row.outputs:
             measured = _scored_again(row, job, baseline_job, server, scratch)
             warnings.append(UNCOMPARED)
-        import_path = server.call(exporter.pack(spec, built.artifact, draft, warnings), TIMEOUT_S)
-        _try_out(draft, scratch, import_path)
+        written = server.call(exporter.pack(spec, built.artifact, draft, warnings), TIMEOUT_S)
+        first_answer_s = _try_out(draft, scratch, written.import_path)
         measured_on = origin.results.machines[row.machine]
         same_machine = replace(machine, cores=None) == replace(measured_on, cores=None)
         checked = server.call(exporter.verify(spec, measured, same_machine), TIMEOUT_S) | {
             "same_machine": same_machine,
-            "warnings": warnings,
+            "first_answer_s": round(first_answer_s, 2),
+            "warnings": written.warnings,
             "not_checked": ranking.why_unchecked(row, origin.results.limits),
         }
         server.call(exporter.describe(draft, row, measured_on, machine, checked))
@@ -170,15 +175,20 @@ def _scored_again(row: Row, job: Job, baseline: Job, server: ForkServer, folder:
     return replace(row, outputs=job.sketch(outputs) if job.sketch else [])
 
 
-def _try_out(draft: Path, scratch: Path, import_path: Sequence[str]) -> None:
-    """Runs the export where it finds the installed libraries, and none of the user's modules."""
+def _try_out(draft: Path, scratch: Path, import_path: Sequence[str]) -> float:
+    """Runs the export where it finds the installed libraries, and none of the user's modules.
+
+    Gives the seconds from the start of that process to its first answer, with nothing compiled yet.
+    """
     libraries = [each for each in import_path if installed_in(Path(each))]
     quiet = {key: value for key, value in ENVIRONMENT.items() if "TELEMETRY" in key}
+    caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), str(scratch / "cold"))
+    start = time.time()
     try:
         done = subprocess.run(
             [sys.executable, "-B", "-c", TRIAL, scratch, *libraries],
             cwd=draft,
-            env=os.environ | quiet | {"HF_HUB_OFFLINE": "1"},
+            env=os.environ | quiet | caches | {"HF_HUB_OFFLINE": "1"},
             capture_output=True,
             text=True,
             errors="replace",
@@ -192,6 +202,7 @@ def _try_out(draft: Path, scratch: Path, import_path: Sequence[str]) -> None:
     for file in pickle.loads((scratch / "imported.pkl").read_bytes()):
         if not is_installed(file):
             raise _not_by_itself(f"it imports {file}, which is not an installed library")
+    return float((scratch / "answered.txt").read_text()) - start
 
 
 def _not_by_itself(cause: str) -> RowFailure:

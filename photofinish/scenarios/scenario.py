@@ -63,10 +63,18 @@ class Sweep:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Draft:
+    """What is known of an export once its files are written: its model's paths, and warnings."""
+
+    import_path: list[str]
+    warnings: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Exporter:
     """The remote calls that write an export's files, check its answers and describe it."""
 
-    pack: Callable[[Any, Path, Path, list[str]], Call[list[str]]]
+    pack: Callable[[Any, Path, Path, list[str]], Call[Draft]]
     verify: Callable[[Any, Row, bool], Call[dict[str, Any]]]
     describe: Callable[[Path, Row, Machine, Machine, dict[str, Any]], Call[None]]
 

@@ -9,6 +9,7 @@ from photofinish.measure.jobs import Built
 from photofinish.processes.remote import remote
 from photofinish.results.schema import Machine, Row
 from photofinish.scenarios.inference.specs import Prepared, RowSpec
+from photofinish.scenarios.scenario import Draft
 
 
 @remote
@@ -34,7 +35,7 @@ def check_fresh_worker(prepared: Prepared) -> None:
 
 
 @remote
-def pack(spec: RowSpec, artifact: Path, draft: Path, warnings: list[str]) -> list[str]:
+def pack(spec: RowSpec, artifact: Path, draft: Path, warnings: list[str]) -> Draft:
     from photofinish.scenarios.inference import export_files
 
     return export_files.pack(spec, artifact, draft, warnings)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from warnings import catch_warnings
 
 import cloudpickle
 import torch
@@ -20,7 +21,7 @@ from photofinish.datasets.images import as_rgb
 from photofinish.datasets.labels import class_names
 from photofinish.datasets.preprocessing import TOKENIZER_SOURCE
 from photofinish.datasets.store import readable
-from photofinish.errors import InputError
+from photofinish.errors import ExportWarning, InputError
 from photofinish.interfaces import Model, Shapes
 from photofinish.loading.pickling import own_code_included
 from photofinish.report.text import escape, figure, one_line
@@ -30,6 +31,7 @@ from photofinish.scenarios.inference.encoding import encoded_or_fault
 from photofinish.scenarios.inference.export_check import write_batches
 from photofinish.scenarios.inference.specs import CHECKED_EXAMPLES, RowSpec
 from photofinish.scenarios.inference.task_data import FoundTask
+from photofinish.scenarios.scenario import Draft
 
 EXPORT_FORMAT = 1
 TEMPLATE = Path(__file__).with_name("predict.py.in")
@@ -135,16 +137,21 @@ def _layout_fields(spec: RowSpec, shapes: Shapes) -> dict[str, str]:
     return {name: repr(value) for name, value in values.items()}
 
 
-def pack(spec: RowSpec, artifact: Path, draft: Path, warnings: Sequence[str]) -> list[str]:
-    """Writes the export's files into the folder `draft`, and gives the model's import path."""
+def pack(spec: RowSpec, artifact: Path, draft: Path, warnings: Sequence[str]) -> Draft:
+    """Writes the export's files into the folder `draft`."""
     write_batches(spec)
     backend, target = workload.target_of(spec)
     if backend.export is None:
         raise InputError(f"{spec.variant} cannot be exported; choose another with --backends")
     scratch = spec.prepared.module_file.parent
     shutil.copytree(scratch / "preprocessing", draft)
-    with torch.no_grad():
+    torch.set_num_threads(spec.threads)
+    with (
+        torch.no_grad(),
+        catch_warnings(record=True, action="always", category=ExportWarning) as raised,
+    ):
         loader = backend.export(artifact, target, draft)
+    warnings = [*warnings, *(str(e.message) for e in raised if e.category is ExportWarning)]
     parts = f"{(scratch / 'preprocess.txt').read_text('utf-8')}\n\n{loader}"
     # Each part brings its own imports, which belong at the top.
     imports = re.compile(r"^(?:import|from) [\w.]+(?: import .*| as \w+)?\n", re.MULTILINE)
@@ -162,7 +169,7 @@ def pack(spec: RowSpec, artifact: Path, draft: Path, warnings: Sequence[str]) ->
     }
     source = re.sub(r"@(\w+)@", lambda found: fields[found[1]], TEMPLATE.read_text("utf-8"))
     (draft / "predict.py").write_text(source, "utf-8")
-    return spec.prepared.import_path
+    return Draft(import_path=spec.prepared.import_path, warnings=warnings)
 
 
 def _comment(text: str) -> str:
@@ -187,6 +194,7 @@ def describe(
 
 For {row.device} at batch {row.batch_size}, where photofinish measured {latency}
 on {escape(hardware)}.
+A new process gave its first answer after {figure(checked["first_answer_s"])} s.
 {warnings}
 ```python
 from predict import Predictor

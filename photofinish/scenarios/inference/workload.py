@@ -99,10 +99,17 @@ def build(spec: RowSpec) -> Built:
         artifact=artifact,
         build_s=sum(entry.build_s for entry in entries),
         cached=bool(entries) and all(entry.reused for entry in entries),
+        size_bytes=_size_bytes(artifact),
         warnings=(warning,) if warning else (),
         # Scaled images are not what preprocessing gives, so for them it stays a warning.
         fault=fault if spec.prepared.params["task"] == "tensor" else None,
     )
+
+
+def _size_bytes(artifact: Path) -> int | None:
+    """Adds up an artifact's files, which may be links to those of another cache entry."""
+    files = (each for each in [artifact, *artifact.rglob("*")] if each.is_file())
+    return sum(each.stat().st_size for each in files if each.name != cache.MANIFEST) or None
 
 
 def _frozen(prepared: Prepared, build_context: BuildContext) -> tuple[str | None, str | None]:
