@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from photofinish import Backend, Build, Decoding, Loaded, Target, Variant, register_backend
+from photofinish.system.machine import has_native_bf16
 
 from ._common.cuda import autotune
 from ._common.loaders import CALL_MODULE, any_batch, module_loader
@@ -18,7 +19,13 @@ VARIANTS = tuple(
     for each in (
         Variant(name="eager-fp32", precision="fp32", default_on=("cpu", "cuda")),
         Variant(name="eager-fp16", precision="fp16", default_on=("cuda",), options=TUNED),
-        Variant(name="eager-bf16", precision="bf16", generates_on=("cuda",), options=TUNED),
+        Variant(
+            name="eager-bf16",
+            precision="bf16",
+            default_on=("cpu",) if has_native_bf16() else (),
+            generates_on=("cuda",),
+            options=TUNED,
+        ),
     )
 )
 

@@ -14,9 +14,10 @@ from ._common.cuda import Graph, buffers_like, per_shape
 from ._common.loaders import any_batch, copy_files
 from ._onnx.candidate import candidate_graph, variant_for
 from ._onnx.cuda_options import fastest_options, has_convolutions
+from ._onnx.dynamic_int8 import dynamic_int8_graph
 from ._onnx.export import export, size_for
 from ._onnx.graphs import BATCH, DATA_FILE, MODEL_FILE, runner
-from ._onnx.precision import dynamic_int8_graph, fp16_graph, static_int8_graph, sums_saturate
+from ._onnx.precision import fp16_graph, sums_saturate
 from ._onnx.qdq import Dialect
 from ._onnx.rewrites import fuse_attention
 from ._onnx.sessions import (
@@ -28,6 +29,7 @@ from ._onnx.sessions import (
     session_options,
     unbound,
 )
+from ._onnx.static_int8 import static_int8_graph
 from ._onnx.user_graph import given_graph
 from ._torch.modules import is_convolutional
 
@@ -39,6 +41,7 @@ VARIANTS = (
         precision="int8",
         default_on=("cpu",),
         calibrates=is_convolutional,
+        options={"calibrates_on_spare_examples": True},
         shapes="free",
     ),
 )

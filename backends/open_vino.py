@@ -21,6 +21,7 @@ from photofinish import (
     register_backend,
 )
 from photofinish.interfaces import Inputs
+from photofinish.system.machine import has_native_bf16
 from photofinish.system.packages import install_extra, is_older
 
 from ._common.artifacts import read_facts, write_facts
@@ -28,16 +29,27 @@ from ._common.candidates import ZEROS, check_shape, match_inputs, match_outputs
 from ._common.loaders import copy_files
 from ._onnx.export import export
 from ._onnx.graphs import MODEL_FILE, Run
-from ._onnx.precision import static_int8_graph, sums_saturate
+from ._onnx.precision import sums_saturate
 from ._onnx.qdq import Dialect
+from ._onnx.static_int8 import static_int8_graph
+from ._torch.modules import is_convolutional
 
 CPU = ("cpu",)
 VARIANTS = (
-    Variant(name="openvino-fp32", precision="fp32", devices=CPU, shapes="free"),
+    Variant(name="openvino-fp32", precision="fp32", devices=CPU, default_on=CPU, shapes="free"),
+    Variant(
+        name="openvino-bf16",
+        precision="bf16",
+        devices=CPU,
+        default_on=CPU if has_native_bf16() else (),
+        shapes="free",
+    ),
     Variant(
         name="openvino-int8",
         precision="int8",
         devices=CPU,
+        default_on=CPU,
+        suits=is_convolutional,
         calibrates=lambda _: True,
         shapes="free",
     ),
@@ -204,7 +216,7 @@ def _settings(model: Any, threads: int, precision: str) -> dict[str, Any]:
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
     if precision != "int8":
         # By default, OpenVINO computes an FP32 model in 16 bits on any CPU that can.
-        return settings | {"INFERENCE_PRECISION_HINT": "f32"}
+        return settings | {"INFERENCE_PRECISION_HINT": "bf16" if precision == "bf16" else "f32"}
     # With VNNI, OpenVINO fuses a chain of small INT8 layers into one kernel, which does not report
     # its precision and fails on a long chain. Models with convolutions or attention keep their
     # fusions.

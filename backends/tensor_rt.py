@@ -26,8 +26,9 @@ from ._common.cuda import TF32_CAPABILITY, buffers_like
 from ._common.loaders import CAPTURE, copy_files, torch_loader
 from ._onnx import graphs
 from ._onnx.export import export
-from ._onnx.precision import PRODUCTS, fp16_graph, operators_by_precision, static_int8_graph
+from ._onnx.precision import PRODUCTS, fp16_graph, operators_by_precision
 from ._onnx.qdq import Dialect
+from ._onnx.static_int8 import static_int8_graph
 from ._tensorrt.engines import Context, checked, logger, open_engine
 
 GPU = ("cuda",)

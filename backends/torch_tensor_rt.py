@@ -71,7 +71,7 @@ def build(build: Build, target: Target) -> Path:
         tf32 = target.variant.precision == "fp32" and has_tf32(target.device)
         write_facts(folder, facts | {"tf32": tf32})
 
-    calibration = build.calibration_id if target.variant.calibrates else None
+    calibration = target.variant.calibrates and (build.calibration_id, build.max_calibration_error)
     key = {"on": target.device, "at": target.batch_size, "calibration": calibration}
     return build.cached(target.variant.name, make, **key)
 

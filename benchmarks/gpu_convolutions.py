@@ -37,7 +37,9 @@ def main() -> None:
         for model in args.models
     ]
     with start_server() as server:
-        rows = measured(server, requests, args.out, finals=False, preflight=False).rows
+        rows = measured(
+            server, requests, args.out, finals=False, preflight=False, conditions=False
+        ).rows
         for row in (each for each in rows if not each.is_baseline):
             assert row.latency_ms and row.status == "ok", row.reason
             scripts_ms = {

@@ -53,7 +53,7 @@ def main() -> None:
                 random_weights=True,
                 examples=64,
             )
-            row = measured(server, request, finals=False, preflight=False).rows[1]
+            row = measured(server, request, finals=False, preflight=False, conditions=False).rows[1]
             assert row.latency_ms and row.status == "ok", row.reason
             with planned(server, request) as jobs:
                 graph = (server.call(jobs[1].build).artifact / "model.onnx").resolve()

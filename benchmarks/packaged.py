@@ -53,7 +53,14 @@ def main() -> None:
         examples=32,
     )
     with start_server() as server, cache.scratch() as folder:
-        results = measured(server, request, out := folder / "run.json", finals=False)
+        results = measured(
+            server,
+            request,
+            out := folder / "run.json",
+            finals=False,
+            preflight=False,
+            conditions=False,
+        )
         origin, deploy = Origin(results=results, path=out), folder / "deploy"
         checked = export(results.rows[1], origin, deploy, False, server)
         assert not checked["warnings"], checked["warnings"]

@@ -192,12 +192,14 @@ class Build(Protocol):
 
     `calibration_id` belongs in the cache key of whatever is calibrated. It identifies the examples
     and the `calibration_methods`, which are the ways of clipping ranges that the run allows.
-    `onnx` says that the model is an ONNX file. A model with a `fixed_batch_size` gets batches of
-    that size, whatever is asked for.
+    On real data, `max_calibration_error` is the output error on those examples that the user's
+    limits are expected to allow. `onnx` says that the model is an ONNX file. A model with a
+    `fixed_batch_size` gets batches of that size, whatever is asked for.
     """
 
     calibration_id: str | None
     calibration_methods: tuple[str, ...]
+    max_calibration_error: float | None
     onnx: bool
     fixed_batch_size: int | None
 

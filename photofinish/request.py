@@ -106,6 +106,8 @@ class Request:
     own_options: dict[str, Any] | None = None
     candidates: tuple[str, ...] = ()
     sort_by_length: bool = False
+    # The limits on quality that the user typed. Quantization goes as far as they allow.
+    limits: dict[str, float] | None = None
     # This file holds a Python caller's metric, which `metric` then only names.
     live_metric: str | None = None
     # A rebuilt request has no metric, but must read the labels that its run read for one.

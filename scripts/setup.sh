@@ -33,6 +33,7 @@ install_base() {
     done
     [[ -n $python ]] || fail "Python 3.11, 3.12 or 3.13 is needed; install one, or point PYTHON at it"
 
+    rm -f "$stamp"*
     echo "Setting up $venv: about 3.4 GB to download (mostly PyTorch's CUDA libraries), 6.5 GB on disk." >&2
     # Poetry has an environment of its own, so that the locked packages cannot replace its libraries.
     for folder in "$venv" "$venv/poetry"; do
@@ -53,8 +54,10 @@ install_base() {
 [[ -x $venv/bin/python ]] && is_current "$stamp" || install_base
 
 for extra in "$@"; do
+    is_current "$stamp-$extra" && continue
     poetry_install --extras "$extra" ||
         fail "cannot install the $extra extra; check its name, the network and free disk space"
+    echo "$wanted" >"$stamp-$extra"
 done
 
 if ! is_current "$venv/tried-tensorrt" && [[ $(nvidia-smi -L 2>/dev/null) == GPU* ]]; then

@@ -12,9 +12,9 @@ import torch
 from photofinish.backends import onnx_runtime, tensor_rt
 from photofinish.backends._common.artifacts import read_facts
 from photofinish.backends._onnx import graphs
+from photofinish.backends._onnx.dynamic_int8 import dynamic_int8_graph
 from photofinish.backends._onnx.export import export
 from photofinish.backends._onnx.graphs import runner
-from photofinish.backends._onnx.precision import dynamic_int8_graph
 from torch import nn
 
 from photofinish.errors import RowFailure, one_line

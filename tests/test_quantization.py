@@ -12,12 +12,14 @@ from photofinish.backends._common.artifacts import read_facts, write_facts
 from photofinish.backends._onnx.graphs import load
 from photofinish.backends._onnx.precision import fp16_graph, quantized_share
 from photofinish.backends._onnx.qdq import _round_windows
-from photofinish.backends._quant import calibration, scaled_linear
+from photofinish.backends._quant import calibration, scaled_linear, settings
+from photofinish.backends._quant.trials import Reference, Trial
 from photofinish.backends._torch.modules import load_module
 from scipy import stats
 
 from photofinish import Unavailable
 from photofinish.quality.distances import output_error
+from photofinish.system.machine import cpu_flags
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -40,29 +42,28 @@ def test_each_method_clips_where_its_definition_says():
         observed(np.float32([1, np.inf]))
 
 
-def test_half_the_layers_stay_quantized_though_each_spared_tensor_holds_two():
+def test_without_real_data_half_the_layers_stay_quantized_though_each_tensor_holds_two():
     inputs = {str(i): observed(np.float32([1, 1, 1, 10 * (i % 2) + i + 2])) for i in range(17)}
-    layers = [frozenset({str(i), str(i + 1)}) for i in range(16)]
-    reference = np.arange(8.0).reshape(4, 2)
+    needs = [frozenset({str(i), str(i + 1)}) for i in range(16)]
 
-    def simulate(setting):
-        return reference + 100 / 2 ** len(setting.float_tensors)
+    def run(setting, count):
+        return Trial(100 / 2 ** len(setting.float_tensors))
 
-    setting, _ = calibration.choose(["min-max"], inputs, simulate, reference, layers)
-    assert sum(setting.float_tensors.isdisjoint(each) for each in layers) == 8
+    quantizer = settings.Quantizer(inputs=inputs, needs=needs, work={}, run=run)
+    setting, _ = settings.choose(
+        SimpleNamespace(max_calibration_error=None), quantizer, ["min-max"]
+    )
+    assert sum(setting.float_tensors.isdisjoint(each) for each in needs) == 8
 
 
 @pytest.mark.parametrize("fill", [-1e9, -np.inf])
-def test_masked_outputs_do_not_change_which_method_is_chosen(fill):
+def test_masked_outputs_do_not_count_in_a_trial_s_error(fill):
     scores = np.random.default_rng(0).normal(size=(400, 6))
     mask = np.random.default_rng(1).random(scores.shape) < 0.3
-
-    def simulate(setting):
-        return np.where(mask, fill, scores + {"min-max": 0.15, "entropy": 0.05}[setting.method])
-
-    reference = np.where(mask, fill, scores)
-    setting, facts = calibration.choose(["min-max", "entropy"], {}, simulate, reference, [])
-    assert (setting.method, facts["calibration_error"]) == ("entropy", pytest.approx(0.05, rel=0.1))
+    outputs = [np.where(mask, fill, scores)]
+    reference = Reference(batches=[{"x": scores}], outputs=outputs, skips_padding=True)
+    trial = reference.trial(lambda batch: np.where(mask, fill, scores + 0.05))
+    assert trial.error == pytest.approx(0.05, rel=0.1)
 
 
 @pytest.mark.parametrize("shape", [(8, 4, 3, 3), (8, 32, 1, 1)])
@@ -98,7 +99,7 @@ def test_a_fragile_layer_stays_in_floating_point(build_context):
     build, target = build_context(":one_fragile_layer", "compile-int8")
     tuned, facts = load_module(scaled_linear.build_scaled(build, target), target)
     floating = [i for i, each in enumerate(tuned.module.model.layers) if len(each.weight)]
-    assert (floating, facts["spared_inputs"], facts["quantized_share"]) == ([2], 1, 7 / 8)
+    assert (floating, facts["float_layers"], facts["quantized_share"]) == ([2], ["layers.2"], 7 / 8)
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
@@ -137,7 +138,7 @@ def test_the_fast_gelu_is_as_near_as_it_says():
 
 def test_openvino_rows_say_what_their_kernels_compute_in(measure):
     pytest.importorskip("openvino", reason="OpenVINO is not installed")
-    _, full, quantized = measure("digits", "openvino-*", examples="all").rows
+    _, full, quantized = measure("digits", "openvino-fp32", "openvino-int8", examples="all").rows
     assert (full.status, full.ran["products"]) == ("ok", {"fp32": 4})
     assert (full.ran["execution_precision"], full.ran["threads"]) == (
         "fp32",
@@ -145,9 +146,11 @@ def test_openvino_rows_say_what_their_kernels_compute_in(measure):
     )
     assert (quantized.status, quantized.ran["products"]) == ("ok", {"int8": 4})
     assert quantized.quality.f1 > 0.97
-    fragile = measure(":one_fragile_layer", "openvino-int8").rows[1]
-    spared = fragile.ran["execution_precision"]
-    assert (fragile.status, fragile.ran["products"]) == ("ok", {"int8": 7, spared: 1})
+    narrow = measure(":convolutions_only", "openvino-bf16").rows[1]
+    if "avx512f" in cpu_flags():
+        assert (narrow.status, list(narrow.ran["products"])) == ("ok", ["bf16"])
+    else:
+        assert (narrow.status, "in BF16 on this CPU" in narrow.reason) == ("unavailable", True)
 
 
 @pytest.mark.parametrize("variant", ["onnx-int8", "openvino-int8"])

@@ -7,19 +7,21 @@ ONNX Runtime's `quantize_static` also inserts such nodes. We insert our own for 
 - TensorRT-RTX cannot parse ONNX Runtime's default graph, because of its INT32 biases.
 - On a CPU without VNNI, only the layers whose sums may saturate get unsigned or 7-bit weights.
 - A convolution's weights are rounded so that each window keeps its sum, which takes a quarter off
-  ResNet18's output error.
+  ResNet18's output error. On real data, each bias also makes up for the rounding of its weights.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
 
-from .._quant.calibration import Observed, Setting
-from .graphs import add_node, constant, producer
+from .._quant.calibration import Observed
+from .._quant.settings import Setting
+from .channels import by_channel, is_layer, layer_name
+from .graphs import add_node, add_weight, constant, producer
 
 Edge = tuple[ir.Node, int]
 # The integers, scales and zero points of weights, by their layer's output and guard.
@@ -55,21 +57,29 @@ def quantized_tensors(graph: ir.Graph, dialect: Dialect) -> set[frozenset[str]]:
     return {frozenset(map(_range_name, each)) for each in _products(graph, dialect).values()}
 
 
+def layer_inputs(graph: ir.Graph, dialect: Dialect) -> dict[str, str]:
+    """Map the name of each layer to quantize to that of its input's range."""
+    return {layer_name(node): _range_name((node, 0)) for node in _products(graph, dialect)}
+
+
 def quantize(
     graph: ir.Graph,
     dialect: Dialect,
     observed: Mapping[str, Observed],
     setting: Setting,
     weights: RoundedWeights,
-) -> dict[str, Any]:
-    """Insert the nodes into `graph`, and report how many layers are guarded from saturation.
+    means: Mapping[str, Sequence[float]],
+) -> tuple[set[str], dict[str, Any]]:
+    """Insert the nodes into `graph`. Return the quantized layers, and how many have a guard.
 
-    `weights` keeps the rounded weights for the next setting that is tried on the same graph.
+    `weights` keeps the rounded weights for the next setting that is tried on the same graph. A
+    layer gets its bias corrected if `means` has the mean of each of its input's channels.
     """
     products = {
         node: {edge: _range_name(edge) for edge in edges}
         for node, edges in _products(graph, dialect).items()
         if setting.float_tensors.isdisjoint(map(_range_name, edges))
+        and layer_name(node) not in setting.float_layers
     }
     ranges = {edge: name for edges in products.values() for edge, name in edges.items()}
     params = {
@@ -90,26 +100,52 @@ def quantize(
         guard = dialect.against_saturation if high and not _is_depthwise(node) else None
         if (key := (node.outputs[0].name, guard)) not in weights:
             weights[key] = _rounded_weight(node, dialect, guard)
+        if layer_name(node) in means:
+            _correct_bias(graph, node, *weights[key], np.array(means[layer_name(node)]))
         weight = add_node(graph, "DequantizeLinear", *weights[key], axis=_channel_axis(node))
         node.replace_input_with(1, weight)
         guarded += bool(guard)
-    if dialect.signed:
-        return {}
-    return {"unsigned_layers" if dialect.outputs else "seven_bit_layers": guarded}
+    fact = "unsigned_layers" if dialect.outputs else "seven_bit_layers"
+    return set(map(layer_name, products)), {} if dialect.signed else {fact: guarded}
+
+
+def _correct_bias(
+    graph: ir.Graph,
+    node: ir.Node,
+    integers: np.ndarray,
+    scales: np.ndarray,
+    zeros: np.ndarray,
+    means: np.ndarray,
+) -> None:
+    """Subtract from a layer's bias what the rounding of its weights adds to its mean output."""
+    holder, index = node, 2
+    if node.op_type == "MatMul":
+        uses = list(node.outputs[0].uses())
+        if len(uses) != 1 or uses[0].node.op_type != "Add" or node.outputs[0].is_graph_output():
+            return
+        holder, index = uses[0].node, 1 - uses[0].idx
+    given = holder.inputs[index] if index < len(holder.inputs) else None
+    bias = constant(given) if given else np.zeros(len(scales), np.float32)
+    if bias is None or {node.attributes.get_float(name, 1) for name in ("alpha", "beta")} != {1}:
+        return
+    exact: Any = constant(node.inputs[1])
+    sums, rounded = (by_channel(node, each).sum(axis=3, dtype="f") for each in (exact, integers))
+    by_output, window = (len(sums), -1, 1), exact.size // sums.size
+    errors = (rounded - window * zeros.astype("f").reshape(by_output)) * scales.reshape(
+        by_output
+    ) - sums
+    shift = (errors * means.reshape(len(sums), 1, -1)).sum(axis=2).ravel()
+    holder.resize_inputs(max(len(holder.inputs), index + 1))
+    holder.replace_input_with(index, add_weight(graph, (bias - shift).astype(np.float32)))
 
 
 def _products(graph: ir.Graph, dialect: Dialect) -> dict[ir.Node, list[Edge]]:
     """Return each layer that multiplies by weights, with the edges that it needs in INT8."""
-    found = {}
-    for node in graph:
-        weight = constant(node.inputs[1]) if node.op_type in dialect.products else None
-        if weight is None or weight.dtype != np.float32 or constant(node.inputs[0]) is not None:
-            continue
-        if node.op_type == "Conv":
-            found[node] = [(node, 0), *_edges_after(node, dialect)]
-        elif weight.ndim == 2:
-            found[node] = [(node, 0)]
-    return found
+    return {
+        node: [(node, 0), *(_edges_after(node, dialect) if node.op_type == "Conv" else ())]
+        for node in graph
+        if node.op_type in dialect.products and is_layer(node)
+    }
 
 
 def _edges_after(conv: ir.Node, dialect: Dialect) -> list[Edge]:

@@ -15,6 +15,8 @@ from photofinish.interfaces import Inputs
 
 from .._common.artifacts import call_on_copy
 from . import calibration
+from .settings import Quantizer, Setting, choose
+from .trials import Reference, Trial
 
 DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 MAX_MAGNITUDE = {"int8": 127.0, "fp8": 448.0}
@@ -43,29 +45,42 @@ def calibrate(
         for batch in build.calibration(calibration.BATCH_SIZE)
     ]
     layers = {name: layer for name, layer in module.named_modules() if fits(layer)}
-    if not (groups := _groups(module, layers, batches[0])):
+    groups, work = _groups(module, layers, batches[0])
+    if not groups:
         raise Unavailable(f"the model has no layer that this runtime runs in {precision.upper()}")
     first_layers = {name: layers[name] for name in groups}
     observed = calibration.observe(
         lambda: (seen for batch in batches for seen in _inputs(module, first_layers, batch))
     )
 
-    def chosen(setting: calibration.Setting) -> list[Group]:
-        kept = (name for name in groups if name not in setting.float_tensors)
+    def floating(setting: Setting) -> list[str]:
+        return [name for name in groups if name in setting.float_tensors | setting.float_layers]
+
+    def chosen(setting: Setting) -> list[Group]:
+        kept = (name for name in groups if name not in floating(setting))
         return [Group(groups[name], observed[name].limit(setting.method)) for name in kept]
 
-    def outputs() -> np.ndarray:
-        firsts = [call_on_copy(module, batch)[0] for batch in batches]
-        return torch.cat(firsts).float().cpu().numpy()
+    def first_output(batch: Inputs) -> np.ndarray:
+        return call_on_copy(module, batch)[0].float().cpu().numpy()
 
-    def simulate(setting: calibration.Setting) -> np.ndarray:
+    searches = build.max_calibration_error is not None
+    outputs = list(map(first_output, batches))
+    reference = Reference(batches=batches, outputs=outputs, skips_padding=searches)
+
+    def run(setting: Setting, count: int | None) -> Trial:
         with _rounding(layers, chosen(setting), precision):
-            return outputs()
+            return reference.trial(first_output, floating(setting), count)
 
     # FP8 is as precise for small values as for large ones, so clipping could only add error.
     methods = build.calibration_methods if precision == "int8" else ["min-max"]
     needs = [frozenset([name]) for name in observed]
-    setting, facts = calibration.choose(methods, observed, simulate, outputs(), needs)
+    quantizer = Quantizer(inputs=observed, needs=needs, work=work, run=run)
+    setting, facts = choose(build, quantizer, methods)
+    if searches:
+        names = (name for first in floating(setting) for name in groups[first])
+        facts["float_layers"] = [
+            name.removeprefix("module.").removeprefix("model.") for name in names
+        ]
     return chosen(setting), facts
 
 
@@ -84,8 +99,13 @@ def weight_scale(weight: torch.Tensor, precision: str) -> torch.Tensor:
     return weight.abs().amax(others, keepdim=True).clamp(min=1e-12) / MAX_MAGNITUDE[precision]
 
 
-def _groups(module: nn.Module, layers: Mapping[str, Any], batch: Inputs) -> dict[str, list[str]]:
-    """Group the layers that run and are worth quantizing by their input, under each first name."""
+def _groups(
+    module: nn.Module, layers: Mapping[str, Any], batch: Inputs
+) -> tuple[dict[str, list[str]], dict[str, float]]:
+    """Group the layers that run and are worth quantizing by their input, under each first name.
+
+    Also return each group's multiply-adds for an example.
+    """
     read: dict[str, list[torch.Tensor]] = defaultdict(list)
     work: dict[str, float] = defaultdict(float)
 
@@ -98,7 +118,8 @@ def _groups(module: nn.Module, layers: Mapping[str, Any], batch: Inputs) -> dict
     for name, tensors in read.items():
         if work[name] >= MIN_WORK_SHARE * max(work.values()):
             by_input[tuple(map(id, tensors))].append(name)
-    return {names[0]: names for names in by_input.values()}
+    groups, size = {names[0]: names for names in by_input.values()}, len(next(iter(batch.values())))
+    return groups, {first: sum(work[n] for n in names) / size for first, names in groups.items()}
 
 
 def _inputs(

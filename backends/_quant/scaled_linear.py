@@ -74,6 +74,7 @@ def build_scaled(build: Build, target: Target) -> Path:
         save_module(folder, tuned, read_facts(source) | facts)
 
     key = {"of": source.name, "calibration": build.calibration_id, "precision": precision}
+    key["limit"] = str(build.max_calibration_error)
     return build.cached("scaled", make, several=target.batch_size > 1, **key)
 
 

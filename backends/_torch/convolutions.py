@@ -95,7 +95,7 @@ def rewrite_alone(
     return kind
 
 
-KINDS = {"stem", "depthwise", "squeezed"}
+KINDS = set(__import__("os").environ.get("KINDS", "stem depthwise squeezed").split())
 
 
 def unshuffled_stem(x: Tensor, weight: Tensor, bias: Tensor, padding: Pair) -> Tensor:

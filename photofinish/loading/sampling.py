@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from photofinish.datasets import samples
 from photofinish.datasets.data_spec import DataSpec, resolve
@@ -23,6 +23,9 @@ CALIBRATION_EXAMPLES = 64
 SET_ASIDE_SHARE = 0.1
 # A rare class gets this many examples, where the data has them and the sample has room.
 MIN_PER_CLASS = 32
+MIN_SPARE_EXAMPLES = 16
+# With "if spare", calibration gets only real examples that would not be scored anyway.
+Calibrate = bool | Literal["if spare"]
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,11 @@ class Chosen:
 
 
 def choose(
-    model: Model, request: Request, calibrate: bool, scratch: Path, source: Source | None = None
+    model: Model,
+    request: Request,
+    calibrate: Calibrate,
+    scratch: Path,
+    source: Source | None = None,
 ) -> Chosen:
     """Choose the examples to score and to calibrate on.
 
@@ -74,13 +81,16 @@ def choose(
     model, pool = known.model, known.examples
     order = stratified_order([None] * len(pool.items) if pool.labels is None else pool.labels)
     calibration = None
-    if calibrate:
+    if calibrate is True or (calibrate and (source or request.calibration_data or model.examples)):
         calibration = _separate_calibration(model, data, request, scratch, synthetic=source is None)
     size = request.max_examples() or len(order)
     counts = _class_counts(source, known, request) if request.sample_every_class else None
     if counts and request.examples is None:
         size = max(size, len(counts))
     count = min(CALIBRATION_EXAMPLES, max(1, len(order) - size, int(len(order) * SET_ASIDE_SHARE)))
+    if calibrate == "if spare":
+        count = min(count, len(order) - size)
+        calibrate = count >= MIN_SPARE_EXAMPLES and bool(source or model.examples)
     sets_aside = calibrate and calibration is None and count < len(order)
     size = min(size, len(order) - count if sets_aside else len(order))
     if counts and pool.labels is not None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from photofinish.report import launches, metrics, steps
+from photofinish.report import launches, metrics, quantization, steps
 from photofinish.report.order import RankedSection
 from photofinish.report.records import records
 from photofinish.report.sections import RowGroup, Section
@@ -150,6 +150,10 @@ def step_tables(section: RankedSection) -> list[Grid]:
         lines = [replace(line, cells=cells[key]) for key, line in known.items() if key in cells]
         found.append(replace(grid, lines=lines))
     return found
+
+
+def quantization_tables(section: RankedSection) -> list[Grid]:
+    return list(map(from_text, quantization.tables(section)))
 
 
 def from_text(table: Table) -> Grid:

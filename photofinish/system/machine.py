@@ -66,6 +66,11 @@ def cpu_flags() -> list[str]:
     return sorted((_cpu_field("flags") or _cpu_field("Features")).split())
 
 
+def has_native_bf16() -> bool:
+    """Return whether the CPU multiplies BF16 itself, with AVX-512, AMX or Arm's instructions."""
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(cpu_flags())
+
+
 def usable_cores() -> int:
     """Count the physical cores, limited by this process's affinity and its container's quota."""
     limits = [psutil.cpu_count(logical=False), os.cpu_count()]

@@ -27,6 +27,7 @@ from photofinish.scenarios.inference import requests
 from photofinish.scenarios.inference.behaviour import study
 from photofinish.scenarios.inference.candidates import open_candidates, planned_candidates
 from photofinish.scenarios.inference.encoding import encoding_for, returns_a_dictionary_each
+from photofinish.scenarios.inference.error_limit import max_calibration_error
 from photofinish.scenarios.inference.export_files import keep_preprocessing
 from photofinish.scenarios.inference.plan import pruning_of
 from photofinish.scenarios.inference.pruning import prune
@@ -34,7 +35,11 @@ from photofinish.scenarios.inference.scorers import choose_metrics
 from photofinish.scenarios.inference.specs import MODULE_FILE, Prepared
 from photofinish.scenarios.inference.stores import Stores, sorted_by_length, write_stores
 from photofinish.scenarios.inference.task_data import FoundTask, choose_with_task, for_outputs
-from photofinish.scenarios.inference.variants import baseline_of, plan_variants
+from photofinish.scenarios.inference.variants import (
+    baseline_of,
+    need_for_calibration,
+    plan_variants,
+)
 from photofinish.scenarios.inference.workload import read_batch
 from photofinish.scenarios.scenario import Preparation
 from photofinish.storage import cache
@@ -52,7 +57,7 @@ def prepare(preparation: Preparation) -> Prepared:
     code = modules.code_hash(model.module, set(sys.modules) - imported_before)
     planned = plan_variants(model, request.backends, preparation.devices)
     planned += planned_candidates(candidates, preparation.devices)
-    calibrate = any(each.calibrated and not each.unavailable for each in planned)
+    calibrate = need_for_calibration(planned, request)
     structure = fingerprint(model.module, model.module.parameters())
     with kept_state(model.module):
         chosen, found = choose_with_task(model, request, calibrate, folder, source)
@@ -64,7 +69,9 @@ def prepare(preparation: Preparation) -> Prepared:
     if request.sort_by_length:
         chosen, found = sorted_by_length(chosen, found, encoding)
 
-    stores = write_stores(chosen, encoding, request, folder)
+    stores = write_stores(
+        chosen, encoding, bool(request.calibration_data) and calibrate is True, folder
+    )
     inputs, scored = stores.inputs, sum(stores.windows)
     labels = None if chosen.scored.labels is None else stores.of_kept(chosen.scored.labels)
     labels = labels and list(map(int, labels))
@@ -133,6 +140,8 @@ def prepare(preparation: Preparation) -> Prepared:
         params=params,
         notes=notes,
     )
+    limit = max_calibration_error(prepared, request)
+    prepared = dataclasses.replace(prepared, max_calibration_error=limit)
     return prepared if request.prune is None else _with_pruned(prepared, flat, request)
 
 

@@ -105,6 +105,7 @@ class Prepared:
     candidates: dict[str, Candidate] = field(default_factory=dict)
     calibration: Store | None = None
     calibration_methods: tuple[str, ...] = ()
+    max_calibration_error: float | None = None
     params: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)

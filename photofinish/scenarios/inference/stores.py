@@ -13,7 +13,6 @@ from photofinish.datasets.store import Store, readable, write_examples
 from photofinish.errors import InputError
 from photofinish.loading import sources
 from photofinish.loading.sampling import Chosen, take
-from photofinish.request import Request
 from photofinish.scenarios.inference.encoding import Encoding
 from photofinish.scenarios.inference.task_data import FoundTask
 
@@ -35,7 +34,7 @@ class Stores:
         return [values[position] for position in self.kept]
 
 
-def write_stores(chosen: Chosen, encoding: Encoding, request: Request, folder: Path) -> Stores:
+def write_stores(chosen: Chosen, encoding: Encoding, must_calibrate: bool, folder: Path) -> Stores:
     examples, free = chosen.scored, encoding.layout.free
     items = itertools.chain(examples.items, samples.probes(chosen.model.task, bool(free)))
     inputs, hashes = write_examples(folder / "inputs", items, encoding.encode, free)
@@ -46,7 +45,7 @@ def write_stores(chosen: Chosen, encoding: Encoding, request: Request, folder: P
         calibration, _ = write_examples(
             folder / "calibration", chosen.calibration.items, encoding.encode, free, set(hashes)
         )
-        if not calibration.count and request.calibration_data:
+        if not calibration.count and must_calibrate:
             raise InputError(
                 f"every calibration example ({chosen.calibration.name}) is also scored or "
                 "unreadable; give --calibration-data other examples"

@@ -14,7 +14,14 @@ from photofinish.errors import InputError
 from photofinish.interfaces import Examples, Model
 from photofinish.loading import sources
 from photofinish.loading.builder import model_request
-from photofinish.loading.sampling import CALIBRATION_EXAMPLES, SET_ASIDE_SHARE, Chosen, choose
+from photofinish.loading.sampling import (
+    CALIBRATION_EXAMPLES,
+    MIN_SPARE_EXAMPLES,
+    SET_ASIDE_SHARE,
+    Calibrate,
+    Chosen,
+    choose,
+)
 from photofinish.request import Request
 from photofinish.tasks._table import tasks
 from photofinish.tasks._task import Reading, TaskData, TaskType
@@ -34,7 +41,7 @@ class FoundTask:
 
 
 def choose_with_task(
-    model: Model, request: Request, calibrate: bool, scratch: Path, source: Source | None
+    model: Model, request: Request, calibrate: Calibrate, scratch: Path, source: Source | None
 ) -> tuple[Chosen, FoundTask]:
     """Reads the data in the format of the model's task, or else as any model's data is read."""
     data = resolve(request.data, request)
@@ -89,7 +96,7 @@ def _read(found: FoundTask, data: DataSpec | None, request: Request) -> TaskData
 
 
 def _sampled(
-    model: Model, found: FoundTask, data: TaskData, request: Request, calibrate: bool
+    model: Model, found: FoundTask, data: TaskData, request: Request, calibrate: Calibrate
 ) -> tuple[Chosen, FoundTask]:
     """Draws whole groups in a seeded order. The last ones are set aside to calibrate on."""
     name, total = Path(str(request.data)).resolve().name, len(data.items)
@@ -98,7 +105,7 @@ def _sampled(
     size = request.max_examples() or total
     calibration = _given_calibration(found, request) if calibrate else None
     spare: list[int] = []
-    if calibrate and not calibration:
+    if calibrate is True and not calibration:
         count = min(CALIBRATION_EXAMPLES, max(1, total - size, int(total * SET_ASIDE_SHARE)))
         while len(spare) < count and len(groups) > 1:
             spare += groups.pop()
@@ -106,6 +113,8 @@ def _sampled(
     for group in groups:
         if len(scored) < size:
             scored |= dict.fromkeys(group)
+    if calibrate == "if spare" and not calibration and total - len(scored) >= MIN_SPARE_EXAMPLES:
+        spare = [index for group in reversed(groups) for index in group]
     if spare := [index for index in spare if index not in scored][:CALIBRATION_EXAMPLES]:
         aside = f"{len(spare)} examples set aside from {name}"
         calibration = Examples(name=aside, items=Lazy(data.items.__getitem__, spare))

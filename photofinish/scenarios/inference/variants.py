@@ -6,7 +6,8 @@ from dataclasses import replace
 from photofinish import registry
 from photofinish.interfaces import Backend, Model
 from photofinish.loading.graph_models import OnnxFile
-from photofinish.request import BASELINE, PlannedVariant
+from photofinish.loading.sampling import Calibrate
+from photofinish.request import BASELINE, PlannedVariant, Request
 from photofinish.scenarios.inference.specs import ONNX_BASELINE
 from photofinish.scenarios.variants import choose_variants, installed_variants
 from photofinish.system import doctor
@@ -37,6 +38,16 @@ def plan_variants(
     return sorted(
         planned, key=lambda e: (devices.index(e.device), known[e.variant][0] is not first)
     )
+
+
+def need_for_calibration(planned: Sequence[PlannedVariant], request: Request) -> Calibrate:
+    """Tells whether a variant needs calibration examples, or can only make use of spare ones."""
+    runnable, known = [each for each in planned if not each.unavailable], installed_variants()
+    if any(each.calibrated for each in runnable):
+        return True
+    options = (known[each.variant].options for each in runnable if each.variant in known)
+    wanted = any(each.get("calibrates_on_spare_examples") for each in options)
+    return "if spare" if wanted and not request.from_first_release else False
 
 
 def _refusal(backend: Backend, model: Model) -> str | None:

@@ -38,6 +38,7 @@ class BuildContext:
         self.calibration_methods = methods = prepared.calibration_methods
         store = prepared.calibration
         self.calibration_id = cache.digest(store.digest, methods) if store else None
+        self.max_calibration_error = prepared.max_calibration_error
         self.onnx = prepared.baseline == ONNX_BASELINE
         self.fixed_batch_size = prepared.fixed_batch_size
         self._prepared, self._shapes = prepared, shapes
