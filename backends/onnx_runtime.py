@@ -228,6 +228,7 @@ register_backend(
         unavailable=unavailable,
         export=export_source,
         takes_onnx=True,
+        # The trials of options go by their fastest call, which other builds leave undisturbed.
         parallel_builds=True,
         variant_for=variant_for,
     )

@@ -17,7 +17,7 @@ class OtherClock:
         self._batches = itertools.cycle(batches)
         self._time = self._events if device == "cuda" else self._timer
 
-    def warm_up(self) -> float:
+    def warm_up(self, calls: int | None = None) -> float:
         return self.timing(2, 1)[0]
 
     @torch.inference_mode()

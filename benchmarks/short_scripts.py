@@ -80,7 +80,7 @@ class Timed:
         self._wait = torch.cuda.synchronize if spec.device == "cuda" else lambda: None
         self._batches = itertools.cycle(batches)
 
-    def warm_up(self) -> float:
+    def warm_up(self, calls: int | None = None) -> float:
         return self.timing(5, 1)[0]
 
     @torch.inference_mode()

@@ -208,6 +208,7 @@ def _measured(command: str, given: _Given, options: dict[str, Any]) -> Benchmark
                 request = dataclasses.replace(request, live_metric=str(folder / METRIC_FILE))
             if measures:
                 file.limits = file.limits.with_options(vars(args))
+                request = dataclasses.replace(request, limits=file.limits.typed_values)
                 check = _live_check(given, request)
                 list(run.run(request, measure_options, server, file, check))
             else:

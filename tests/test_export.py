@@ -106,11 +106,16 @@ def test_a_compiled_export_needs_no_compiler_and_no_pickle(exported, tmp_path, d
     files = {each.name for each in (tmp_path / "deploy").iterdir()}
     assert ("model.pt2" in files, "module.pt" in files) == (True, False)
     script = (
-        "import predict, sys; predict.Predictor(threads=2); "
-        "assert not {'torch._inductor', 'photofinish'} & sys.modules.keys()"
+        "import predict, sys; predictor = predict.Predictor(threads=2); "
+        "assert not {'torch._inductor', 'photofinish'} & sys.modules.keys(); "
+        "predictor.run({name: predict.np.ones((1, 3), 'f') for name in predict.INPUTS})"
     )
     bare = os.environ | {"PATH": "", "CXX": "none", "CC": "none"}
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path / "deploy", env=bare, check=True)
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(
+        command, cwd=tmp_path / "deploy", env=bare, capture_output=True, text=True
+    )
+    assert "not torch.float32 of shape [4, 3]" in done.stderr
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -160,3 +160,15 @@ def test_random_weights_start_no_search_and_a_dynamic_row_takes_no_scored_exampl
             f"{tmp_path}/net.py:build", "onnx-int8", data=str(data), examples=examples
         ).rows[1]
         assert (row.quality.examples, "float_layers" in row.ran) == (examples, searches)
+
+
+def test_a_resumed_run_can_add_a_dynamic_row_and_keeps_the_file_s_limit(api, tmp_path):
+    class WithLoss(nn.Linear):
+        def forward(self, x):
+            return super().forward(x), x.sum()
+
+    module, x = WithLoss(16, 16), torch.randn(80, 16)
+    options = BRIEF | {"out": tmp_path / "run.json"}
+    api.benchmark(module, x, backends="eager-fp32", max_output_error=0.05, **options)
+    _, row = api.benchmark(module, x, backends="onnx-int8", resume=True, **options).rows
+    assert (row.status, row.ran["max_calibration_error"]) == ("ok", 0.045)

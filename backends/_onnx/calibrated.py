@@ -17,7 +17,7 @@ from .equalize import equalize
 from .export import size_for
 from .graphs import load, runner, save, save_if_same
 
-LAYERS_FILE, OUTPUTS_FILE = "layers.json", "outputs.npy"
+LAYERS_FILE, OUTPUTS_FILE = "layers.json", "outputs.npz"
 
 
 def batches_for(build: Build, source: Path) -> list[Inputs]:
@@ -29,12 +29,12 @@ def reference_for(build: Build, source: Path, is_timed: bool) -> Reference:
 
     def make(folder: Path) -> None:
         run = runner(source)
-        np.save(folder / OUTPUTS_FILE, np.stack([run(batch)[0] for batch in batches]))
+        np.savez(folder / OUTPUTS_FILE, *[run(batch)[0] for batch in batches])
 
     folder = build.cached("onnx-outputs", make, of=source.name, calibration=build.calibration_id)
     return Reference(
         batches=batches,
-        outputs=list(np.load(folder / OUTPUTS_FILE)),
+        outputs=list(np.load(folder / OUTPUTS_FILE).values()),
         skips_padding=build.max_calibration_error is not None,
         is_timed=is_timed,
     )

@@ -24,7 +24,7 @@ CHOICES: dict[str, dict[str, int]] = {
     "prefer_nhwc, fuse_conv_bias": {"prefer_nhwc": 1, "fuse_conv_bias": 1},
 }
 # The defaults get this many seconds, and any other choice a multiple of what they took.
-FIRST_LIMIT_S, LIMIT_FACTOR = 120, 4
+FIRST_LIMIT_S, LIMIT_FACTOR = 120, 3
 TOLERANCE = 0.05
 PROGRAM = Path(__file__).with_name("cuda_trial.py")
 
@@ -46,10 +46,11 @@ def fastest_options(graph: Path, target: Target, example: Inputs, graphed: bool)
             arguments = [graph / MODEL_FILE, inputs, json.dumps(common | options), limit_s, result]
             start = time.perf_counter()
             command = [sys.executable, "-P", PROGRAM, *map(str, arguments)]
-            failed = subprocess.run(command, capture_output=True).returncode
+            done = subprocess.run(command, capture_output=True, text=True, errors="replace")
             took_s = time.perf_counter() - start
-            if failed:
-                faults[name] = f"stopped after {limit_s} s" if took_s >= limit_s else "failed"
+            if done.returncode:
+                cause = done.stderr.strip().rpartition("\n")[2][:200] or "it crashed"
+                faults[name] = f"stopped after {limit_s} s" if took_s >= limit_s else cause
                 if expected is None:
                     break
                 continue

@@ -11,6 +11,7 @@ import time
 
 import numpy as np
 import onnxruntime as ort
+import torch  # noqa: F401  (It loads the CUDA libraries that the rows use.)
 
 WARM_UP_CALLS, TIMED_CALLS = 3, 20
 
@@ -18,7 +19,6 @@ WARM_UP_CALLS, TIMED_CALLS = 3, 20
 def main(model: str, inputs: str, options_json: str, limit_s: str, result: str) -> None:
     # The alarm also ends this process if its parent is killed.
     signal.alarm(int(limit_s))
-    ort.preload_dlls()
     arrays, settings, options = (
         dict(np.load(inputs)),
         json.loads(options_json),

@@ -61,7 +61,7 @@ class Reference:
         def real_part(output: np.ndarray, batch: Inputs) -> np.ndarray:
             mask = batch.get("attention_mask") if self.skips_padding else None
             if mask is None or output.ndim < 3 or output.shape[:2] != mask.shape:
-                return output
+                return np.atleast_1d(output)
             return output[mask.numpy(force=True) != 0]
 
         return np.concatenate(list(map(real_part, outputs, self.batches)))

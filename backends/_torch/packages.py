@@ -45,7 +45,11 @@ def package_loader(
         inductor_configs={**settings, "cpp.dynamic_threads": True},
     )
     limit = int(max_size) if max_size is not None and max_size.is_Integer else None
-    arguments = (target.device.type, platform_of(target.device.type), limit)
+    inputs = [
+        (str(each.dtype), list(each.shape[: each.dim() - rank * bool(target.buckets)]), each.dim())
+        for each in target.example.values()
+    ]
+    arguments = (target.device.type, platform_of(target.device.type), inputs, limit)
     _try_out(Package(folder / PACKAGE_FILE, *arguments), module, examples, target)
     return _loader_source(arguments, packed, target)
 
@@ -58,7 +62,7 @@ def _all_slots(batch: Inputs) -> torch.Tensor:
 def _try_out(package: "Package", module: Any, examples: Sequence[Inputs], target: Target) -> None:
     """Hold the package against the module. A second call shows any state that it lacks."""
     agree = functools.partial(outputs_agree, tolerance=TOLERANCES[target.variant.precision])
-    for example in [*examples, target.example if len(examples) == 1 else examples[0]]:
+    for example in [*examples, examples[0]]:
         ours, theirs = (
             [each.double().numpy(force=True) for each in call_on_copy(side, example)]
             for side in (package, module)
@@ -89,18 +93,39 @@ def platform_of(device: str) -> str:
 
 
 class Package:
-    """A loaded package. PyTorch's own Python loader would import the compiler, and may run it."""
+    """A loaded package. PyTorch's own Python loader would import the compiler, and may run it.
 
-    def __init__(self, file: Path, device: str, built_for: str, max_size: int | None) -> None:
+    Its machine code trusts its inputs, so this checks each one's type, fixed sizes and rank.
+    """
+
+    def __init__(
+        self,
+        file: Path,
+        device: str,
+        built_for: str,
+        inputs: list[tuple[str, list[int], int]],
+        max_size: int | None,
+    ) -> None:
         if (here := platform_of(device)) != built_for:
             raise RuntimeError(
                 f"{file.name} is built for {built_for}, and this is {here}; export it again here"
             )
         # Only a package that runs on the calling thread can be captured in a CUDA graph.
         self._loader = torch._C._aoti.AOTIModelPackageLoader(str(file), "model", True, 1, -1)
-        self._max_size = max_size
+        self._inputs, self._max_size = inputs, max_size
 
     def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        if self._max_size and (size := tensors[-1].shape[-1]) > self._max_size:
+        free_sizes = set()
+        for tensor, wanted in zip(tensors[-len(self._inputs) :], self._inputs, strict=True):
+            kind, fixed, _ = wanted
+            if (str(tensor.dtype), list(tensor.shape[: len(fixed)]), tensor.dim()) != wanted:
+                raise ValueError(
+                    f"this package takes {kind} of shape {fixed}, "
+                    f"not {tensor.dtype} of shape {list(tensor.shape)}"
+                )
+            free_sizes.add(tensor.shape[len(fixed) :])
+        if len(free_sizes) > 1:
+            raise ValueError("this package takes inputs that all have the same length")
+        if self._max_size and (size := max(free_sizes.pop())) > self._max_size:
             raise ValueError(f"this package takes a size of at most {self._max_size}, not {size}")
-        return self._loader.run(list(tensors))
+        return self._loader.run([each.contiguous() for each in tensors])

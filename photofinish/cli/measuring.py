@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import math
 import sys
 from collections.abc import Generator, Sequence
@@ -73,7 +74,8 @@ def measure(args: argparse.Namespace) -> int:
         for each, request in zip(entries, requests, strict=True):
             file = files[each.out and each.out.resolve()]
             file.limits, each.details = file.limits.with_options(vars(each)), args.details
-            work.append(_Entry(each, request, file, deadline))
+            limited = dataclasses.replace(request, limits=file.limits.typed_values)
+            work.append(_Entry(each, limited, file, deadline))
         finished = (
             _run_on_ray(work, args.ray, args.verbose) if args.ray else _run_here(work, args.verbose)
         )

@@ -93,8 +93,6 @@ def request_of(args: argparse.Namespace) -> Request:
         raise InputError(f"{args.profile} is a file; give --profile a folder")
     check_example("--input-shape", given.get("input_shape") or ())
     check_example("--image-size", (3, *[max(given.get("image_size") or [1])] * 2))
-    limits = {name: given[name] for name in Limits().with_options(given).typed}
-    request = dataclasses.replace(request, limits=limits or None)
     if scenario:
         scenario.check_options(args)
         own = {each.dest: given[each.dest] for each in scenario.own_options}

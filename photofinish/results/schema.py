@@ -72,6 +72,10 @@ class Limits:
         given = {name: options[name] for name in names if options.get(name) is not None}
         return replace(self, **given, typed=tuple(sorted({*self.typed, *given})))
 
+    @property
+    def typed_values(self) -> dict[str, float] | None:
+        return {name: value for name, value in vars(self).items() if name in self.typed} or None
+
 
 @dataclass(frozen=True, kw_only=True)
 class Interval:

@@ -23,11 +23,8 @@ def max_calibration_error(prepared: Prepared, request: Request) -> float | None:
     """Gives None where the error says nothing about quality, or nothing can show the error."""
     params = prepared.params
     is_real = not params["random_weights"] and params["dataset"] not in STAND_INS
-    if (
-        not (is_real and prepared.calibration)
-        or prepared.behaviour.noise
-        or request.from_first_release
-    ):
+    can_compare = not (prepared.behaviour.noise or prepared.layout.counted)
+    if not (is_real and can_compare and prepared.calibration) or request.from_first_release:
         return None
     limits = Limits().with_options(request.limits or {})
     errors = {

@@ -69,6 +69,9 @@ def verify(spec: RowSpec, row: Row, same_machine: bool) -> dict[str, Any]:
         from_row = max(map(error_from_sketch, outputs, row.outputs))
     # Other hardware calibrates and rounds in its own way.
     repeated = MAX_ERROR_ON_CPU if spec.device == "cpu" else MAX_ERROR_ON_GPU
+    if variant.shapes == "buckets" and variant.precision != "fp32":
+        # Code that is compiled again, ahead of time, rounds to 16 bits in other places.
+        repeated = MAX_ERROR_ON_GPU
     cure = "restore the files and settings of that run, or run it again"
     _refuse_past(from_row, (repeated if same_machine else 2 * limit) + noise, "measured row", cure)
 

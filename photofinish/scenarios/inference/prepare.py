@@ -69,9 +69,7 @@ def prepare(preparation: Preparation) -> Prepared:
     if request.sort_by_length:
         chosen, found = sorted_by_length(chosen, found, encoding)
 
-    stores = write_stores(
-        chosen, encoding, bool(request.calibration_data) and calibrate is True, folder
-    )
+    stores = write_stores(chosen, encoding, request, calibrate is True, folder)
     inputs, scored = stores.inputs, sum(stores.windows)
     labels = None if chosen.scored.labels is None else stores.of_kept(chosen.scored.labels)
     labels = labels and list(map(int, labels))
@@ -96,7 +94,11 @@ def prepare(preparation: Preparation) -> Prepared:
     scoring = choose_metrics(name, request, found, items, stores, labels is not None, folder)
 
     params = {"weights": weights, "code": code, **_data_params(chosen, found, stores, labels)}
-    restricted = stores.calibration and request.calibration_methods != CALIBRATION_METHODS
+    restricted = (
+        stores.calibration
+        and stores.needs_calibration
+        and request.calibration_methods != CALIBRATION_METHODS
+    )
     remarks = {
         "calibration_methods": restricted and list(request.calibration_methods),
         "baseline": about_baseline,
@@ -170,7 +172,7 @@ def _data_params(
     remarks = {
         "pipeline": found.task and found.task.name,
         "cut": cuts and sum(map(cuts, stores.of_kept(chosen.scored.items))),
-        "calibration_data": calibration and calibration.digest,
+        "calibration_data": stores.needs_calibration and calibration and calibration.digest,
         "scores_output": chosen.scores_output,
         "preprocessing": assumed and str(model.preprocess),
         "classes": chosen.assumed,

@@ -13,17 +13,22 @@ from photofinish.datasets.store import Store, readable, write_examples
 from photofinish.errors import InputError
 from photofinish.loading import sources
 from photofinish.loading.sampling import Chosen, take
+from photofinish.request import Request
 from photofinish.scenarios.inference.encoding import Encoding
 from photofinish.scenarios.inference.task_data import FoundTask
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stores:
-    """The stored examples. `kept` has the positions of the scored items that could be read."""
+    """The stored examples. `kept` has the positions of the scored items that could be read.
+
+    Unless a variant `needs_calibration`, those examples change nothing that other rows depend on.
+    """
 
     inputs: Store
     calibration: Store | None
     kept: list[int]
+    needs_calibration: bool
 
     @property
     def windows(self) -> list[int]:
@@ -34,7 +39,9 @@ class Stores:
         return [values[position] for position in self.kept]
 
 
-def write_stores(chosen: Chosen, encoding: Encoding, must_calibrate: bool, folder: Path) -> Stores:
+def write_stores(
+    chosen: Chosen, encoding: Encoding, request: Request, needs_calibration: bool, folder: Path
+) -> Stores:
     examples, free = chosen.scored, encoding.layout.free
     items = itertools.chain(examples.items, samples.probes(chosen.model.task, bool(free)))
     inputs, hashes = write_examples(folder / "inputs", items, encoding.encode, free)
@@ -45,7 +52,7 @@ def write_stores(chosen: Chosen, encoding: Encoding, must_calibrate: bool, folde
         calibration, _ = write_examples(
             folder / "calibration", chosen.calibration.items, encoding.encode, free, set(hashes)
         )
-        if not calibration.count and must_calibrate:
+        if not calibration.count and request.calibration_data and needs_calibration:
             raise InputError(
                 f"every calibration example ({chosen.calibration.name}) is also scored or "
                 "unreadable; give --calibration-data other examples"
@@ -53,11 +60,14 @@ def write_stores(chosen: Chosen, encoding: Encoding, must_calibrate: bool, folde
         calibration = calibration if calibration.count else None
     if free:
         # A variant with one shape must take every example, also those that it calibrates on.
-        sizes = (inputs.largest, calibration and calibration.largest, encoding.min_size)
+        calibrated = calibration.largest if calibration and needs_calibration else ()
+        sizes = (inputs.largest, calibrated, encoding.min_size)
         largest = padded_size([each for each in sizes if each])
         fields = {k: (t, (*s[: -len(largest)], *largest)) for k, (t, s) in inputs.fields.items()}
         inputs = replace(inputs, fields=fields)
-    return Stores(inputs=inputs, calibration=calibration, kept=kept)
+    return Stores(
+        inputs=inputs, calibration=calibration, kept=kept, needs_calibration=needs_calibration
+    )
 
 
 def sorted_by_length(
