@@ -44,7 +44,7 @@ def static_int8_graph(
         }
         work, means = (by_layer(source, each) if searches else {} for each in ("work", "means"))
         # Signed activations are for a GPU, whose kernels are only simulated here.
-        reference = reference_for(build, original, is_timed=not dialect.signed)
+        reference = reference_for(build, original, is_timed=searches and not dialect.signed)
         weights: RoundedWeights = {}
 
         def write(setting: Setting, to: Path) -> tuple[list[str], dict[str, Any]]:

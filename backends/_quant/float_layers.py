@@ -97,7 +97,7 @@ def _facts(
             "change": step.change,
             "work_share": round(share, 3),
             "error": digits(step.trial.error, 3),
-            "cpu_ms": step.trial.cpu_ms and digits(step.trial.cpu_ms, 3),
+            "speed": step.trial.speed and digits(step.trial.speed, 2),
             "chosen": step is chosen,
         }
 

@@ -5,7 +5,7 @@ Nothing here sees a scored example.
 
 import functools
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from photofinish import Build
@@ -76,7 +76,9 @@ def choose(
                 settings[trial.float_layers] = setting
             return trial
 
-        method, first = best.method, float_layers.Step("all in 8 bits", run(best, None))
+        # Every method runs the same kernels, so it has the first trial's speed.
+        whole = replace(run(best, None), speed=run(plain, None).speed)
+        method, first = best.method, float_layers.Step("all in 8 bits", whole)
         step, facts = float_layers.search(quantizer.work, run_without, [first], max_error)
         best = settings[step.trial.float_layers]
     tried = run.cache_info().currsize

@@ -15,7 +15,7 @@ class Step:
     change: str
     work_share: Amount
     error: Amount
-    cpu_ms: Amount | None
+    speed: Amount | None
     chosen: bool
 
 
@@ -55,5 +55,5 @@ def _line(step: Step) -> dict[str, str]:
         "step": step.change + (" (chosen)" if step.chosen else ""),
         "work in 8 bits": f"{step.work_share:.0%}",
         "output error": figure(step.error),
-        "rough CPU ms an example": figure(step.cpu_ms) if step.cpu_ms else "",
+        "rough speed": f"{step.speed:.2f}×" if step.speed else "",
     }
