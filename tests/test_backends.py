@@ -15,6 +15,7 @@ from transformers import ViTConfig, ViTModel
 
 from photofinish import Target, Unavailable
 from photofinish.loading.libraries import import_transformers
+from photofinish.system.machine import cpu_flags
 
 
 def states(results):
@@ -43,8 +44,9 @@ def test_cpu_variants_keep_the_f1_of_digits(measure):
 
 
 def test_defaults_leave_out_what_is_unlikely_to_win(measure):
-    usual = {"eager-fp32", "torchscript-fp32", "onnx-fp32", "onnx-int8"}
-    assert {row.backend for row in measure("digits").rows} == usual
+    usual = {"eager-fp32", "torchscript-fp32", "onnx-fp32", "onnx-int8", "openvino-fp32"}
+    usual |= {"eager-bf16", "openvino-bf16"} if {"avx512_bf16", "bf16"} & {*cpu_flags()} else set()
+    assert {row.backend for row in measure("digits").rows} == usual | {"openvino-int8"}
     assert {row.backend for row in measure(":linear").rows} == usual | {"dynamic-int8"}
 
 

@@ -42,6 +42,7 @@ def test_a_padded_batch_gives_the_tokens_of_its_prompts_one_by_one(name, beams):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.slow
 def test_trained_models_give_the_tokens_of_transformers_in_a_padded_batch(name):
     prompts, model = AutoTokenizer.from_pretrained(name)(TEXTS)["input_ids"], load(name)
     right = one_by_one(model, prompts, 4)

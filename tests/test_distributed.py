@@ -89,6 +89,7 @@ def test_a_rank_that_dies_or_fails_ends_its_row_and_a_slow_one_is_named(train, s
     assert psutil.Process(server._process.pid).children() == []
 
 
+@pytest.mark.slow
 def test_under_torchrun_two_nodes_write_one_file(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -33,6 +33,7 @@ def run(*command, cwd, status=0, **variables):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("script", ["sentence_embeddings.py", "onnx_file.py"])
+@pytest.mark.slow
 def test_a_script_gives_a_table_and_a_pick(tmp_path, script):
     output = run(sys.executable, EXAMPLES / script, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
     assert re.search(r"\| onnx-fp32 +\| +\**1\.0000 \(", output)
@@ -40,6 +41,7 @@ def test_a_script_gives_a_table_and_a_pick(tmp_path, script):
     assert "the lowest latency" in output
 
 
+@pytest.mark.slow
 def test_the_notebook_gives_a_table_a_pick_and_an_export(tmp_path):
     shell = (
         "import json, sys; from IPython.core.interactiveshell import InteractiveShell\n"
@@ -56,6 +58,7 @@ def test_the_notebook_gives_a_table_a_pick_and_an_export(tmp_path):
     assert (tmp_path / "deploy/predict.py").is_file()
 
 
+@pytest.mark.slow
 def test_the_ci_job_fails_when_the_model_gets_slower(tmp_path):
     (tmp_path / "models.py").write_text(SLEEPER.format(0.02))
     author = ("-c", "user.name=test", "-c", "user.email=test@example.com")

@@ -165,6 +165,7 @@ def test_a_model_too_large_for_fp32_gets_a_stated_16_bit_baseline(measure, tmp_p
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_distilgpt2_has_its_reference_perplexity_and_int8_keeps_it(measure, shared_data):
     options = {"prompt_tokens": (8,), "new_tokens": (2,), "batch_sizes": (8,), "examples": None}
     eager, quantized = measure(DISTILGPT2, data=str(shared_data / "prose.txt"), **options).rows

@@ -106,6 +106,7 @@ def test_resnet18_gives_the_reference_figures(measure, shared_data):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_int8_resnet18_is_sound_on_photographs(measure, shared_data):
     """On a CPU without VNNI, saturated INT8 sums would cost a real model its accuracy."""
     data = str(shared_data / "photos")

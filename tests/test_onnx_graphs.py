@@ -58,6 +58,7 @@ def test_reading_one_feature_is_not_taken_for_reading_one_token(build_context):
     assert error(build, graph) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_model_over_2_gb_runs_from_external_data(build_context, monkeypatch, tmp_path, request):
     """Protocol buffers cannot hold more than 2 GB, so the weights need a file of their own."""
     request.addfinalizer(lambda: shutil.rmtree(tmp_path))
@@ -107,7 +108,7 @@ def exported(tmp_path):
         module = Formula(function).eval()
         vars(module).update(attributes)
         build = SimpleNamespace(onnx=False, fixed_batch_size=None, cached=cached)
-        build.module = lambda: module
+        build.module, build.max_calibration_error = lambda: module, None
         build.batch = lambda size: {"x": torch.randn(size, 16)}
         target = SimpleNamespace(batch_size=4, free_axes=(), varying_outputs=False)
         return build, export(build, target)

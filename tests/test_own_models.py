@@ -190,7 +190,7 @@ def test_a_convolutional_onnx_file_of_an_old_opset_is_folded_and_quantized(measu
     settings |= {"input_names": ["x"], "dynamic_axes": {"x": {0: "n", 2: "h", 3: "w"}}}
     module = nn.Sequential(Convolutional().features, nn.AdaptiveAvgPool2d(1), nn.Flatten()).eval()
     torch.onnx.export(module, (torch.randn(1, 3, 8, 8),), path := tmp_path / "a.onnx", **settings)
-    results = measure(str(path), input_shape=(3, 12, 12))
+    results = measure(str(path), "onnx-int8", input_shape=(3, 12, 12))
     assert statuses(results) == {("onnx-fp32", 4): "ok", ("onnx-int8", 4): "ok"}
     assert results.rows[1].ran["quantization"] == "static"
 

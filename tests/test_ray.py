@@ -30,6 +30,7 @@ def build():
 """
 
 
+@pytest.mark.slow
 def test_two_nodes_give_a_local_runs_rows_though_one_is_killed(tmp_path, measure, start_cli):
     (project := tmp_path / "project").mkdir()
     (project / "net.py").write_text(MODEL.format(log=str(log := tmp_path / "built.log")))

@@ -122,7 +122,7 @@ def test_modelopt_exports_the_shared_calibration_as_quantize_operators(
     program = torch_tensor_rt.exported(module, tensors, "int8")
     operators = [node for node in program.graph.nodes if "tensorrt.quantize_op" in str(node.target)]
     assert len(operators) == 2 * facts["quantized_ops"] > 0
-    assert facts["quantized_ops"] + facts["spared_inputs"] <= layers + 1
+    assert facts["quantized_ops"] + len(facts.get("float_layers", ())) <= layers + 1
     ours, theirs = program.module()(*tensors)[0], build.module()(*target.example.values())[0]
     assert ours.dtype == torch.float16
     assert 0.002 < output_error(ours.float().numpy(), theirs.numpy()) < 0.25
