@@ -78,6 +78,8 @@ def main() -> None:
         folder, program = Path(name), [sys.executable, "-m", "photofinish"]
         out, export = folder / "run.json", folder / "deploy"
         options = ["--data", data, "--backends", "onnx-int8", "--batch-sizes", "1", "--out", out]
+        # A slow machine would otherwise make too few calls for a p99.
+        options += ["--examples", "all", "--iterations", "1000"]
         subprocess.run([*program, "run", MODEL, "--device", "cpu", *options], check=True)
         subprocess.run([*program, "pick", out, "--export", export], check=True)
         row = read_results(out).rows[-1].latency_ms

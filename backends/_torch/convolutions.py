@@ -18,7 +18,7 @@ aten = torch.ops.aten
 Tensor, Pair = torch.Tensor, Sequence[int]
 # Tensor cores take channels in multiples of this, and cuDNN indexes in 32 bits.
 CHANNEL_MULTIPLE, MAX_VALUES = 8, 2**31 - 1
-MAX_STEM_CHANNELS, MAX_DEPTHWISE_TAPS = 4, 25
+MAX_STEM_CHANNELS = 4
 
 
 class FasterConvolutions(CustomGraphPass):
@@ -43,7 +43,7 @@ class FasterConvolutions(CustomGraphPass):
             return CallFunction(aten.relu.default, CallFunction(aten.add.Tensor, first, second))
 
         steps: list[tuple[CallFunction, Callable[..., str | None]]] = [
-            (conv(), rewrite_alone),
+            (conv(), rewrite_stem),
             (relu_of_sum(conv(), conv()), fuse_with_shortcut),
             (relu_of_sum(conv(), Arg()), fuse),
             (relu_of_sum(Arg(), conv()), lambda match, other, *own: fuse(match, *own, other)),
@@ -67,7 +67,7 @@ class FasterConvolutions(CustomGraphPass):
             self.counts[kind] += 1
 
 
-def rewrite_alone(
+def rewrite_stem(
     match: Match,
     x: Any,
     weight: Any,
@@ -77,25 +77,11 @@ def rewrite_alone(
     dilation: Pair,
     groups: int,
 ) -> str | None:
-    (channels, *image), (outputs, _, *window) = x.meta["val"].shape[1:], weight.meta["val"].shape
-    if bias is None or list(dilation) != [1, 1] or len(padding) != 2:
+    is_plain = (list(stride), list(dilation), len(padding), groups) == ([2, 2], [1, 1], 2, 1)
+    if not is_plain or x.meta["val"].shape[1] > MAX_STEM_CHANNELS:
         return None
-    form: Callable[..., Tensor]
-    if groups == 1 and channels <= MAX_STEM_CHANNELS and list(stride) == [2, 2]:
-        kind, form = "stem", lambda *own: unshuffled_stem(*own, padding)
-    elif groups == channels == outputs > 1 and window[0] * window[1] <= MAX_DEPTHWISE_TAPS:
-        kind, form = "depthwise", lambda *own: depthwise_sum(*own, stride, padding)
-    elif groups == 1 and image == window == [1, 1] and not any(padding):
-        kind, form = "squeezed", squeezed_sum
-    else:
-        return None
-    if kind not in KINDS:
-        return None
-    match.replace_by_example(lambda x, w, b: form(x, w, b), [x, weight, bias])
-    return kind
-
-
-KINDS = set(__import__("os").environ.get("KINDS", "stem depthwise squeezed").split())
+    match.replace_by_example(lambda x, w, b: unshuffled_stem(x, w, b, padding), [x, weight, bias])
+    return "stem"
 
 
 def unshuffled_stem(x: Tensor, weight: Tensor, bias: Tensor, padding: Pair) -> Tensor:
@@ -114,24 +100,6 @@ def unshuffled_stem(x: Tensor, weight: Tensor, bias: Tensor, padding: Pair) -> T
         return blocks.contiguous().flatten(3).permute(0, 3, 1, 2)
 
     return functional.conv2d(in_blocks(x, image_edges), in_blocks(weight, window_edges), bias)
-
-
-def depthwise_sum(x: Tensor, weight: Tensor, bias: Tensor, stride: Pair, padding: Pair) -> Tensor:
-    """Add up shifted copies of the image, which Inductor fuses with the bias and the activation."""
-    pixels = functional.pad(x.permute(0, 2, 3, 1), [0, 0, *[padding[1]] * 2, *[padding[0]] * 2])
-    taps, total = weight[:, 0].permute(1, 2, 0).float().contiguous(), bias.float()
-    rows, columns = (pixels.shape[1 + axis] - taps.shape[axis] + 1 for axis in (0, 1))
-    for top in range(taps.shape[0]):
-        for left in range(taps.shape[1]):
-            shifted = pixels[:, top : top + rows : stride[0], left : left + columns : stride[1]]
-            total = total + shifted.float() * taps[top, left]
-    return total.to(x.dtype).contiguous().permute(0, 3, 1, 2)
-
-
-def squeezed_sum(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Compute a squeeze-and-excite layer as a sum, which Inductor fuses with its activation."""
-    products = x.flatten(1)[:, None].float() * weight.flatten(1).float()
-    return (products.sum(2) + bias).to(x.dtype)[:, :, None, None]
 
 
 def fuse(
