@@ -45,7 +45,7 @@ def fastest_options(graph: Path, target: Target, example: Inputs, graphed: bool)
         for name, options in CHOICES.items():
             arguments = [graph / MODEL_FILE, inputs, json.dumps(common | options), limit_s, result]
             start = time.perf_counter()
-            command = [sys.executable, "-P", PROGRAM, *map(str, arguments)]
+            command = [sys.executable, "-P", str(PROGRAM), *map(str, arguments)]
             done = subprocess.run(command, capture_output=True, text=True, errors="replace")
             took_s = time.perf_counter() - start
             if done.returncode:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .channels import Channels, by_channel, weight_of
-from .graphs import add_node, add_weight, constant
+from .graphs import add_node, add_weight, constant, producer
 
 # A positive factor for each channel passes through these operators unchanged.
 HOMOGENEOUS = {"Relu", "LeakyRelu", "Add", "MaxPool", "AveragePool", "GlobalAveragePool"}
@@ -83,8 +83,7 @@ def _writers_and_readers(start: ir.Value, layers: Layers) -> tuple[list[Any], li
 
 def _passes_factors(node: ir.Node | None) -> bool:
     if node and node.op_type == "Flatten" and node.attributes.get_int("axis", 1) == 1:
-        source = node.inputs[0] and node.inputs[0].producer()
-        return source is not None and source.op_type == "GlobalAveragePool"
+        return producer(node.inputs[0], "GlobalAveragePool") is not None
     return node is not None and node.op_type in HOMOGENEOUS and len(node.outputs) == 1
 
 

@@ -101,7 +101,7 @@ def quantize(
         if (key := (node.outputs[0].name, guard)) not in weights:
             weights[key] = _rounded_weight(node, dialect, guard)
         if layer_name(node) in means:
-            _correct_bias(graph, node, *weights[key], np.array(means[layer_name(node)]))
+            _correct_bias(graph, node, weights[key], np.array(means[layer_name(node)]))
         weight = add_node(graph, "DequantizeLinear", *weights[key], axis=_channel_axis(node))
         node.replace_input_with(1, weight)
         guarded += bool(guard)
@@ -110,15 +110,10 @@ def quantize(
 
 
 def _correct_bias(
-    graph: ir.Graph,
-    node: ir.Node,
-    integers: np.ndarray,
-    scales: np.ndarray,
-    zeros: np.ndarray,
-    means: np.ndarray,
+    graph: ir.Graph, node: ir.Node, rounded_weight: tuple[np.ndarray, ...], means: np.ndarray
 ) -> None:
     """Subtract from a layer's bias what the rounding of its weights adds to its mean output."""
-    holder, index = node, 2
+    (integers, scales, zeros), holder, index = rounded_weight, node, 2
     if node.op_type == "MatMul":
         uses = list(node.outputs[0].uses())
         if len(uses) != 1 or uses[0].node.op_type != "Add" or node.outputs[0].is_graph_output():

@@ -9,13 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._inductor import lowering, pattern_matcher
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.pattern_matcher import Arg, CallFunction, Ignored, Match
 from torch.nn import functional
 
 aten = torch.ops.aten
-Tensor, Pair = torch.Tensor, Sequence[int]
+Pair = Sequence[int]
 # Tensor cores take channels in multiples of this, and cuDNN indexes in 32 bits.
 CHANNEL_MULTIPLE, MAX_VALUES = 8, 2**31 - 1
 MAX_STEM_CHANNELS = 4
@@ -46,7 +47,7 @@ class FasterConvolutions(CustomGraphPass):
             (conv(), rewrite_stem),
             (relu_of_sum(conv(), conv()), fuse_with_shortcut),
             (relu_of_sum(conv(), Arg()), fuse),
-            (relu_of_sum(Arg(), conv()), lambda match, other, *own: fuse(match, *own, other)),
+            (relu_of_sum(Arg(), conv()), fuse_after_residual),
             (CallFunction(aten.relu.default, conv()), fuse),
         ]
         for pattern, rewrite in steps:
@@ -125,6 +126,11 @@ def fuse(
 
     match.replace_by_example(fused, [x, weight, bias, residual])
     return "fused"
+
+
+def fuse_after_residual(match: Match, residual: Any, *convolution: Any) -> str | None:
+    arguments: list[Any] = [*convolution, residual]
+    return fuse(match, *arguments)
 
 
 def fuse_with_shortcut(match: Match, *arguments: Any) -> str | None:
