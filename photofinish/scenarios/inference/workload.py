@@ -66,10 +66,15 @@ class BuildContext:
 
     def cached(self, name: str, make: Callable[[Path], object], **key: object) -> Path:
         def watched(folder: Path) -> None:
-            traces = Flat.traces
-            make(folder)
-            if Flat.traces > traces:
-                (folder / TRACED).touch()
+            traces, outer = Flat.traces, self.entries
+            # An entry that `make` uses is part of this one's time, and a cached run never sees it.
+            self.entries = {}
+            try:
+                make(folder)
+                if Flat.traces > traces or any((each / TRACED).exists() for each in self.entries):
+                    (folder / TRACED).touch()
+            finally:
+                self.entries = outer
 
         entry = cache.entry(name, (self._prepared.artifact_key, self._code, key), watched)
         self.entries.setdefault(entry.folder, entry)
