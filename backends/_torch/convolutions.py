@@ -6,7 +6,7 @@ Exports that compile on their first request hold this file's source, so it impor
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,22 @@ Pair = Sequence[int]
 # Tensor cores take channels in multiples of this, and cuDNN indexes in 32 bits.
 CHANNEL_MULTIPLE, MAX_VALUES = 8, 2**31 - 1
 MAX_STEM_CHANNELS = 4
+
+
+class Convolution(NamedTuple):
+    """The arguments of a matched convolution. The first three are nodes of the graph."""
+
+    x: Any
+    weight: Any
+    bias: Any
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+    groups: int
+
+    @property
+    def sizes(self) -> tuple[Pair, Pair, Pair, int]:
+        return self.stride, self.padding, self.dilation, self.groups
 
 
 class FasterConvolutions(CustomGraphPass):
@@ -44,11 +60,20 @@ class FasterConvolutions(CustomGraphPass):
             return CallFunction(aten.relu.default, CallFunction(aten.add.Tensor, first, second))
 
         steps: list[tuple[CallFunction, Callable[..., str | None]]] = [
-            (conv(), rewrite_stem),
+            (conv(), lambda match, *own: rewrite_stem(match, Convolution(*own))),
             (relu_of_sum(conv(), conv()), fuse_with_shortcut),
-            (relu_of_sum(conv(), Arg()), fuse),
-            (relu_of_sum(Arg(), conv()), fuse_after_residual),
-            (CallFunction(aten.relu.default, conv()), fuse),
+            (
+                relu_of_sum(conv(), Arg()),
+                lambda match, *own: fuse(match, Convolution(*own[:-1]), own[-1]),
+            ),
+            (
+                relu_of_sum(Arg(), conv()),
+                lambda match, residual, *own: fuse(match, Convolution(*own), residual),
+            ),
+            (
+                CallFunction(aten.relu.default, conv()),
+                lambda match, *own: fuse(match, Convolution(*own)),
+            ),
         ]
         for pattern, rewrite in steps:
             matcher: Any = pattern_matcher.PatternMatcherPass()
@@ -68,16 +93,8 @@ class FasterConvolutions(CustomGraphPass):
             self.counts[kind] += 1
 
 
-def rewrite_stem(
-    match: Match,
-    x: Any,
-    weight: Any,
-    bias: Any,
-    stride: Pair,
-    padding: Pair,
-    dilation: Pair,
-    groups: int,
-) -> str | None:
+def rewrite_stem(match: Match, conv: Convolution) -> str | None:
+    x, weight, bias, stride, padding, dilation, groups = conv
     is_plain = (list(stride), list(dilation), len(padding), groups) == ([2, 2], [1, 1], 2, 1)
     if not is_plain or x.meta["val"].shape[1] > MAX_STEM_CHANNELS:
         return None
@@ -103,61 +120,43 @@ def unshuffled_stem(x: Tensor, weight: Tensor, bias: Tensor, padding: Pair) -> T
     return functional.conv2d(in_blocks(x, image_edges), in_blocks(weight, window_edges), bias)
 
 
-def fuse(
-    match: Match,
-    x: Any,
-    weight: Any,
-    bias: Any,
-    stride: Pair,
-    padding: Pair,
-    dilation: Pair,
-    groups: int,
-    residual: Any = None,
-) -> str | None:
+def fuse(match: Match, conv: Convolution, residual: Any = None) -> str | None:
     """Give cuDNN the bias, any residual sum and the ReLU to do within its convolution."""
-    sizes, sums = (stride, padding, dilation, groups), len(match.nodes) > 2
-    if not suits_cudnn(match, x, weight, groups) or (sums and not is_like_output(match, residual)):
+    if not suits_cudnn(match, conv) or not (residual is None or is_like_output(match, residual)):
         return None
+    sizes = conv.sizes
 
     def fused(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
         if residual is None:
             return torch.cudnn_convolution_relu(nhwc(x), weight, bias, *sizes)
         return torch.cudnn_convolution_add_relu(nhwc(x), weight, nhwc(residual), 1, bias, *sizes)
 
-    match.replace_by_example(fused, [x, weight, bias, residual])
+    match.replace_by_example(fused, [conv.x, conv.weight, conv.bias, residual])
     return "fused"
-
-
-def fuse_after_residual(match: Match, residual: Any, *convolution: Any) -> str | None:
-    arguments: list[Any] = [*convolution, residual]
-    return fuse(match, *arguments)
 
 
 def fuse_with_shortcut(match: Match, *arguments: Any) -> str | None:
     """Fuse a sum of two convolutions. The first adds both biases, which saves the second a pass."""
-    (x, weight, bias, *sizes), (*shortcut, shortcut_bias), rest = (
-        arguments[:7],
-        arguments[7:10],
-        arguments[10:],
-    )
+    count = len(Convolution._fields)
+    conv, shortcut = Convolution(*arguments[:count]), Convolution(*arguments[count:])
     same_shapes = all(is_like_output(match, node) for node in match.nodes)
-    if not (suits_cudnn(match, x, weight, sizes[3]) and same_shapes and bias and shortcut_bias):
+    if not (suits_cudnn(match, conv) and same_shapes and conv.bias and shortcut.bias):
         return None
 
     def fused(x: Tensor, w: Tensor, b: Tensor, x2: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
-        residual = nhwc(functional.conv2d(x2, w2, None, *rest))
-        return torch.cudnn_convolution_add_relu(nhwc(x), w, residual, 1, b + b2, *sizes)
+        residual = nhwc(functional.conv2d(x2, w2, None, *shortcut.sizes))
+        return torch.cudnn_convolution_add_relu(nhwc(x), w, residual, 1, b + b2, *conv.sizes)
 
-    match.replace_by_example(fused, [x, weight, bias, *shortcut, shortcut_bias])
+    match.replace_by_example(fused, [*conv[:3], *shortcut[:3]])
     return "fused"
 
 
-def suits_cudnn(match: Match, x: Any, weight: Any, groups: int) -> bool:
-    image, kernel, output = (each.meta["val"] for each in (x, weight, match.output_node()))
-    (conv, *_) = (n for n in match.nodes if n.target is aten.convolution.default)
+def suits_cudnn(match: Match, conv: Convolution) -> bool:
+    image, kernel, output = (e.meta["val"] for e in (conv.x, conv.weight, match.output_node()))
+    (node, *_) = (n for n in match.nodes if n.target is aten.convolution.default)
     return (
-        groups == 1
-        and is_like_output(match, conv)
+        conv.groups == 1
+        and is_like_output(match, node)
         and not any(size % CHANNEL_MULTIPLE for size in kernel.shape[:2])
         and max(image.numel(), output.numel()) <= MAX_VALUES
     )
