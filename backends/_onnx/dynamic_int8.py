@@ -62,9 +62,11 @@ def dynamic_int8_graph(build: Build, source: Path) -> Path:
 def _quantized(build: Build, source: Path, floating: Collection[str]) -> ir.Model:
     """Return the fully quantized graph, with the layers in `floating` put back as they were."""
     model = load(_fully_quantized(build, source))
+    if not floating:
+        return model
     graph, values = model.graph, dict(ir.convenience.create_value_mapping(model.graph))
-    for layer in (each for each in load(source).graph if is_layer(each)):
-        if (layer_name(layer)) not in floating:
+    for layer in load(source).graph:
+        if not (is_layer(layer) and layer_name(layer) in floating):
             continue
         inputs = (
             e and (values[str(e.name)] if constant(e) is None else constant(e))

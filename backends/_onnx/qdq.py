@@ -20,7 +20,7 @@ import onnx_ir as ir
 
 from .._quant.calibration import Observed
 from .._quant.settings import Setting
-from .channels import by_channel, is_layer, layer_name
+from .channels import by_channel, is_layer, layer_name, weight_of
 from .graphs import add_node, add_weight, constant, producer
 
 Edge = tuple[ir.Node, int]
@@ -123,7 +123,7 @@ def _correct_bias(
     bias = constant(given) if given else np.zeros(len(scales), np.float32)
     if bias is None or {node.attributes.get_float(name, 1) for name in ("alpha", "beta")} != {1}:
         return
-    exact: Any = constant(node.inputs[1])
+    exact = weight_of(node)
     sums, rounded = (by_channel(node, each).sum(axis=3, dtype="f") for each in (exact, integers))
     by_output, window = (len(sums), -1, 1), exact.size // sums.size
     errors = (rounded - window * zeros.astype("f").reshape(by_output)) * scales.reshape(
@@ -199,7 +199,7 @@ def _channel_axis(node: ir.Node) -> int:
 
 
 def _rounded_weight(node: ir.Node, dialect: Dialect, guard: str | None) -> tuple[np.ndarray, ...]:
-    weight: Any = constant(node.inputs[1])
+    weight = weight_of(node)
     others = tuple(each for each in range(weight.ndim) if each != _channel_axis(node))
     top = 63 if guard == "7-bit" else 127
     step = np.abs(weight).max(others, keepdims=True) / top
