@@ -5,14 +5,26 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 out=${1:?give a folder for the result files}
 python=${PYTHON:-python3}
 shift
-(($#)) || set -- tests instruments cnns transformers digits artifacts deployed regressions llama \
-    language estimates diagnoses loop training copyout calibration
+(($#)) || set -- tests instruments plain cnns attention provider package trained transformers digits \
+    artifacts deployed regressions llama language estimates diagnoses loop training copyout calibration
 
 step() {
     case $1 in
     tests) "$python" -m pytest -q -m gpu ;;
     instruments) "$python" -m benchmarks.instruments --device cuda ;;
-    cnns) "$python" -m benchmarks.gpu_against_plain resnet18 mobilenet --out "$out/gpu-cnns.json" ;;
+    plain) "$python" -m benchmarks.gpu_against_plain resnet18 mobilenet ;;
+    cnns) "$python" -m benchmarks.gpu_convolutions resnet18 resnet50 mobilenet --out "$out/gpu-cnns.json" ;;
+    attention) "$python" -m benchmarks.gpu_convolutions bert vit ;;
+    provider) "$python" -m benchmarks.gpu_onnx_options ;;
+    package) "$python" -m benchmarks.packaged --device cuda ;;
+    trained)
+        local options=(--device cuda --batch-sizes 1,64 --examples all --final-pairs 0 --overwrite)
+        "$python" -m photofinish run resnet18 --data data/photos "${options[@]}" \
+            --backends cudagraph-fp16,compile-fp16,onnx-fp16 --out "$out/gpu-resnet18.json" &&
+            "$python" -m photofinish run distilbert/distilbert-base-uncased-finetuned-sst-2-english \
+                --data data/reviews.tsv "${options[@]}" --out "$out/gpu-distilbert.json" \
+                --backends cudagraph-fp16,compile-fp16,compile-fp8,onnx-fp16
+        ;;
     transformers) "$python" -m benchmarks.gpu_8_bit --out "$out/gpu-transformers.json" ;;
     artifacts) "$python" -m benchmarks.same_artifact --device cuda ;;
     deployed) "$python" -m benchmarks.deployed ;;

@@ -30,6 +30,23 @@ def test_the_unshuffled_stem_is_a_convolution_of_stride_two(channels, size, wind
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
+@given(SIZES, WINDOWS, st.tuples(st.integers(1, 3), st.integers(1, 3)), PADDINGS)
+def test_the_sum_of_shifted_images_is_a_depthwise_convolution(size, window, stride, padding):
+    tensors = drawn((2, 5, *size), (5, 1, *window), (5,))
+    ours = convolutions.depthwise_sum(*tensors, stride, padding)
+    theirs = functional.conv2d(*tensors, stride, padding, groups=5)
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("form", "size"),
+    [(convolutions.squeezed_sum, (1, 1)), (convolutions.pointwise_product, (3, 4))],
+)
+def test_a_window_of_one_pixel_is_a_product(form, size):
+    tensors = drawn((2, 6, *size), (5, 6, 1, 1), (5,))
+    torch.testing.assert_close(form(*tensors), functional.conv2d(*tensors))
+
+
 class Block(nn.Module):
     """Three convolutions and whatever `joined` makes of them."""
 
@@ -43,13 +60,15 @@ class Block(nn.Module):
 
 
 CASES = {
-    "activation": (lambda a, b, x: b(a(x).relu()).relu(), 2),
-    "residual": (lambda a, b, x: (x + b((a(x) + x).relu())).relu(), 2),
-    "shortcut": (lambda a, b, x: (a(x) + b(x)).relu(), 1),
-    "scaled sum": (lambda a, b, x: torch.add(a(x), x, alpha=2).relu(), 0),
-    "number": (lambda a, b, x: (a(x) + 1).relu(), 0),
-    "broadcast": (lambda a, b, x: (a(x) + x.mean((2, 3), keepdim=True)).relu(), 0),
-    "read twice": (lambda a, b, x: (y := a(x)).relu() * y, 0),
+    "activation": (lambda a, b, x: b(a(x).relu()).relu(), {"fused": 2}),
+    "residual": (lambda a, b, x: (x + b((a(x) + x).relu())).relu(), {"fused": 2}),
+    "shortcut": (lambda a, b, x: (a(x) + b(x)).relu(), {"fused": 1}),
+    "scaled sum": (lambda a, b, x: torch.add(a(x), x, alpha=2).relu(), {}),
+    "number": (lambda a, b, x: (a(x) + 1).relu(), {}),
+    "broadcast": (lambda a, b, x: (a(x) + x.mean((2, 3), keepdim=True)).relu(), {}),
+    "read twice": (lambda a, b, x: (y := a(x)).relu() * y, {}),
+    "depthwise": (lambda a, b, x: b(a(x).relu()).flatten(1), {"depthwise": 1, "pointwise": 1}),
+    "squeezed": (lambda a, b, x: x * b(x.mean((2, 3), keepdim=True)).relu(), {"squeezed": 1}),
 }
 
 
@@ -57,10 +76,11 @@ CASES = {
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("case", CASES)
 @torch.no_grad()
-def test_only_what_cudnn_computes_is_fused(case, device):
+def test_each_convolution_gets_the_form_that_computes_it(case, device):
     """Only a GPU has the fused operators, so the CPU just counts them."""
-    (joined, fused), rewrites = CASES[case], convolutions.FasterConvolutions()
-    block = Block(joined).to(device, torch.float16, memory_format=torch.channels_last).eval()
+    (joined, expected), rewrites = CASES[case], convolutions.FasterConvolutions()
+    block = Block(joined, groups=8 if case == "depthwise" else 1)
+    block = block.to(device, torch.float16, memory_format=torch.channels_last).eval()
     x = drawn((2, 3, 16, 16))[0].to(device, torch.float16, memory_format=torch.channels_last)
     if device == "cpu":
         traced = torch.fx.experimental.proxy_tensor.make_fx(
@@ -71,4 +91,4 @@ def test_only_what_cudnn_computes_is_fused(case, device):
         torch.compiler.reset()
         with config.patch(freezing=True, joint_custom_post_pass=rewrites, compile_threads=1):
             torch.testing.assert_close(torch.compile(block)(x), block(x), atol=0.01, rtol=0)
-    assert (rewrites.counts["stem"], rewrites.counts["fused"]) == (1, fused)
+    assert rewrites.counts == {"stem": 1} | expected

@@ -124,7 +124,8 @@ def test_a_model_that_cannot_be_packaged_stays_a_pickle_and_says_so(exported, tm
         "import torch\n"
         "class Net(torch.nn.Conv2d):\n"
         "    def forward(self, x):\n"
-        "        if torch.compiler.is_exporting(): raise ValueError('not for export')\n"
+        "        if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():\n"
+        "            raise ValueError('not for export')\n"
         "        return super().forward(x).relu()\n"
         "def build(): return Net(8, 8, 1)\n"
     )

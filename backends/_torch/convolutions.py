@@ -20,6 +20,9 @@ Pair = Sequence[int]
 # Tensor cores take channels in multiples of this, and cuDNN indexes in 32 bits.
 CHANNEL_MULTIPLE, MAX_VALUES = 8, 2**31 - 1
 MAX_STEM_CHANNELS = 4
+# Up to this many values, a layer's time goes to starting its kernels, so one plain kernel that
+# also holds the bias and the activation beats cuDNN. Larger windows take too long to compile.
+MAX_SMALL_VALUES, MAX_DEPTHWISE_TAPS = 2**21, 9
 
 
 class Convolution(NamedTuple):
@@ -61,6 +64,7 @@ class FasterConvolutions(CustomGraphPass):
 
         steps: list[tuple[CallFunction, Callable[..., str | None]]] = [
             (conv(), lambda match, *own: rewrite_stem(match, Convolution(*own))),
+            (conv(), lambda match, *own: rewrite_small(match, Convolution(*own))),
             (relu_of_sum(conv(), conv()), fuse_with_shortcut),
             (
                 relu_of_sum(conv(), Arg()),
@@ -74,6 +78,7 @@ class FasterConvolutions(CustomGraphPass):
                 CallFunction(aten.relu.default, conv()),
                 lambda match, *own: fuse(match, Convolution(*own)),
             ),
+            (conv(), lambda match, *own: rewrite_pointwise(match, Convolution(*own))),
         ]
         for pattern, rewrite in steps:
             matcher: Any = pattern_matcher.PatternMatcherPass()
@@ -118,6 +123,58 @@ def unshuffled_stem(x: Tensor, weight: Tensor, bias: Tensor, padding: Pair) -> T
         return blocks.contiguous().flatten(3).permute(0, 3, 1, 2)
 
     return functional.conv2d(in_blocks(x, image_edges), in_blocks(weight, window_edges), bias)
+
+
+def rewrite_small(match: Match, conv: Convolution) -> str | None:
+    """Write a small depthwise or squeeze-and-excite layer as a sum, which Inductor can fuse."""
+    x, weight, bias, stride, padding, dilation, groups = conv
+    image, kernel = x.meta["val"], weight.meta["val"]
+    (outputs, _, *window), tensors = kernel.shape, [x, weight, bias]
+    if bias is None or list(dilation) != [1, 1] or len(padding) != 2:
+        return None
+    if groups == image.shape[1] == outputs > 1 and window[0] * window[1] <= MAX_DEPTHWISE_TAPS:
+        if image.numel() > MAX_SMALL_VALUES:
+            return None
+        match.replace_by_example(lambda x, w, b: depthwise_sum(x, w, b, stride, padding), tensors)
+        return "depthwise"
+    is_squeezed = groups == 1 and list(image.shape[2:]) == window == [1, 1] and not any(padding)
+    if not is_squeezed or image.numel() * outputs > MAX_SMALL_VALUES:
+        return None
+    match.replace_by_example(squeezed_sum, tensors)
+    return "squeezed"
+
+
+def depthwise_sum(x: Tensor, weight: Tensor, bias: Tensor, stride: Pair, padding: Pair) -> Tensor:
+    """Add up shifted copies of the image, one for each weight of the window."""
+    pixels = functional.pad(x.permute(0, 2, 3, 1), [0, 0, *[padding[1]] * 2, *[padding[0]] * 2])
+    taps, total = weight[:, 0].permute(1, 2, 0).float().contiguous(), bias.float()
+    rows, columns = (pixels.shape[1 + axis] - taps.shape[axis] + 1 for axis in (0, 1))
+    for top in range(taps.shape[0]):
+        for left in range(taps.shape[1]):
+            shifted = pixels[:, top : top + rows : stride[0], left : left + columns : stride[1]]
+            total = total + shifted.float() * taps[top, left]
+    return total.to(x.dtype).contiguous().permute(0, 3, 1, 2)
+
+
+def squeezed_sum(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    products = x.flatten(1)[:, None].float() * weight.flatten(1).float()
+    return (products.sum(2) + bias).to(x.dtype)[:, :, None, None]
+
+
+def rewrite_pointwise(match: Match, conv: Convolution) -> str | None:
+    """Turn a small 1×1 convolution that is left into a matrix product, which adds its own bias."""
+    output, kernel = match.output_node().meta["val"], conv.weight.meta["val"]
+    sizes = (list(kernel.shape[2:]), list(conv.stride), list(conv.padding), conv.groups)
+    is_pointwise = sizes == ([1, 1], [1, 1], [0, 0], 1)
+    if not is_pointwise or conv.bias is None or output.numel() > MAX_SMALL_VALUES:
+        return None
+    match.replace_by_example(pointwise_product, conv[:3])
+    return "pointwise"
+
+
+def pointwise_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    pixels = nhwc(x).permute(0, 2, 3, 1)
+    return functional.linear(pixels, weight.flatten(1), bias).permute(0, 3, 1, 2)
 
 
 def fuse(match: Match, conv: Convolution, residual: Any = None) -> str | None:

@@ -37,7 +37,9 @@ def package_loader(
     for tensor in example.values() if target.buckets else ():
         axes = range(tensor.dim() - rank, tensor.dim())
         free[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
-    program = torch.export.export(module, tuple(example.values()), dynamic_shapes=free)
+    # Exporting traces with cuDNN off. From its cache, the compiler would get the wrong layouts.
+    with torch._dynamo.config.patch(fake_tensor_cache_enabled=False):
+        program = torch.export.export(module, tuple(example.values()), dynamic_shapes=free)
     max_size = min((each.upper for each in program.range_constraints.values()), default=None)
     torch._inductor.aoti_compile_and_package(
         program,
