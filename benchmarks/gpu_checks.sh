@@ -23,7 +23,7 @@ step() {
             --backends cudagraph-fp16,compile-fp16,onnx-fp16 --out "$out/gpu-resnet18.json" &&
             "$python" -m photofinish run distilbert/distilbert-base-uncased-finetuned-sst-2-english \
                 --data data/reviews.tsv "${options[@]}" --out "$out/gpu-distilbert.json" \
-                --backends cudagraph-fp16,compile-fp16,compile-fp8,onnx-fp16
+                --backends cudagraph-fp16,compile-fp16,onnx-fp16
         ;;
     transformers) "$python" -m benchmarks.gpu_8_bit --out "$out/gpu-transformers.json" ;;
     artifacts) "$python" -m benchmarks.same_artifact --device cuda ;;

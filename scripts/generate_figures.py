@@ -24,7 +24,10 @@ RESULTS = ROOT / "results"
 HEADLINES = [
     ("two EPYC cores", "ResNet18", "cpu-resnet18.json", "resnet18", 16),
     ("two EPYC cores", "DistilBERT", "cpu-distilbert.json", "distilbert", 1),
-    ("H200", "ResNet18", "gpu-cnns.json", "resnet18", 64),
+    ("H200", "ResNet18", "gpu-resnet18.json", "resnet18", 1),
+    ("H200", "ResNet18", "gpu-resnet18.json", "resnet18", 64),
+    ("H200", "DistilBERT", "gpu-distilbert.json", "distilbert", 1),
+    ("H200", "DistilBERT", "gpu-distilbert.json", "distilbert", 64),
     ("H200", "BERT-base", "gpu-transformers.json", "bert", 64),
     ("H200", "ViT-B/16", "gpu-transformers.json", "vit", 64),
 ]
@@ -72,10 +75,11 @@ def _headlines(data: dict[str, Any]) -> str:
         f"memory are within {_worst_memory_error(data):.1f}% of the measurement."
     )
     introduction = (
-        "The table shows the fastest variant within the limits on quality, and its speed-up over "
-        "eager PyTorch in FP32 with a 95% interval."
+        "The table shows the fastest variant within the limits on quality, its median time per "
+        "batch, and its speed-up over eager PyTorch in FP32 with a 95% interval. Each F1 is "
+        "followed by its change from that baseline."
     )
-    columns = ["hardware", "model", "batch", "variant", "speed-up", "quality"]
+    columns = ["hardware", "model", "batch", "variant", "ms", "speed-up", "F1"]
     table = _table(columns, [_headline(*headline) for headline in HEADLINES])
     return "\n\n".join([_wrapped(introduction), table, _wrapped(further)])
 
@@ -87,8 +91,9 @@ def _headline(hardware: str, name: str, file: str, model: str, batch_size: int) 
     if group.unchecked:
         quality = f"not checked: {group.unchecked}"
     else:
-        quality = f"F1 {winner.quality.f1_change.value:+.3f}"
-    return [hardware, name, str(batch_size), f"`{winner.backend}`", ratio(winner.speedup), quality]
+        quality = f"{winner.quality.f1:.3f} ({winner.quality.f1_change.value:+.3f})"
+    speed = [figure(winner.latency_ms.median), ratio(winner.speedup)]
+    return [hardware, name, str(batch_size), f"`{winner.backend}`", *speed, quality]
 
 
 def _worst_memory_error(data: dict[str, Any]) -> float:

@@ -431,10 +431,10 @@ def test_machines_are_compared_by_cost_and_every_chart_is_drawn(browser, show):
     show(*files, "--price-per-hour=cpu=0.1,H200=4")
     assert texts(browser, "h2")[:2] == ["Verdict", "Across machines"]
     assert texts(browser, "#machines figcaption") == ["Throughput", "Cost of a million inferences"]
-    # A batch of 64 takes 0.9759 ms, so a million samples take 15.2 s of an hour that costs 4.
+    # A batch of 64 takes 0.8399 ms, so a million samples take 13.1 s of an hour that costs 4.
     assert texts(browser, "#machines tbody tr:first-child td")[:2] == [
         "NVIDIA H200 compile-fp16, batch 64 · not checked",
-        "0.0169",
+        "0.0146",
     ]
     assert (
         "cost 0.476 at batch 1 and 0.394 at batch 16, in the price's currency"

@@ -207,7 +207,7 @@ def test_rows_with_no_time_or_no_chance_each_get_their_reason(printed):
 
 def test_the_next_commands_come_once_for_several_models(printed):
     text = printed(read_results(ROOT / "results/gpu-cnns.json"))
-    assert (text.count("## Verdict"), text.count("photofinish pick")) == (2, 1)
+    assert (text.count("## Verdict"), text.count("photofinish pick")) == (3, 1)
 
 
 @pytest.mark.parametrize("name", ["<script>", "a|b", "*x* _y_ `z`"])
