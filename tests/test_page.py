@@ -349,7 +349,8 @@ def test_only_the_limits_that_apply_are_named(quality, params, typed, limits):
 
 
 def test_each_doubt_appears_once_and_many_are_folded(troubled):
-    html = page_for(troubled, RESULTS / "cpu-resnet18.json", RESULTS / "gpu-cnns.json")
+    names = ("cpu-resnet18", "gpu-cnns", "gpu-distilbert")
+    html = page_for(troubled, *(RESULTS / f"{name}.json" for name in names))
     (folded,) = re.findall(r'(?s)<details class="doubts">.*?</details>', html)
     doubts, text = words(folded), words(html)
     assert doubts.count("resnet18 on AMD EPYC: The machine drifted") == 1
