@@ -12,6 +12,7 @@ DATA=${DATA:-} # an image folder, a text table, imagenette or imdb; `digits` has
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 bash "$root/scripts/setup.sh"
 bash "$root/scripts/setup.sh" openvino || echo "photofinish: going on without OpenVINO" >&2
+bash "$root/scripts/setup.sh" genai || echo "photofinish: going on without ONNX Runtime GenAI" >&2
 
 export PRETRAINED_MODEL_NAME PHOTOFINISH_HOME=${PHOTOFINISH_HOME:-$root}
 read -ra models <<<"${MODEL_NAME//,/ }"

@@ -16,6 +16,7 @@ from ._onnx.candidate import candidate_graph, variant_for
 from ._onnx.cuda_options import fastest_options, has_convolutions
 from ._onnx.dynamic_int8 import dynamic_int8_graph
 from ._onnx.export import export, size_for
+from ._onnx.generation import ENGINE
 from ._onnx.graphs import BATCH, DATA_FILE, MODEL_FILE, runner
 from ._onnx.precision import fp16_graph, sums_saturate
 from ._onnx.qdq import Dialect
@@ -28,6 +29,7 @@ from ._onnx.sessions import (
     open_session,
     session_options,
     unbound,
+    why_no_provider,
 )
 from ._onnx.static_int8 import static_int8_graph
 from ._onnx.user_graph import given_graph
@@ -40,10 +42,12 @@ VARIANTS = (
         name="onnx-int8",
         precision="int8",
         default_on=("cpu",),
+        generates_on=("cpu",),
         calibrates=is_convolutional,
         options={"calibrates_on_spare_examples": True},
         shapes="free",
     ),
+    Variant(name="onnx-int4", precision="int4", only_generates=True),
 )
 # Linear layers stay FP32: with outputs on 256 levels, close classes would tie.
 DIALECT = Dialect(
@@ -63,16 +67,7 @@ def unavailable(variant: Variant, device: str) -> str | None:
             "ONNX Runtime's CUDA provider has no kernels for its INT8 graphs; "
             "use tensorrt-int8 on a GPU, or --device cpu"
         )
-    reinstall = "run `pip uninstall onnxruntime`, then `pip install onnxruntime-gpu`"
-    if PROVIDERS[device] not in ort.get_available_providers():
-        return f"this ONNX Runtime has no CUDA provider; {reinstall}"
-    ours, theirs = (str(getattr(ort, "cuda_version", "")), str(torch.version.cuda))
-    if device == "cuda" and ours and ours.partition(".")[0] != theirs.partition(".")[0]:
-        return (
-            f"onnxruntime-gpu is for CUDA {ours} and PyTorch for CUDA {theirs}; "
-            "run `pip install --upgrade torch torchvision onnxruntime-gpu`"
-        )
-    return None
+    return why_no_provider(device)
 
 
 def build(build: Build, target: Target) -> Path:
@@ -231,5 +226,6 @@ register_backend(
         # The trials of options go by their fastest call, which other builds leave undisturbed.
         parallel_builds=True,
         variant_for=variant_for,
+        engine=ENGINE,
     )
 )

@@ -3,6 +3,7 @@
 import functools
 import sys
 import warnings
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ from ._common.cuda import replayed
 from ._common.loaders import CALL_MODULE, module_loader, source_of
 from ._quant.scaled_linear import avoid_fused_encoder, build_scaled
 from ._quant.weight_only import to_weight_only
+from ._torch.blocks import compile_block
 from ._torch.graphed import graphed, graphed_loader
 from ._torch.modules import build_tuned, by_name, is_mostly, load_module
 from ._torch.packages import PACKAGE_FILE, package_loader
@@ -59,10 +61,10 @@ _VARIANTS = (
         suits=_mostly_linear,
         calibrates=lambda _: True,
     ),
+    Variant(name="compile-int4", precision="int4", devices=("cuda",), only_generates=True),
 )
 VARIANTS = tuple(replace(each, shapes="buckets") for each in _VARIANTS)
-MIN_CAPABILITY = {"int8": (8, 0), "fp8": (8, 9)}
-MAX_KINDS_OF_BLOCK = 64
+MIN_CAPABILITY = {"int8": (8, 0), "fp8": (8, 9), "int4": (8, 0)}
 
 
 def preload(name: str) -> None:
@@ -149,24 +151,28 @@ def _compile(artifact: Path, target: Target) -> Loaded:
 def decoding(variant: Variant, device: torch.device) -> Decoding:
     """Compile block by block, so that blocks of one kind share code.
 
-    In 8 bits, only the weights are quantized.
+    In 8 or 4 bits, only the weights are quantized. On a GPU, 16-bit layers get our kernels too.
     """
-    on_gpu, eight_bit = device.type == "cuda", variant.precision in MIN_CAPABILITY
+    on_gpu, precision = device.type == "cuda", variant.precision
+    quantizes = precision in MIN_CAPABILITY
+    has_kernels = (
+        on_gpu
+        and precision != "fp32"
+        and torch.cuda.get_device_capability(device) >= MIN_CAPABILITY["int8"]
+    )
+    counts: Counter[str] = Counter()
 
-    def compile_block(block: torch.nn.Module) -> None:
-        config.compile_threads = 1
-        torch._dynamo.config.recompile_limit = MAX_KINDS_OF_BLOCK
-        block.compile(dynamic=False)
+    def ran() -> dict[str, Any]:
+        quantization = {"quantization": "weights only", "rounding": counts} if quantizes else {}
+        return {**compiler.captured_graphs(), "cuda_graph": on_gpu, **quantization}
 
-    quantization = {"quantization": "weights only"} if eight_bit else {}
+    convert = functools.partial(to_weight_only, precision=precision, counts=counts)
     return Decoding(
-        loads="bf16" if eight_bit else variant.precision,
-        convert=functools.partial(to_weight_only, precision=variant.precision)
-        if eight_bit
-        else None,
+        loads="bf16" if quantizes else precision,
+        convert=convert if quantizes or has_kernels else None,
         compile=compile_block,
         replay=replayed if on_gpu else None,
-        ran=lambda: {**compiler.captured_graphs(), "cuda_graph": on_gpu, **quantization},
+        ran=ran,
     )
 
 

@@ -1,11 +1,11 @@
 """Check that each FP32 variant gives the greedy tokens of Transformers' `generate`."""
 
 import torch
+from photofinish.scenarios.generation.engine import Engine
 from transformers import AutoTokenizer
 
 from benchmarks.harness import device_parser, finish
 from photofinish import registry
-from photofinish.scenarios.generation.engine import Engine
 from photofinish.scenarios.generation.variants import decoding_of
 from tests.language import TEXTS, TRAINED, as_one_batch, load, one_by_one
 

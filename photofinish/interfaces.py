@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
+
+from photofinish.errors import Unavailable
 
 if TYPE_CHECKING:
     import numpy as np
@@ -14,10 +16,13 @@ if TYPE_CHECKING:
 Step = Callable[[], "torch.Tensor"]
 Inputs = Mapping[str, "torch.Tensor"]
 Function = Callable[[Inputs], Sequence["torch.Tensor"]]
-Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
+Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8", "int4"]
 CALIBRATION_METHODS = ("min-max", "percentile", "entropy")
 Task = Literal["image", "text", "tensor"]
 Shapes = Literal["fixed", "buckets", "free"]
+# This function gets a row of logits for each sequence, and returns the tokens to continue from.
+Choose = Callable[["np.ndarray"], Sequence[int]]
+ONLY_GENERATES = "it runs only language models, in `photofinish generate`"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,7 +156,7 @@ class Variant:
     The variant runs on the device types in `devices`. A run without `--backends` includes it on
     the types in `default_on`, provided that `suits` accepts the module. For text generation,
     `generates_on` replaces `default_on`. The variant gets calibration examples if `calibrates`
-    accepts the module.
+    accepts the module. One that `only_generates` is left out of the wildcards of other runs.
 
     `shapes` matters where examples differ in size. A `free` variant gets each batch padded to its
     longest example, one with `buckets` gets a few sizes, and a `fixed` one always gets the largest.
@@ -166,6 +171,7 @@ class Variant:
     calibrates: Callable[[torch.nn.Module], bool] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     shapes: Shapes = "fixed"
+    only_generates: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,11 +239,16 @@ class Loaded:
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    """A language model's linear layer. `input_sizes` has each input channel's mean magnitude."""
+    """A language model's linear layer. `input_sizes` has each input channel's mean magnitude.
+
+    `inputs` yields batches of the layer's input rows on a calibration text, as the layers that were
+    converted before it give them. It yields none for random weights or an encoder-decoder.
+    """
 
     linear: torch.nn.Linear
     input_sizes: torch.Tensor
     is_output: bool
+    inputs: Callable[[], Iterable[torch.Tensor]] = tuple
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,7 +259,8 @@ class Decoding:
     the static loop if the model allows that. `convert` returns a layer's replacement, or None to
     keep the layer. The static loop passes each repeated block to `compile`, and then passes its
     steps, whose tensors never move, to `replay`. `ran` is called once the steps have run, and
-    returns the facts of what ran.
+    returns the facts of what ran. A replacement's weights count as one byte each, unless it has
+    `bytes_per_weight`.
     """
 
     loads: Precision
@@ -259,6 +271,65 @@ class Decoding:
     ran: Callable[[], Mapping[str, Any]] = dict
 
 
+class EngineBuild(Protocol):
+    """The language model and the cache that an engine builds from."""
+
+    def checkpoint(self) -> Path:
+        """Returns a folder with the settings, weights and tokenizer, as Transformers saves them."""
+
+    def cached(self, name: str, make: Callable[[Path], object], **key: object) -> Path:
+        """Returns the folder that `make` fills, once per model, machine and `key`."""
+
+    def warn(self, text: str) -> None:
+        """Adds a warning to the row."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineTarget:
+    """The row that an engine builds or loads. The model gives `vocabulary_size` logits."""
+
+    variant: Variant
+    device: torch.device
+    threads: int
+    vocabulary_size: int
+
+
+class Session(Protocol):
+    """A loaded engine. `ran` holds JSON facts of what has run, and may give `kv_cache_bytes`."""
+
+    @property
+    def ran(self) -> Mapping[str, Any]: ...
+
+    def stream(
+        self, prompts: Sequence[Sequence[int]], count: int, choose: Choose | None = None
+    ) -> Iterator[Sequence[int]]:
+        """Yields a new token for every prompt, `count` times, and ignores any end token.
+
+        The prompts may differ in length. The tokens are the likeliest, unless `choose` gives them.
+        """
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    """A runtime that owns its generation loop. `build` and `load` may raise `Unavailable`.
+
+    `unavailable` says quickly why a variant cannot run on a device type, and `unsupported` why the
+    engine cannot take a class of Transformers such as `LlamaForCausalLM`. Both give None if it can.
+    `export` copies an artifact into a folder, and gives Python source that needs no photofinish.
+    That source finds the folder as `HERE`, and defines `load(threads)`, which returns a `Session`.
+    """
+
+    build: Callable[[EngineBuild, EngineTarget], Path]
+    load: Callable[[Path, EngineTarget], Session]
+    unavailable: Callable[[Variant, str], str | None] = lambda *_: None
+    unsupported: Callable[[str], str | None] = lambda _: None
+    export: Callable[[Path, EngineTarget, Path], str] | None = None
+
+
+def _only_generates(*_: object) -> NoReturn:
+    raise Unavailable(ONLY_GENERATES)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Backend:
     """A runtime. `build` and `load` run in different processes, and both may raise `Unavailable`.
@@ -266,7 +337,8 @@ class Backend:
     `unavailable` says quickly why a variant cannot run on a device type, or gives None.
     `export` copies an artifact into a folder, and gives Python source that needs no photofinish.
     That source finds the folder as `HERE`, and defines `load(example)`, which returns a function
-    from named NumPy arrays to a list of arrays. Only a backend with `decoding` generates text.
+    from named NumPy arrays to a list of arrays. A backend generates text in photofinish's loops
+    through `decoding`, or in its own as an `engine`, which then needs no `build` or `load` here.
     With `parallel_builds`, `build` may run beside other builds; leave it off if it times kernels.
     A backend that `runs_python` calls the module's own code every time, and traces nothing.
 
@@ -276,8 +348,8 @@ class Backend:
     """
 
     variants: Sequence[Variant]
-    build: Callable[[Build, Target], Path]
-    load: Callable[[Path, Target], Loaded]
+    build: Callable[[Build, Target], Path] = _only_generates
+    load: Callable[[Path, Target], Loaded] = _only_generates
     unavailable: Callable[[Variant, str], str | None] | None = None
     export: Callable[[Path, Target, Path], str] | None = None
     takes_onnx: bool = False
@@ -285,3 +357,4 @@ class Backend:
     parallel_builds: bool = False
     runs_python: bool = False
     variant_for: Callable[[Path, bool], Variant | None] | None = None
+    engine: Engine | None = None

@@ -112,6 +112,7 @@ class Request:
     live_metric: str | None = None
     # A rebuilt request has no metric, but must read the labels that its run read for one.
     had_metric: bool = False
+    prompts: str | None = None
 
     @property
     def from_first_release(self) -> bool:

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs Poetry and the locked packages into .venv, unless they are there already.
-# Usage: setup.sh [EXTRA...], of openvino, ray, tensorrt and tensorrt-rtx.
+# Usage: setup.sh [EXTRA...], of genai, llamacpp, openvino, ray, tensorrt and tensorrt-rtx.
 # Where there is an NVIDIA GPU it also tries the tensorrt extra, once.
 set -euo pipefail
 
@@ -55,8 +55,10 @@ install_base() {
 
 for extra in "$@"; do
     is_current "$stamp-$extra" && continue
-    poetry_install --extras "$extra" ||
-        fail "cannot install the $extra extra; check its name, the network and free disk space"
+    case $extra in
+    genai | llamacpp) "$venv/bin/python" "$root/scripts/install_engine.py" "$extra" >&2 ;;
+    *) poetry_install --extras "$extra" ;;
+    esac || fail "cannot install the $extra extra; check its name, the network and free disk space"
     echo "$wanted" >"$stamp-$extra"
 done
 

@@ -98,12 +98,13 @@ def environment(tmp_path_factory):
     """Set up an empty cache and home, and install plug-ins by entry point, as a user would."""
     site = tmp_path_factory.mktemp("site")
     examples = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/extending.md").read_text())
-    for name, code in zip(("backend", "model", "metric"), examples, strict=True):
+    for name, code in zip(("backend", "engine", "model", "metric"), examples, strict=True):
         (site / f"example_{name}.py").write_text(code)
     (info := site / "test_plugins-1.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: test-plugins\nVersion: 1\n")
     (info / "entry_points.txt").write_text(
         "[photofinish.backends]\nfaulty = faulty_backends\nexample = example_backend\n"
+        "engine = example_engine\n"
         "[photofinish.models]\nexample = example_model\n"
         "[photofinish.metrics]\nexample = example_metric\n"
     )

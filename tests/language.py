@@ -1,14 +1,16 @@
 """Tiny language models of real architectures, and the tokens that Transformers gives for them."""
 
+import importlib.util
 import string
 
+import pytest
 import torch
 from transformers import AutoConfig, BertTokenizer
 
 from photofinish import LanguageModel
 from photofinish.loading.language_models import load_model
 from photofinish.loading.language_source import Source
-from photofinish.scenarios.generation.specs import Lengths
+from photofinish.scenarios.generation.lengths import Lengths
 
 SIZES = {"vocab_size": 300, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 # The weights are large enough for attention to matter, and the windows are shorter than the texts.
@@ -44,6 +46,17 @@ TRAINED = [
 ]
 TEXTS = ["The capital of France is", "Hello", "translate English to German: The house is small."]
 CALIBRATION = list(range(3, 15))
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }} {{ m.content }} [SEP] {% endfor %}"
+    "{% if add_generation_prompt %}a{% endif %}"
+)
+
+
+def needs(package):
+    return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"no {package}")
+
+
+GENAI, LLAMA_CPP = needs("onnxruntime_genai"), needs("llama_cpp_converter")
 
 
 def load(name, dtype=torch.float32, device="cpu"):
@@ -64,11 +77,17 @@ def folder(name, parent, **settings):
 def checkpoint(name, parent, dtype=torch.float32):
     """Save one of `TINY` with its weights, and with a tokenizer of single letters."""
     load(name).to(dtype).save_pretrained(parent / name)
+    letter_tokenizer().save_pretrained(parent / name)
+    return parent / name
+
+
+def letter_tokenizer():
     letters = [prefix + each for prefix in ("", "##") for each in string.ascii_lowercase]
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]
+    words += [f"w{index}" for index in range(SIZES["vocab_size"] - len(words))]
     tokenizer = BertTokenizer(vocab={word: index for index, word in enumerate(words)})
-    tokenizer.save_pretrained(parent / name)
-    return parent / name
+    tokenizer.chat_template = CHAT_TEMPLATE
+    return tokenizer
 
 
 def one_by_one(model, prompts, count, beams=1):

@@ -10,7 +10,7 @@ import pytest
 from photofinish import InputError, registry
 from photofinish.cli import commands
 from photofinish.results.writer import open_result_file
-from photofinish.scenarios.inference import workload
+from photofinish.scenarios.artifacts import source_files
 from photofinish.storage import cache, paths
 
 OWN_MODEL = """
@@ -56,9 +56,7 @@ def test_edited_code_is_built_again(measure, tmp_path, edit):
 
 @pytest.mark.quick
 def test_the_cache_key_covers_the_helpers_of_a_built_in_backend():
-    files = {
-        path.as_posix() for path in workload._source_files(registry.variants()["onnx-int8"][0])
-    }
+    files = {path.as_posix() for path in source_files(registry.variants()["onnx-int8"][0].build)}
     assert any(path.endswith("backends/_onnx/qdq.py") for path in files)
 
 

@@ -6,9 +6,12 @@ import io
 import json
 
 import language
+import numpy as np
 import psutil
 import pytest
 from rows import results, row, save
+from scipy.special import softmax
+from scipy.stats import entropy
 from transformers import AutoTokenizer
 
 from photofinish import InputError, ModelRequest
@@ -17,13 +20,17 @@ from photofinish.datasets.data_spec import spec_of
 from photofinish.loading import texts
 from photofinish.measure.jobs import Timed
 from photofinish.report import compare
+from photofinish.report.brief import brief
 from photofinish.report.markdown import report
+from photofinish.report.page import page
 from photofinish.report.pick import PickOptions, pick
 from photofinish.report.records import to_csv
 from photofinish.report.sections import sections
-from photofinish.results.schema import Ceilings, Interval, Latency, Limits, Quality
+from photofinish.results.ranking import why_unsound
+from photofinish.results.schema import KL, Ceilings, Interval, Latency, Limits, Quality, Sample
 from photofinish.scenarios.generation.figures import figures
-from photofinish.scenarios.generation.specs import Lengths
+from photofinish.scenarios.generation.lengths import Lengths
+from photofinish.scenarios.generation.quality import judge
 from photofinish.scenarios.generation.variants import baseline_on
 
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -49,10 +56,10 @@ def generated(name, speedup=1.0, rise=1.0, ttft_ms=5.0, prompt=128, **fields):
 
 def test_run_sends_a_language_model_to_generation_and_sweeps_its_lengths(measure, tmp_path):
     model = language.folder("gpt2", tmp_path)
-    found = measure(model, "dynamic-int8", "onnx-fp32", **SHORT | {"new_tokens": (5, 1)})
-    _, single, _, eager, quantized, onnx = found.rows
+    found = measure(model, "dynamic-int8", "torchscript-fp32", **SHORT | {"new_tokens": (5, 1)})
+    _, single, _, eager, quantized, scripted = found.rows
     assert {each.scenario for each in found.rows} == {"generation"}
-    assert (onnx.status, "does not generate" in onnx.reason) == ("unavailable", True)
+    assert (scripted.status, "does not generate" in scripted.reason) == ("unavailable", True)
     assert single.ttft_ms == single.latency_ms.median
     assert single.decode_tokens_per_s is None
     for each in (eager, quantized):
@@ -116,7 +123,9 @@ def test_a_compiled_row_compiles_each_kind_of_block_once(measure, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", ["cudagraph-fp16", "compile-int8", "compile-fp8"])
+@pytest.mark.parametrize(
+    "variant", ["cudagraph-fp16", "compile-bf16", "compile-int8", "compile-fp8", "compile-int4"]
+)
 def test_gpu_variants_generate_from_a_graph(measure, tmp_path, variant):
     model = language.folder("t5" if "graph" in variant else "llama", tmp_path)
     options = SHORT | {"devices": ("cuda",), "profile": tmp_path}
@@ -168,7 +177,8 @@ def test_a_model_too_large_for_fp32_gets_a_stated_16_bit_baseline(measure, tmp_p
 @pytest.mark.slow
 def test_distilgpt2_has_its_reference_perplexity_and_int8_keeps_it(measure, shared_data):
     options = {"prompt_tokens": (8,), "new_tokens": (2,), "batch_sizes": (8,), "examples": None}
-    eager, quantized = measure(DISTILGPT2, data=str(shared_data / "prose.txt"), **options).rows
+    text = str(shared_data / "prose.txt")
+    eager, quantized = measure(DISTILGPT2, "dynamic-int8", data=text, **options).rows
     assert (eager.quality.perplexity, eager.quality.examples) == (pytest.approx(71.51, 1e-3), 2040)
     assert quantized.quality.perplexity == pytest.approx(71.51, 0.02)
     assert (quantized.backend, quantized.status) == ("dynamic-int8", "ok")
@@ -203,6 +213,35 @@ def test_a_row_that_raises_perplexity_too_much_cannot_win(tmp_path, capsys):
     assert winner("--max-ttft-ms", "6")["backend"] == "base"
     assert main(["pick", path, "--max-token-ms", "0.4"]) == 1
     assert main(["pick", path, "--export", str(tmp_path / "out")]) == 2
+
+
+@pytest.mark.quick
+def test_kl_divergence_is_scipys_and_shows_damage_that_perplexity_hides():
+    generator = np.random.default_rng(0)
+    right = 3 * generator.standard_normal((160, 50))
+    damaged = right + 0.5 * generator.standard_normal(right.shape)
+    tokens, losses = np.zeros((1, 4)), np.ones(160)
+    reference, outputs = ([tokens, right[None], losses, losses, each] for each in (right, damaged))
+    quality, fault = judge(outputs, reference, reference, arithmetic="int8")
+    expected = entropy(softmax(right, 1), softmax(damaged, 1), axis=1).mean()
+    change = quality.scores[KL].change
+    assert (fault, quality.perplexity_ratio.value) == (None, 1)
+    assert change.low < change.value == pytest.approx(expected, rel=1e-3)
+    unsound = why_unsound(generated("damaged", quality=quality), Limits())
+    assert unsound == f"raises KL divergence by {expected:.4f}, and the limit is 0.02"
+    assert not why_unsound(generated("damaged", quality=quality), Limits(max_kl=change.high))
+
+
+@pytest.mark.quick
+def test_both_texts_stand_side_by_side_and_stay_text():
+    def wrote(name, speedup, text):
+        return generated(name, speedup, sample=Sample(tokens=[[1]], prompt="<b>Say</b>", text=text))
+
+    found = sections(results(wrote("base", 1, "a | b"), wrote("fast", 2, "<script>x\n*y*")))
+    assert "| a \\| b | &lt;script&gt;x \\*y\\* |" in report(found)
+    assert "base wrote" in brief(found[0], ["photofinish"], 50)
+    html = page(found)
+    assert "<pre>&lt;script&gt;x\n*y*</pre>" in html and "&lt;b&gt;Say" in html
 
 
 def test_lengths_are_reported_and_picked_apart(tmp_path, capsys):

@@ -20,6 +20,7 @@ from photofinish.report.markdown import report
 from photofinish.report.sections import sections
 from photofinish.scenarios.inference import requests
 from photofinish.scenarios.inference.specs import Prepared
+from photofinish.scenarios.request_sizes import MAX_BUCKETS
 
 TOKENS = FreeShape(("tokens",), {"ids": -1})
 LENGTHS = st.lists(st.integers(1, 300), min_size=1, max_size=40)
@@ -73,7 +74,7 @@ def test_the_requests_cover_every_example_and_fit_a_few_buckets(lengths, size):
     timed = requests.timed_requests(prepared, size)
     assert {index for batch in timed for index in batch} == set(range(len(lengths)))
     buckets = requests.buckets_for(prepared, "buckets", size)
-    assert len(buckets) <= requests.MAX_BUCKETS
+    assert len(buckets) <= MAX_BUCKETS
     assert all(padded_size([(each,)], buckets) in buckets for each in lengths)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import onnxruntime as ort
 import torch
 
-from photofinish import Target, Unavailable
+from photofinish import EngineTarget, Target, Unavailable
 from photofinish.errors import is_out_of_memory, one_line
 from photofinish.interfaces import Function, Inputs
 
@@ -25,8 +25,24 @@ FUSED = re.compile("Attention|Gelu|LayerNorm")
 INTEGER = re.compile("^Q[A-Z]|Integer|Quantize")
 
 
+def why_no_provider(device: str) -> str | None:
+    reinstall = "run `pip uninstall onnxruntime`, then `pip install onnxruntime-gpu`"
+    if PROVIDERS[device] not in ort.get_available_providers():
+        return f"this ONNX Runtime has no CUDA provider; {reinstall}"
+    ours, theirs = (str(getattr(ort, "cuda_version", "")), str(torch.version.cuda))
+    if device == "cuda" and ours and ours.partition(".")[0] != theirs.partition(".")[0]:
+        return (
+            f"onnxruntime-gpu is for CUDA {ours} and PyTorch for CUDA {theirs}; "
+            "run `pip install --upgrade torch torchvision onnxruntime-gpu`"
+        )
+    return None
+
+
 def open_session(
-    model: Path | bytes, target: Target, options: ort.SessionOptions, chosen: Mapping[str, int] = {}
+    model: Path | bytes,
+    target: Target | EngineTarget,
+    options: ort.SessionOptions,
+    chosen: Mapping[str, int] = {},
 ) -> ort.InferenceSession:
     """Open a session on the target's device. `chosen` holds options of the CUDA provider."""
     provider = PROVIDERS[target.device.type]

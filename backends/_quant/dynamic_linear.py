@@ -8,12 +8,13 @@ PyTorch's kernel, but scales each token by itself and keeps those channels in FP
 import torch
 from torch import Tensor, nn
 
-from photofinish import Layer
-from photofinish.system.machine import cpu_flags
+from photofinish.interfaces import Layer
 
 # An input channel this many times the median would take all of an activation's 8 bits.
 OUTLIER_FACTOR = 8
 MAX_OUTLIERS = 16
+# Without VNNI, sums of two full 8-bit products saturate. An export asks its own CPU.
+SEVEN_BITS = not torch.cpu._is_vnni_supported()
 
 
 class DynamicLinear(nn.Module):
@@ -34,8 +35,6 @@ class DynamicLinear(nn.Module):
         zeros = torch.zeros(len(weight), dtype=torch.int64)
         rounded = torch.quantize_per_channel(weight, scales, zeros, 0, torch.qint8)
         self.packed = torch.ops.quantized.linear_prepack(rounded, None)
-        # Without VNNI, sums of two full 8-bit products saturate.
-        self.seven_bits = "avx512_vnni" not in cpu_flags()
 
     def forward(self, input: Tensor) -> Tensor:
         rows = whole = input.reshape(-1, input.shape[-1])
@@ -53,4 +52,4 @@ class DynamicLinear(nn.Module):
         return out.view(*input.shape[:-1], -1)
 
     def _product(self, rows: Tensor) -> Tensor:
-        return torch.ops.quantized.linear_dynamic(rows, self.packed, self.seven_bits)
+        return torch.ops.quantized.linear_dynamic(rows, self.packed, SEVEN_BITS)

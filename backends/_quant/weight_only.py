@@ -1,56 +1,38 @@
-"""Linear layers with INT8 or FP8 weights and 16-bit activations, for text generation.
+"""Converts a language model's linear layers to 16-, 8- or 4-bit weights, for decoding on a GPU.
 
 Decoding is limited by reading the weights, so smaller weights make it faster. torchao has such
-layers too, and `scaled_linear.py` says why we do not depend on it. On a GPU these layers use the
-kernels in `weight_only_kernel.py`, which multiply INT8 weights by a single row without converting
-them.
+layers too, and `scaled_linear.py` says why we do not depend on it.
 """
 
-import torch
-from torch import Tensor, nn
+from collections import Counter
+
+from torch import nn
 
 from photofinish import Layer
 
+from . import gptq
 from .layer_calibration import MAX_MAGNITUDE, to_8_bits
+from .weight_only_layers import FourBitLinear, WeightOnlyLinear
 
-# With more rows than this, arithmetic is the limit, and converting the weights first costs little.
-MAX_ROWS = 256
+GROUP_SIZES = (128, 64, 32)
 
 
-def to_weight_only(layer: Layer, precision: str) -> nn.Module | None:
-    """Return the 8-bit replacement for a layer, or None for the output layer.
+def to_weight_only(layer: Layer, precision: str, counts: Counter[str]) -> nn.Module:
+    """Return a layer's replacement, and count the way in which it was rounded.
 
-    The output layer's errors would go straight into the logits, and its weight is often shared.
+    The output layer keeps its 16 bits. Its errors would go straight into the logits, and its weight
+    is often shared. A layer whose inputs fit no group gets 8 bits in place of 4.
     """
-    return None if layer.is_output else WeightOnlyLinear(layer.linear, precision)
-
-
-class WeightOnlyLinear(nn.Module):
-    weight: Tensor
-    scale: Tensor
-
-    def __init__(self, linear: nn.Linear, precision: str) -> None:
-        super().__init__()
-        weight = linear.weight.float()
-        scale = weight.abs().amax(1, keepdim=True).clamp(min=1e-12) / MAX_MAGNITUDE[precision]
-        self.register_buffer("weight", to_8_bits(weight / scale, precision))
-        self.register_buffer("scale", scale.squeeze(1))
-        self.bias = linear.bias
-
-    def forward(self, input: Tensor) -> Tensor:
-        rows = input.reshape(-1, input.shape[-1])
-        if rows.is_cuda and len(rows) <= MAX_ROWS:
-            out = weight_only_product(rows, self.weight, self.scale)
-        else:
-            out = (rows @ self.weight.to(rows.dtype).T * self.scale).to(rows.dtype)
-        return (out if self.bias is None else out + self.bias).view(*input.shape[:-1], -1)
-
-
-@torch.library.custom_op("photofinish::weight_only_product", mutates_args=())
-def weight_only_product(rows: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    from .weight_only_kernel import product
-
-    return product(rows.contiguous(), weight, scale)
-
-
-weight_only_product.register_fake(lambda rows, weight, _: rows.new_empty(len(rows), len(weight)))
+    linear = layer.linear
+    if layer.is_output or precision in ("bf16", "fp16"):
+        return WeightOnlyLinear(linear.weight.detach(), None, linear.bias)
+    weight = linear.weight.float()
+    group = next((each for each in GROUP_SIZES if linear.in_features % each == 0), None)
+    if precision == "int4" and group:
+        hessian = gptq.hessian_of(layer.inputs())
+        counts["int4, nearest" if hessian is None else "int4, GPTQ"] += 1
+        return FourBitLinear(*gptq.quantize(weight, group, hessian), linear.bias)
+    kind = "int8" if precision == "int4" else precision
+    counts[f"{kind}, nearest"] += 1
+    scale = weight.abs().amax(1, keepdim=True).clamp(min=1e-12) / MAX_MAGNITUDE[kind]
+    return WeightOnlyLinear(to_8_bits(weight / scale, kind), scale.squeeze(1), linear.bias)

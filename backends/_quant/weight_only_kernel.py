@@ -1,44 +1,45 @@
-"""Triton kernels that multiply a few bfloat16 rows by 8-bit weights.
+"""Triton kernels that multiply a few 16-bit rows by 16-, 8- or 4-bit weights.
 
-Only a GPU worker loads them.
+Only a GPU worker loads them. Their sizes are fixed, so that every process sums in the same order.
 """
-
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-# Each configuration has the outputs per program, the inputs read per step, and the number of warps.
-ONE_ROW = [(4, 512, 1), (8, 512, 1), (4, 1024, 2), (8, 2048, 4)]
-SEVERAL_ROWS = [(32, 256, 4), (64, 256, 4), (64, 128, 4)]
+# Each has the outputs per program, the inputs read per step, and the number of warps. These were
+# the fastest for the layers of Llama 2 7B on an H200.
+ONE_ROW_16_BITS, ONE_ROW_8_BITS, ONE_ROW_4_BITS = (1, 2048, 4), (8, 1024, 2), (8, 4096, 4)
+SEVERAL_ROWS = (64, 128, 4)
 SIGN_BITS = tl.constexpr(0x80808080 - 2**32)
 
 
-def product(rows: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+def product(rows: Tensor, weight: Tensor, scale: Tensor | None, parts: Tensor) -> None:
     (count, depth), width = rows.shape, len(weight)
-    out = rows.new_empty(count, width)
-    side = min(max(triton.next_power_of_2(count), 16), 64)
-
-    def grid(chosen: dict[str, int]) -> tuple[int, int]:
-        return triton.cdiv(width, chosen["columns"]), triton.cdiv(count, side)
-
+    group = 0
+    if scale is not None and weight.dtype == torch.uint8:
+        # A scale and its centre are read as one 32-bit word.
+        group, scale = depth // len(scale), scale.view(torch.int32)
     if count > 1:
-        _several_rows[grid](rows, weight, scale, out, count, width, depth, side)
+        (columns, step, warps), side = SEVERAL_ROWS, min(max(triton.next_power_of_2(count), 16), 64)
+        grid = triton.cdiv(width, columns), triton.cdiv(count, side), len(parts)
+        sizes = width, depth, columns, group or step, side, len(parts)
+        _several_rows[grid](rows, weight, scale, parts, count, *sizes, num_warps=warps)
+        return
+    kernel, more = _one_row, []
+    columns, step, warps = ONE_ROW_16_BITS if scale is None else ONE_ROW_8_BITS
+    if group:
+        kernel, weight, more = _one_row_by_4_bits, weight.view(torch.int32), [group]
+        columns, step, warps = ONE_ROW_4_BITS
     elif weight.dtype == torch.int8 and depth % 4 == 0:
-        _one_row_by_words[grid](rows, weight.view(torch.int32), scale, out, width, depth)
-    else:
-        _one_row[grid](rows, weight, scale, out, width, depth)
-    return out
+        kernel, weight = _one_row_by_words, weight.view(torch.int32)
+    step = min(step, triton.next_power_of_2(depth))
+    kernel[(triton.cdiv(width, columns),)](
+        rows, weight, scale, parts, width, depth, columns, step, *more, num_warps=warps
+    )
 
 
-def _tuned(shapes: list[tuple[int, int, int]], *key: str) -> Any:
-    configs = [triton.Config({"columns": c, "step": s}, warps, 4) for c, s, warps in shapes]
-    return triton.autotune(configs, [*key, "width", "depth"])
-
-
-@_tuned(ONE_ROW)
 @triton.jit
 def _one_row(
     row: tl.tensor,
@@ -57,10 +58,12 @@ def _one_row(
         along = start + tl.arange(0, step)[None, :]
         weights = tl.load(starts + along, along < depth, 0.0, eviction_policy="evict_first")
         sums += weights.to(tl.float32) * tl.load(row + along, along < depth, 0.0).to(tl.float32)
-    tl.store(out + own, tl.sum(sums, 1) * tl.load(scale + own, own < width), own < width)
+    products = tl.sum(sums, 1)
+    if scale is not None:
+        products *= tl.load(scale + own, own < width)
+    tl.store(out + own, products, own < width)
 
 
-@_tuned(ONE_ROW)
 @triton.jit
 def _one_row_by_words(
     row: tl.tensor,
@@ -100,7 +103,65 @@ def _one_row_by_words(
     tl.store(out + own, products * tl.load(scale + own, own < width), own < width)
 
 
-@_tuned(SEVERAL_ROWS, "count")
+@triton.jit
+def _one_row_by_4_bits(
+    row: tl.tensor,
+    words: tl.tensor,
+    pairs: tl.tensor,
+    out: tl.tensor,
+    width: tl.constexpr,
+    depth: tl.constexpr,
+    columns: tl.constexpr,
+    step: tl.constexpr,
+    group: tl.constexpr,
+) -> None:
+    """Multiply one row by 4-bit weights, which are read as subnormal floats too.
+
+    A thread reads four words of each output, which lie in one group. The outputs take turns, since
+    the threads would have to swap their values in a tile that held them all.
+    """
+    first, places = tl.program_id(0) * columns, tl.arange(0, columns)
+    sums = tl.zeros([step // 32, columns], tl.float32)
+    for start in tl.static_range(0, depth // 32, step // 32):
+        chunk = start + tl.arange(0, step // 32)
+        inside, groups = chunk < depth // 32, chunk // (group // 32)
+        along = chunk[:, None] * 4 + tl.arange(0, 4)[None, :]
+        # A word's low halves meet four values of the row, and its high halves four later ones.
+        fours = row.to(tl.pointer_type(tl.int64)) + along + groups[:, None] * (group // 8)
+        low, high = (
+            tl.load(fours, inside[:, None], 0),
+            tl.load(fours + group // 8, inside[:, None], 0),
+        )
+        for column in tl.static_range(columns):
+            own = tl.minimum(first + column, width - 1).to(tl.int64)
+            pointers = words + own * (depth // 8) + along
+            word = tl.load(pointers, inside[:, None], 0, eviction_policy="evict_first")
+            pair = tl.load(pairs + groups * width + own, inside, 0)
+            products, total = _products_of_word(word, low, high)
+            scale = (pair << 16).to(tl.float32, bitcast=True)
+            centre = (pair >> 16 << 16).to(tl.float32, bitcast=True)
+            found = scale * products + (centre - 8 * scale) * total
+            sums = tl.where(places[None, :] == column, sums + found[:, None], sums)
+    tl.store(out + first + places, tl.sum(sums, 0), first + places < width)
+
+
+@triton.jit
+def _products_of_word(
+    word: tl.tensor, low: tl.tensor, high: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return each thread's sum of levels times inputs, and its sum of inputs."""
+    products, total = tl.zeros(word.shape, tl.float32), tl.zeros(word.shape, tl.float32)
+    for half in tl.static_range(2):
+        for byte in tl.static_range(4):
+            four = high if half else low
+            given = ((four >> 16 * byte).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+            bits = (word >> 16 * (byte // 2)) & (0xF << (8 * (byte % 2) + 4 * half))
+            lifted = given * 2.0 ** (90 - 8 * (byte % 2) - 4 * half)
+            products += bits.to(tl.float32, bitcast=True) * lifted
+            total += given
+    return tl.sum(products, 1) * 2.0**59, tl.sum(total, 1)
+
+
 @triton.jit
 def _several_rows(
     rows: tl.tensor,
@@ -110,26 +171,48 @@ def _several_rows(
     count: tl.constexpr,
     width: tl.constexpr,
     depth: tl.constexpr,
-    side: tl.constexpr,
     columns: tl.constexpr,
     step: tl.constexpr,
+    side: tl.constexpr,
+    parts: tl.constexpr,
 ) -> None:
-    """Multiply several rows.
+    """Multiply one part of several rows. With 4 bits, a step is a group.
 
     The weights are the first factor, which the tensor cores can take from registers.
     """
     some = (tl.program_id(1) * side + tl.arange(0, side))[None, :]
     own = (tl.program_id(0) * columns + tl.arange(0, columns))[:, None]
-    starts = weight + tl.minimum(own, width - 1).to(tl.int64) * depth
-    sums = tl.zeros([columns, side], tl.float32)
-    for start in range(0, depth, step):
-        along = start + tl.arange(0, step)
-        weights = tl.load(starts + along[None, :], along[None, :] < depth, 0.0)
-        inside = (some < count) & (along[:, None] < depth)
-        given = tl.load(rows + some * depth + along[:, None], inside, 0.0)
-        if weights.dtype != tl.int8:
-            # Converting FP8 directly to bfloat16 is several times slower.
-            weights = weights.to(tl.float32)
-        sums = tl.dot(weights.to(given.dtype), given, sums)
-    scaled = sums * tl.load(scale + own, own < width)
-    tl.store(out + some * width + own, scaled, (some < count) & (own < width))
+    nearest, share = tl.minimum(own, width - 1).to(tl.int64), tl.cdiv(depth, parts * step) * step
+    first, sums = tl.program_id(2) * share, tl.zeros([columns, side], tl.float32)
+    for start in tl.range(first, tl.minimum(first + share, depth), step, num_stages=3):
+        if weight.dtype.element_ty == tl.uint8:
+            along = tl.arange(0, step // 2)
+            packed = tl.load(weight + nearest * (depth // 2) + start // 2 + along[None, :])
+            pair = tl.load(scale + start // step * width + nearest)
+            for half in tl.static_range(2):
+                inputs = rows + some * depth + start + half * (step // 2) + along[:, None]
+                given = tl.load(inputs, some < count, 0.0)
+                sums = tl.dot(_widened((packed >> 4 * half) & 15, pair), given, sums)
+        else:
+            along = start + tl.arange(0, step)
+            weights = tl.load(
+                weight + nearest * depth + along[None, :], along[None, :] < depth, 0.0
+            )
+            inside = (some < count) & (along[:, None] < depth)
+            given = tl.load(rows + some * depth + along[:, None], inside, 0.0)
+            if weights.dtype.is_fp8():
+                # Converting FP8 directly to bfloat16 is several times slower.
+                weights = weights.to(tl.float32)
+            sums = tl.dot(weights.to(given.dtype), given, sums)
+    if scale is not None and weight.dtype.element_ty != tl.uint8:
+        sums *= tl.load(scale + nearest)
+    places = (tl.program_id(2) * count + some) * width + own
+    tl.store(out + places, sums, (some < count) & (own < width))
+
+
+@triton.jit
+def _widened(levels: tl.tensor, pair: tl.tensor) -> tl.tensor:
+    """Turn levels into bfloat16 weights. Set into the bits of 128, a level reads as a float."""
+    centred = (levels.to(tl.int16) | 0x4300).to(tl.bfloat16, bitcast=True) - 136
+    scale = pair.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    return tl.fma(centred, scale, (pair >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True))

@@ -115,15 +115,15 @@ def _pick(args: argparse.Namespace) -> int:
     picks = [pick(section, applied(PickOptions(), args)) for section in found]
     if not args.json:
         print("\n\n".join(map(str, picks)), flush=True)
-    if args.export and picks[0].row:
+    if args.export and (winner := picks[0].row):
         from photofinish.runs.export import export, summary
 
         with start_server(args.verbose) as server:
             origin = _origin(results, path, args)
-            checked = export(picks[0].row, origin, args.export, args.overwrite, server)
+            checked = export(winner, origin, args.export, args.overwrite, server)
         picks = [dataclasses.replace(picks[0], export=checked)]
         if not args.json:
-            print(f"\n{summary(args.export, checked)}")
+            print(f"\n{summary(winner, args.export, checked)}")
     if args.json:
         print(json.dumps(picks[0].to_dict()))
     return 0 if all(picks) else 1

@@ -19,7 +19,7 @@ from photofinish.scenarios.table import BY_COMMAND
 COMMANDS = (*BY_COMMAND, "estimate")
 MAX_CHARACTERS = 2**20
 OF_THE_WHOLE_RUN = ("help", "resume", "overwrite", "verbose", "time_budget")
-NAMED_PATHS = ("data", "calibration_data", "weights", "tokenizer")
+NAMED_PATHS = ("data", "calibration_data", "weights", "tokenizer", "prompts")
 
 
 def read_sweep(path: Path, given: Mapping[str, Any], only: str | None) -> list[argparse.Namespace]:

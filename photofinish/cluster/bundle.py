@@ -16,7 +16,7 @@ from photofinish.request import Request
 
 PATHS = (
     *("data", "calibration_data", "weights", "tokenizer", "loss", "models", "optimizers"),
-    *("metric", "candidates"),
+    *("metric", "candidates", "prompts"),
 )
 # Of what goes along with a Python file without being named.
 MAX_BESIDE_BYTES, MAX_BESIDE_FILES = 2**31, 100_000

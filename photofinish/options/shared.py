@@ -1,7 +1,9 @@
 """The options that several commands take. A scenario's own are in its `scenario.py`."""
 
+import argparse
 from pathlib import Path
 
+from photofinish.errors import InputError
 from photofinish.options import values
 from photofinish.options.option import Option, option, switch
 from photofinish.request import MAX_BATCH_SIZE
@@ -97,6 +99,13 @@ EXAMPLES = option(
     type=values.examples,
     metavar="N|all",
 )
+CANDIDATE = option(
+    "--candidate",
+    "race a file of your own: ONNX, OpenVINO, TorchScript, .pt2 or GGUF; may be repeated",
+    dest="candidates",
+    action="append",
+    metavar="FILE",
+)
 FORCE = switch("--force", "also run rows that are estimated not to fit in memory")
 TIMING = (
     option(
@@ -153,6 +162,7 @@ LENGTHS = (
 # `run` generates text with a language model, so it takes these as `generate` does.
 GENERATION = (
     *LENGTHS,
+    option("--prompts", "time your own prompts: JSONL of texts or chat messages", metavar="FILE"),
     option(
         "--phase",
         "time both phases, or one alone",
@@ -223,9 +233,23 @@ LIMITS = (
         type=values.real(0, 1e3),
         metavar="SHARE",
     ),
+    option(
+        "--max-kl",
+        "a language model's largest KL divergence from the baseline (default: 0.02)",
+        type=values.real(0, 1e3),
+        metavar="NATS",
+    ),
 )
 
 
 def batch_sizes(default: tuple[int, ...]) -> Option:
     about = f"batch sizes, or auto to search for them (default: {','.join(map(str, default))})"
     return option("--batch-sizes", about, type=values.sizes, metavar="N,N|auto")
+
+
+def check_candidates(args: argparse.Namespace) -> None:
+    names = [Path(each).name for each in args.candidates or ()]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise InputError(f"two candidates are called {twice}, which names their rows; rename one")
+    if names and len(set(args.models)) > 1:
+        raise InputError("a --candidate is checked against one model; name only that one")

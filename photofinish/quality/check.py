@@ -18,7 +18,8 @@ from photofinish.results.stats import digits
 
 # The limit on the relative output error depends on the coarsest arithmetic of the two sides.
 # A constant output has an error of 1 or more.
-ERROR_LIMITS = {"fp32": 0.001, "tf32": 0.05, "fp16": 0.05, "bf16": 0.25, "int8": 0.5, "fp8": 0.5}
+ERROR_LIMITS = {"fp32": 0.001, "tf32": 0.05, "fp16": 0.05, "bf16": 0.25}
+ERROR_LIMITS |= {"int8": 0.5, "fp8": 0.5, "int4": 0.75}
 # The overall error can hide a few wrong examples, so each example has this many times the limit.
 WORST_EXAMPLE_FACTOR = 10
 # A random model's distance from itself is estimated on a few examples, so it gets a margin.

@@ -8,7 +8,15 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from photofinish.report import conclusions, disturbances, lengths, real_data, setting, steps
+from photofinish.report import (
+    conclusions,
+    disturbances,
+    lengths,
+    real_data,
+    samples,
+    setting,
+    steps,
+)
 from photofinish.report.brief_tables import WIDTH, brief_tables, ran_variants
 from photofinish.report.markdown import report
 from photofinish.report.sections import Section
@@ -36,6 +44,7 @@ def brief(section: Section, program: Sequence[str], max_lines: int) -> str:
         above.append(command_lines([[*program, *found.command]]))
     verdict = "\n".join(above)
     notes = "\n".join(map(_wrapped, _notes(section)))
+    notes = "\n\n".join(filter(None, [samples.briefly(section), notes]))
     room = max_lines - len(f"{verdict}\n\n\n{notes}".splitlines())
     return "\n\n".join(filter(None, [verdict, brief_tables(section, room), notes]))
 

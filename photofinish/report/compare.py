@@ -30,6 +30,7 @@ HASHED = {
     "items": "the examples that were scored",
     "calibration_data": "the calibration examples",
     "candidates": "the candidate files",
+    "prompts": "the prompts",
     "metric_code": "the metric's code",
 }
 # The first release lacked two of these hashes, and computed that of the code in another way.

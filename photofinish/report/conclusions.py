@@ -119,7 +119,7 @@ def _memory(section: Section) -> Iterator[str]:
 def _quantization(section: Section) -> Iterator[str]:
     by_variant = defaultdict(list)
     for row in section.rows:
-        quantized = row.ran.get("precision") in ("int8", "fp8") and not row.pruning
+        quantized = row.ran.get("precision") in ("int8", "fp8", "int4") and not row.pruning
         if quantized and row.speedup and row.quality:
             by_variant[section.label(row)].append(row)
     if ranked_view(section).scored and not by_variant:

@@ -11,7 +11,7 @@ from photofinish.report.text import listed
 from photofinish.report.views import ranked_view
 from photofinish.results import ranking
 from photofinish.results.intervals import rule_of_three
-from photofinish.results.schema import Limits, Quality, Row, Score
+from photofinish.results.schema import KL, Limits, Quality, Row, Score
 
 Z = statistics.NormalDist().inv_cdf(0.975)
 
@@ -88,6 +88,12 @@ def _doubts_of_quality(winner: Row, section: Section) -> Iterator[str]:
             yield f"{count} example(s) are too few to vouch for the output error; give more."
     if score and score.change:
         yield from _doubts_of_metric(winner, quality, score, section)
+        divergence = quality.scores[KL].change if KL in quality.scores else None
+        if divergence and divergence.high > limits.max_kl:
+            yield (
+                f"{count} tokens are too few to vouch for the KL limit of {limits.max_kl:g}: the "
+                f"divergence may be {divergence.high:.4f}."
+            )
     elif quality.agreement is not None and quality.cosine is None and not quality.unchecked:
         yield "There are no labels, so agreement with the baseline stands in for F1."
         if (least := _wilson_low(quality.agreement, count)) < limits.min_agreement:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from photofinish.errors import InputError
-from photofinish.report import estimates, quantization, setting, steps, tables
+from photofinish.report import estimates, quantization, samples, setting, steps, tables
 from photofinish.report.conclusions import conclusions, reasons, row_warnings, unchecked
 from photofinish.report.disturbances import warnings
 from photofinish.report.sections import Section
@@ -79,6 +79,7 @@ def _body(section: Section, program: Sequence[str] = PROGRAM) -> str:
         view.quality(section),
         view.quality_note(section) or "",
         *tables.further_metrics(section),
+        samples.in_markdown(section),
         *map(str, [*quantization.tables(section), *steps.tables(section)]),
         *tables.running_costs(section, view),
         " ".join(_legend(section)),

@@ -1,7 +1,7 @@
 """Formats a metric's value, change and interval in the same way for every report."""
 
 from photofinish.report.text import bounds
-from photofinish.results.schema import Interval, Quality, Score
+from photofinish.results.schema import KL, Interval, Quality, Score
 
 
 def value_text(score: Score) -> str:
@@ -17,6 +17,20 @@ def interval_text(score: Score, change: Interval) -> str:
     if score.relative:
         return "{}% to {}%".format(*bounds(change.low * 100, change.high * 100, 1, "+"))
     return "{} to {}".format(*bounds(change.low, change.high, 4, "+"))
+
+
+def range_text(score: Score) -> str:
+    """Formats the interval of a distance from the baseline, unless all of it rounds to zero."""
+    if not (change := score.change) or not round(change.high, 4):
+        return ""
+    return f"{change.low:.4f} to {change.high:.4f}"
+
+
+def kl_text(quality: Quality | None) -> str | None:
+    """Words a language model's KL divergence from its baseline."""
+    if not (score := quality and quality.scores.get(KL)) or not (interval := range_text(score)):
+        return None
+    return f"KL divergence is {value_text(score)} nats ({interval})"
 
 
 def heading(score: Score) -> str:

@@ -15,6 +15,7 @@ from photofinish.report import (
     machines,
     page_notes,
     page_tables,
+    samples,
     setting,
     step_charts,
     verdict,
@@ -65,6 +66,6 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {"charts": charts, "step_charts": step_charts, "tables": page_tables}
     environment.globals |= {"conclusions": conclusions, "notes": page_notes, "setting": setting}
     environment.globals |= {"verdict": verdict, "table_view": table_view, "warnings": warnings}
-    environment.globals |= {"launches": launches, "MAX_UNFOLDED": MAX_UNFOLDED}
+    environment.globals |= {"launches": launches, "samples": samples, "MAX_UNFOLDED": MAX_UNFOLDED}
     environment.filters |= {"counted": counted, "listed": listed}
     return environment

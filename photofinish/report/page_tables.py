@@ -12,7 +12,7 @@ from photofinish.report.sections import RowGroup, Section
 from photofinish.report.text import Table, duration, figure, ratio
 from photofinish.report.views import ranked_view
 from photofinish.results.ranking import needs_real_data
-from photofinish.results.schema import PHASES, Row
+from photofinish.results.schema import KL, PHASES, Row
 
 CURRENCY = "in the price's currency"
 FAULTS = {"oom": "out of memory", "wrong": "wrong answers", "timeout": "out of time"}
@@ -97,6 +97,8 @@ FURTHER = (
     Column("artifact_mb", "artifact", "MB"),
 )
 STAGES = (
+    Column("ttft_p95_ms", "p95 first token", "ms"),
+    Column("ttft_p99_ms", "p99 first token", "ms"),
     Column("prefill_tokens_per_s", "prefill", "tokens/s"),
     Column("prefill_share", "prefill's share", "of the compute ceiling", "{:.1%}".format),
     Column("decode_speedup", "decode's speed-up", "over the baseline"),
@@ -114,9 +116,9 @@ STAGES = (
 def row_tables(section: RankedSection) -> list[Grid]:
     """Returns the table of time, memory and quality, and then those of the further figures."""
     found = list(_lines(section))
-    compared = any(score.change for score in section.metrics.values())
+    unit = "and its change" if any(score.change for score in section.metrics.values()) else ""
     scores = [
-        Column(f"metric {name}", each.title, "and its change" if compared else "")
+        Column(f"metric {name}", each.title, "nats" if name == KL else unit)
         for name, each in section.metrics.items()
     ]
     costs = (
@@ -223,6 +225,7 @@ def _quality_cells(row: Row) -> dict[str, Cell]:
     for name, score in quality.scores.items():
         change = None if row.is_baseline else score.change
         note = metrics.change_text(score, change.value) if change else ""
+        note = metrics.range_text(score) if name == KL else note
         cells[f"metric {name}"] = Cell(metrics.value_text(score), score.value, note)
     if loss := quality.estimated_loss:
         value, high = map(metrics.estimate_text, (loss.value, loss.high))

@@ -129,6 +129,8 @@ class Pick:
             found.append(
                 f"The 95% interval on the change in {one_line(score.title)} is {interval}."
             )
+        if divergence := metrics.kl_text(row.quality):
+            found.append(f"Its {divergence}.")
         if self.unchecked:
             found.append(f"Its quality is not checked: {one_line(self.unchecked)}.")
         elif self.state:

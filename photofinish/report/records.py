@@ -8,7 +8,7 @@ from typing import Any
 from photofinish.report.ceilings import untrusted
 from photofinish.report.sections import Section
 from photofinish.results.intervals import has_width
-from photofinish.results.schema import CATEGORIES, LENGTHS, PHASES, SPREAD, Interval, Row
+from photofinish.results.schema import CATEGORIES, KL, LENGTHS, PHASES, SPREAD, Interval, Row
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 RATES = ("ttft_ms", "prefill_tokens_per_s", "decode_tokens_per_s", "joules_per_token")
@@ -52,6 +52,7 @@ def _record(row: Row, section: Section) -> dict[str, Any]:
         return {f"{name}_low": of(shown, "low"), f"{name}_high": of(shown, "high")}
 
     change, state = of(row.quality, "f1_change"), section.state(row)
+    divergence = row.quality.scores.get(KL) if row.quality else None
     deciding = of(row.quality, "deciding")
     warnings = [*dict.fromkeys(row.warnings), untrusted([row])]
     scores = ("examples", "accuracy", "f1", "agreement", "cosine", "output_error")
@@ -123,6 +124,10 @@ def _record(row: Row, section: Section) -> dict[str, Any]:
         **ends("metric_change", of(deciding, "change")),
         "estimated_loss": of(of(row.quality, "estimated_loss"), "value"),
         **ends("estimated_loss", of(row.quality, "estimated_loss")),
+        "kl": of(divergence, "value"),
+        **ends("kl", of(divergence, "change")),
+        "ttft_p95_ms": of(row.prefill_ms, "p95"),
+        "ttft_p99_ms": of(row.prefill_ms, "p99"),
         "left_out": row.left_out,
         "artifact_mb": row.artifact_mb,
     }

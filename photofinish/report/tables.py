@@ -7,7 +7,7 @@ from photofinish.report import launches, metrics
 from photofinish.report.scenarios.view import RankedView
 from photofinish.report.sections import Criterion, RowGroup, Section
 from photofinish.report.text import escape, figure, ratio, table
-from photofinish.results.schema import MB, Row
+from photofinish.results.schema import KL, MB, Row
 
 UNSOUND = "†"
 MEMORY_TIE = 1.01
@@ -69,11 +69,15 @@ def metric_table(section: Section, name: str, title: str | None = None) -> str:
 
     def cell(row: Row) -> str | None:
         score = row.quality.scores.get(name) if row.quality else None
+        if score and name == KL and (interval := metrics.range_text(score)):
+            return f"{metrics.value_text(score)} ({interval})"
         return metrics.value_text(score) if score else None
 
     title = title or escape(metrics.heading(section.metrics[name]))
     if len(section.metrics) > 1 and name == next(iter(section.metrics)):
         title += ", which decides"
+    if name == KL:
+        title += " from the baseline, nats (95% interval)"
     return grid(
         section, title, cell, lambda group: best_rows(group, section.metric_criterion(name))
     )

@@ -12,7 +12,7 @@ from photofinish.report.text import counted, figure, listed, one_line, ratio, sh
 from photofinish.report.views import ranked_view, table_view
 from photofinish.results import ranking
 from photofinish.results.intervals import has_width
-from photofinish.results.schema import Quality, Row
+from photofinish.results.schema import KL, Quality, Row
 
 PROGRAM = ("photofinish",)
 FAULTS = {
@@ -214,6 +214,9 @@ def _change(section: Section, qualities: Sequence[Quality]) -> str | None:
     ends = (end for *_, change in changes for end in (change.low, change.high))
     if max(map(score.loss, ends)) > limit + ranking.ROUNDING:
         text += ", and it takes more examples to rule out a larger one"
+    if divergences := [each for each in qualities if metrics.kl_text(each)]:
+        furthest = max(divergences, key=lambda each: each.scores[KL].value)
+        text += f". Its {metrics.kl_text(furthest)}, and {section.limits.max_kl:g} is allowed"
     return text
 
 

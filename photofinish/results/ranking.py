@@ -4,7 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from photofinish.results.schema import METRIC_LIMITS, Final, Interval, Limits, Quality, Row, Score
+from photofinish.results.schema import (
+    KL,
+    METRIC_LIMITS,
+    Final,
+    Interval,
+    Limits,
+    Quality,
+    Row,
+    Score,
+)
 
 State = Literal["sound", "not sound", "not checked"]
 
@@ -21,6 +30,7 @@ STAND_INS = (
 # Each field of `Limits` applies to the figure that is named here.
 FIGURE_NAMES = {
     "max_perplexity_rise": "perplexity",
+    "max_kl": "KL divergence",
     "min_cosine": "cosine similarity",
     "max_output_error": "output error",
     "max_f1_drop": "F1",
@@ -159,7 +169,7 @@ def _faults(quality: Quality, limits: Limits, scored: bool) -> Iterator[str | No
     yield nearness_fault("max_output_error")
     for name, score in quality.scores.items():
         typed = any(each in limits.typed for each in _limit_names(name, quality))
-        if typed or (scored and name == quality.deciding_name):
+        if typed or (scored and name in (quality.deciding_name, KL)):
             yield _metric_fault(score, metric_limit(name, quality, limits))
     yield nearness_fault("min_agreement")
 

@@ -63,6 +63,7 @@ class Limits:
     min_cosine: Amount = 0.99
     max_output_error: Amount = 0.1
     max_perplexity_rise: Amount = 0.02
+    max_kl: Amount = 0.02
     max_metric_drop: Amount | None = None
     typed: tuple[str, ...] = ()
 
@@ -133,8 +134,10 @@ class Score:
         return -change if self.higher_is_better else change
 
 
-# These metrics are older than `Quality.metrics`, and each keeps its own field of `Limits`.
-METRIC_LIMITS = {"perplexity": "max_perplexity_rise", "f1": "max_f1_drop"}
+# A language model's KL divergence from its baseline is limited beside the metric that decides.
+KL = "next_token_kl"
+# Each of these metrics has its own field of `Limits`.
+METRIC_LIMITS = {"perplexity": "max_perplexity_rise", "f1": "max_f1_drop", KL: "max_kl"}
 
 
 def perplexity_score(value: float, ratio: Interval | None) -> Score:
@@ -226,6 +229,18 @@ class Sketch:
     cutoff: float | None = None
     noise: Amount = 0
     sums: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """The `tokens` that a timed call generated for its first few prompts.
+
+    With a tokenizer, `prompt` and `text` have the first of those prompts and its continuation.
+    """
+
+    tokens: list[list[Count]]
+    prompt: str | None = None
+    text: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -327,6 +342,9 @@ class Scaling:
 def lengths_in_words(params: Mapping[str, Any]) -> str:
     prompt, new, beams, phase = (params.get(key) for key in LENGTHS)
     words = [f"{prompt} prompt + {new} new tokens"]
+    match params.get("prompts"):
+        case {"name": name, "min": shortest}:
+            words = [f"{name}, {shortest} to {words[0]}"]
     if beams not in (None, 1):
         words.append(f"{beams} beams")
     if phase not in (None, "both"):
@@ -406,6 +424,7 @@ class Row:
     decode_tokens_per_s: Amount | None = None
     decode_speedup: Speedup | None = None
     joules_per_token: Amount | None = None
+    sample: Sample | None = None
     ceilings: Ceilings | None = None
     phases_ms: dict[str, Amount] | None = None
     tokens_per_s: Amount | None = None

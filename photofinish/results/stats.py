@@ -34,11 +34,11 @@ MIN_FUTILE_PAIRS, MIN_TRIMMED_PAIRS = 5, 7
 TIE = 1.05
 
 
-def latency(rounds: Rounds) -> Latency:
+def latency(rounds: Rounds, tail_samples: int = TAIL_SAMPLES) -> Latency:
     samples = np.concatenate(rounds)
 
     def percentile(percent: int) -> float | None:
-        enough = len(samples) * (100 - percent) >= 100 * TAIL_SAMPLES
+        enough = len(samples) * (100 - percent) >= 100 * tail_samples
         return digits(np.percentile(samples, percent)) if enough else None
 
     return Latency(
@@ -70,6 +70,13 @@ def ratio_interval(
         return _without_interval(logs[0])
     half = stats.t.ppf((1 + confidence) / 2, len(logs) - 1) * logs.std(ddof=1) / len(logs) ** 0.5
     return _around(logs.mean(), half, min_margin)
+
+
+def amount_interval(amounts: Sequence[float]) -> Interval:
+    """Returns the mean of amounts that cannot be negative, with Student's interval."""
+    mean, count = float(np.mean(amounts)), len(amounts)
+    half = stats.t.ppf((1 + CONFIDENCE) / 2, count - 1) * stats.sem(amounts) if count > 1 else 0
+    return Interval(value=digits(mean), low=digits(max(mean - half, 0)), high=digits(mean + half))
 
 
 def share_saved(ratios: Sequence[float]) -> Interval:

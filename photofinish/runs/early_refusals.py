@@ -30,7 +30,7 @@ def refuse_early(requests: Sequence[Request]) -> None:
                 _check_names(request)
             for data in filter(None, (request.data, request.calibration_data)):
                 check_exists(data)
-            for file in request.candidates:
+            for file in filter(None, (*request.candidates, request.prompts)):
                 existing_file(file)
             _check_metric(request, only_built_in)
             weights = request.weights if only_built_in else None

@@ -23,11 +23,12 @@ from photofinish.request import Origin
 from photofinish.results import ranking
 from photofinish.results.schema import Row
 from photofinish.runs.rebuild import rebuild
+from photofinish.scenarios.export_facts import FACTS_FILE
+from photofinish.scenarios.scenario import Exporter
 from photofinish.scenarios.table import SCENARIOS
 from photofinish.storage import cache
 from photofinish.system.own_code import installed_in, is_installed
 
-FACTS_FILE = "export.json"
 TIMEOUT_S = 3600
 # With photofinish in `sys.modules` as None, any attempt to import it fails.
 TRIAL = """
@@ -35,18 +36,10 @@ import pickle, sys, time
 from pathlib import Path
 scratch = Path(sys.argv[1])
 sys.path += sys.argv[2:]
+answered = lambda: (scratch / "answered.txt").write_text(str(time.time()))
 sys.modules["photofinish"], before = None, set(sys.modules)
 import predict
-predictor = predict.Predictor()
-batches = pickle.loads((scratch / "batches.pkl").read_bytes())
-answers = [predictor.run(batches[0])]
-(scratch / "answered.txt").write_text(str(time.time()))
-answers += map(predictor.run, batches[1:])
-items = pickle.loads((scratch / "items.pkl").read_bytes())
-predictor(items[: predict.BATCH_SIZE])
-predictor.predict(items)
-examples = [example for each in predict.examples_of(items) for example in each]
-(scratch / "answers.pkl").write_bytes(pickle.dumps((examples, answers)))
+@TRIAL@
 names = {name for name in sys.modules if "." not in name} - before - {"predict"}
 files = [vars(sys.modules[name] or sys).get("__file__") or "" for name in names]
 searched = [file for file in files if any(Path(file).is_relative_to(p) for p in sys.path if p)]
@@ -78,14 +71,11 @@ def check_destination(folder: Path, overwrite: bool, draft: Path | None = None) 
             raise InputError(f"{path} is not part of the export; move it away first")
 
 
-def summary(destination: Path, checked: dict[str, Any]) -> str:
+def summary(row: Row, destination: Path, checked: dict[str, Any]) -> str:
     text = (
-        f"Exported to {destination}, and checked in a fresh process without photofinish: on "
-        f"{checked['examples']} examples its output error is {checked['error_from_row']:g} from "
-        "the measured row"
+        f"Exported to {destination}, and checked in a fresh process without photofinish: "
+        f"{_exporter_of(row).finding(checked)}"
     )
-    if checked["error_from_baseline"] is not None:
-        text += f" and {checked['error_from_baseline']:g} from the model as it was given"
     started = f"From its start, that process took {figure(checked['first_answer_s'])} s to answer."
     lines = [f"{text}.", started]
     if not checked["same_machine"]:
@@ -102,9 +92,7 @@ def export(
 
     A folder that fails the check is not left behind.
     """
-    scenario = SCENARIOS.get(row.scenario)
-    if not (exporter := scenario and scenario.planner().exporter):
-        raise InputError(f"a {row.scenario} row cannot be exported; leave out --export")
+    exporter = _exporter_of(row)
     check_destination(destination, overwrite)
     destination = destination.resolve()
     destination.parent.mkdir(parents=True, exist_ok=True)
@@ -117,16 +105,17 @@ def export(
         baseline = next(each for each in origin.results.rows if each.id == row.baseline_id)
         (job, baseline_job), machine = rebuild([row, baseline], origin, server, scratch, True)
         (spec,), draft = job.build.args, Path(beside, "export")
+        trial = TRIAL.replace("@TRIAL@", exporter.trial(spec, row))
         built = server.call(job.build, TIMEOUT_S)
         if built.fault:
             raise RowFailure("failed", f"{row.name} is wrong, so none was written: {built.fault}")
         warnings = list(dict.fromkeys([*row.warnings, *job.row.warnings, *built.warnings]))
         measured = row
-        if not row.outputs:
+        if job.sketch and not row.outputs:
             measured = _scored_again(row, job, baseline_job, server, scratch)
             warnings.append(UNCOMPARED)
         written = server.call(exporter.pack(spec, built.artifact, draft, warnings), TIMEOUT_S)
-        first_answer_s = _try_out(draft, scratch, written.import_path)
+        first_answer_s = _try_out(trial, draft, scratch, written.import_path)
         measured_on = origin.results.machines[row.machine]
         same_machine = replace(machine, cores=None) == replace(measured_on, cores=None)
         checked = server.call(exporter.verify(spec, measured, same_machine), TIMEOUT_S) | {
@@ -145,6 +134,13 @@ def export(
         for new in list(draft.iterdir()):
             shutil.move(new, destination)
     return checked
+
+
+def _exporter_of(row: Row) -> Exporter:
+    scenario = SCENARIOS.get(row.scenario)
+    if not (exporter := scenario and scenario.planner().exporter):
+        raise InputError(f"a {row.scenario} row cannot be exported; leave out --export")
+    return exporter
 
 
 def _scored_again(row: Row, job: Job, baseline: Job, server: ForkServer, folder: Path) -> Row:
@@ -175,7 +171,7 @@ def _scored_again(row: Row, job: Job, baseline: Job, server: ForkServer, folder:
     return replace(row, outputs=job.sketch(outputs) if job.sketch else [])
 
 
-def _try_out(draft: Path, scratch: Path, import_path: Sequence[str]) -> float:
+def _try_out(trial: str, draft: Path, scratch: Path, import_path: Sequence[str]) -> float:
     """Runs the export where it finds the installed libraries, and none of the user's modules.
 
     Gives the seconds from the start of that process to its first answer, with nothing compiled yet.
@@ -186,7 +182,7 @@ def _try_out(draft: Path, scratch: Path, import_path: Sequence[str]) -> float:
     start = time.time()
     try:
         done = subprocess.run(
-            [sys.executable, "-B", "-c", TRIAL, scratch, *libraries],
+            [sys.executable, "-B", "-c", trial, scratch, *libraries],
             cwd=draft,
             env=os.environ | quiet | caches | {"HF_HUB_OFFLINE": "1"},
             capture_output=True,

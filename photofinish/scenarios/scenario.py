@@ -72,11 +72,18 @@ class Draft:
 
 @dataclass(frozen=True, kw_only=True)
 class Exporter:
-    """The remote calls that write an export's files, check its answers and describe it."""
+    """The remote calls that write an export's files, check its answers and describe it.
+
+    `trial` gives the source that tries out `predict` in a fresh process, for a row's spec and the
+    row. It calls `answered()` after its first answer, and has the run's folder as `scratch`. It may
+    refuse the row. `finding` words the result of `verify`.
+    """
 
     pack: Callable[[Any, Path, Path, list[str]], Call[Draft]]
+    trial: Callable[[Any, Row], str]
     verify: Callable[[Any, Row, bool], Call[dict[str, Any]]]
     describe: Callable[[Path, Row, Machine, Machine, dict[str, Any]], Call[None]]
+    finding: Callable[[Mapping[str, Any]], str]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,31 +1,54 @@
 """Chooses the backends' variants that get a row, for the scenarios that run on backends."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 from photofinish import registry
-from photofinish.interfaces import Variant
+from photofinish.interfaces import Backend, Variant
 from photofinish.request import PlannedVariant
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """A user's own artifact as a variant. `sibling` names a variant of the backend that runs it."""
+
+    variant: Variant
+    sibling: str
+
+
+def candidate_name(file: str) -> str:
+    return f"candidate:{Path(file).name}"
+
+
+def variant_of(name: str, candidates: Mapping[str, Candidate]) -> tuple[Backend, Variant]:
+    if candidate := candidates.get(name):
+        return registry.variants()[candidate.sibling][0], candidate.variant
+    return registry.variants()[name]
 
 
 def choose_variants(
     known: Mapping[str, Variant],
     patterns: Sequence[str] | None,
     baselines: Mapping[str, str],
-    default_on: Callable[[Variant], Sequence[str]],
+    generates: bool = False,
 ) -> Iterator[PlannedVariant]:
     """Yields each device's baseline, and then the variants that are asked for or are defaults.
 
     A variant that is asked for gets a row even if it fits none of the devices, to say so.
     """
     kinds = {device.partition(":")[0] for device in baselines}
+    only_by_wildcard = set(known) - {pattern.lower() for pattern in patterns or ()}
     for device, baseline in baselines.items():
         kind = device.partition(":")[0]
         for name in registry.select_variants([baseline, *(patterns or ["all"])], known):
             variant = known[name]
-            if patterns:
-                wanted = kind in variant.devices or kinds.isdisjoint(variant.devices)
+            if not patterns:
+                wanted = kind in (variant.generates_on if generates else variant.default_on)
+            elif variant.only_generates and not generates and name in only_by_wildcard:
+                wanted = False
             else:
-                wanted = kind in default_on(variant)
+                wanted = kind in variant.devices or kinds.isdisjoint(variant.devices)
             if wanted or name == baseline:
                 yield PlannedVariant(variant=name, precision=variant.precision, device=device)
 

@@ -9,21 +9,30 @@ from collections.abc import Sequence
 from tabulate import tabulate
 
 from photofinish import registry
+from photofinish.interfaces import ONLY_GENERATES, Backend, Variant
 from photofinish.storage.paths import cache_folder
 from photofinish.system import machine
 
+NO_GENERATION = "this backend does not generate text; `photofinish list` shows those that do"
 
-def why_unavailable(name: str, device: str) -> str | None:
-    """Return why the named variant cannot run on the device, or None if it can."""
-    backend, variant = registry.variants()[name]
+
+def why_unavailable(name: str, device: str, generates: bool = False) -> str | None:
+    """Return why the named variant cannot run a forward pass, or generate, on the device."""
+    return why_unable(*registry.variants()[name], device, generates)
+
+
+def why_unable(backend: Backend, variant: Variant, device: str, generates: bool) -> str | None:
+    if generates and not (backend.decoding or backend.engine):
+        return NO_GENERATION
+    if variant.only_generates and not generates:
+        return ONLY_GENERATES
     kind = device_type(device)
     if kind not in variant.devices:
         reason = f"it runs on {' or '.join(variant.devices)} only"
         absent = machine.missing_device(variant.devices[0])
         return f"{reason}, and {absent}" if absent else f"{reason}, not on {kind}"
-    return machine.missing_device(device) or (
-        backend.unavailable(variant, kind) if backend.unavailable else None
-    )
+    check = backend.engine.unavailable if generates and backend.engine else backend.unavailable
+    return machine.missing_device(device) or (check(variant, kind) if check else None)
 
 
 def device_type(device: str) -> str:
@@ -38,7 +47,9 @@ def listing() -> str:
             name,
             ", ".join(variant.devices),
             ", ".join(variant.default_on),
-            (", ".join(variant.generates_on) or "if asked") if backend.decoding else "no",
+            (", ".join(variant.generates_on) or "if asked")
+            if backend.decoding or backend.engine
+            else "no",
         )
         for name, (backend, variant) in registry.variants().items()
     ]
@@ -58,7 +69,7 @@ def names() -> str:
         if not each.matches
         for alias in (each.name, *each.aliases)
     }
-    fields = ("name", "precision", "devices", "default_on", "generates_on")
+    fields = ("name", "precision", "devices", "default_on", "generates_on", "only_generates")
     variants = [{key: getattr(v, key) for key in fields} for _, v in registry.variants().values()]
     auto = "cpu" if machine.missing_device("cuda") else "cuda"
     entries = [each.name for each in registry.models()]
@@ -78,7 +89,7 @@ def diagnosis() -> str:
         *found.versions.items(),
     ]
     checks = [
-        (name, device, why_unavailable(name, device) or "ready")
+        (name, device, why_unavailable(name, device, variant.only_generates) or "ready")
         for name, (_, variant) in registry.variants().items()
         for device in variant.devices
         if device == "cpu" or found.gpu or variant.devices == (device,)

@@ -16,6 +16,7 @@ PACKAGES = (
     *("onnx", "onnxruntime", "onnxruntime-gpu", "openvino"),
     *("tensorrt", "tensorrt-cu12", "tensorrt-cu13", "tensorrt-rtx-cu12", "tensorrt-rtx-cu13"),
     *("torch-tensorrt", "nvidia-modelopt"),
+    *("onnxruntime-genai", "llama-cpp-python"),
 )
 
 
@@ -48,6 +49,13 @@ def install_extra(name: str) -> str:
     if (Path(__file__).parents[2] / "scripts/setup.sh").exists():
         return f"run `bash scripts/setup.sh {name}` in photofinish's folder"
     return f"run `pip install '.[{name}]'` in a clone of photofinish"
+
+
+def install_engine(name: str) -> str:
+    """Return the advice on installing a language-model engine, for the end of a message."""
+    if (Path(__file__).parents[2] / "scripts/setup.sh").exists():
+        return install_extra(name)
+    return f"run `python scripts/install_engine.py {name}` in a clone of photofinish"
 
 
 def _version(package: str) -> str | None:

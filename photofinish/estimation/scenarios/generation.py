@@ -23,9 +23,10 @@ from photofinish.estimation.trace import Case, Hardware, Trace
 from photofinish.loading.hub import fetching
 from photofinish.loading.language_models import load_config, load_model, source_of
 from photofinish.results.schema import LENGTHS, lengths_in_words
+from photofinish.scenarios.generation.lengths import Lengths
 from photofinish.scenarios.generation.loops import cached_tensors
 from photofinish.scenarios.generation.prepare import sweep_of
-from photofinish.scenarios.generation.specs import Lengths, RowSpec
+from photofinish.scenarios.generation.specs import RowSpec
 from photofinish.scenarios.training.prepare import check_language_flags
 from photofinish.scenarios.training.recipes import ESTIMATED, Recipe
 

@@ -5,7 +5,7 @@ from photofinish.report.scenarios.view import Quantity, RankedView
 from photofinish.report.sections import Section
 from photofinish.report.tables import grid
 from photofinish.report.text import escape, figure, ratio
-from photofinish.results.schema import LENGTHS, Row
+from photofinish.results.schema import LENGTHS, Latency, Row
 
 
 def phases(section: Section) -> list[str]:
@@ -14,12 +14,16 @@ def phases(section: Section) -> list[str]:
     if any(row.ttft_ms for row in section.rows):
         title = "Prefill: ms to the first token, prompt tokens/s (share of the compute ceiling)"
         tables.append(grid(section, title, _prefill))
+    if any(row.prefill_ms and row.prefill_ms.p95 for row in section.rows):
+        title = "Time to the first token, ms: median / p95 / p99"
+        tables.append(grid(section, title, lambda row: _percentiles(row.prefill_ms)))
     if any(row.token_ms for row in section.rows):
         title = "Decode: tokens/s (share of the bandwidth ceiling), and speed-up"
         if section.has_intervals:
             title += " (95% interval)"
         tables.append(grid(section, title, _decode))
-        tables.append(grid(section, "Time per output token, ms: median / p95 / p99", _token))
+        title = "Time per output token, ms: median / p95 / p99"
+        tables.append(grid(section, title, lambda row: _percentiles(row.token_ms)))
     return tables
 
 
@@ -58,14 +62,18 @@ def _decode(row: Row) -> str | None:
     return f"{figure(row.decode_tokens_per_s)}{share}{gain}"
 
 
-def _token(row: Row) -> str | None:
-    if not (times := row.token_ms):
+def _percentiles(times: Latency | None) -> str | None:
+    if times is None:
         return None
     return " / ".join(figure(ms) if ms else "–" for ms in (times.median, times.p95, times.p99))
 
 
 def _share(share: float | None) -> str:
     return f" ({share:.{0 if share >= 0.1 else 1}%})" if share else ""
+
+
+def _first_token_p95_ms(row: Row) -> float | None:
+    return row.prefill_ms.p95 if row.prefill_ms and "prompts" in row.params else None
 
 
 def _rate(row: Row) -> str | None:
@@ -79,6 +87,7 @@ VIEW = RankedView(
     rates=(
         Quantity("Decode, tokens/s", lambda row: row.decode_tokens_per_s),
         Quantity("Prefill, tokens/s", lambda row: row.prefill_tokens_per_s),
+        Quantity("First token, p95 ms", _first_token_p95_ms, optional=True),
     ),
     score_title="perplexity",
     units="new tokens",
@@ -87,6 +96,7 @@ VIEW = RankedView(
     more_data="give a longer text",
     compared_times=3,
     end_to_end=True,
-    row_options=LENGTHS,
+    exports=True,
+    row_options=(*LENGTHS, "prompts"),
     rate=_rate,
 )

@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 from transformers.models.gpt_neo.modeling_gpt_neo import GPTNeoSelfAttention
 
 from photofinish.errors import Unavailable
-from photofinish.loading.language_models import windows_of
+from photofinish.loading.language_config import windows_of
 from photofinish.scenarios.generation.attention import NO_WINDOW, CacheIndex, LayerCache
 
 PLAIN_LAYERS = {"full_attention", "sliding_attention"}
@@ -142,6 +142,8 @@ def _attend(
     ).contiguous(), None
 
 
+# A model that an export loads needs the hook too.
+AttentionInterface.register("photofinish", _attend)
 HOOKS = AttentionInterface()
 
 

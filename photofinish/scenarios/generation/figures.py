@@ -1,11 +1,19 @@
 """Computes a generation row's figures from its calls' times and the gaps between its tokens."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from photofinish.measure.jobs import Timed
 from photofinish.results import stats
-from photofinish.results.schema import MB, Row
-from photofinish.scenarios.generation.specs import Lengths
+from photofinish.results.schema import MB, Latency, Row, Sample
+from photofinish.scenarios.generation.lengths import Lengths
+
+
+class EveryRequest(NamedTuple):
+    """The times of one pass over the user's prompts, and the tokens in those prompts."""
+
+    timed: Timed
+    prompt_tokens: int
 
 
 def figures(row: Row, timed: Timed, baseline: Timed | None, *, lengths: Lengths) -> Row:
@@ -13,6 +21,9 @@ def figures(row: Row, timed: Timed, baseline: Timed | None, *, lengths: Lengths)
 
     The first new token belongs to prefill, and no prompt token ever counts as decoded.
     """
+    if sample := row.ran.get("sample"):
+        ran = {key: value for key, value in row.ran.items() if key != "sample"}
+        row = replace(row, sample=Sample(**sample), ran=ran)
     if row.memory_mb:
         kv_mb = round(row.ran["kv_cache_bytes"] / MB, 3) or None
         row = replace(row, memory_mb=replace(row.memory_mb, kv_cache=kv_mb))
@@ -20,7 +31,9 @@ def figures(row: Row, timed: Timed, baseline: Timed | None, *, lengths: Lengths)
         row = replace(row, joules_per_token=stats.digits(row.energy_j / lengths.new_tokens, 3))
     if lengths.phase != "decode":
         row = _with_prefill(row, timed, lengths)
-    return with_shares(_with_decode(row, timed, baseline) if lengths.new_tokens > 1 else row)
+    if lengths.new_tokens > 1:
+        row = _with_decode(row, timed, baseline)
+    return with_shares(_over_requests(row, timed.extra) if timed.extra else row)
 
 
 def with_shares(row: Row) -> Row:
@@ -37,19 +50,44 @@ def with_shares(row: Row) -> Row:
 
 
 def _with_prefill(row: Row, timed: Timed, lengths: Lengths) -> Row:
-    first_ms = stats.latency(
-        [
-            [call_ms - sum(gaps) for call_ms, gaps in zip(*each, strict=True)]
-            for each in zip(timed.calls_ms, timed.gaps_ms, strict=True)
-        ]
-    )
-    tokens = row.batch_size * lengths.prompt_tokens
+    first_ms = stats.latency(_first_tokens_ms(timed))
+    rate = stats.digits(row.batch_size * lengths.prompt_tokens * 1e3 / first_ms.median)
+    rate_is_known = "prompts" not in row.params
     return replace(
         row,
         ttft_ms=first_ms.median,
         prefill_ms=first_ms,
-        prefill_tokens_per_s=stats.digits(tokens * 1e3 / first_ms.median),
+        prefill_tokens_per_s=rate if rate_is_known else None,
     )
+
+
+def _over_requests(row: Row, every: EveryRequest) -> Row:
+    """Takes the medians and percentiles from the pass over all requests.
+
+    That pass is a census, so a percentile needs only one request beyond it. The rounds' samples
+    stay, since `compare` tests those.
+    """
+
+    def over(samples_ms: list[list[float]], rounds: Latency) -> Latency:
+        return replace(stats.latency(samples_ms, tail_samples=1), rounds=rounds.rounds)
+
+    first_ms = _first_tokens_ms(every.timed)
+    assert row.prefill_ms is not None
+    return replace(
+        row,
+        ttft_ms=(prefill_ms := over(first_ms, row.prefill_ms)).median,
+        prefill_ms=prefill_ms,
+        prefill_tokens_per_s=stats.digits(every.prompt_tokens * 1e3 / sum(first_ms[0])),
+        token_ms=row.token_ms and over(every.timed.gaps_ms[0], row.token_ms),
+        ran=row.ran | {"timed_requests": len(first_ms[0])},
+    )
+
+
+def _first_tokens_ms(timed: Timed) -> list[list[float]]:
+    return [
+        [call_ms - sum(gaps) for call_ms, gaps in zip(*each, strict=True)]
+        for each in zip(timed.calls_ms, timed.gaps_ms, strict=True)
+    ]
 
 
 def _with_decode(row: Row, timed: Timed, baseline: Timed | None) -> Row:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from photofinish.loading.language_models import windows_of
+from photofinish.loading.language_config import windows_of
+from photofinish.scenarios.generation.lengths import Lengths
 from photofinish.scenarios.generation.loops import GenerateLoop, cached_tensors
-from photofinish.scenarios.generation.specs import Lengths
 
 NEW_TOKENS = 6
 
@@ -60,7 +60,7 @@ class Inspection:
         return 2 * batch_size * products if self.counted else None
 
     def bytes_per_step(
-        self, batch_size: int, lengths: Lengths, sizes: Mapping[str, int], kv_bytes: int
+        self, batch_size: int, lengths: Lengths, sizes: Mapping[str, float], kv_bytes: int
     ) -> int | None:
         """Counts the bytes that a decode step reads.
 
@@ -71,7 +71,7 @@ class Inspection:
             made = min(lengths.new_tokens / 2, each.window)
             given = 0 if self.encoder_decoder else min(lengths.prompt_tokens, each.window - made)
             cache += (lengths.beams * made + given) * each.token_bytes
-        weights = sum(count * sizes[name] for name, count in self.step.items())
+        weights = round(sum(count * sizes[name] for name, count in self.step.items()))
         return weights + min(round(batch_size * cache), kv_bytes) if self.counted else None
 
 

@@ -1,7 +1,7 @@
 """The interface of a generation loop, and a loop that uses Transformers' own `generate`."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -18,12 +18,16 @@ Run = Callable[[int, OnToken], Tensor]
 
 
 class Loop(Protocol):
-    kv_bytes: int
+    @property
+    def kv_bytes(self) -> int: ...
 
-    def request(self, ids: Tensor, lengths: Tensor, prefilled: bool = False) -> Run:
+    def request(
+        self, ids: Tensor, lengths: Tensor, prefilled: bool = False, forced: bool = False
+    ) -> Run:
         """Returns a function that generates from the first `lengths` tokens of each row of `ids`.
 
-        With `prefilled`, the prompts are read at once, and that function only decodes.
+        With `prefilled`, the prompts are read at once, and that function only decodes. Unless it is
+        `forced`, a loop may keep its logits to itself, and ignore what the callback returns.
         """
 
 
@@ -41,13 +45,15 @@ class GenerateLoop:
             do_sample=False, use_cache=True, pad_token_id=0, return_dict_in_generate=True, **start
         )
 
-    def request(self, ids: Tensor, lengths: Tensor, prefilled: bool = False) -> Run:
+    def request(
+        self, ids: Tensor, lengths: Tensor, prefilled: bool = False, forced: bool = False
+    ) -> Run:
         positions = torch.arange(width := int(lengths.max()), device=ids.device)
         # A causal model continues from the last position, so its prompts are padded on the left.
         positions = positions[None] - (0 if _encodes(self._model) else width - lengths[:, None])
         mask = (positions >= 0) & (positions < lengths[:, None])
-        padded = ids.gather(1, positions.clamp(min=0).expand_as(mask)) * mask
-        inputs = {"input_ids": padded, "attention_mask": mask.long()}
+        aligned = ids.gather(1, positions.clamp(min=0).expand_as(mask)) * mask
+        inputs = {"input_ids": aligned, "attention_mask": mask.long()}
         resume = self._read(inputs) if prefilled else dict
 
         def run(count: int, on_token: OnToken) -> Tensor:
@@ -84,6 +90,12 @@ class GenerateLoop:
         cache.batch_repeat_interleave(self._beams)
         shared = {id(each): each for each in cached_tensors(cache)}
         return lambda: {"past_key_values": copy.deepcopy(cache, dict(shared))}
+
+
+def padded(prompts: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Returns the `ids` and `lengths` of a request."""
+    ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, prompts)), batch_first=True)
+    return ids.to(device), torch.tensor(list(map(len, prompts)), device=device)
 
 
 def start_token(model: Any) -> int:

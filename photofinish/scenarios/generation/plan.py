@@ -2,21 +2,22 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from photofinish.interfaces import LanguageModel, Variant
 from photofinish.loading.language_source import Source
-from photofinish.measure.calls import nothing_to_build
 from photofinish.measure.jobs import MIN_MEMORY_SHARE, Job, planned_row
 from photofinish.report.ceilings import past_bandwidth_ceiling, past_compute_ceiling
 from photofinish.request import BASELINE, PlannedVariant, Request
 from photofinish.results.schema import LENGTHS, Row
-from photofinish.scenarios.generation import calls
+from photofinish.scenarios.generation import calls, export_check
 from photofinish.scenarios.generation.figures import figures, with_shares
+from photofinish.scenarios.generation.lengths import Lengths
 from photofinish.scenarios.generation.quality import ERROR_LIMITS, judge
-from photofinish.scenarios.generation.specs import Lengths, Prepared, RowSpec
-from photofinish.scenarios.scenario import Planner, Sweep
-from photofinish.scenarios.variants import choose_variants
+from photofinish.scenarios.generation.specs import MAX_REQUESTS, Prepared, RowSpec
+from photofinish.scenarios.scenario import Exporter, Planner, Sweep
+from photofinish.scenarios.variants import candidate_name, choose_variants
 from photofinish.storage.cache import digest
 
 
@@ -46,6 +47,7 @@ def plan(prepared: Prepared, sweep: Sweep) -> Iterator[Job]:
             device=planned.device,
             batch_size=batch_size,
             lengths=lengths,
+            threads=sweep.threads,
         )
         precisions = (planned.precision, baseline[planned.device].precision)
         eager = dataclasses.replace(spec, variant=baseline[planned.device].variant)
@@ -54,12 +56,13 @@ def plan(prepared: Prepared, sweep: Sweep) -> Iterator[Job]:
             min_memory_share=1 if row.is_baseline else MIN_MEMORY_SHARE,
             row=row,
             threads=sweep.threads,
-            build=nothing_to_build(),
+            build=calls.build(spec),
             workload=calls.open_workload(spec),
             judge=functools.partial(
                 judge, arithmetic=max(precisions, key=ERROR_LIMITS.__getitem__)
             ),
             figures=functools.partial(figures, lengths=lengths),
+            requests=min(math.ceil(prepared.prompts / batch_size), MAX_REQUESTS),
         )
 
     return (
@@ -77,6 +80,7 @@ def unusable_limits(prepared: Prepared) -> dict[str, str]:
     reasons = {"max_f1_drop": "it generates text"}
     if not prepared.windows:
         reasons["max_perplexity_rise"] = "random weights have no perplexity"
+        reasons["max_kl"] = "random weights are not scored on a text"
     return reasons
 
 
@@ -99,7 +103,12 @@ def unbuilt(
 ) -> Prepared:
     """Stands in for a model that fits the device in FP32 and takes every length."""
     baselines = dict.fromkeys(devices, request.baseline or BASELINE)
-    variants = list(choose_variants(known, request.backends, baselines, lambda v: v.generates_on))
+    variants = list(choose_variants(known, request.backends, baselines, generates=True))
+    variants += [
+        PlannedVariant(variant=candidate_name(file), precision="fp32", device=device)
+        for device in devices
+        for file in request.candidates
+    ]
     return Prepared(
         name=name,
         source=Source(
@@ -121,4 +130,11 @@ PLANNER = Planner(
     varying_params=LENGTHS,
     unusable_limits=unusable_limits,
     with_ceilings=with_ceilings,
+    exporter=Exporter(
+        pack=calls.pack,
+        trial=export_check.trial,
+        verify=calls.verify,
+        describe=calls.describe,
+        finding=export_check.finding,
+    ),
 )

@@ -1,7 +1,10 @@
 """Loads a language model once, in a worker, to learn its limits, tokenize and measure ceilings."""
 
 import functools
+import json
+import statistics
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +16,8 @@ from photofinish.errors import InputError
 from photofinish.loading import texts
 from photofinish.loading.builder import language_model
 from photofinish.loading.hub import fetching
+from photofinish.loading.language_config import context_of
 from photofinish.loading.language_models import (
-    context_of,
     load_as_stored,
     load_config,
     source_of,
@@ -22,9 +25,19 @@ from photofinish.loading.language_models import (
     weights_id,
 )
 from photofinish.loading.language_source import Source
+from photofinish.loading.prompts import Prompt, read_prompts
 from photofinish.request import BASELINE, Request
+from photofinish.scenarios.candidates import open_candidates
+from photofinish.scenarios.generation import layer_inputs
+from photofinish.scenarios.generation.lengths import Lengths
 from photofinish.scenarios.generation.scenario import FOR_A_FORWARD_PASS
-from photofinish.scenarios.generation.specs import Lengths, Prepared
+from photofinish.scenarios.generation.specs import (
+    CALIBRATION_FILE,
+    PROMPTS_FILE,
+    TOKENIZER_FOLDER,
+    TOKENS_FILE,
+    Prepared,
+)
 from photofinish.scenarios.generation.variants import baseline_on, ceilings_for, plan_variants
 from photofinish.scenarios.scenario import Preparation
 from photofinish.storage import cache
@@ -33,7 +46,7 @@ WINDOW, WINDOWS = 256, 8
 CALIBRATION_TOKENS = 32
 RANDOM_TOKENS = 2**16
 NOT_FOR_GENERATION = (
-    *("metric", "image_size", "candidates", "sort_by_length"),
+    *("metric", "image_size", "sort_by_length"),
     *(o.dest for o in FOR_A_FORWARD_PASS if o.dest != "prune_method"),
 )
 
@@ -49,28 +62,36 @@ def prepare(preparation: Preparation) -> Prepared:
         cure = "; a folder that save_pretrained wrote can be the model" if request.weights else ""
         raise InputError(f"{name} generates text, so leave out {', '.join(flags)}{cure}")
     torch.set_num_threads(request.threads or preparation.machine.cores or 1)
-    source = source_of(model, request)
+    source, folder = source_of(model, request), preparation.folder
+    candidates = open_candidates(request)
     with fetching(model.checkpoint):
         config = load_config(source, offline=False)
+        tokenizer = _tokenizer(source, request, config)
+        if prompts := _prompts(request, tokenizer, config):
+            request = replace(request, prompt_tokens=(max(len(each.tokens) for each in prompts),))
         sweep = sweep_of(name, request, config)
-        tokens, calibration = _tokens(source, request, config)
+        tokens, calibration, long_calibration = _tokens(source, request, config, tokenizer)
         module = load_as_stored(source)
     window = min(WINDOW, context_of(config) or WINDOW, len(tokens))
     windows = min(len(tokens) // window, request.max_examples(WINDOWS) or len(tokens))
-    np.save(tokens_file := preparation.folder / "tokens.npy", tokens)
+    _store(folder, tokens, long_calibration, prompts, tokenizer)
     parameters = module.num_parameters()
     baselines = {device: baseline_on(device, parameters, request.baseline) for device in devices}
-    planned_variants = plan_variants(request.backends, baselines)
+    planned_variants = plan_variants(request, baselines, type(module).__name__, candidates)
     dataset = texts.name_of(resolve(request.data, request))
     params = {
         "weights": weights_id(source, module),
-        "data": cache.digest(tokens, windows, calibration),
+        "data": cache.digest(tokens, windows, long_calibration or calibration),
         "checkpoint": model.checkpoint,
         "random_weights": source.random_weights,
         "parameters": parameters,
         "encoder_decoder": bool(config.is_encoder_decoder),
         "dataset": "random tokens" if source.random_weights else dataset,
     }
+    if prompts:
+        params["prompts"] = _described(prompts, str(request.prompts))
+    if candidates:
+        params["candidates"] = {k: each.variant.options["digest"] for k, each in candidates.items()}
     why = "as asked" if request.baseline else "since FP32 does not fit"
     narrow = [f"{name} on {on}" for on, name in baselines.items() if name != BASELINE]
     params |= {"baseline": f"{' and '.join(narrow)}, {why}"} if narrow else {}
@@ -82,10 +103,21 @@ def prepare(preparation: Preparation) -> Prepared:
         )
     if source.random_weights and request.data:
         notes.append("Random weights have no perplexity, so --data is not read.")
+    if prompts and tokenizer.chat_template and any(isinstance(e.given, str) for e in prompts):
+        notes.append("Plain texts get no chat template; for that, give the prompts as messages.")
+    vocabulary = tokenizer and (tokenizer.get_vocab(), tokenizer.chat_template)
+    hardware = vars(replace(preparation.machine, cores=None))
     return Prepared(
         name=name,
         source=source,
-        tokens_file=tokens_file,
+        folder=folder,
+        artifact_key=cache.digest(params["weights"], config.to_diff_dict(), vocabulary, hardware),
+        vocabulary_size=config.get_text_config().vocab_size,
+        context=context_of(config),
+        end_tokens=_end_tokens(module, tokenizer),
+        prompts=len(prompts),
+        first_prompt=prompts[0].given if prompts else None,
+        candidates=candidates,
         windows=0 if source.random_weights else windows,
         window=window,
         calibration=calibration,
@@ -111,30 +143,81 @@ def sweep_of(name: str, request: Request, config: Any) -> list[Lengths]:
         raise InputError(f"{name} has too few tokens for {beams} beams; lower --beams")
     longest = (max if config.is_encoder_decoder else sum)([last.prompt_tokens, last.new_tokens])
     if context and longest > context:
+        cure = "shorten the longest prompt" if request.prompts else "lower --prompt-tokens"
         raise InputError(
             f"{last.prompt_tokens} prompt and {last.new_tokens} new tokens are past the context of "
-            f"{name}, which is {context}; lower --prompt-tokens or --new-tokens"
+            f"{name}, which is {context}; {cure}, or lower --new-tokens"
         )
     return sweep
 
 
-def _tokens(source: Source, request: Request, config: Any) -> tuple[list[int], list[int]]:
-    """Gives the tokens of the scored text, and other tokens to calibrate on."""
-    vocabulary = config.get_text_config().vocab_size
+def _tokenizer(source: Source, request: Request, config: Any) -> Any:
+    """Loads the tokenizer. Random weights need one only for the user's prompts."""
+    if source.random_weights and not request.prompts:
+        return None
+    place = request.tokenizer or source.model.checkpoint
+    tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=source.trust_remote_code)
+    tokens = texts.tokenize(texts.CALIBRATION, tokenizer)
+    if len(set(tokens)) < 2 or max(tokens) >= config.get_text_config().vocab_size:
+        raise InputError(f"{place} has no tokenizer that fits the model; give --tokenizer")
+    return tokenizer
+
+
+def _prompts(request: Request, tokenizer: Any, config: Any) -> list[Prompt]:
+    if not request.prompts:
+        return []
+    if request.prompt_tokens:
+        raise InputError("--prompts keep their own lengths; leave out --prompt-tokens")
+    if request.phase == "decode":
+        raise InputError("decode alone repeats one batch; leave out --phase or --prompts")
+    return read_prompts(request.prompts, request.encoding, tokenizer, context_of(config))
+
+
+def _described(prompts: list[Prompt], file: str) -> dict[str, Any]:
+    lengths = [len(each.tokens) for each in prompts]
+    return {
+        "name": Path(file).name,
+        "count": len(lengths),
+        "min": min(lengths),
+        "median": statistics.median_high(lengths),
+        "digest": cache.digest([each.tokens for each in prompts]),
+    }
+
+
+def _tokens(
+    source: Source, request: Request, config: Any, tokenizer: Any
+) -> tuple[list[int], list[int], list[int]]:
+    """Gives the scored text, a few other tokens to calibrate on, and all of --calibration-data."""
+    short = min(CALIBRATION_TOKENS, (context_of(config) or WINDOW) // 2)
     if source.random_weights:
+        vocabulary = config.get_text_config().vocab_size
         drawn = np.random.default_rng(0).integers(vocabulary, size=RANDOM_TOKENS).tolist()
-        tokens, calibration = drawn[CALIBRATION_TOKENS:], drawn
-    else:
-        place = request.tokenizer or source.model.checkpoint
-        tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=source.trust_remote_code)
-        calibration = texts.tokenize(texts.CALIBRATION, tokenizer)
-        if len(set(calibration)) < 2 or max(calibration) >= vocabulary:
-            raise InputError(f"{place} has no tokenizer that fits the model; give --tokenizer")
-        read = functools.partial(texts.read_tokens, tokenizer=tokenizer)
-        windows = request.max_examples(WINDOWS)
-        tokens = read(resolve(request.data, request), wanted=windows and windows * WINDOW)
-        if calibration_data := resolve(request.calibration_data, request):
-            calibration = read(calibration_data, wanted=CALIBRATION_TOKENS)
-            if calibration[:CALIBRATION_TOKENS] == tokens[:CALIBRATION_TOKENS]:
-                raise InputError("the text to calibrate on is also scored; give another")
-    return tokens, calibration[: min(CALIBRATION_TOKENS, (context_of(config) or WINDOW) // 2)]
+        return drawn[CALIBRATION_TOKENS:], drawn[:short], []
+    read = functools.partial(texts.read_tokens, tokenizer=tokenizer)
+    windows = request.max_examples(WINDOWS)
+    tokens = read(resolve(request.data, request), wanted=windows and windows * WINDOW)
+    if not (calibration_data := resolve(request.calibration_data, request)):
+        return tokens, texts.tokenize(texts.CALIBRATION, tokenizer)[:short], []
+    wanted = layer_inputs.SEQUENCES * layer_inputs.WIDTH
+    calibration = read(calibration_data, wanted=wanted)[:wanted]
+    if calibration[:CALIBRATION_TOKENS] == tokens[:CALIBRATION_TOKENS]:
+        raise InputError("the text to calibrate on is also scored; give another")
+    return tokens, calibration[:short], calibration
+
+
+def _store(
+    folder: Path, tokens: list[int], calibration: list[int], prompts: list[Prompt], tokenizer: Any
+) -> None:
+    np.save(folder / TOKENS_FILE, tokens)
+    if calibration:
+        np.save(folder / CALIBRATION_FILE, calibration)
+    if prompts:
+        (folder / PROMPTS_FILE).write_text(json.dumps([each.tokens for each in prompts]))
+    if tokenizer:
+        tokenizer.save_pretrained(folder / TOKENIZER_FOLDER)
+
+
+def _end_tokens(module: Any, tokenizer: Any) -> list[int]:
+    ends = getattr(module.generation_config, "eos_token_id", None)
+    found = [*(ends if isinstance(ends, list) else [ends]), tokenizer and tokenizer.eos_token_id]
+    return sorted({each for each in found if each is not None})

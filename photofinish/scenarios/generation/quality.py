@@ -1,4 +1,4 @@
-"""Judges a generation row's outputs, and compares its perplexity with the baseline's."""
+"""Judges a generation row's outputs, and compares its scores on the text with the baseline's."""
 
 import math
 from collections.abc import Sequence
@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import log_softmax
 
 from photofinish.measure.outputs import Output
 from photofinish.quality import check
 from photofinish.results import stats
 from photofinish.results.intervals import rule_of_three
-from photofinish.results.schema import Quality, perplexity_score
+from photofinish.results.schema import KL, Limits, Quality, Score, perplexity_score
 
 # Neighbouring tokens are not independent, so the interval is over blocks of this many tokens.
 BLOCK_TOKENS = 16
@@ -25,13 +26,14 @@ class Answers(NamedTuple):
 
     `tokens` come from the timed call, and `logits` are some of those of a teacher-forced batch.
     `losses` and `guesses` have a value for each scored token of the text. Without a text, they
-    are taken from that batch.
+    are taken from that batch. `text_logits` has every logit of some of the text's tokens.
     """
 
     tokens: np.ndarray
     logits: np.ndarray
     guesses: np.ndarray
     losses: np.ndarray
+    text_logits: np.ndarray = np.empty(0)
 
 
 def judge(
@@ -70,9 +72,7 @@ def judge(
         return quality, fault
     with np.errstate(over="ignore", invalid="ignore"):
         perplexity = np.exp(ours.losses.mean(dtype=np.float64))
-        # An interval takes two blocks, so a short text is cut in half.
-        blocks = min(max(math.ceil(count / BLOCK_TOKENS), 2), len(ours.losses))
-        rises = np.array_split(ours.losses - theirs.losses.astype(float), blocks)
+        rises = _blocks(ours.losses - theirs.losses.astype(float))
         ratios = np.exp([each.mean() for each in rises])
     if not np.isfinite([perplexity, *ratios]).all():
         return quality, fault or "its perplexity is not finite"
@@ -80,4 +80,29 @@ def judge(
     ratio = stats.ratio_interval(ratios.tolist(), rule_of_three(count))
     score = perplexity_score(stats.digits(perplexity, 6), ratio)
     quality = replace(quality, perplexity=score.value, perplexity_ratio=ratio)
-    return quality.decided_by("perplexity", score), fault
+    quality = quality.decided_by("perplexity", score)
+    if len(ours.text_logits):
+        divergence = kl_score(theirs.text_logits, ours.text_logits)
+        quality = replace(quality, metrics=quality.metrics | {KL: divergence})
+    return quality, fault
+
+
+def kl_score(baseline: np.ndarray, logits: np.ndarray) -> Score:
+    """Returns the mean KL divergence of the next token's distribution from the baseline's."""
+    means = []
+    for pair in zip(_blocks(baseline), _blocks(logits), strict=True):
+        expected, found = (log_softmax(each.astype(np.float32), 1) for each in pair)
+        means.append(max(float((np.exp(expected) * (expected - found)).sum(1).mean()), 0))
+    interval = stats.amount_interval(means)
+    return Score(
+        value=interval.value,
+        change=interval,
+        title="KL divergence",
+        higher_is_better=False,
+        limit=Limits.max_kl,
+    )
+
+
+def _blocks(values: np.ndarray) -> list[np.ndarray]:
+    """Splits the tokens' values into blocks. An interval takes two, so a short text is halved."""
+    return np.array_split(values, min(max(math.ceil(len(values) / BLOCK_TOKENS), 2), len(values)))

@@ -14,6 +14,7 @@ FOR_A_FORWARD_PASS = (*shared.FORWARD_PASS, *shared.LABELS, *shared.INPUTS, *sha
 def _check_options(args: argparse.Namespace) -> None:
     if args.prune_method:
         raise InputError("a language model is not pruned; leave out --prune and --prune-method")
+    shared.check_candidates(args)
 
 
 def _prepare(preparation: Preparation) -> Prepared:
@@ -29,9 +30,9 @@ def _planner() -> Planner:
 
 
 def _preload() -> object:
-    from photofinish.scenarios.generation import prepare, workload
+    from photofinish.scenarios.generation import prepare, prompted
 
-    return prepare, workload
+    return prepare, prompted
 
 
 SCENARIO = Scenario(
@@ -39,7 +40,10 @@ SCENARIO = Scenario(
     command="generate",
     about="measure language models' prefill and decode",
     options={
-        "what is generated": (shared.batch_sizes(BATCH_SIZES), *shared.GENERATION, shared.FORCE),
+        "what is generated": (
+            *(shared.batch_sizes(BATCH_SIZES), *shared.GENERATION),
+            *(shared.CANDIDATE, shared.FORCE),
+        ),
         "the model": shared.MODEL,
         "the text": (*shared.DATA, shared.EXAMPLES, shared.CALIBRATION_DATA),
         "limits on quality": shared.LIMITS,

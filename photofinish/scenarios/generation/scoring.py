@@ -1,9 +1,11 @@
 """Scores a loop by teacher forcing: it is fed a text's tokens in place of its own choices."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from photofinish.scenarios.generation.loops import Loop
 
@@ -11,6 +13,12 @@ LOGITS_KEPT = 256
 MAX_CHECKED = 64
 # Prompts start this far apart in the text, which wraps around.
 STRIDE = 97
+# KL divergence needs every logit of a token. Past this many, evenly spaced tokens stand for all.
+MAX_KL_LOGITS = 2**27
+# A token this far below the likeliest has no weight, and FP16 can hold the difference.
+MIN_LOGIT = -60
+# A forward pass must give this many of a window's losses, this closely, as a loop gives them.
+PROBED_TOKENS, MAX_PROBED_DIFFERENCE = 8, 0.05
 
 
 class Forced(NamedTuple):
@@ -19,22 +27,41 @@ class Forced(NamedTuple):
     `logits` has those of a few fixed tokens, less their mean.
     """
 
-    losses: Tensor
     guesses: Tensor
     logits: Tensor
+
+
+class TextScores:
+    """The loss and the best guess at each scored token of a text, and the logits at some."""
+
+    def __init__(self, count: int, vocabulary_size: int) -> None:
+        self._stride = math.ceil(count * vocabulary_size / MAX_KL_LOGITS)
+        self.losses, self.guesses = torch.zeros(count), torch.zeros(count, dtype=torch.int64)
+        self.logits = torch.empty(0)
+
+    def add(self, places: Tensor, logits: Tensor, right: Tensor) -> None:
+        """Scores a row of logits for each of the tokens at these places in the text."""
+        logits = logits.float()
+        self.losses[places] = functional.cross_entropy(logits, right, reduction="none").cpu()
+        best, guesses = logits.max(1, keepdim=True)
+        self.guesses[places] = guesses[:, 0].cpu()
+        if not len(self.logits):
+            rows = math.ceil(len(self.losses) / self._stride)
+            self.logits = torch.zeros(rows, logits.shape[1], dtype=torch.float16)
+        kept = places % self._stride == 0
+        below_best = (logits - best)[kept.to(logits.device)].clamp(min=MIN_LOGIT)
+        self.logits[places[kept] // self._stride] = below_best.half().cpu()
 
 
 def force(loop: Loop, ids: Tensor, lengths: Tensor, targets: Tensor) -> Forced:
     steps: list[tuple[Tensor, ...]] = []
 
     def on_token(logits: Tensor) -> Tensor:
-        right, logits = targets[:, len(steps)], logits.float()
-        losses = torch.nn.functional.cross_entropy(logits, right, reduction="none")
-        kept = logits[:MAX_CHECKED, :: max(logits.shape[1] // LOGITS_KEPT, 1)]
-        steps.append((losses, logits.argmax(1), kept - kept.mean(1, keepdim=True)))
-        return right
+        kept = logits[:MAX_CHECKED, :: max(logits.shape[1] // LOGITS_KEPT, 1)].float()
+        steps.append((logits.argmax(1), kept - kept.mean(1, keepdim=True)))
+        return targets[:, len(steps) - 1]
 
-    loop.request(ids, lengths)(targets.shape[1], on_token)
+    loop.request(ids, lengths, forced=True)(targets.shape[1], on_token)
     return Forced(*(torch.stack(each, 1).cpu() for each in zip(*steps, strict=True)))
 
 
@@ -57,13 +84,43 @@ def force_padded(
 
 
 def force_windows(
-    loop: Loop, windows: Tensor, batch_size: int, given: int, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """Returns the losses and guesses for all but the first `given` tokens of each window."""
-    found = []
+    loop: Loop, windows: Tensor, batch_size: int, given: int, vocabulary_size: int
+) -> TextScores:
+    """Scores all but the first `given` tokens of each window, through the loop's own steps."""
+    width = windows.shape[1] - given
+    scores = TextScores(len(windows) * width, vocabulary_size)
     for start in range(0, len(windows), batch_size):
-        batch = windows[torch.arange(start, start + batch_size) % len(windows)].to(device)
-        lengths = torch.full((batch_size,), given, device=device)
-        found.append(force(loop, batch[:, :given], lengths, batch[:, given:])[:2])
-    losses, guesses = (torch.cat(e)[: len(windows)].flatten() for e in zip(*found, strict=True))
-    return losses, guesses
+        batch = windows[torch.arange(start, start + batch_size) % len(windows)]
+        firsts = torch.arange(start, min(start + batch_size, len(windows))) * width
+        _force_batch(loop, batch, given, firsts, scores)
+    return scores
+
+
+def _force_batch(loop: Loop, batch: Tensor, given: int, firsts: Tensor, scores: TextScores) -> None:
+    steps = enumerate(batch[:, given:].T)
+
+    def on_token(logits: Tensor) -> Tensor:
+        step, right = next(steps)
+        scores.add(firsts + step, logits[: len(firsts)], right[: len(firsts)])
+        return right
+
+    run = loop.request(batch[:, :given], torch.full_like(batch[:, 0], given), forced=True)
+    run(batch.shape[1] - given, on_token)
+
+
+def whole_windows(model: Any, windows: Tensor, vocabulary_size: int) -> TextScores:
+    """Scores all but the first token of each window, in one forward pass of a causal model."""
+    width = windows.shape[1] - 1
+    scores = TextScores(len(windows) * width, vocabulary_size)
+    for index, window in enumerate(windows):
+        logits = model(input_ids=window[None], use_cache=False).logits[0, :width]
+        scores.add(index * width + torch.arange(width), logits, window[1:])
+    return scores
+
+
+def scores_whole_windows(model: Any, loop: Loop, windows: Tensor, vocabulary_size: int) -> bool:
+    """Tells whether a forward pass scores as the loop does. One that looks ahead would not."""
+    probe = windows[:1, : PROBED_TOKENS + 1]
+    stepped = force_windows(loop, probe, 1, 1, vocabulary_size).losses
+    whole = whole_windows(model, probe, vocabulary_size).losses
+    return bool((stepped - whole).abs().mean() <= MAX_PROBED_DIFFERENCE)

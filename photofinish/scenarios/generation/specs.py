@@ -7,22 +7,20 @@ from typing import Any, ClassVar
 from photofinish.loading.language_source import Source
 from photofinish.request import PlannedVariant
 from photofinish.results.schema import Ceilings
+from photofinish.scenarios.generation.lengths import Lengths
+from photofinish.scenarios.variants import Candidate
 
-
-@dataclass(frozen=True, kw_only=True)
-class Lengths:
-    """The size of one request. `phase` is `both`, or `prefill` or `decode` to time that alone."""
-
-    prompt_tokens: int
-    new_tokens: int
-    beams: int = 1
-    phase: str = "both"
+# These are in a prepared model's folder. All but the first may be absent.
+TOKENS_FILE, CALIBRATION_FILE, PROMPTS_FILE = "tokens.npy", "calibration.npy", "prompts.json"
+TOKENIZER_FOLDER = "tokenizer"
+MAX_REQUESTS = 500
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
-    """`tokens_file` holds the text, whose first `windows` of `window` tokens give the perplexity.
+    """A model with its text, whose first `windows` of `window` tokens give the perplexity.
 
+    `prompts` counts the user's own prompts, and `first_prompt` is the first as it was given.
     `baselines` are by device, and `ceilings` by device and variant.
     """
 
@@ -32,7 +30,14 @@ class Prepared:
     sweep: list[Lengths]
     planned_variants: list[PlannedVariant]
     baselines: dict[str, PlannedVariant]
-    tokens_file: Path = Path()
+    folder: Path = Path()
+    artifact_key: str = ""
+    vocabulary_size: int = 0
+    context: int | None = None
+    end_tokens: list[int] = field(default_factory=list)
+    prompts: int = 0
+    first_prompt: Any = None
+    candidates: dict[str, Candidate] = field(default_factory=dict)
     windows: int = 0
     window: int = 0
     calibration: list[int] = field(default_factory=list)
@@ -56,3 +61,4 @@ class RowSpec:
     device: str
     batch_size: int
     lengths: Lengths
+    threads: int = 1

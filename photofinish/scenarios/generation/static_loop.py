@@ -1,5 +1,7 @@
 """Greedy and beam search on a static cache. All state is on the device, so the host never waits."""
 
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,8 +11,8 @@ from photofinish.errors import Unavailable
 from photofinish.interfaces import Step
 from photofinish.scenarios.generation import t5
 from photofinish.scenarios.generation.causal import Causal
+from photofinish.scenarios.generation.lengths import Lengths
 from photofinish.scenarios.generation.loops import OnToken, Run
-from photofinish.scenarios.generation.specs import Lengths
 
 Stepper = Causal | t5.T5
 
@@ -28,12 +30,15 @@ def stepper_for(model: Any) -> Stepper:
 
 
 class StaticLoop:
-    """A generation loop with fixed shapes.
+    """A generation loop on a cache of a fixed size.
 
-    `steps` holds prefill and, if there is more than one new token, decode. A backend may wrap them.
+    Prompts are padded to the first of the `widths` that holds them. Without widths, a batch is only
+    padded to its longest prompt, and the steps can be neither compiled nor replayed.
     """
 
-    def __init__(self, stepper: Stepper, batch_size: int, lengths: Lengths) -> None:
+    def __init__(
+        self, stepper: Stepper, batch_size: int, lengths: Lengths, widths: Sequence[int] = ()
+    ) -> None:
         self._stepper, self._beams = stepper, lengths.beams
         sizes = lengths.prompt_tokens, lengths.new_tokens
         self._index = stepper.allocate(batch_size, lengths.beams, *sizes)
@@ -44,32 +49,56 @@ class StaticLoop:
         self._tokens, self._written = torch.zeros_like(rows), rows.new_zeros(1)
         self._history = rows.new_zeros(len(rows), self._index.capacity)
         self._scores = rows.new_zeros(batch_size, lengths.beams, dtype=torch.float32)
-        self.steps: list[Step] = [self._prefill, self._decode][: lengths.new_tokens]
+        self._prefills: dict[int, Step] = {w: functools.partial(self._prefill, w) for w in widths}
+        self._decodes: list[Step] = [self._decode] if lengths.new_tokens > 1 else []
 
-    def request(self, ids: Tensor, lengths: Tensor, prefilled: bool = False) -> Run:
-        def read() -> Tensor:
-            self._ids[:, : ids.shape[1]] = ids
-            self._lengths.copy_(lengths)
-            return self.steps[0]()
+    def warm_up(self) -> None:
+        """Runs every step once, which compiles it if that is due."""
+        for step in [*self._prefills.values(), *self._decodes] if self._prefills else ():
+            step()
 
+    def replay_with(self, replay: Callable[[Step], Step]) -> None:
+        self._prefills = {width: replay(step) for width, step in self._prefills.items()}
+        self._decodes = list(map(replay, self._decodes))
+
+    def request(
+        self, ids: Tensor, lengths: Tensor, prefilled: bool = False, forced: bool = False
+    ) -> Run:
         def resume() -> Tensor:
             self._begin()
             self._continue_from(self._stepper.rewind(self._ids, self._lengths))
-            return self.steps[1]()
+            return self._decodes[0]()
 
         def run(count: int, on_token: OnToken) -> Tensor:
-            for step in [resume if prefilled else read, *self.steps[1:] * (count - 1)]:
-                if (forced := on_token(step())) is not None:
-                    self._continue_from(forced[:, None])
+            for step in [resume if prefilled else read, *self._decodes * (count - 1)]:
+                if (chosen := on_token(step())) is not None:
+                    self._continue_from(chosen[:, None])
             return self._history[:: self._beams, :count]
 
+        read = functools.partial(self._read, ids, lengths)
         if prefilled:
             read()
         return run
 
-    def _prefill(self) -> Tensor:
+    def stream(self, ids: Tensor, lengths: Tensor, count: int) -> Iterator[Tensor]:
+        """Yields each step's greedy tokens on the device. The next step overwrites them."""
+        self._read(ids, lengths)
+        yield self._tokens
+        for step in self._decodes * (count - 1):
+            step()
+            yield self._tokens
+
+    def _read(self, ids: Tensor, lengths: Tensor) -> Tensor:
+        width = ids.shape[1]
+        self._ids[:, :width] = ids
+        self._lengths.copy_(lengths)
+        if not self._prefills:
+            return self._prefill(width)
+        return next(step for bucket, step in self._prefills.items() if bucket >= width)()
+
+    def _prefill(self, width: int) -> Tensor:
         self._begin()
-        return self._choose(self._stepper.prefill(self._ids, self._lengths))
+        return self._choose(self._stepper.prefill(self._ids[:, :width], self._lengths))
 
     def _decode(self) -> Tensor:
         return self._choose(self._stepper.decode(self._tokens))

@@ -53,17 +53,17 @@ class T5:
         return index
 
     def prefill(self, ids: Tensor, lengths: Tensor) -> Tensor:
-        encoder = self._model.encoder
-        pads = torch.arange(ids.shape[1], device=ids.device) >= lengths[:, None, None, None]
-        bias = torch.where(pads, -torch.inf, self._among_prompt)
+        encoder, width = self._model.encoder, ids.shape[1]
+        pads = torch.arange(width, device=ids.device) >= lengths[:, None, None, None]
+        bias = torch.where(pads, -torch.inf, self._among_prompt[..., :width, :width])
         hidden = encoder.embed_tokens(ids)
         for layer in self._encoding:
             hidden = layer(hidden, bias)
         hidden = encoder.final_layer_norm(hidden)
         for block, layer_cache in zip(self._decoding, self.caches[1::2], strict=True):
             cross = block.cross.EncDecAttention
-            layer_cache.keys.copy_(_by_head(cross.k(hidden), cross))
-            layer_cache.values.copy_(_by_head(cross.v(hidden), cross))
+            layer_cache.keys[:, :, :width] = _by_head(cross.k(hidden), cross)
+            layer_cache.values[:, :, :width] = _by_head(cross.v(hidden), cross)
         self._last.view(len(ids), -1).copy_(lengths[:, None] - 1)
         return self.decode(self.rewind(ids, lengths).expand(-1, self._index.beams).flatten())
 

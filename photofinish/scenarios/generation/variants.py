@@ -8,18 +8,24 @@ import psutil
 import torch
 
 from photofinish import registry
-from photofinish.interfaces import Decoding
+from photofinish.errors import InputError
+from photofinish.interfaces import Decoding, Engine
 from photofinish.loading.language_models import DTYPES
 from photofinish.measure import ceilings
-from photofinish.request import BASELINE, PlannedVariant
+from photofinish.request import BASELINE, PlannedVariant, Request
 from photofinish.results.schema import Ceilings
-from photofinish.scenarios.variants import choose_variants, installed_variants
+from photofinish.scenarios.candidates import planned_candidates
+from photofinish.scenarios.variants import (
+    Candidate,
+    choose_variants,
+    installed_variants,
+    variant_of,
+)
 from photofinish.system import doctor
 from photofinish.system.machine import missing_device
 
 # Of a device's memory. The rest is left for the cache and the activations.
 MAX_FOR_WEIGHTS = 0.7
-NO_GENERATION = "this backend does not generate text; `photofinish list` shows those that do"
 
 
 def baseline_on(device: str, parameters: int, asked: str | None) -> str:
@@ -37,34 +43,53 @@ def baseline_on(device: str, parameters: int, asked: str | None) -> str:
 
 
 def plan_variants(
-    patterns: Sequence[str] | None, baselines: Mapping[str, str]
+    request: Request,
+    baselines: Mapping[str, str],
+    architecture: str,
+    candidates: Mapping[str, Candidate],
 ) -> list[PlannedVariant]:
     """Each device's baseline comes first. A variant that was asked for always gets a row."""
-    chosen = choose_variants(installed_variants(), patterns, baselines, lambda v: v.generates_on)
-    return [replace(each, unavailable=_why_unavailable(each)) for each in chosen]
+    planned = []
+    for each in choose_variants(installed_variants(), request.backends, baselines, generates=True):
+        refusal = _refusal(registry.variants()[each.variant][0].engine, request, architecture)
+        if request.backends or not refusal:
+            absent = doctor.why_unavailable(each.variant, each.device, generates=True)
+            planned.append(replace(each, unavailable=refusal or absent))
+    for each in planned_candidates(candidates, list(baselines), generates=True):
+        backend, variant = variant_of(each.variant, candidates)
+        if not variant.only_generates:
+            raise InputError(f"the {each.variant} file cannot generate text; give a .gguf file")
+        refusal = _refusal(backend.engine, request, architecture)
+        planned.append(replace(each, unavailable=refusal or each.unavailable))
+    return planned
 
 
-def _why_unavailable(planned: PlannedVariant) -> str | None:
-    if not registry.variants()[planned.variant][0].decoding:
-        return NO_GENERATION
-    return doctor.why_unavailable(planned.variant, planned.device)
+def _refusal(engine: Engine | None, request: Request, architecture: str) -> str | None:
+    if engine is None:
+        return None
+    if (request.beams or 1) > 1 or request.phase == "decode":
+        return "an engine decodes greedily and runs whole requests; leave out --beams and --phase"
+    return engine.unsupported(architecture)
 
 
 def decoding_of(name: str, device: torch.device) -> Decoding:
     backend, variant = registry.variants()[name]
     if backend.decoding is None:
-        raise ValueError(NO_GENERATION)
+        raise ValueError(doctor.NO_GENERATION)
     return backend.decoding(variant, device)
 
 
 def ceilings_for(planned_variants: Sequence[PlannedVariant]) -> dict[tuple[str, str], Ceilings]:
-    """Measures the ceilings for each device and variant.
+    """Measures the ceilings for each device and variant, except for engines, whose work is unknown.
 
     INT8 products on a CPU get no compute ceiling, since only floating-point ones are measured.
     """
     bandwidth, tflops = functools.cache(ceilings.bandwidth_gb_s), functools.cache(ceilings.tflops)
     found = {}
-    for planned_variant in (each for each in planned_variants if not each.unavailable):
+    in_torch = {name for name, (backend, _) in registry.variants().items() if not backend.engine}
+    for planned_variant in (
+        e for e in planned_variants if e.variant in in_torch and not e.unavailable
+    ):
         device = torch.device(planned_variant.device)
         loads = decoding_of(planned_variant.variant, device).loads
         in_integers = planned_variant.precision == "int8" and device.type == "cpu"

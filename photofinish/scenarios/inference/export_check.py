@@ -20,7 +20,7 @@ from photofinish.results.stats import digits
 from photofinish.scenarios.inference import reference, requests
 from photofinish.scenarios.inference.plan import arithmetic
 from photofinish.scenarios.inference.specs import CHECKED_EXAMPLES, Layout, RowSpec
-from photofinish.scenarios.inference.workload import variant_of
+from photofinish.scenarios.variants import variant_of
 
 EXPECTED_FILE, BATCHES_FILE, ANSWERS_FILE = "expected.pkl", "batches.pkl", "answers.pkl"
 # The same artifact gives the same outputs on a CPU. On a GPU it may choose other kernels.
@@ -48,7 +48,7 @@ def keep_expected_outputs(
 def write_batches(spec: RowSpec) -> None:
     """Stores the row's first batches for the export's trial, in the order that it scored them."""
     store, size = spec.prepared.inputs, spec.batch_size
-    shapes = variant_of(spec.prepared, spec.variant)[1].shapes
+    shapes = variant_of(spec.variant, spec.prepared.candidates)[1].shapes
     buckets = requests.buckets_for(spec.prepared, shapes, size)
     batches = [store.read(start, size, buckets) for start in _starts(store, size)]
     spec.prepared.module_file.with_name(BATCHES_FILE).write_bytes(pickle.dumps(batches))
@@ -60,7 +60,7 @@ def verify(spec: RowSpec, row: Row, same_machine: bool) -> dict[str, Any]:
     inputs, answers = pickle.loads(prepared.module_file.with_name(ANSWERS_FILE).read_bytes())
     _check_inputs(inputs, prepared.inputs, prepared.layout)
     outputs = _joined(answers, prepared.inputs, prepared.layout, spec.batch_size)
-    variant = variant_of(prepared, spec.variant)[1]
+    variant = variant_of(spec.variant, prepared.candidates)[1]
     limit = ERROR_LIMITS[arithmetic(variant.precision, spec.device)]
     noise = NOISE_FACTOR * behaviour.noise
 

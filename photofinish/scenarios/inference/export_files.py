@@ -1,14 +1,10 @@
 """Writes the files of an export. This runs in workers."""
 
-import dataclasses
 import inspect
 import itertools
 import json
-import re
 import shutil
-import textwrap
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from warnings import catch_warnings
@@ -24,8 +20,8 @@ from photofinish.datasets.store import readable
 from photofinish.errors import ExportWarning, InputError
 from photofinish.interfaces import Model, Shapes
 from photofinish.loading.pickling import own_code_included
-from photofinish.report.text import escape, figure, one_line
 from photofinish.results.schema import Machine, Row
+from photofinish.scenarios.export_facts import write_facts, write_loader, write_readme
 from photofinish.scenarios.inference import requests, workload
 from photofinish.scenarios.inference.encoding import encoded_or_fault
 from photofinish.scenarios.inference.export_check import write_batches
@@ -33,7 +29,6 @@ from photofinish.scenarios.inference.specs import CHECKED_EXAMPLES, RowSpec
 from photofinish.scenarios.inference.task_data import FoundTask
 from photofinish.scenarios.scenario import Draft
 
-EXPORT_FORMAT = 1
 TEMPLATE = Path(__file__).with_name("predict.py.in")
 BATCHING = (
     *(free_shapes.size_of, free_shapes.padded_size, free_shapes.collate),
@@ -153,49 +148,28 @@ def pack(spec: RowSpec, artifact: Path, draft: Path, warnings: Sequence[str]) ->
         loader = backend.export(artifact, target, draft)
     warnings = [*warnings, *(str(e.message) for e in raised if e.category is ExportWarning)]
     parts = f"{(scratch / 'preprocess.txt').read_text('utf-8')}\n\n{loader}"
-    # Each part brings its own imports, which belong at the top.
-    imports = re.compile(r"^(?:import|from) [\w.]+(?: import .*| as \w+)?\n", re.MULTILINE)
     fields = {
-        "IMPORTS": "".join(sorted(set(imports.findall(parts)), key=lambda i: (i[0] == "f", i))),
         **_layout_fields(spec, target.variant.shapes),
         "BATCHING": _sources(BATCHING).strip(),
         "THREADS": str(spec.threads),
         "BATCH_SIZE": str(spec.batch_size),
-        "WARNINGS": "".join(_comment(f"Warning: {each}") for each in warnings),
         "INPUTS": repr(spec.prepared.inputs.fields),
         "KEEPS_STATE": str(spec.prepared.behaviour.keeps_state),
         "SCORES": str(spec.prepared.scores_output),
-        "PARTS": re.sub(r"\n{4,}", "\n\n\n", imports.sub("", parts)).strip(),
     }
-    source = re.sub(r"@(\w+)@", lambda found: fields[found[1]], TEMPLATE.read_text("utf-8"))
-    (draft / "predict.py").write_text(source, "utf-8")
+    write_loader(draft, TEMPLATE, parts, warnings, fields)
     return Draft(import_path=spec.prepared.import_path, warnings=warnings)
-
-
-def _comment(text: str) -> str:
-    return "".join(f"# {line}\n" for line in textwrap.wrap(one_line(text), 98))
 
 
 def describe(
     draft: Path, row: Row, measured_on: Machine, built_on: Machine, checked: dict[str, Any]
 ) -> None:
-    latency = f"{figure(row.latency_ms.median)} ms a batch" if row.latency_ms else "no time"
-    hardware = measured_on.cpu if row.device == "cpu" else measured_on.gpu
     pickled = {"module.pt", "preprocess.pkl"} & {each.name for each in draft.iterdir()}
     caution = (
         f"\n\n{' and '.join(sorted(pickled))}: a pickle is code, and needs cloudpickle and the "
         f"Python and libraries that wrote it, here Python {built_on.versions['python']}."
     )
-    warnings = "".join(f"\n**Warning.** {escape(each)}\n" for each in checked["warnings"])
-    if checked["not_checked"]:
-        warnings += f"\n**Its quality was not checked:** {escape(checked['not_checked'])}.\n"
-    (draft / "README.md").write_text(
-        f"""# {escape(row.model)} as {escape(row.name)}
-
-For {row.device} at batch {row.batch_size}, where photofinish measured {latency}
-on {escape(hardware)}.
-A new process gave its first answer after {figure(checked["first_answer_s"])} s.
-{warnings}
+    usage = f"""
 ```python
 from predict import Predictor
 
@@ -207,18 +181,7 @@ outputs = predictor(items)
 The outputs are a list in the order of `predict.OUTPUTS`, and `predictor.named(items)` gives them
 by name. Or run `python predict.py ITEM...`. The imports in `predict.py` are all that it needs;
 `export.json` has their versions, the measured row and the check.{caution if pickled else ""}
-""",
-        "utf-8",
-    )
-    facts = {
-        "format": EXPORT_FORMAT,
-        "files": sorted(str(each.relative_to(draft)) for each in draft.rglob("*")),
-        "check": checked,
-        "libraries": {
-            name: version(name) for name in ("numpy", "pillow", "tokenizers", "cloudpickle")
-        },
-        "built_on": dataclasses.asdict(built_on),
-        "measured_on": dataclasses.asdict(measured_on),
-        "row": dataclasses.asdict(row),
-    }
-    (draft / "export.json").write_text(json.dumps(facts) + "\n")
+"""
+    write_readme(draft, row, measured_on, checked, usage)
+    libraries = ("numpy", "pillow", "tokenizers", "cloudpickle")
+    write_facts(draft, row, measured_on, built_on, checked, libraries)

@@ -13,16 +13,15 @@ from photofinish.quality.distances import sketch
 from photofinish.request import BASELINE, PlannedVariant, Request
 from photofinish.results.ranking import STAND_INS
 from photofinish.results.schema import Quality, Sketch
-from photofinish.scenarios.inference import calls, remedies, requests
+from photofinish.scenarios.inference import calls, export_trial, remedies, requests
 from photofinish.scenarios.inference.specs import (
     CHECKED_EXAMPLES,
     SCORER_FILE,
     Prepared,
     RowSpec,
-    candidate_name,
 )
 from photofinish.scenarios.scenario import Exporter, Planner, Sweep
-from photofinish.scenarios.variants import choose_variants
+from photofinish.scenarios.variants import candidate_name, choose_variants
 from photofinish.storage.cache import digest
 
 # These params put into words what the hashes cover, so rewording one must not change a row's id.
@@ -109,7 +108,7 @@ def unbuilt(
 ) -> Prepared:
     """Stands in for a PyTorch model that suits every variant and takes any batch size."""
     baselines = dict.fromkeys(devices, BASELINE)
-    variants = choose_variants(known, request.backends, baselines, lambda each: each.default_on)
+    variants = choose_variants(known, request.backends, baselines)
     empty = Store(folder=Path(), fields={}, count=0, digest="", unreadable={})
     own = (
         PlannedVariant(variant=candidate_name(file), precision="fp32", device=device)
@@ -127,7 +126,7 @@ def pruning_of(request: Request) -> str:
 
 def unusable_limits(prepared: Prepared) -> dict[str, str]:
     """Gives the reason for each limit on a figure that no row of this model will have."""
-    reasons = {"max_perplexity_rise": "it generates no text"}
+    reasons = dict.fromkeys(("max_perplexity_rise", "max_kl"), "it generates no text")
     if prepared.labels is None and "f1" not in prepared.metrics:
         reasons["max_f1_drop"] = "F1 needs trained weights and labelled --data"
         if prepared.metrics:
@@ -194,5 +193,11 @@ PLANNER = Planner(
     unusable_limits=unusable_limits,
     check_in_worker=calls.check_fresh_worker,
     remedies=remedies.trials,
-    exporter=Exporter(pack=calls.pack, verify=calls.verify, describe=calls.describe),
+    exporter=Exporter(
+        pack=calls.pack,
+        trial=lambda *_: export_trial.TRIAL,
+        verify=calls.verify,
+        describe=calls.describe,
+        finding=export_trial.finding,
+    ),
 )

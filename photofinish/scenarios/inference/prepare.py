@@ -23,9 +23,9 @@ from photofinish.loading.settings import current_settings
 from photofinish.loading.state import kept_state
 from photofinish.request import PlannedVariant, Request
 from photofinish.results.schema import LENGTHS
+from photofinish.scenarios.candidates import open_candidates, planned_candidates
 from photofinish.scenarios.inference import requests
 from photofinish.scenarios.inference.behaviour import study
-from photofinish.scenarios.inference.candidates import open_candidates, planned_candidates
 from photofinish.scenarios.inference.encoding import encoding_for, returns_a_dictionary_each
 from photofinish.scenarios.inference.error_limit import max_calibration_error
 from photofinish.scenarios.inference.export_files import keep_preprocessing
@@ -213,7 +213,7 @@ def _refuse_options_of_generation(name: str, request: Request) -> None:
     """They are let through where the command also names a model that may generate text."""
     others = (registry.find_model(each)[1] for each in request.models if each != name)
     mixed = len(request.models) > 1 and any(entry.language for entry in others)
-    if not mixed and (flags := request.flags_among([*LENGTHS, "baseline"])):
+    if not mixed and (flags := request.flags_among([*LENGTHS, "baseline", "prompts"])):
         raise InputError(
             f"{name} does not generate text, as a causal or encoder-decoder model of Transformers "
             f"does by its Hub id or folder; leave out {', '.join(flags)}"

@@ -1,6 +1,5 @@
 """Turns examples of different sizes into the requests that rows time, and pads them in buckets."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,12 +10,10 @@ from photofinish.datasets.free_shapes import Size, padded_size, without_padding
 from photofinish.datasets.store import Store
 from photofinish.interfaces import Shapes
 from photofinish.scenarios.inference.specs import Layout, Prepared
+from photofinish.scenarios.request_sizes import bucket_lengths, spread_requests
 
 # A worker holds its requests in memory, so it takes only as many as fit in this, but at least 4.
 MAX_STAGED_BYTES, MIN_REQUESTS = 2**28, 4
-# Buckets are chosen among this many of the requests' lengths, each rounded up to a multiple.
-MAX_BUCKETS, BUCKET_CHOICES, BUCKET_MULTIPLE = 4, 24, 8
-GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 def request_count(prepared: Prepared, batch_size: int) -> int:
@@ -28,19 +25,11 @@ def request_count(prepared: Prepared, batch_size: int) -> int:
 
 
 def timed_requests(prepared: Prepared, batch_size: int) -> list[list[int]]:
-    """Lists the examples of each timed request, which is a batch of consecutive scored examples.
-
-    The first request has the median size. Each further one is a golden section further along the
-    sizes, so that any few in a row, as a round takes them, stand for all.
-    """
-    batches = [
-        [index % prepared.scored for index in range(start, start + batch_size)]
-        for start in range(0, prepared.scored, batch_size)
-    ]
-    batches.sort(key=lambda batch: math.prod(size_of_batch(prepared.inputs, batch)))
-    shares = (0.5 + GOLDEN_RATIO * np.arange(len(batches))) % 1
-    ranks = shares.argsort().argsort()[: request_count(prepared, batch_size)]
-    return [batches[rank] for rank in ranks]
+    """Lists the scored examples of each timed request."""
+    requests = spread_requests(
+        prepared.scored, batch_size, lambda batch: math.prod(size_of_batch(prepared.inputs, batch))
+    )
+    return requests[: request_count(prepared, batch_size)]
 
 
 def size_of_batch(store: Store, indices: Sequence[int]) -> Size:
@@ -66,17 +55,8 @@ def buckets_for(prepared: Prepared, shapes: Shapes, batch_size: int) -> list[Siz
     if shapes == "fixed" or len(store.largest) > 1:
         return [store.largest]
     requests = timed_requests(prepared, batch_size)
-    lengths = np.array([size_of_batch(store, each)[0] for each in requests])
-    usual = np.quantile(lengths, np.linspace(0, 1, BUCKET_CHOICES), method="higher")
-    rounded = {math.ceil(each / BUCKET_MULTIPLE) * BUCKET_MULTIPLE for each in usual}
-    choices = sorted(each for each in rounded if each < store.largest[0])
-
-    def padded_total(chosen: Sequence[int]) -> int:
-        buckets = np.array([*chosen, *store.largest])
-        return int(buckets[buckets.searchsorted(lengths)].sum())
-
-    sets = itertools.chain(*(itertools.combinations(choices, n) for n in range(MAX_BUCKETS)))
-    return [*((length,) for length in min(sets, key=padded_total)), store.largest]
+    lengths = [size_of_batch(store, each)[0] for each in requests]
+    return [(length,) for length in bucket_lengths(lengths, store.largest[0])]
 
 
 def own_outputs(

@@ -1,7 +1,6 @@
 """The record of the inference scenario: its command and options, and where its steps are."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from photofinish import registry
@@ -22,24 +21,13 @@ IMAGE_SIZE = option(
     type=lambda text: (values.whole(1, 16384)(text),),
     metavar="N",
 )
-CANDIDATE = option(
-    "--candidate",
-    "race a file of your own: ONNX, OpenVINO, TorchScript or .pt2; may be repeated",
-    dest="candidates",
-    action="append",
-    metavar="FILE",
-)
 SORT = switch("--sort-by-length", "put examples of like lengths into a batch, for throughput")
 
 
 def _check_options(args: argparse.Namespace) -> None:
     if args.prune_method and args.prune is None:
         raise InputError("--prune-method needs the share of weights to take out: --prune 0.2")
-    names = [Path(each).name for each in args.candidates or ()]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise InputError(f"two candidates are called {twice}, which names their rows; rename one")
-    if names and len(set(args.models)) > 1:
-        raise InputError("a --candidate is checked against one model; name only that one")
+    shared.check_candidates(args)
 
 
 def _prepare(preparation: Preparation) -> Prepared:
@@ -74,7 +62,7 @@ SCENARIO = Scenario(
         "the model": (*shared.MODEL, *shared.INPUTS, IMAGE_SIZE, *shared.CLASSIFIER),
         "the data": (*shared.DATA, shared.EXAMPLES, *shared.LABELS, shared.CALIBRATION_DATA),
         "what is measured": (
-            *(shared.batch_sizes(BATCH_SIZES), CANDIDATE, SORT),
+            *(shared.batch_sizes(BATCH_SIZES), shared.CANDIDATE, SORT),
             *(*shared.FORWARD_PASS, shared.FORCE),
         ),
         "limits on quality": (METRIC, shared.F1_LIMIT, *shared.LIMITS),

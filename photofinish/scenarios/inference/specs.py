@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from photofinish.interfaces import Variant
 from photofinish.request import BASELINE, PlannedVariant
 from photofinish.results.schema import Sketch
+from photofinish.scenarios.variants import Candidate
 
 if TYPE_CHECKING:
     from photofinish.datasets.free_shapes import FreeShape, Size
@@ -62,14 +62,6 @@ class Layout:
     def compares_answers(self, shapes: str) -> bool:
         """Tells whether the outputs of a variant with these `shapes` cannot be subtracted."""
         return self.counted or self.decodes or (self.padding_matters and shapes != "free")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Candidate:
-    """A user's own artifact as a variant. `sibling` names a variant of the backend that runs it."""
-
-    variant: Variant
-    sibling: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,7 +124,3 @@ class RowSpec:
     batch_size: int
     threads: int
     include_transfers: bool
-
-
-def candidate_name(file: str) -> str:
-    return f"candidate:{Path(file).name}"

@@ -24,7 +24,7 @@ def plan_variants(
     known, baseline = registry.variants(), baseline_of(model)
     baselines = dict.fromkeys(devices, baseline)
     planned = []
-    for each in choose_variants(installed_variants(), patterns, baselines, lambda v: v.default_on):
+    for each in choose_variants(installed_variants(), patterns, baselines):
         backend, variant = known[each.variant]
         refusal = _refusal(backend, model)
         suits = not refusal and (not variant.suits or variant.suits(model.module))

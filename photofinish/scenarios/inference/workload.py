@@ -11,23 +11,22 @@ from pathlib import Path
 import numpy as np
 import torch
 
-import photofinish
-from photofinish import registry
 from photofinish.datasets.free_shapes import Size
 from photofinish.datasets.store import Store
-from photofinish.interfaces import Backend, Inputs, Shapes, Target, Variant
+from photofinish.interfaces import Backend, Inputs, Shapes, Target
 from photofinish.loading.modules import Flat, on_host
 from photofinish.loading.user_files import set_import_path
 from photofinish.measure.clock import Outputs
 from photofinish.measure.jobs import Built
+from photofinish.scenarios.artifacts import code_digest, size_bytes
 from photofinish.scenarios.inference import requests
 from photofinish.scenarios.inference.frozen import frozen_in_trace
 from photofinish.scenarios.inference.specs import ONNX_BASELINE, Prepared, RowSpec
+from photofinish.scenarios.variants import variant_of
 from photofinish.storage import cache
 
 # This file marks a cache entry that was made by tracing the model.
 TRACED = "traced"
-BUILT_IN_FOLDERS = {Path(top, "backends") for top in photofinish.__path__}
 
 
 class BuildContext:
@@ -42,7 +41,7 @@ class BuildContext:
         self.onnx = prepared.baseline == ONNX_BASELINE
         self.fixed_batch_size = prepared.fixed_batch_size
         self._prepared, self._shapes = prepared, shapes
-        self._code = cache.digest_files(_source_files(backend))
+        self._code = code_digest(backend.build)
 
     def module(self) -> torch.nn.Module:
         return torch.load(self._prepared.module_file, weights_only=False)
@@ -81,16 +80,6 @@ class BuildContext:
         return entry.folder
 
 
-def _source_files(backend: Backend) -> Iterable[Path]:
-    """Lists the files beside a backend, and for a built-in one also the helpers below it.
-
-    A plug-in may lie in `site-packages` or a whole project, which are too large to search.
-    """
-    source = Path(inspect.getfile(backend.build))
-    built_in = next((each for each in source.parents if each in BUILT_IN_FOLDERS), None)
-    return built_in.rglob("*.py") if built_in else source.parent.glob("*.py")
-
-
 def build(spec: RowSpec) -> Built:
     torch.set_num_threads(spec.threads)
     backend, target = target_of(spec)
@@ -105,17 +94,11 @@ def build(spec: RowSpec) -> Built:
         artifact=artifact,
         build_s=sum(entry.build_s for entry in entries),
         cached=bool(entries) and all(entry.reused for entry in entries),
-        size_bytes=_size_bytes(artifact),
+        size_bytes=size_bytes(artifact),
         warnings=(warning,) if warning else (),
         # Scaled images are not what preprocessing gives, so for them it stays a warning.
         fault=fault if spec.prepared.params["task"] == "tensor" else None,
     )
-
-
-def _size_bytes(artifact: Path) -> int | None:
-    """Adds up an artifact's files, which may be links to those of another cache entry."""
-    files = (each for each in [artifact, *artifact.rglob("*")] if each.is_file())
-    return sum(each.stat().st_size for each in files if each.name != cache.MANIFEST) or None
 
 
 def _frozen(prepared: Prepared, build_context: BuildContext) -> tuple[str | None, str | None]:
@@ -205,16 +188,10 @@ class VariedInference(Inference):
         self._staged = itertools.cycle(self._requests[first:] + self._requests[:first])
 
 
-def variant_of(prepared: Prepared, name: str) -> tuple[Backend, Variant]:
-    if candidate := prepared.candidates.get(name):
-        return registry.variants()[candidate.sibling][0], candidate.variant
-    return registry.variants()[name]
-
-
 def target_of(spec: RowSpec) -> tuple[Backend, Target]:
     prepared, store = spec.prepared, spec.prepared.inputs
     set_import_path(prepared.import_path)
-    backend, variant = variant_of(prepared, spec.variant)
+    backend, variant = variant_of(spec.variant, prepared.candidates)
     device = torch.device(spec.device)
     if device.type == "cuda":
         device = torch.device("cuda", device.index or 0)

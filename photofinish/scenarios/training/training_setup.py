@@ -23,7 +23,7 @@ from photofinish.errors import InputError
 from photofinish.interfaces import Model
 from photofinish.loading import sources, texts
 from photofinish.loading.graph_models import check_has_layers
-from photofinish.loading.language_models import context_of
+from photofinish.loading.language_config import context_of
 from photofinish.loading.language_source import Source
 from photofinish.loading.sampling import choose
 from photofinish.request import Request

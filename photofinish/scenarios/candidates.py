@@ -9,9 +9,9 @@ from photofinish.errors import InputError, one_line
 from photofinish.interfaces import Variant
 from photofinish.loading.model_files import existing_file
 from photofinish.request import PlannedVariant, Request
-from photofinish.scenarios.inference.specs import Candidate, candidate_name
+from photofinish.scenarios.variants import Candidate, candidate_name, variant_of
 from photofinish.storage.cache import digest_files
-from photofinish.system import doctor, machine
+from photofinish.system import doctor
 
 
 def open_candidates(request: Request) -> dict[str, Candidate]:
@@ -22,23 +22,17 @@ def open_candidates(request: Request) -> dict[str, Candidate]:
 
 
 def planned_candidates(
-    candidates: Mapping[str, Candidate], devices: Sequence[str]
+    candidates: Mapping[str, Candidate], devices: Sequence[str], generates: bool = False
 ) -> Iterator[PlannedVariant]:
     for device in devices:
-        kind = doctor.device_type(device)
-        for name, candidate in candidates.items():
-            backend, variant = registry.variants()[candidate.sibling][0], candidate.variant
-            if kind not in variant.devices:
-                unavailable = f"it runs on {' or '.join(variant.devices)} only, not on {kind}"
-            else:
-                own = backend.unavailable(variant, kind) if backend.unavailable else None
-                unavailable = machine.missing_device(device) or own or ""
+        for name in candidates:
+            backend, variant = variant_of(name, candidates)
             yield PlannedVariant(
                 variant=name,
                 precision=variant.precision,
                 device=device,
                 shapes=variant.shapes,
-                unavailable=unavailable or None,
+                unavailable=doctor.why_unable(backend, variant, device, generates),
             )
 
 
@@ -59,7 +53,7 @@ def _candidate(given: str, allow_pickle: bool) -> Candidate:
             return Candidate(variant=named, sibling=sibling)
     raise InputError(
         f"no backend reads the candidate {given}; give an .onnx file, an OpenVINO .xml file, "
-        "TorchScript from torch.jit.save, or a .pt2 file from torch.export.save"
+        "TorchScript from torch.jit.save, a .pt2 file from torch.export.save, or a .gguf file"
     )
 
 

@@ -1,0 +1,84 @@
+"""Generates with a decoder graph of ONNX Runtime GenAI's builder, in a plain session.
+
+Exports hold this file's source, so it imports only NumPy and ONNX Runtime.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+
+class DecoderSession:
+    """Binds each past key or value and its present to one buffer, so that no step copies them."""
+
+    def __init__(
+        self, session: ort.InferenceSession, head_size: int, device: str, index: int = 0
+    ) -> None:
+        self._session, self._head_size, self._device = session, head_size, (device, index)
+        inputs = {each.name: each for each in session.get_inputs()}
+        self._pasts = [each for name, each in inputs.items() if name.startswith("past_key_values")]
+        self._takes_positions = "position_ids" in inputs
+        self._type = np.dtype("float16" if "float16" in self._pasts[0].type else "float32")
+        self._size, self._capacity = 0, 0
+        self._caches: list[ort.OrtValue] = []
+        self.ran: dict[str, Any] = {"provider": session.get_providers()[0]}
+
+    def stream(
+        self,
+        prompts: Sequence[Sequence[int]],
+        count: int,
+        choose: Callable[[np.ndarray], Sequence[int]] | None = None,
+    ) -> Iterator[Sequence[int]]:
+        lengths = np.array([len(prompt) for prompt in prompts])
+        self._reserve(len(prompts), int(lengths.max()) + count)
+        whole = self._binding(0, len(prompts))
+        if lengths.min() == lengths.max():
+            logits = self._run(whole, np.array(prompts), lengths)
+        else:
+            # The graph gives only the last position's logits, so no prompt may be padded.
+            each = (
+                self._run(self._binding(row, 1), np.array([prompt]), lengths[row, None])
+                for row, prompt in enumerate(prompts)
+            )
+            logits = np.concatenate(list(each))
+        for made in range(1, count + 1):
+            tokens = choose(logits) if choose else logits.argmax(1).tolist()
+            yield tokens
+            if made < count:
+                logits = self._run(whole, np.array(tokens)[:, None], lengths + made)
+
+    def _reserve(self, size: int, capacity: int) -> None:
+        if size <= self._size and capacity <= self._capacity:
+            return
+        self._size, self._capacity, self._caches = size, capacity, []
+        for past in self._pasts:
+            zeros = np.zeros(self._shape(past, size), self._type)
+            self._caches.append(ort.OrtValue.ortvalue_from_numpy(zeros, *self._device))
+        self.ran["kv_cache_bytes"] = sum(each.tensor_size_in_bytes() for each in self._caches)
+
+    def _shape(self, past: ort.NodeArg, size: int) -> list[int]:
+        return [size, past.shape[1], self._capacity, self._head_size]
+
+    def _binding(self, first: int, size: int) -> ort.IOBinding:
+        """Binds the part of the cache that belongs to `size` sequences from the `first` on."""
+        binding = self._session.io_binding()
+        binding.bind_output("logits")
+        for past, cache in zip(self._pasts, self._caches, strict=True):
+            start = cache.data_ptr() + first * cache.tensor_size_in_bytes() // self._size
+            place = (*self._device, self._type.type, self._shape(past, size), start)
+            binding.bind_input(past.name, *place)
+            binding.bind_output(past.name.replace("past_key_values", "present"), *place)
+        return binding
+
+    def _run(self, binding: ort.IOBinding, ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Reads tokens, after which the sequences have these lengths, and returns the logits."""
+        inputs = {"input_ids": ids, "attention_mask": np.arange(lengths.max()) < lengths[:, None]}
+        if self._takes_positions:
+            inputs["position_ids"] = lengths[:, None] + np.arange(-ids.shape[1], 0)
+        inputs = {name: array.astype(np.int64) for name, array in inputs.items()}
+        for name, array in inputs.items():
+            binding.bind_cpu_input(name, array)
+        self._session.run_with_iobinding(binding)
+        return binding.get_outputs()[0].numpy()[:, -1].astype(np.float32)

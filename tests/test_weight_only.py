@@ -1,0 +1,93 @@
+"""Test the layers with narrow weights that decode on a GPU, and the rounding of 4-bit weights."""
+
+import functools
+from collections import Counter
+
+import pytest
+import torch
+from language import CALIBRATION, load
+from photofinish.backends._quant.weight_only import to_weight_only
+from torch import nn
+
+from photofinish import Decoding, Layer
+from photofinish.scenarios.generation.conversion import ConvertedModel
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(autouse=True)
+def seeded_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def converted(linear, precision, inputs=()):
+    layer = Layer(linear=linear, input_sizes=None, is_output=False, inputs=lambda: inputs)
+    return to_weight_only(layer, precision, Counter())
+
+
+def error_of(found, right):
+    return float((found.float() - right.float()).norm() / right.float().norm())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("precision", "depth", "size", "error"),
+    [
+        ("bf16", 2600, 2, 0.005),
+        ("int8", 2600, 1, 0.01),
+        ("fp8", 2600, 1, 0.04),
+        ("int4", 4224, 1 / 2 + 4 / 128, 0.08),
+        ("int4", 576, 1 / 2 + 4 / 64, 0.08),
+        ("int4", 96, 1 / 2 + 4 / 32, 0.08),
+        ("int4", 100, 1, 0.01),
+    ],
+)
+@pytest.mark.quick
+def test_narrow_weights_give_nearly_the_same_product_for_any_count_of_rows(
+    device, precision, depth, size, error
+):
+    linear = nn.Linear(depth, 301, device=device, dtype=torch.bfloat16)
+    layer = converted(linear, precision)
+    assert layer.bytes_per_weight == size
+    rows = torch.randn(300, 1, depth, device=device, dtype=torch.bfloat16)
+    for count in (1, 5, 70, 300):
+        assert error_of(layer(rows[:count]), linear(rows[:count])) < error
+        # On a GPU, all 300 rows go to PyTorch's product, and fewer to our kernels.
+        assert error_of(layer(rows[:count]), layer(rows)[:count]) < 0.01
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.quick
+def test_gptq_loses_far_less_than_plain_rounding_on_inputs_that_it_has_not_seen(device):
+    linear, mixing = nn.Linear(256, 64, device=device), torch.randn(24, 256, device=device)
+    seen, unseen = torch.randn(2, 2000, 24, device=device) @ mixing + torch.randn(2, 2000, 256).to(
+        device
+    )
+    plain, calibrated = (
+        error_of(converted(linear, "int4", inputs)(unseen), linear(unseen))
+        for inputs in ((), seen.split(500))
+    )
+    assert calibrated < 0.5 * plain
+
+
+@pytest.mark.parametrize("text", [[], list(range(300)) * 2], ids=["own text", "given text"])
+def test_a_model_is_calibrated_layer_by_layer_and_the_same_every_time(text):
+    def rounded(text):
+        counts = Counter()
+        convert = functools.partial(to_weight_only, precision="int4", counts=counts)
+        found = ConvertedModel(
+            load("llama"), Decoding(loads="fp32", convert=convert), CALIBRATION, text
+        )
+        return torch.cat(
+            [e.flatten() for e in found.model.buffers() if e.dtype == torch.uint8]
+        ), counts
+
+    (first, counts), (second, _), (plain, plain_counts) = (
+        rounded(text),
+        rounded(text),
+        rounded(None),
+    )
+    assert (counts, plain_counts) == ({"int4, GPTQ": 8}, {"int4, nearest": 8})
+    assert first.equal(second) and not first.equal(plain)
