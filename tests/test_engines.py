@@ -80,7 +80,7 @@ def test_every_listed_family_passes_the_output_check_in_onnx(measure, tmp_path, 
     sizes = language.LLAMA | {"head_dim": 16, "bos_token_id": 1, "eos_token_id": 2}
     sizes |= {"original_max_position_embeddings": 64} if family == "Phi3" else {}
     sizes |= {"partial_rotary_factor": 1.0} if family == "Phi" else {}
-    sizes |= {"sliding_window": 5} if family in ("Mistral", "Gemma2") else {}
+    sizes |= {"sliding_window": 5} if family in ("Gemma2", "Mistral", "Phi3") else {}
     sizes |= {"rope_parameters": LLAMA_3_ROTATION} if family == "Llama" else {}
     kind = family.lower()
     AutoConfig.for_model(kind, architectures=[f"{family}ForCausalLM"], **sizes).save_pretrained(

@@ -7,6 +7,7 @@ import shutil
 import sys
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnxruntime as ort
@@ -52,7 +53,9 @@ def build(build: EngineBuild, target: EngineTarget) -> Path:
 
     def make(folder: Path) -> None:
         built, source = folder / "built", build.checkpoint()
-        options = [*OPTIONS, *([_four_bit_method(source)] if precision == "int4" else [])]
+        config = _with_windows(json.loads((source / "config.json").read_bytes()))
+        (source / "config.json").write_text(json.dumps(config))
+        options = [*OPTIONS, *([_four_bit_method(config)] if precision == "int4" else [])]
         places = ["-i", str(source), "-o", str(built), "-c", str(built / "cache")]
         _run_builder([*places, "-p", precision, "-e", device, "--extra_options", *options])
         for name in (MODEL_FILE, DATA_FILE):
@@ -64,12 +67,18 @@ def build(build: EngineBuild, target: EngineTarget) -> Path:
     return build.cached("onnx-decoder", make, precision=precision, on=device)
 
 
-def _four_bit_method(checkpoint: Path) -> str:
+def _with_windows(config: dict[str, Any]) -> dict[str, Any]:
+    """Names each layer's kind of attention. Without that, the builder drops a sliding window."""
+    if not config.get("sliding_window") or config.get("layer_types"):
+        return config
+    return config | {"layer_types": ["sliding_attention"] * config["num_hidden_layers"]}
+
+
+def _four_bit_method(config: dict[str, Any]) -> str:
     """Searches the scales, and keeps 8 bits in the output layer, which both lose much less.
 
     The builder's search fails on a layer with an odd number of groups of 32 inputs.
     """
-    config = json.loads((checkpoint / "config.json").read_bytes())
     is_even = not any(config.get(key, 0) % 64 for key in ("hidden_size", "intermediate_size"))
     return f"algo_config={'k_quant' if is_even else 'rtn'}_last"
 
