@@ -22,17 +22,20 @@ from scipy.special import log_softmax
 from benchmarks.exported_generation import export_against_row
 from benchmarks.harness import finish, measured, planned
 from photofinish.measure import rounds
+from photofinish.measure.jobs import Job
 from photofinish.processes.remote import Call
-from photofinish.report.text import figure, ratio
+from photofinish.processes.worker import ForkServer
+from photofinish.report.text import ratio
 from photofinish.request import Origin, Request
 from photofinish.results import ranking, stats
+from photofinish.results.schema import Interval
 from photofinish.runs.server import start_server
 from photofinish.scenarios.generation.specs import TOKENS_FILE, RowSpec
 from photofinish.storage import cache
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, NEW, WINDOW, WINDOWS = 128, 64, 256, 8
-ROUNDS, TIMEOUT_S = 20, 3600
+PAIRS, ROUNDS, TIMEOUT_S = 8, 6, 3600
 
 
 class GenAI:
@@ -123,6 +126,22 @@ def build_genai(precision: str, folder: Path) -> Path:
     return folder
 
 
+def speed_against(server: ForkServer, job: Job, folder: Path) -> Interval:
+    """Takes fresh pairs of processes, since one process can be steadily slower than another."""
+    ratios = []
+    for _ in range(PAIRS):
+        with (
+            server.spawn() as script,
+            rounds.load(server, job, server.call(job.build), TIMEOUT_S) as worker,
+        ):
+            ours = rounds.warm(worker)
+            script.keep(Call("benchmarks.against_engines:Peer", (folder, *job.build.args)))
+            ratios.append(
+                stats.typical_ratio(*rounds.take_turns([rounds.warm(script), ours], ROUNDS))
+            )
+    return stats.ratio_interval(ratios)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", help="a text file to score")
@@ -162,16 +181,8 @@ def main() -> None:
                 [f"perplexity of {name}", both, abs(row.quality.perplexity / found - 1) <= 0.005]
             )
             if name in ("onnx-int8", "llamacpp-q8"):
-                with (
-                    server.spawn() as script,
-                    rounds.load(server, job, server.call(job.build), TIMEOUT_S) as worker,
-                ):
-                    ours = rounds.warm(worker)
-                    script.keep(Call("benchmarks.against_engines:Peer", (folder, spec)))
-                    speed = stats.paired_speedup(
-                        *rounds.take_turns([rounds.warm(script), ours], ROUNDS)
-                    )
-                cell = f"{ratio(speed)}, against {figure(speed.baseline_ms)} ms"
+                speed = speed_against(server, job, folder)
+                cell = ratio(speed)
                 lines.append(
                     [f"the pick's speed ÷ {name} in its own loop", cell, speed.value >= 1 / 1.05]
                 )

@@ -176,7 +176,7 @@ def test_training_keeps_its_bottleneck_and_generation_its_token_rates(printed):
     text = printed(read_results(ROOT / "tests/formats/1/training.json"))
     assert "Bottleneck: the baseline is held back by the overhead of launching" in text
     assert "use a larger batch (batch 32), 3.94×" in " ".join(text.split())
-    _, decode, *_ = tables(printed(read_results(ROOT / "results/generation-gpu-small.json")))
+    _, decode, *_ = tables(printed(read_results(ROOT / "tests/results/generation-batches.json")))
     assert decode[0][0] == "Decode, tokens/s"
     assert decode[2][:2] == ["compile-bf16", "2,418"]
 
