@@ -103,6 +103,12 @@ def test_an_engine_that_cannot_run_a_model_says_why_and_is_no_default(
     assert [row.backend for row in measure(model, **options).rows] == ["eager-fp32", "dynamic-int8"]
 
 
+def test_an_engine_whose_own_loop_ignores_its_logits_is_wrong(measure, llama):
+    row = measure(llama, "repeats-a-token", **SHORT).rows[1]
+    assert row.quality.scores[KL].value < 1e-5
+    assert row.status == "wrong" and "its own loop chose a token" in row.reason
+
+
 @pytest.mark.quick
 def test_wildcards_take_a_variant_that_only_generates_only_for_generation():
     def chosen(pattern, generates):

@@ -6,9 +6,11 @@ import language
 import pytest
 
 from photofinish import InputError
+from photofinish.cli.commands import main
 from photofinish.loading.prompts import MAX_PROMPTS, read_prompts
 from photofinish.report.markdown import report
 from photofinish.report.sections import sections
+from photofinish.results.schema import read_results
 
 CHAT = [{"role": "system", "content": "be"}, {"role": "user", "content": "hi"}]
 
@@ -76,3 +78,22 @@ def test_every_prompt_is_timed_at_its_own_length(measure, tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             measure(model, **options | more)
+
+
+@pytest.mark.slow
+def test_a_time_budget_that_cannot_time_every_prompt_keeps_the_rows(shared_server, tmp_path):
+    model, out = str(language.checkpoint("llama", tmp_path)), tmp_path / "run.json"
+    (file := tmp_path / "many.jsonl").write_text('"a few words"\n"a"\n' * 250)
+    options = ["--prompts", str(file), "--new-tokens", "40", "--batch-sizes", "1", "--threads", "1"]
+    options += ["--backends", "uncached-fp32", "--examples", "1", "--time-budget", "40"]
+    assert main(["generate", model, *options, "--device", "cpu", "--out", str(out)]) == 0
+    for row in read_results(out).rows:
+        assert row.status == "ok" and row.ran.get("timed_requests", 0) < 500
+
+
+def test_a_dry_run_names_the_prompts(shared_server, tmp_path, capsys):
+    (file := tmp_path / "mine.jsonl").write_text('"a"')
+    command = ["generate", "gpt2", "--prompts", str(file), "--dry-run"]
+    assert main(command) == 0
+    assert "the prompts of mine.jsonl + 128 new tokens" in capsys.readouterr().out
+    assert main([*command, "--prompt-tokens", "8"]) == 2

@@ -11,6 +11,7 @@ from torch import nn
 
 from photofinish import Decoding, Layer
 from photofinish.scenarios.generation.conversion import ConvertedModel
+from photofinish.scenarios.generation.prepare import without_stretches_of
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -91,3 +92,10 @@ def test_a_model_is_calibrated_layer_by_layer_and_the_same_every_time(text):
     )
     assert (counts, plain_counts) == ({"int4, GPTQ": 8}, {"int4, nearest": 8})
     assert first.equal(second) and not first.equal(plain)
+
+
+@pytest.mark.quick
+def test_stretches_of_the_scored_text_are_not_calibrated_on():
+    scored, other = list(range(100)), list(range(200, 260))
+    assert without_stretches_of(scored, [7, *scored[20:], *other]) == [7, *other]
+    assert without_stretches_of(scored, []) == []

@@ -58,6 +58,7 @@ class LlamaSession:
             return
         if self._context:
             llama_cpp.llama_free(self._context)
+        size, capacity = max(size, self._size), max(capacity, self._capacity)
         self._size, self._capacity = 0, capacity + -capacity % CACHE_MULTIPLE
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx, settings.n_seq_max = size * self._capacity, size

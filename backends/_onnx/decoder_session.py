@@ -52,7 +52,8 @@ class DecoderSession:
     def _reserve(self, size: int, capacity: int) -> None:
         if size <= self._size and capacity <= self._capacity:
             return
-        self._size, self._capacity, self._caches = size, capacity, []
+        size, self._capacity = max(size, self._size), max(capacity, self._capacity)
+        self._size, self._caches = size, []
         self._logits = np.empty((size, *self._logits.shape[1:]), self._logits.dtype)
         for past in self._pasts:
             zeros = np.zeros(self._shape(past, size), self._type)

@@ -79,6 +79,12 @@ class HasExtraFigures(Protocol):
 
 
 @runtime_checkable
+class TimesEveryRequest(Protocol):
+    def every_request(self, limit_s: float) -> Any:
+        """Times its requests one after another, for as long as the limit allows."""
+
+
+@runtime_checkable
 class LeadsRanks(Protocol):
     """A workload whose steps other processes take too."""
 

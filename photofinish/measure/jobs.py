@@ -20,7 +20,7 @@ MIN_MEMORY_SHARE = 0.1
 class Timed:
     """Each call's time and the gaps between its marks, round by round.
 
-    `extra` is what the workload's `extra_figures` returned, if it has that method.
+    `extra` is what the workload's `extra_figures` or `every_request` returned, if it has either.
     """
 
     calls_ms: list[list[float]]
@@ -53,7 +53,8 @@ class Job:
     `scores_once` has an output row for each example, whatever its batch size, so its scoring may
     stop once it is seen to repeat its variant's outputs at another size.
 
-    If its batches differ in size, `requests` says how many different ones a job times.
+    If its batches differ in size, `requests` says how many different ones a job times. A job that
+    `times_every_request` takes its percentiles from a pass after the rounds, if time is left.
 
     `team` starts a row that has several processes. It returns the worker to time and the workload
     to open there.
@@ -75,6 +76,7 @@ class Job:
     model_bytes: int | None = None
     scores_once: bool = False
     requests: int = 0
+    times_every_request: bool = False
     team: Callable[[ForkServer, float], tuple[Worker, Call]] | None = None
 
 

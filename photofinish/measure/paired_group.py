@@ -37,6 +37,9 @@ FREE_MEMORY_FACTOR = 3
 VARIANT_SHARE = 2 / 3
 # A GPU's energy is read only if this many times the reading's length is left.
 WATCH_MARGIN = 4
+# A row's pass over all requests takes at most this long. Under a time budget, the passes share this
+# part of what is left, and a row gets none unless this many of its calls would fit.
+MAX_PASS_S, PASS_SHARE, MIN_PASS_CALLS = 60, 1 / 3, 4
 
 
 class PairedGroup:
@@ -177,10 +180,21 @@ class PairedGroup:
                 if self._is_watched(job, leads=row in leaders):
                     with contextlib.suppress(OutOfTime):
                         row = _with_energy(row, each.loaded)
+                if job.times_every_request:
+                    timed = replace(timed, extra=self._every_request(each.loaded, len(own)))
                 beside = baseline.timed if baseline and baseline is not each else None
                 self._rows[row.id] = job.figures(row, timed, beside) if job.figures else row
             except RowFailure as failure:
                 self._fail(job, failure, crowded=failure.status == "oom")
+
+    def _every_request(self, loaded: LoadedRow, rows: int) -> object:
+        """Runs the pass over a row's requests. Without time for it, the row keeps its rounds."""
+        limit_s = min(MAX_PASS_S, PASS_SHARE * self._options.left_s / rows)
+        if limit_s * 1e3 < MIN_PASS_CALLS * loaded.runner.call_ms and limit_s < MAX_PASS_S:
+            return None
+        with contextlib.suppress(OutOfTime), loaded.runner.worker.awake():
+            return runner_in(loaded.runner.worker).every_request(limit_s)
+        return None
 
     def _timed_rows(self, taken: Sequence[str]) -> list[TimedRow]:
         """Runs the rounds. If a row fails in them, they start again without it."""

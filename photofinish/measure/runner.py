@@ -151,6 +151,10 @@ class WorkloadRunner:
             return self._workload.extra_figures()
         return None
 
+    def every_request(self, limit_s: float) -> Any:
+        assert isinstance(self._workload, clock.TimesEveryRequest)
+        return self._workload.every_request(limit_s)
+
     def profile(self, stem: Path) -> None:
         if self._with_splits:
             self._with_splits.shorten()

@@ -81,9 +81,10 @@ def time_together(
     for runner in runners:
         # A worker may still hold the notes of rounds that another's failure cut short.
         _take_notes(runner)
+    for_tails = 0 if loaded[0].job.times_every_request else _rounds_for_tails(runners, options)
     samples = rounds.take_turns(
         runners,
-        max(options.min_rounds or MIN_ROUNDS, _rounds_for_tails(runners, options)),
+        max(options.min_rounds or MIN_ROUNDS, for_tails),
         options.row_budget_ms * len(runners),
         yardstick,
         options.iterations,

@@ -345,6 +345,8 @@ def lengths_in_words(params: Mapping[str, Any]) -> str:
     match params.get("prompts"):
         case {"name": name, "min": shortest}:
             words = [f"{name}, {shortest} to {words[0]}"]
+        case {"name": name}:
+            words = [f"the prompts of {name} + {new} new tokens"]
     if beams not in (None, 1):
         words.append(f"{beams} beams")
     if phase not in (None, "both"):

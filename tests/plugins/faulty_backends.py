@@ -6,12 +6,13 @@ import time
 import traceback
 from pathlib import Path
 
+import example_engine
 import psutil
 import torch
 from photofinish.backends import eager
 
 from benchmarks import ruined  # noqa: F401
-from photofinish import Backend, Loaded, Variant, register_backend
+from photofinish import Backend, Engine, Loaded, Variant, register_backend
 
 
 def siblings():
@@ -67,3 +68,18 @@ VARIANTS.append(Variant(name="faulty-constant", precision="int8"))
 # This variant makes a run prepare calibration data, so tests can build GPU graphs without a GPU.
 VARIANTS.append(Variant(name="calibrated", precision="fp32", calibrates=lambda _: True))
 register_backend(Backend(variants=VARIANTS, build=eager.build, load=load))
+
+
+class RepeatsAToken(example_engine.Uncached):
+    """Gives the right logits when it is scored, and skips the model when it is timed."""
+
+    def stream(self, prompts, count, choose=None):
+        return super().stream(prompts, count, choose) if choose else [[5] * len(prompts)] * count
+
+
+register_backend(
+    Backend(
+        variants=[Variant(name="repeats-a-token", precision="fp32", only_generates=True)],
+        engine=Engine(build=example_engine.build, load=RepeatsAToken),
+    )
+)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from photofinish.interfaces import LanguageModel, Variant
 from photofinish.loading.language_source import Source
@@ -15,6 +16,7 @@ from photofinish.scenarios.generation import calls, export_check
 from photofinish.scenarios.generation.figures import figures, with_shares
 from photofinish.scenarios.generation.lengths import Lengths
 from photofinish.scenarios.generation.quality import ERROR_LIMITS, judge
+from photofinish.scenarios.generation.scenario import check_prompt_options
 from photofinish.scenarios.generation.specs import MAX_REQUESTS, Prepared, RowSpec
 from photofinish.scenarios.scenario import Exporter, Planner, Sweep
 from photofinish.scenarios.variants import candidate_name, choose_variants
@@ -28,11 +30,14 @@ def plan(prepared: Prepared, sweep: Sweep) -> Iterator[Job]:
     def job(lengths: Lengths, planned: PlannedVariant, batch_size: int) -> Job:
         place = (Prepared.scenario, prepared.name, planned.device, batch_size)
         params, baseline = vars(lengths) | settings | prepared.params, prepared.baselines
+        # Only 4 bits calibrate on more than the few tokens that the hash of the data covers.
+        calibrates = planned.precision == "int4" and prepared.calibration_id
+        own = params | ({"calibration_data": prepared.calibration_id} if calibrates else {})
         row = planned_row(
             planned.unavailable,
-            id=digest(place, planned.variant, params),
+            id=digest(place, planned.variant, own),
             baseline_id=digest(place, baseline[planned.device].variant, params),
-            params=params,
+            params=own,
             scenario=Prepared.scenario,
             model=prepared.name,
             backend=planned.variant,
@@ -63,6 +68,7 @@ def plan(prepared: Prepared, sweep: Sweep) -> Iterator[Job]:
             ),
             figures=functools.partial(figures, lengths=lengths),
             requests=min(math.ceil(prepared.prompts / batch_size), MAX_REQUESTS),
+            times_every_request=bool(prepared.prompts),
         )
 
     return (
@@ -102,6 +108,7 @@ def unbuilt(
     name: str, request: Request, devices: Sequence[str], known: Mapping[str, Variant]
 ) -> Prepared:
     """Stands in for a model that fits the device in FP32 and takes every length."""
+    check_prompt_options(request)
     baselines = dict.fromkeys(devices, request.baseline or BASELINE)
     variants = list(choose_variants(known, request.backends, baselines, generates=True))
     variants += [
@@ -118,6 +125,7 @@ def unbuilt(
             trust_remote_code=False,
         ),
         sweep=[Lengths(**each) for each in request.lengths],
+        params={"prompts": {"name": Path(request.prompts).name}} if request.prompts else {},
         planned_variants=variants,
         baselines={on: next(each for each in variants if each.device == on) for on in devices},
     )
@@ -127,7 +135,7 @@ PLANNER = Planner(
     plan=plan,
     unbuilt=unbuilt,
     case_of=lambda row: f"{row.group_label}, {row.setting}",
-    varying_params=LENGTHS,
+    varying_params=(*LENGTHS, "calibration_data"),
     unusable_limits=unusable_limits,
     with_ceilings=with_ceilings,
     exporter=Exporter(

@@ -1,8 +1,10 @@
 """Loads a language model once, in a worker, to learn its limits, tokenize and measure ceilings."""
 
 import functools
+import itertools
 import json
 import statistics
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,7 +32,7 @@ from photofinish.request import BASELINE, Request
 from photofinish.scenarios.candidates import open_candidates
 from photofinish.scenarios.generation import layer_inputs
 from photofinish.scenarios.generation.lengths import Lengths
-from photofinish.scenarios.generation.scenario import FOR_A_FORWARD_PASS
+from photofinish.scenarios.generation.scenario import FOR_A_FORWARD_PASS, check_prompt_options
 from photofinish.scenarios.generation.specs import (
     CALIBRATION_FILE,
     PROMPTS_FILE,
@@ -74,6 +76,7 @@ def prepare(preparation: Preparation) -> Prepared:
         module = load_as_stored(source)
     window = min(WINDOW, context_of(config) or WINDOW, len(tokens))
     windows = min(len(tokens) // window, request.max_examples(WINDOWS) or len(tokens))
+    long_calibration = without_stretches_of(tokens[: windows * window], long_calibration)
     _store(folder, tokens, long_calibration, prompts, tokenizer)
     parameters = module.num_parameters()
     baselines = {device: baseline_on(device, parameters, request.baseline) for device in devices}
@@ -81,7 +84,7 @@ def prepare(preparation: Preparation) -> Prepared:
     dataset = texts.name_of(resolve(request.data, request))
     params = {
         "weights": weights_id(source, module),
-        "data": cache.digest(tokens, windows, long_calibration or calibration),
+        "data": cache.digest(tokens, windows, calibration),
         "checkpoint": model.checkpoint,
         "random_weights": source.random_weights,
         "parameters": parameters,
@@ -121,6 +124,7 @@ def prepare(preparation: Preparation) -> Prepared:
         windows=0 if source.random_weights else windows,
         window=window,
         calibration=calibration,
+        calibration_id=cache.digest(long_calibration) if long_calibration else None,
         sweep=sweep,
         planned_variants=planned_variants,
         baselines={on: next(e for e in planned_variants if e.device == on) for on in devices},
@@ -166,10 +170,7 @@ def _tokenizer(source: Source, request: Request, config: Any) -> Any:
 def _prompts(request: Request, tokenizer: Any, config: Any) -> list[Prompt]:
     if not request.prompts:
         return []
-    if request.prompt_tokens:
-        raise InputError("--prompts keep their own lengths; leave out --prompt-tokens")
-    if request.phase == "decode":
-        raise InputError("decode alone repeats one batch; leave out --phase or --prompts")
+    check_prompt_options(request)
     return read_prompts(request.prompts, request.encoding, tokenizer, context_of(config))
 
 
@@ -203,6 +204,21 @@ def _tokens(
     if calibration[:CALIBRATION_TOKENS] == tokens[:CALIBRATION_TOKENS]:
         raise InputError("the text to calibrate on is also scored; give another")
     return tokens, calibration[:short], calibration
+
+
+def without_stretches_of(scored: list[int], tokens: list[int]) -> list[int]:
+    """Leaves out each stretch of `CALIBRATION_TOKENS` tokens that the scored text has too."""
+
+    def stretches(text: list[int]) -> Iterator[tuple[int, ...]]:
+        starts = range(len(text) - CALIBRATION_TOKENS + 1)
+        return (tuple(text[start : start + CALIBRATION_TOKENS]) for start in starts)
+
+    own = set(stretches(tokens))
+    shared, kept = own and own.intersection(stretches(scored)), np.ones(len(tokens), bool)
+    for start, stretch in enumerate(stretches(tokens)):
+        if stretch in shared:
+            kept[start : start + CALIBRATION_TOKENS] = False
+    return list(itertools.compress(tokens, kept))
 
 
 def _store(

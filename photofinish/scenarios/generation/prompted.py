@@ -18,7 +18,7 @@ from photofinish.scenarios.generation.workload import Generation
 from photofinish.scenarios.request_sizes import batch_at, bucket_lengths, spread_requests
 
 # The rounds time a few whole requests. Percentiles take them all, each cut to this many tokens.
-TOKENS_OF_EACH, MAX_PASS_MS = 8, 60_000
+TOKENS_OF_EACH = 8
 
 Prompts = list[list[int]]
 
@@ -62,13 +62,13 @@ class PromptedGeneration(Generation):
         first = request % len(self._runs)
         self._staged = itertools.cycle(self._runs[first:] + self._runs[:first])
 
-    def extra_figures(self) -> EveryRequest:
+    def every_request(self, limit_s: float) -> EveryRequest:
         """Times the first tokens of every request, or of an even sample if time runs out."""
         whole, self._count = self._count, min(self._count, TOKENS_OF_EACH)
         self.seek(-1)
         clock.time_calls(self, 1)
         calls_ms: list[float] = []
-        while len(calls_ms) < len(self._runs) and sum(calls_ms) < MAX_PASS_MS:
+        while len(calls_ms) < len(self._runs) and sum(calls_ms) < limit_s * 1e3:
             calls_ms += clock.time_calls(self, 1)
         self._count, count = whole, len(calls_ms)
         tokens = sum(len(prompt) for each in self._requests.timed[:count] for prompt in each)

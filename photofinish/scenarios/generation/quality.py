@@ -19,6 +19,8 @@ BLOCK_TOKENS = 16
 # Dozens of layers with random weights amplify FP8's rounding to an output error of about 0.5.
 # The wider limit is safe for trained weights, which perplexity judges as well.
 ERROR_LIMITS = check.ERROR_LIMITS | {"fp8": 0.75}
+# An engine's own loop may take another path than the one that is scored, and must agree with it.
+MAX_GAP = 0.05
 
 
 class Answers(NamedTuple):
@@ -27,6 +29,7 @@ class Answers(NamedTuple):
     `tokens` come from the timed call, and `logits` are some of those of a teacher-forced batch.
     `losses` and `guesses` have a value for each scored token of the text. Without a text, they
     are taken from that batch. `text_logits` has every logit of some of the text's tokens.
+    `gap` says how far below its best logit an engine rates the worst token of its timed call.
     """
 
     tokens: np.ndarray
@@ -34,6 +37,7 @@ class Answers(NamedTuple):
     guesses: np.ndarray
     losses: np.ndarray
     text_logits: np.ndarray = np.empty(0)
+    gap: np.ndarray = np.zeros(1)
 
 
 def judge(
@@ -60,6 +64,8 @@ def judge(
         classifies=False,
         limits=ERROR_LIMITS,
     )
+    if not fault and not ours.gap[0] <= MAX_GAP:
+        fault = f"its own loop chose a token that its logits rate {ours.gap[0]:.2g} below the best"
     count = min(len(ours.guesses), len(theirs.guesses))
     quality = Quality(
         examples=count,

@@ -5,7 +5,7 @@ import argparse
 from photofinish import registry
 from photofinish.errors import InputError
 from photofinish.options import shared
-from photofinish.request import BATCH_SIZES
+from photofinish.request import BATCH_SIZES, Request
 from photofinish.scenarios.scenario import Planner, Preparation, Prepared, Scenario
 
 FOR_A_FORWARD_PASS = (*shared.FORWARD_PASS, *shared.LABELS, *shared.INPUTS, *shared.CLASSIFIER)
@@ -15,6 +15,13 @@ def _check_options(args: argparse.Namespace) -> None:
     if args.prune_method:
         raise InputError("a language model is not pruned; leave out --prune and --prune-method")
     shared.check_candidates(args)
+
+
+def check_prompt_options(request: Request) -> None:
+    if request.prompts and request.prompt_tokens:
+        raise InputError("--prompts keep their own lengths; leave out --prompt-tokens")
+    if request.prompts and request.phase == "decode":
+        raise InputError("decode alone repeats one batch; leave out --phase or --prompts")
 
 
 def _prepare(preparation: Preparation) -> Prepared:

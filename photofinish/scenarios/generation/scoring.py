@@ -1,5 +1,6 @@
 """Scores a loop by teacher forcing: it is fed a text's tokens in place of its own choices."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -34,8 +35,11 @@ class Forced(NamedTuple):
 class TextScores:
     """The loss and the best guess at each scored token of a text, and the logits at some."""
 
-    def __init__(self, count: int, vocabulary_size: int) -> None:
-        self._stride = math.ceil(count * vocabulary_size / MAX_KL_LOGITS)
+    def __init__(self, windows: int, width: int, vocabulary_size: int) -> None:
+        count = windows * width
+        strides = itertools.count(math.ceil(count * vocabulary_size / MAX_KL_LOGITS))
+        # A stride that shared a factor with the width would skip the same places in every window.
+        self._stride = next(each for each in strides if math.gcd(each, width) == 1)
         self.losses, self.guesses = torch.zeros(count), torch.zeros(count, dtype=torch.int64)
         self.logits = torch.empty(0)
 
@@ -65,6 +69,19 @@ def force(loop: Loop, ids: Tensor, lengths: Tensor, targets: Tensor) -> Forced:
     return Forced(*(torch.stack(each, 1).cpu() for each in zip(*steps, strict=True)))
 
 
+def largest_gap(loop: Loop, ids: Tensor, lengths: Tensor, tokens: Tensor) -> float:
+    """Returns how far below the best logit the worst of these generated tokens is rated."""
+    steps, gaps = iter(tokens.to(ids.device).T), []
+
+    def on_token(logits: Tensor) -> Tensor:
+        made = next(steps)
+        gaps.append((logits.amax(1) - logits.gather(1, made[:, None])[:, 0]).max())
+        return made
+
+    loop.request(ids, lengths, forced=True)(tokens.shape[1], on_token)
+    return float(torch.stack(gaps).max())
+
+
 def excerpts(text: Tensor, sequences: Tensor, width: int, skipped: Tensor | int = 0) -> Tensor:
     starts = sequences * STRIDE + skipped
     return text[(starts[:, None] + torch.arange(width)) % len(text)]
@@ -88,7 +105,7 @@ def force_windows(
 ) -> TextScores:
     """Scores all but the first `given` tokens of each window, through the loop's own steps."""
     width = windows.shape[1] - given
-    scores = TextScores(len(windows) * width, vocabulary_size)
+    scores = TextScores(len(windows), width, vocabulary_size)
     for start in range(0, len(windows), batch_size):
         batch = windows[torch.arange(start, start + batch_size) % len(windows)]
         firsts = torch.arange(start, min(start + batch_size, len(windows))) * width
@@ -111,7 +128,7 @@ def _force_batch(loop: Loop, batch: Tensor, given: int, firsts: Tensor, scores: 
 def whole_windows(model: Any, windows: Tensor, vocabulary_size: int) -> TextScores:
     """Scores all but the first token of each window, in one forward pass of a causal model."""
     width = windows.shape[1] - 1
-    scores = TextScores(len(windows) * width, vocabulary_size)
+    scores = TextScores(len(windows), width, vocabulary_size)
     for index, window in enumerate(windows):
         logits = model(input_ids=window[None], use_cache=False).logits[0, :width]
         scores.add(index * width + torch.arange(width), logits, window[1:])

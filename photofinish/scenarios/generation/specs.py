@@ -41,6 +41,7 @@ class Prepared:
     windows: int = 0
     window: int = 0
     calibration: list[int] = field(default_factory=list)
+    calibration_id: str | None = None
     ceilings: dict[tuple[str, str], Ceilings] = field(default_factory=dict)
     params: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

@@ -141,6 +141,9 @@ class Generation:
             raise ValueError(f"it made {made} tokens, and {self._count} were asked for")
         self._kv_bytes = loop.kv_bytes
         self._facts["sample"] = self._sample(tokens[:SAMPLE_SEQUENCES].tolist())
+        gap = torch.zeros(1)
+        if isinstance(loop, EngineLoop):
+            gap[0] = scoring.largest_gap(loop, *self._prompts(0), self._tokens)
         sizes = spec.batch_size, spec.lengths.prompt_tokens, spec.lengths.new_tokens
         padded = scoring.force_padded(loop, self._text, *sizes, self._device)
         guesses = padded.guesses[: scoring.MAX_CHECKED].flatten()
@@ -149,7 +152,7 @@ class Generation:
         if spec.prepared.windows:
             scores = self._score_text()
             of_text = scores.guesses, scores.losses, scores.logits
-        return [each.numpy() for each in (tokens, padded.logits, *of_text)]
+        return [each.numpy() for each in (tokens, padded.logits, *of_text, gap)]
 
     def _sample(self, tokens: list[list[int]]) -> dict[str, Any]:
         """Returns the fields of the row's `Sample`."""
