@@ -6,12 +6,12 @@ import pytest
 import torch
 from encoders import exported, save_encoder, texts
 from huggingface_hub import hf_hub_download
-from photofinish.scenarios.inference.candidates import open_candidates
 
 from photofinish import InputError
 from photofinish.cli.commands import main
 from photofinish.request import Request
 from photofinish.results.ranking import state_of
+from photofinish.scenarios.candidates import open_candidates
 
 
 class Logits(torch.nn.Module):

@@ -139,5 +139,10 @@ def test_doctor_names_what_is_missing_and_the_cure(monkeypatch):
     missing = {f"compile-{precision}" for precision in ("fp32", "fp16", "bf16")}
     if not importlib.util.find_spec("openvino"):
         missing |= {"openvino-fp32", "openvino-int8"}
+    if not importlib.util.find_spec("llama_cpp"):
+        missing |= {"llamacpp-q8", "llamacpp-q4"}
+        assert "bash scripts/setup.sh llamacpp" in states["llamacpp-q8"]
+    if not importlib.util.find_spec("onnxruntime_genai"):
+        missing |= {"onnx-int4"}
     assert {name for name, state in states.items() if state != "ready"} == missing
     assert "install g++" in states["compile-fp32"]

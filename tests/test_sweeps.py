@@ -103,7 +103,8 @@ def test_a_dry_run_knows_defaults_lengths_ranks_and_misspelt_names(sweep, capsys
         capsys, *["run", "GPT2", "--device", "cpu", "--batch-sizes", "1", "--new-tokens", "4,8"]
     )
     assert [line[:3] for line in lines] == [
-        ("generation", "gpt2", name) for name in ("eager-fp32", "dynamic-int8") * 2
+        ("generation", "gpt2", name)
+        for name in ("eager-fp32", "dynamic-int8", "llamacpp-q8", "onnx-int8") * 2
     ]
     lines = listed(
         capsys, *["train", "cnn", "--batch-sizes", "4", "--processes", "2", "--strategy", "fsdp"]

@@ -44,9 +44,10 @@ def brief(section: Section, program: Sequence[str], max_lines: int) -> str:
         above.append(command_lines([[*program, *found.command]]))
     verdict = "\n".join(above)
     notes = "\n".join(map(_wrapped, _notes(section)))
-    notes = "\n\n".join(filter(None, [samples.briefly(section), notes]))
     room = max_lines - len(f"{verdict}\n\n\n{notes}".splitlines())
-    return "\n\n".join(filter(None, [verdict, brief_tables(section, room), notes]))
+    tables = brief_tables(section, room)
+    texts = samples.briefly(section, room - len(tables.splitlines()) - 1)
+    return "\n\n".join(filter(None, [verdict, tables, texts, notes]))
 
 
 def _wrapped(text: str, indent: str = "") -> str:

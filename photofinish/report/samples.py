@@ -9,7 +9,7 @@ from photofinish.report.text import escape, one_line, table
 
 # Of a long prompt, only the end is shown, which is what the texts continue.
 MAX_PROMPT_LENGTH = 200
-BRIEF_WIDTH, BRIEF_LINES = 46, 3
+BRIEF_WIDTH, BRIEF_LINES, HEADER_LINES = 46, 3, 2
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,13 @@ def in_markdown(section: Section) -> str:
     return f"**What the baseline and the winner wrote**\n\nPrompt: {escape(found.prompt)}\n\n{body}"
 
 
-def briefly(section: Section) -> str:
-    """Returns the start of both texts as a table that fits a terminal."""
-    if not (found := side_by_side(section)):
+def briefly(section: Section, max_lines: int) -> str:
+    """Returns the start of both texts as a table for a terminal, if a line of them fits."""
+    count = min(BRIEF_LINES, max_lines - HEADER_LINES)
+    if count < 1 or not (found := side_by_side(section)):
         return ""
     columns = (
-        textwrap.wrap(one_line(text), BRIEF_WIDTH, max_lines=BRIEF_LINES, placeholder=" …") or [""]
+        textwrap.wrap(one_line(text), BRIEF_WIDTH, max_lines=count, placeholder=" …") or [""]
         for text in found.texts.values()
     )
     lines = [list(map(escape, line)) for line in itertools.zip_longest(*columns, fillvalue="")]
