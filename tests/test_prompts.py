@@ -83,12 +83,13 @@ def test_every_prompt_is_timed_at_its_own_length(measure, tmp_path):
 @pytest.mark.slow
 def test_a_time_budget_that_cannot_time_every_prompt_keeps_the_rows(shared_server, tmp_path):
     model, out = str(language.checkpoint("llama", tmp_path)), tmp_path / "run.json"
-    (file := tmp_path / "many.jsonl").write_text('"a few words"\n"a"\n' * 250)
-    options = ["--prompts", str(file), "--new-tokens", "40", "--batch-sizes", "1", "--threads", "1"]
+    (file := tmp_path / "many.jsonl").write_text('"a few words"\n"a"\n' * 5000)
+    options = ["--prompts", str(file), "--new-tokens", "8", "--batch-sizes", "20", "--threads", "1"]
     options += ["--backends", "uncached-fp32", "--examples", "1", "--time-budget", "40"]
     assert main(["generate", model, *options, "--device", "cpu", "--out", str(out)]) == 0
-    for row in read_results(out).rows:
-        assert row.status == "ok" and row.ran.get("timed_requests", 0) < 500
+    baseline, slow = read_results(out).rows
+    assert (baseline.status, slow.status) == ("ok", "ok")
+    assert slow.ran.get("timed_requests", 0) < 500
 
 
 def test_a_dry_run_names_the_prompts(shared_server, tmp_path, capsys):
