@@ -30,6 +30,7 @@ def decode_checks(rows: list[Row]) -> list[tuple[str, float, float]]:
 
     return [
         ("BF16's share of the bandwidth ceiling", by_name["bf16", 1].ceilings.decode_share, 0.82),
+        ("BF16 ÷ `generate`", by_name["bf16", 1].decode_speedup.value, 6),
         *((f"{name} ÷ BF16", gain(name, "bf16", 1), 1.4) for name in ("int8", "fp8")),
         ("int4 ÷ int8", gain("int4", "int8", 1), 1.2),
         *(
@@ -54,7 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="a folder for the result files")
     parser.add_argument("--rounds", type=int, default=8)
-    args, found = parser.parse_args(), []
+    args, lines = parser.parse_args(), []
     with start_server() as server:
         for name, request, checks in (
             ("llama", DECODE, decode_checks),
@@ -62,10 +63,21 @@ def main() -> None:
         ):
             out = args.out / f"generation-gpu-{name}.json"
             rows = measured(server, request, out, False, args.rounds).rows
-            for row in rows:
-                print(row.name, row.batch_size, row.status, row.reason or "", flush=True)
-            found += checks(rows)
-    lines = [[what, f"{value:.3g}", f"{least:.3g}", value >= least] for what, value, least in found]
+            lines += [
+                [
+                    f"{row.name} at batch {row.batch_size}",
+                    f"{row.status}: {row.reason}",
+                    "ok",
+                    False,
+                ]
+                for row in rows
+                if row.status != "ok"
+            ]
+            if all(row.latency_ms for row in rows):
+                lines += [
+                    [what, f"{value:.3g}", f"{least:.3g}", value >= least]
+                    for what, value, least in checks(rows)
+                ]
     finish(["check", "measured", "at least"], lines)
 
 
