@@ -1,6 +1,5 @@
 """llama.cpp on the CPU, from a checkpoint or from the user's own GGUF file."""
 
-import ctypes
 import importlib.util
 import re
 from pathlib import Path
@@ -128,12 +127,12 @@ def variant_for(file: Path, allow_pickle: bool) -> Variant | None:
         raise InputError(f"{file.name} needs llama.cpp; {install_engine('llamacpp')}")
     import llama_cpp
 
-    from ._llamacpp.session import open_model
+    from ._llamacpp.session import description_of, open_model
 
     model = open_model(file)
-    llama_cpp.llama_model_desc(model, name := ctypes.create_string_buffer(256), 256)
+    description = description_of(model)
     llama_cpp.llama_model_free(model)
-    found = (each for kind, each in PRECISIONS.items() if f" {kind}" in name.value.decode())
+    found = (each for kind, each in PRECISIONS.items() if f" {kind}" in description)
     return Variant(name=file.name, precision=next(found, "int4"), devices=CPU, only_generates=True)
 
 

@@ -25,6 +25,12 @@ def open_model(file: Path) -> Any:
     return model
 
 
+def description_of(model: Any) -> str:
+    """Returns llama.cpp's words for a model, which end with the type of its weights."""
+    llama_cpp.llama_model_desc(model, text := ctypes.create_string_buffer(256), len(text))
+    return text.value.decode()
+
+
 class LlamaSession:
     def __init__(self, file: Path, threads: int) -> None:
         self._model, self._threads = open_model(file), threads
@@ -34,8 +40,7 @@ class LlamaSession:
         self._batch = llama_cpp.llama_batch_init(BATCH_TOKENS, 0, 1)
         self._context: Any = None
         self._size, self._capacity = 0, 0
-        llama_cpp.llama_model_desc(self._model, name := ctypes.create_string_buffer(256), 256)
-        self.ran: dict[str, Any] = {"gguf": name.value.decode(), "threads": threads}
+        self.ran: dict[str, Any] = {"gguf": description_of(self._model), "threads": threads}
 
     def stream(
         self,

@@ -105,7 +105,7 @@ def export(
         baseline = next(each for each in origin.results.rows if each.id == row.baseline_id)
         (job, baseline_job), machine = rebuild([row, baseline], origin, server, scratch, True)
         (spec,), draft = job.build.args, Path(beside, "export")
-        trial = TRIAL.replace("@TRIAL@", exporter.trial(spec, row))
+        trial = TRIAL.replace("@TRIAL@", exporter.trial(row))
         built = server.call(job.build, TIMEOUT_S)
         if built.fault:
             raise RowFailure("failed", f"{row.name} is wrong, so none was written: {built.fault}")

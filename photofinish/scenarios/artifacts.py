@@ -1,10 +1,11 @@
-"""What every scenario that builds artifacts needs: a hash of the builder's code, and a size."""
+"""What every scenario that builds artifacts needs: a hash of the builder's code, and a `Built`."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 import photofinish
+from photofinish.measure.jobs import Built
 from photofinish.storage import cache
 
 BUILT_IN_FOLDERS = {Path(top, "backends") for top in photofinish.__path__}
@@ -24,7 +25,24 @@ def source_files(build: Callable[..., object]) -> Iterable[Path]:
     return built_in.rglob("*.py") if built_in else source.parent.glob("*.py")
 
 
-def size_bytes(artifact: Path) -> int | None:
+def built_from(
+    artifact: Path,
+    entries: Collection[cache.Entry],
+    warnings: Iterable[str],
+    fault: str | None = None,
+) -> Built:
+    """Describes an artifact by the cache entries that its build used."""
+    return Built(
+        artifact=artifact,
+        build_s=sum(entry.build_s for entry in entries),
+        cached=bool(entries) and all(entry.reused for entry in entries),
+        size_bytes=_size_bytes(artifact),
+        warnings=tuple(warnings),
+        fault=fault,
+    )
+
+
+def _size_bytes(artifact: Path) -> int | None:
     """Adds up an artifact's files, which may be links to those of another cache entry."""
     files = (each for each in [artifact, *artifact.rglob("*")] if each.is_file())
     return sum(each.stat().st_size for each in files if each.name != cache.MANIFEST) or None

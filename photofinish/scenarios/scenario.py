@@ -74,13 +74,13 @@ class Draft:
 class Exporter:
     """The remote calls that write an export's files, check its answers and describe it.
 
-    `trial` gives the source that tries out `predict` in a fresh process, for a row's spec and the
-    row. It calls `answered()` after its first answer, and has the run's folder as `scratch`. It may
-    refuse the row. `finding` words the result of `verify`.
+    `trial` gives the source that tries out a row's `predict` in a fresh process. That source calls
+    `answered()` after its first answer, and has the run's folder as `scratch`. `trial` may refuse
+    the row. `finding` words the result of `verify`.
     """
 
     pack: Callable[[Any, Path, Path, list[str]], Call[Draft]]
-    trial: Callable[[Any, Row], str]
+    trial: Callable[[Row], str]
     verify: Callable[[Any, Row, bool], Call[dict[str, Any]]]
     describe: Callable[[Path, Row, Machine, Machine, dict[str, Any]], Call[None]]
     finding: Callable[[Mapping[str, Any]], str]

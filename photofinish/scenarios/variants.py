@@ -21,6 +21,15 @@ def candidate_name(file: str) -> str:
     return f"candidate:{Path(file).name}"
 
 
+def unopened_candidates(files: Sequence[str], devices: Sequence[str]) -> list[PlannedVariant]:
+    """Stands in for the candidates in a dry run, which reads no file."""
+    return [
+        PlannedVariant(variant=candidate_name(file), precision="fp32", device=device)
+        for device in devices
+        for file in files
+    ]
+
+
 def variant_of(name: str, candidates: Mapping[str, Candidate]) -> tuple[Backend, Variant]:
     if candidate := candidates.get(name):
         return registry.variants()[candidate.sibling][0], candidate.variant

@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast
 from photofinish.interfaces import Engine, EngineTarget, Session
 from photofinish.loading.language_models import load_model
 from photofinish.measure.jobs import Built
-from photofinish.scenarios.artifacts import code_digest, size_bytes
+from photofinish.scenarios.artifacts import built_from, code_digest
 from photofinish.scenarios.generation.loops import OnToken, Run
 from photofinish.scenarios.generation.specs import TOKENIZER_FOLDER, Prepared, RowSpec
 from photofinish.scenarios.variants import variant_of
@@ -69,13 +69,7 @@ def build(spec: RowSpec) -> Built:
     engine, target = engine_of(spec)
     with cache.scratch() as scratch, torch.no_grad():
         artifact = engine.build(context := BuildContext(spec.prepared, engine, scratch), target)
-    return Built(
-        artifact=artifact,
-        build_s=sum(entry.build_s for entry in context.entries),
-        cached=bool(context.entries) and all(entry.reused for entry in context.entries),
-        size_bytes=size_bytes(artifact),
-        warnings=tuple(context.warnings),
-    )
+    return built_from(artifact, context.entries, context.warnings)
 
 
 class EngineLoop:

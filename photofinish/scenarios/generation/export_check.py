@@ -35,7 +35,7 @@ if (predict.HERE / "tokenizer").exists():
 """
 
 
-def trial(spec: RowSpec, row: Row) -> str:
+def trial(row: Row) -> str:
     if row.sample is None:
         raise InputError(
             f"the result file kept no tokens of {row.name} to check an export against; run it again"

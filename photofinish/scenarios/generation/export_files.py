@@ -70,7 +70,10 @@ def pack(spec: RowSpec, artifact: Path, draft: Path, warnings: Sequence[str]) ->
     }
     parts = f"{loader}\n\nfrom typing import Any\n\n{inspect.getsource(encode)}"
     write_loader(draft, TEMPLATE, parts, warnings, {k: repr(v) for k, v in values.items()})
-    prompts = requests.batch(0) if requests else workload.excerpt_prompts(spec, 0).tolist()
+    if requests:
+        prompts = requests.batch(0)
+    else:
+        prompts = workload.excerpt_prompts(workload.text_of(spec), spec, 0).tolist()
     request = {"prompts": prompts, "first": prepared.first_prompt}
     (prepared.folder / REQUEST_FILE).write_text(json.dumps(request))
     return Draft(import_path=[], warnings=list(warnings))
@@ -98,7 +101,7 @@ def _loop_loader(spec: RowSpec, buckets: list[int], draft: Path) -> str:
         compile=decoding.compile,
         replay=decoding.replay,
         batch_size=spec.batch_size,
-        lengths=replace(spec.lengths, phase="both"),
+        lengths=spec.lengths,
         buckets=buckets,
     )
     save_with_code(session, draft / MODEL_FILE)

@@ -19,7 +19,7 @@ from photofinish.scenarios.generation.quality import ERROR_LIMITS, judge
 from photofinish.scenarios.generation.scenario import check_prompt_options
 from photofinish.scenarios.generation.specs import MAX_REQUESTS, Prepared, RowSpec
 from photofinish.scenarios.scenario import Exporter, Planner, Sweep
-from photofinish.scenarios.variants import candidate_name, choose_variants
+from photofinish.scenarios.variants import choose_variants, unopened_candidates
 from photofinish.storage.cache import digest
 
 
@@ -111,11 +111,7 @@ def unbuilt(
     check_prompt_options(request)
     baselines = dict.fromkeys(devices, request.baseline or BASELINE)
     variants = list(choose_variants(known, request.backends, baselines, generates=True))
-    variants += [
-        PlannedVariant(variant=candidate_name(file), precision="fp32", device=device)
-        for device in devices
-        for file in request.candidates
-    ]
+    variants += unopened_candidates(request.candidates, devices)
     return Prepared(
         name=name,
         source=Source(

@@ -51,9 +51,12 @@ def convert(spec: RowSpec, decoding: Decoding) -> ConvertedModel:
     )
 
 
-def excerpt_prompts(spec: RowSpec, index: int) -> Tensor:
+def text_of(spec: RowSpec) -> Tensor:
+    return torch.from_numpy(np.load(spec.prepared.folder / TOKENS_FILE))
+
+
+def excerpt_prompts(text: Tensor, spec: RowSpec, index: int) -> Tensor:
     """Cuts a batch of prompts of the full length from the text."""
-    text = torch.from_numpy(np.load(spec.prepared.folder / TOKENS_FILE))
     sequences = torch.arange(spec.batch_size) + index * spec.batch_size
     return scoring.excerpts(text, sequences, spec.lengths.prompt_tokens)
 
@@ -75,7 +78,7 @@ class Generation:
             forget_peaks(self._device)
         else:
             self._runtime = convert(spec, decoding_of(spec.variant, self._device))
-        self._text = torch.from_numpy(np.load(spec.prepared.folder / TOKENS_FILE))
+        self._text = text_of(spec)
         self._count = spec.lengths.new_tokens
         self._loops: dict[tuple[Lengths, int], Loop] = {}
         self._loop(spec.lengths)
@@ -111,7 +114,7 @@ class Generation:
         self._staged = itertools.cycle([self._loop(lengths).request(*e, alone) for e in prompts])
 
     def _prompts(self, index: int) -> tuple[Tensor, Tensor]:
-        ids = excerpt_prompts(self._spec, index).to(self._device)
+        ids = excerpt_prompts(self._text, self._spec, index).to(self._device)
         return ids, torch.full_like(ids[:, 0], ids.shape[1])
 
     def step(self) -> None:

@@ -21,7 +21,7 @@ from photofinish.scenarios.inference.specs import (
     RowSpec,
 )
 from photofinish.scenarios.scenario import Exporter, Planner, Sweep
-from photofinish.scenarios.variants import candidate_name, choose_variants
+from photofinish.scenarios.variants import choose_variants, unopened_candidates
 from photofinish.storage.cache import digest
 
 # These params put into words what the hashes cover, so rewording one must not change a row's id.
@@ -110,11 +110,7 @@ def unbuilt(
     baselines = dict.fromkeys(devices, BASELINE)
     variants = choose_variants(known, request.backends, baselines)
     empty = Store(folder=Path(), fields={}, count=0, digest="", unreadable={})
-    own = (
-        PlannedVariant(variant=candidate_name(file), precision="fp32", device=device)
-        for device in devices
-        for file in request.candidates
-    )
+    own = unopened_candidates(request.candidates, devices)
     prepared = Prepared(name=name, planned_variants=[*variants, *own], inputs=empty)
     pruned = dataclasses.replace(prepared, params={"pruning": pruning_of(request)})
     return dataclasses.replace(prepared, pruned=pruned if request.prune else None)
@@ -195,7 +191,7 @@ PLANNER = Planner(
     remedies=remedies.trials,
     exporter=Exporter(
         pack=calls.pack,
-        trial=lambda *_: export_trial.TRIAL,
+        trial=lambda _: export_trial.TRIAL,
         verify=calls.verify,
         describe=calls.describe,
         finding=export_trial.finding,

@@ -18,7 +18,7 @@ from photofinish.loading.modules import Flat, on_host
 from photofinish.loading.user_files import set_import_path
 from photofinish.measure.clock import Outputs
 from photofinish.measure.jobs import Built
-from photofinish.scenarios.artifacts import code_digest, size_bytes
+from photofinish.scenarios.artifacts import built_from, code_digest
 from photofinish.scenarios.inference import requests
 from photofinish.scenarios.inference.frozen import frozen_in_trace
 from photofinish.scenarios.inference.specs import ONNX_BASELINE, Prepared, RowSpec
@@ -90,15 +90,9 @@ def build(spec: RowSpec) -> Built:
     entries = build_context.entries.values()
     traced = Flat.traces > traces or any((entry.folder / TRACED).exists() for entry in entries)
     warning, fault = _frozen(spec.prepared, build_context) if traced else (None, None)
-    return Built(
-        artifact=artifact,
-        build_s=sum(entry.build_s for entry in entries),
-        cached=bool(entries) and all(entry.reused for entry in entries),
-        size_bytes=size_bytes(artifact),
-        warnings=(warning,) if warning else (),
-        # Scaled images are not what preprocessing gives, so for them it stays a warning.
-        fault=fault if spec.prepared.params["task"] == "tensor" else None,
-    )
+    # Scaled images are not what preprocessing gives, so for them it stays a warning.
+    fault = fault if spec.prepared.params["task"] == "tensor" else None
+    return built_from(artifact, entries, [warning] if warning else [], fault)
 
 
 def _frozen(prepared: Prepared, build_context: BuildContext) -> tuple[str | None, str | None]:
