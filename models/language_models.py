@@ -24,7 +24,14 @@ SETTINGS: dict[str, tuple[str, str, dict[str, object]]] = {
     "llama2-7b": (
         "Llama 2 7B, whose weights are gated",
         "meta-llama/Llama-2-7b-hf",
-        {"model_type": "llama", "max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
+        {
+            "model_type": "llama",
+            "max_position_embeddings": 4096,
+            "rms_norm_eps": 1e-5,
+            # This is about what the 32 random layers add up to. Beside a small embedding, they
+            # amplify 4-bit rounding until the output check cannot tell it from a fault.
+            "random_embedding_std": 6.0,
+        },
     ),
     "llama3-1b": (
         "Llama 3.2 1B, whose weights are gated",

@@ -9,9 +9,13 @@ from language import CALIBRATION, load
 from photofinish.backends._quant.weight_only import to_weight_only
 from torch import nn
 
-from photofinish import Decoding, Layer
+from photofinish import Decoding, LanguageModel, Layer, ModelRequest, registry
+from photofinish.loading.language_models import load_model
+from photofinish.loading.language_source import Source
+from photofinish.quality.distances import output_error
 from photofinish.scenarios.generation.conversion import ConvertedModel
 from photofinish.scenarios.generation.prepare import without_stretches_of
+from photofinish.scenarios.generation.quality import ERROR_LIMITS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -99,3 +103,25 @@ def test_stretches_of_the_scored_text_are_not_calibrated_on():
     scored, other = list(range(100)), list(range(200, 260))
     assert without_stretches_of(scored, [7, *scored[20:], *other]) == [7, *other]
     assert without_stretches_of(scored, []) == []
+
+
+def test_the_output_check_tells_4_bit_rounding_from_a_fault_in_the_random_llama():
+    config = registry.find_model("llama2-7b")[1].language(ModelRequest(name="llama2-7b")).config
+    # A sixteenth of the width, with weights four times as large, amplifies errors just as much.
+    narrow = {"hidden_size": 256, "intermediate_size": 640, "num_attention_heads": 2}
+    narrow |= {"initializer_range": 0.08, "vocab_size": 1000}
+    model = LanguageModel(checkpoint="", config=config | narrow)
+    source = Source(model=model, folder=".", random_weights=True, trust_remote_code=False)
+    model, ids = load_model(source, torch.float32, torch.device("cpu")), torch.randint(999, (1, 96))
+
+    def logits():
+        return model(ids).logits[0, 64:].numpy()
+
+    right = logits()
+    for name, layer in list(model.model.named_modules()):
+        if isinstance(layer, nn.Linear):
+            model.model.set_submodule(name, converted(layer, "int4"))
+    rounded = output_error(logits(), right)
+    for block in model.model.layers:
+        block.mlp.down_proj.weight = block.mlp.down_proj.weight.roll(1, 1)
+    assert rounded < ERROR_LIMITS["int4"] < output_error(logits(), right)

@@ -62,7 +62,10 @@ def load_model(
     if source.random_weights:
         torch.manual_seed(0)
         with device, _DrawnInFp32(device), hub_kernels.allowed(source.trust_remote_code):
-            return kind.from_config(config, **options).eval().requires_grad_(False)
+            model = kind.from_config(config, **options).eval().requires_grad_(False)
+            if std := getattr(config, "random_embedding_std", None):
+                model.get_input_embeddings().weight.normal_(std=std)
+        return model
     name = source.model.checkpoint
     if getattr(config, "quantization_config", None):
         raise InputError(f"{name} is quantized already, and a baseline is not; give the original")
