@@ -10,9 +10,10 @@ from torch import Tensor
 
 # Each has the outputs per program, the inputs read per step, and the number of warps. These were
 # the fastest for the layers of Llama 2 7B on an H200.
-ONE_ROW_16_BITS, ONE_ROW_8_BITS, ONE_ROW_4_BITS = (1, 2048, 4), (8, 1024, 2), (8, 4096, 4)
+ONE_ROW_16_BITS, ONE_ROW_4_BITS = (1, 2048, 4), (8, 4096, 4)
+ONE_ROW_INT8, ONE_ROW_FP8 = (8, 1024, 2), (4, 1024, 2)
 SEVERAL_ROWS = (64, 128, 4)
-SIGN_BITS = tl.constexpr(0x80808080 - 2**32)
+SIGN_BITS, GROUPS_AT_ONCE = tl.constexpr(0x80808080 - 2**32), tl.constexpr(32)
 
 
 def product(rows: Tensor, weight: Tensor, scale: Tensor | None, parts: Tensor) -> None:
@@ -28,16 +29,24 @@ def product(rows: Tensor, weight: Tensor, scale: Tensor | None, parts: Tensor) -
         _several_rows[grid](rows, weight, scale, parts, count, *sizes, num_warps=warps)
         return
     kernel, more = _one_row, []
-    columns, step, warps = ONE_ROW_16_BITS if scale is None else ONE_ROW_8_BITS
+    columns, step, warps = ONE_ROW_16_BITS if scale is None else ONE_ROW_FP8
     if group:
         kernel, weight, more = _one_row_by_4_bits, weight.view(torch.int32), [group]
         columns, step, warps = ONE_ROW_4_BITS
     elif weight.dtype == torch.int8 and depth % 4 == 0:
         kernel, weight = _one_row_by_words, weight.view(torch.int32)
+        columns, step, warps = ONE_ROW_INT8
     step = min(step, triton.next_power_of_2(depth))
     kernel[(triton.cdiv(width, columns),)](
         rows, weight, scale, parts, width, depth, columns, step, *more, num_warps=warps
     )
+
+
+def widen(weight: Tensor, scale: Tensor, out: Tensor) -> None:
+    """Write 4-bit weights as bfloat16, in half the time of the code that the compiler makes."""
+    (width, depth), groups = out.shape, len(scale)
+    grid = width, triton.cdiv(groups, GROUPS_AT_ONCE.value)
+    _widen[grid](weight, scale.view(torch.int32), out, width, groups, depth // groups)
 
 
 @triton.jit
@@ -208,6 +217,25 @@ def _several_rows(
         sums *= tl.load(scale + nearest)
     places = (tl.program_id(2) * count + some) * width + own
     tl.store(out + places, sums, (some < count) & (own < width))
+
+
+@triton.jit
+def _widen(
+    weight: tl.tensor,
+    pairs: tl.tensor,
+    out: tl.tensor,
+    width: tl.constexpr,
+    groups: tl.constexpr,
+    group: tl.constexpr,
+) -> None:
+    own, along = tl.program_id(0).to(tl.int64), tl.arange(0, group // 2)[None, :]
+    some = (tl.program_id(1) * GROUPS_AT_ONCE + tl.arange(0, GROUPS_AT_ONCE))[:, None]
+    starts, inside = (own * groups + some) * (group // 2), some < groups
+    packed = tl.load(weight + starts + along, inside, 0)
+    pair = tl.load(pairs + some * width + own, inside, 0)
+    for half in tl.static_range(2):
+        places = out + 2 * starts + half * (group // 2) + along
+        tl.store(places, _widened((packed >> 4 * half) & 15, pair), inside)
 
 
 @triton.jit

@@ -63,6 +63,8 @@ class FourBitLinear(WeightOnlyLinear):
         return (self.weight.nbytes + self.scale.nbytes) / (2 * self.weight.numel())
 
     def _wide_product(self, rows: Tensor) -> Tensor:
+        if rows.is_cuda:
+            return rows @ widened_4_bits(self.weight, self.scale).T
         packed = self.weight.unflatten(1, (len(self.scale), 1, -1))
         shifts = torch.arange(0, 8, 4, dtype=torch.uint8, device=rows.device)[:, None]
         scales, centres = self.scale.permute(2, 1, 0)[..., None, None].float()
@@ -85,4 +87,17 @@ def weight_only_product(rows: Tensor, weight: Tensor, scale: Tensor | None) -> T
     return parts
 
 
+def _wide_like(weight: Tensor, scale: Tensor) -> Tensor:
+    return scale.new_empty(len(weight), 2 * weight.shape[1])
+
+
+@torch.library.custom_op("photofinish::widened_4_bits", mutates_args=())
+def widened_4_bits(weight: Tensor, scale: Tensor) -> Tensor:
+    from .weight_only_kernel import widen
+
+    widen(weight, scale, out := _wide_like(weight, scale))
+    return out
+
+
 weight_only_product.register_fake(_parts_for)
+widened_4_bits.register_fake(_wide_like)
