@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from photofinish.api import Benchmark, benchmark, estimate, train
+    from photofinish.api import Benchmark, benchmark, capacity, estimate, train
     from photofinish.errors import InputError, Unavailable
     from photofinish.interfaces import (
         Backend,
@@ -69,6 +69,7 @@ __all__ = [
     "Unavailable",
     "Variant",
     "benchmark",
+    "capacity",
     "estimate",
     "register_backend",
     "register_language_model",

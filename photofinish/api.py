@@ -1,4 +1,4 @@
-"""The Python API: `benchmark`, `train` and `estimate`, and the object that holds their results."""
+"""The Python API: a function for each command that measures, and the object with its results."""
 
 from __future__ import annotations
 
@@ -143,6 +143,25 @@ def train(
     objects = {"loss": loss, "optimizer": optimizer}
     given = _Given(model, inputs_or_data, labels, classes, preprocess, name)
     return _measured("train", given, options | objects)
+
+
+def capacity(
+    model: Any,
+    inputs_or_data: Any = None,
+    *,
+    max_p99_ms: float,
+    labels: Any = None,
+    classes: Sequence[str] | None = None,
+    preprocess: Callable[[Sequence[Any]], Any] | None = None,
+    name: str | None = None,
+    **options: Any,
+) -> Benchmark:
+    """Finds the most requests a second within a p99, with the options of `photofinish capacity`.
+
+    The model and data are as for `benchmark`, and each example is one request.
+    """
+    given = _Given(model, inputs_or_data, labels, classes, preprocess, name)
+    return _measured("capacity", given, options | {"max_p99_ms": max_p99_ms})
 
 
 def estimate(

@@ -12,7 +12,7 @@ from photofinish.report.brief_tables import WIDTH
 from photofinish.report.markdown import report
 from photofinish.report.sections import Section, sections
 from photofinish.report.text import escape
-from photofinish.report.views import ranked_view, table_view
+from photofinish.report.views import has_winner, ranked_view
 from photofinish.results.writer import ResultFile
 from photofinish.storage.paths import shortest
 
@@ -52,7 +52,8 @@ def sections_of(file: ResultFile, scenario: str, model: str) -> list[Section]:
 
 
 def succeeded(section: Section) -> bool:
-    return any(row.is_baseline and row.status == "ok" for row in section.rows)
+    """Tells whether the baseline ran. A search measures that last, so there any row will do."""
+    return any(row.status == "ok" for row in section.rows if row.is_baseline or row.kind.searched)
 
 
 def _program() -> list[str]:
@@ -71,7 +72,7 @@ def _as_command(path: Path) -> str:
 def _closing(done: Sequence[Section], files: Sequence[ResultFile]) -> str:
     paths = [str(shortest(file.path)) for file in files]
     steps = {"the whole report": ["report", *paths]}
-    if ranked := [each for each in done if not table_view(each)]:
+    if ranked := list(filter(has_winner, done)):
         exports = any(ranked_view(each).exports for each in ranked)
         steps["choose a row to --export" if exports else "choose a row"] = ["pick", paths[0]]
     where = [f"Results: {escape(', '.join(paths))}", "(for charts: report FILE --out report.html)"]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from photofinish.options import shared, values
 from photofinish.options.option import Option, Sections, option, switch
-from photofinish.report.views import RANKED
+from photofinish.report.views import PICKED
 from photofinish.request import MAX_BATCH_SIZE
 
 QUALITY = (shared.F1_LIMIT, *shared.LIMITS)
@@ -41,12 +41,7 @@ REPORT: Sections = {
             type=str.lower,
             choices=["markdown", "html", "csv"],
         ),
-        option(
-            "--price-per-hour",
-            "add the cost of a million inferences at this price",
-            type=values.prices,
-            metavar="X|NAME=X,...",
-        ),
+        shared.PRICE,
     ),
     "limits on quality": QUALITY,
 }
@@ -64,6 +59,7 @@ PICK: Sections = {
         ),
         option("--batch-size", "only this size", type=values.whole(1, MAX_BATCH_SIZE), metavar="N"),
         option("--device", "only this device", type=str.lower, metavar="DEVICE"),
+        shared.RATE,
         switch("--json", "print the pick as JSON"),
     ),
     "limits on time and memory": (
@@ -83,7 +79,7 @@ PICK: Sections = {
     "where the file holds several": (
         option("--model", "the model to pick for", metavar="NAME"),
         option("--machine", "the machine's id, such as m2", metavar="ID"),
-        option("--scenario", "the scenario", type=str.lower, choices=list(RANKED)),
+        option("--scenario", "the scenario", type=str.lower, choices=list(PICKED)),
         _length("--prompt-tokens", "the prompt's length"),
         _length("--new-tokens", "the tokens that were generated"),
         _length("--beams", "the beams that were searched"),

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from rich.console import Console
 from rich.live import Live
@@ -33,12 +33,14 @@ class Progress:
     def plan(self, rows: Sequence[Row]) -> None:
         self._left, self._done, self._paces = list(rows), 0, []
 
+    def skip(self, ids: Collection[str]) -> None:
+        self._left = [each for each in self._left if each.id not in ids]
+
     def start_group(self) -> None:
         self._started = time.monotonic()
 
     def finish_group(self, rows: Sequence[Row]) -> None:
-        ids = {row.id for row in rows}
-        self._left = [each for each in self._left if each.id not in ids]
+        self.skip({row.id for row in rows})
         self._done += len(rows)
         if not (work := sum(_work(row) for row in rows if row.latency_ms)):
             return

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from photofinish.errors import RowFailure
@@ -34,11 +34,13 @@ def measure(
     measure_options: MeasureOptions,
     progress: Progress,
     stand_ins: Sequence[Job] = (),
+    is_wanted: Callable[[Job], bool] | None = None,
 ) -> None:
     """Adds each job's row to the file, unless it is finished. Each group's baseline comes first.
 
     Finals come after all rows, so that a time budget goes to the rows first. `stand_ins` are
-    baselines of smaller batches that are measured elsewhere.
+    baselines of smaller batches that are measured elsewhere. `is_wanted` is asked just before a
+    job's group, and a job that it turns down gets no row.
     """
     todo = unfinished(jobs, file)
     groups = [list(each) for _, each in itertools.groupby(jobs, lambda job: job.row.baseline_id)]
@@ -50,7 +52,11 @@ def measure(
     last_good = {_stand_in_key(each): each for each in stand_ins}
     with cache.scratch() as kept:
         scored = None if measure_options.thorough else ScoredVariants(kept)
-        for members in groups:
+        for planned in groups:
+            members = _wanted(planned, is_wanted) if is_wanted else planned
+            progress.skip({job.row.id for job in planned} - {job.row.id for job in members})
+            if not members:
+                continue
             baseline, own = members[0], [job for job in members if job.row.id in todo]
             stand_in = last_good.get(key := _stand_in_key(baseline))
             progress.start_group()
@@ -58,7 +64,7 @@ def measure(
                 loader = RowLoader(
                     members, server, measure_options, folder, builds, scored, stand_in
                 )
-                is_last = members is groups[-1]
+                is_last = planned is groups[-1]
                 group = PairedGroup(loader, server, file, measure_options, progress, is_last)
                 with contextlib.closing(group):
                     for rows in group.rows(own):
@@ -67,11 +73,18 @@ def measure(
             if file.rows[baseline.row.id].status == "ok":
                 last_good[key] = baseline
     for members in groups:
-        by_id = {job.row.id: job for job in members}
+        by_id = {job.row.id: job for job in members if job.row.id in file.rows}
         hold_finals(by_id, builds, server, file, measure_options, progress)
     for job in jobs if measure_options.profile else ():
-        if file.rows[job.row.id].status in FINISHED:
+        if not unfinished([job], file):
             _profile(job, server, measure_options, progress)
+
+
+def _wanted(group: Sequence[Job], is_wanted: Callable[[Job], bool]) -> list[Job]:
+    """Keeps a group's wanted jobs, and those that they are checked against."""
+    wanted = [job for job in group if is_wanted(job)]
+    ids = {e for job in wanted for e in (job.row.id, job.row.baseline_id, job.checked_against)}
+    return [job for job in group if job.row.id in ids]
 
 
 def usable_cores(file: ResultFile) -> int:

@@ -199,6 +199,18 @@ FORWARD_PASS = (
     ),
     switch("--include-transfers", "also time the copies to and from the GPU"),
 )
+PRICE = option(
+    "--price-per-hour",
+    "add the cost of a million inferences at this price",
+    type=values.prices,
+    metavar="X|NAME=X,...",
+)
+RATE = option(
+    "--rate",
+    "say how many machines this many requests a second need",
+    type=values.real(1e-6, 1e12),
+    metavar="R",
+)
 F1_LIMIT = option(
     "--max-f1-drop", "the F1 that may be lost (default: 0.01)", type=values.real(0, 1), metavar="X"
 )

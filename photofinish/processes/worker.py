@@ -191,6 +191,13 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
     def ask(self, method: str, *args: Any) -> Any:
         return self._request(f".{method}", args, keep=False)
 
+    def post(self, method: str, *args: Any) -> None:
+        """Calls a method without waiting for it. It is light enough for thousands a second."""
+        self._step = method
+        self._start_time_limit()
+        with contextlib.suppress(ConnectionError):
+            self.channel.send((f".{method}", args, False))
+
     def start(self, call: Call) -> None:
         """Starts a function without waiting for it."""
         self._send(call.name, call.args, keep=False)

@@ -34,8 +34,14 @@ MAX_REASON_LENGTH = 150
 
 def brief(section: Section, program: Sequence[str], max_lines: int) -> str:
     """Renders a section in `max_lines` if it can. `program` is the command for photofinish."""
-    if table_view(section):
-        return report([section]).rstrip("\n")
+    if view := table_view(section):
+        if not view.answer:
+            return report([section]).rstrip("\n")
+        said = [_wrapped(escape(text)) for text in view.answer.verdict(section)]
+        warned = [f"Warning: {text}" for text in conclusions.row_warnings(section, briefly=True)]
+        notes = "\n".join(_wrapped(escape(text)) for text in [*view.remarks(section), *warned])
+        above = [f"## Verdict for {escape(setting.title(section))}", *said]
+        return "\n\n".join(filter(None, ["\n".join(above), str(view.tables(section)[0]), notes]))
     found = verdict_of(section)
     above = [f"## Verdict for {escape(setting.title(section))}", _wrapped(escape(found.lead))]
     above += [_wrapped(escape(choice), indent="  ") for choice in found.choices]

@@ -79,8 +79,20 @@ def matched(old: Results, new: Results) -> list[Pair]:
     def key(row: Row) -> tuple[object, ...]:
         return row.scenario, alone or row.model, row.name, row.device, row.group_label, row.setting
 
-    earlier = {key(row): row for row in old.rows}
+    def best(results: Results) -> dict[tuple[object, ...], Row]:
+        """Two searches may settle on other settings, so their winners are compared as well."""
+        sound = (
+            r
+            for r in results.rows
+            if r.kind.searched and not ranking.why_unsound(r, results.limits)
+        )
+        ranked = sorted(sound, key=lambda row: row.throughput or 0)
+        return {(alone or row.model, row.device, row.setting): row for row in ranked}
+
+    earlier, won = {key(row): row for row in old.rows}, best(old)
     pairs = [(earlier[key(row)], row) for row in new.rows if key(row) in earlier]
+    winners = ((won[place], row) for place, row in best(new).items() if place in won)
+    pairs += [pair for pair in winners if key(pair[0]) != key(pair[1])]
     shared = any(before.latency_ms or before.estimate_bytes for before, _ in pairs)
     working = {row.model for row in old.rows if row.status == "ok"}
     if not shared and (alone or working <= {row.model for row in new.rows}):
@@ -123,15 +135,22 @@ def losses(old: Results, new: Results) -> list[str]:
             row
             for row in rows
             if row.id not in paired
+            and not row.kind.searched
             and (options := _row_options(row, old)) is not None
             and options in asked
             # A search may settle on other batch sizes, so there only a whole variant can be lost.
-            and not (options["batch_sizes"] == "auto" and any(r.name == row.name for r in kept))
+            and not (_searches(row, options, old) and any(r.name == row.name for r in kept))
         ]
         if missing:
             names = listed(dict.fromkeys(map(row_title, missing)))
             found.append(f"{model} has lost {names}, although NEW asked for the same rows")
     return found
+
+
+def _searches(row: Row, options: Mapping[str, object], results: Results) -> bool:
+    """Tells whether the run that made a row chose its batch sizes by itself."""
+    is_first_stage = any(e.kind.searched and e.request == row.request for e in results.rows)
+    return options["batch_sizes"] == "auto" or is_first_stage
 
 
 def _row_options(row: Row, results: Results) -> dict[str, object] | None:
@@ -148,7 +167,7 @@ def comparable_here(pairs: Sequence[Pair], old: Results, new: Results) -> list[P
     return [
         pair
         for pair in pairs
-        if not pair[0].is_estimate
+        if not (pair[0].is_estimate or pair[0].kind.searched)
         and old.machines[pair[0].machine] == new.machines[pair[1].machine]
     ]
 
@@ -173,6 +192,10 @@ def changes(
             for phase, field in PHASES.items()
             if getattr(before, field) and getattr(after, field)
         }
+        if after.kind.searched:
+            times = (
+                {"": _capacity_ratio(before, after)} if before.capacity and after.capacity else {}
+            )
         if ratio := (rematched or {}).get(after.id):
             times = {"": Ratio(value=ratio.value, low=ratio.low, high=ratio.high, firm=ratio.value)}
         found.append(_judged(before, after, times, percent / 100, old.limits, f1_drop))
@@ -199,6 +222,13 @@ def _time_ratio(old: Latency, new: Latency, drift: float, confidence: float) -> 
     return Ratio(
         value=math.exp(plain), low=math.exp(low), high=math.exp(high), firm=math.exp(nearest)
     )
+
+
+def _capacity_ratio(before: Row, after: Row) -> Ratio:
+    """Returns the ratio of the times that the machine spends on a request."""
+    assert before.capacity and after.capacity
+    ratio = stats.ratio_of(before.capacity, after.capacity)
+    return Ratio(value=ratio.value, low=ratio.low, high=ratio.high, firm=ratio.value)
 
 
 def _fast_share(latency: Latency) -> float:
@@ -252,6 +282,10 @@ def _judged(
     unchecked = ranking.why_unchecked(after, limits)
     if unchecked and ranking.state_of(before, limits) == "sound" and _same_examples(before, after):
         worse.append(f"now not checked: {unchecked}")
+    if before.capacity and after.requests_per_s == 0:
+        worse.append("no longer meets the latency limit")
+    elif after.capacity and before.requests_per_s == 0:
+        better.append("now meets the latency limit")
     for phase, ratio in times.items():
         how = phase and f"{phase} ({ratio.value - 1:+.0%})"
         if ratio.low > 1 and ratio.firm > 1 + share:
@@ -259,7 +293,9 @@ def _judged(
         if ratio.high < 1 and 1 / ratio.firm > 1 + share:
             better.append(f"faster{how}")
     time, slower = times.get(""), "slower" in worse
-    if (peak := peak_mb(before)) and (new_peak := peak_mb(after)):
+    # The winners of two searches may differ in their settings, and so in memory and quality.
+    is_same_row = (before.name, before.group_label) == (after.name, after.group_label)
+    if is_same_row and (peak := peak_mb(before)) and (new_peak := peak_mb(after)):
         noise = max(peak * max(share, MEMORY_NOISE_SHARE), MEMORY_NOISE_MB)
         if new_peak - peak > noise:
             worse.append("more memory")
@@ -317,7 +353,8 @@ def report(found: Sequence[Change], old: Results, new: Results, rematched: bool)
     worse = [each for each in found if each.regressions]
     unsure = [each.time for each in found if each.unsure and each.time]
     lost = losses(old, new)
-    gone = sum(row.status == "ok" for row in old.rows) - sum(c.old.status == "ok" for c in found)
+    paired = {each.old.id for each in found}
+    gone = sum(r.status == "ok" and not r.kind.searched and r.id not in paired for r in old.rows)
     verdicts = [f"{len(worse)} of {len(found)} rows regressed"] if worse else []
     verdicts += map(escape, lost)
     if not verdicts:
@@ -381,10 +418,13 @@ def _cells(change: Change) -> list[str]:
     )
     if change.left_out:
         finding = "left out by the time budget"
+    title = " → ".join(dict.fromkeys(map(row_title, rows)))
+    medians = both([row.latency_ms.median if row.latency_ms else None for row in rows])
+    rates = both([row.requests_per_s for row in rows])
     return [
         escape(" → ".join(dict.fromkeys(row.model for row in rows))),
-        escape(", ".join(filter(None, [row_title(change.new), change.new.setting]))),
-        both([row.latency_ms.median if row.latency_ms else None for row in rows]),
+        escape(", ".join(filter(None, [title, change.new.setting]))),
+        f"{rates} requests/s" if rates else medians,
         _change_in_time(time) if time else "",
         both([peak_mb(row) for row in rows]),
         both(_scores(change)[1], "{:.4f}".format),
@@ -436,6 +476,8 @@ def _differences(found: Sequence[Change], old: Results, new: Results) -> Iterato
                 )
             elif key in HASHED:
                 yield f"{change.new.model} differs in {HASHED[key]}."
+            elif change.new.kind.searched and key in ("instances", "threads", "max_wait_ms"):
+                continue
             elif key not in ("unreadable", "lengths", "cut", "pipeline"):
                 was, now = before.get(key), after.get(key)
                 yield f"The environment differs: {key} was {was}, and is {now}."

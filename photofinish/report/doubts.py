@@ -8,7 +8,7 @@ from photofinish.report.disturbances import warnings
 from photofinish.report.metrics import estimate_text
 from photofinish.report.sections import Section
 from photofinish.report.text import listed
-from photofinish.report.views import ranked_view
+from photofinish.report.views import answer_of, ranked_view
 from photofinish.results import ranking
 from photofinish.results.intervals import rule_of_three
 from photofinish.results.schema import KL, Limits, Quality, Row, Score
@@ -19,7 +19,7 @@ Z = statistics.NormalDist().inv_cdf(0.975)
 def doubts(winner: Row, rows: Sequence[Row], section: Section, p99_limited: bool) -> Iterator[str]:
     quality, view = winner.quality, ranked_view(section)
     yield from dict.fromkeys(winner.warnings)
-    yield from view.doubts(winner)
+    yield from (answer_of(section) or view).doubts(winner)
     if section.from_older_log:
         yield "This is an older log: its times have no intervals, and no output was checked."
     elif view.scored and section.random_weights:

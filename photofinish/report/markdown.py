@@ -12,7 +12,7 @@ from photofinish.report.disturbances import warnings
 from photofinish.report.sections import Section
 from photofinish.report.text import escape, shell_line
 from photofinish.report.verdict import PROGRAM, verdict_of
-from photofinish.report.views import ranked_view, table_view
+from photofinish.report.views import answer_of, ranked_view, table_view
 from photofinish.storage.paths import write_whole
 
 START, END = "<!-- results:start -->", "<!-- results:end -->"
@@ -35,7 +35,8 @@ ESTIMATED_LOSS = (
 
 def report(sections: Sequence[Section], program: Sequence[str] = PROGRAM) -> str:
     """Renders the whole report. `program` starts any command that a verdict suggests."""
-    parts = [f"## {escape(setting.title(each))}\n\n{_body(each, program)}\n" for each in sections]
+    ordered = sorted(sections, key=lambda each: not answer_of(each))
+    parts = [f"## {escape(setting.title(each))}\n\n{_body(each, program)}\n" for each in ordered]
     parts += [f"## Estimates against measurements\n\n{t}\n" for t in estimates.across(sections)]
     return "\n".join(parts)
 
@@ -61,7 +62,9 @@ def _body(section: Section, program: Sequence[str] = PROGRAM) -> str:
     warned += map(escape, warnings(section.groups))
     if unranked := table_view(section):
         remarks = "\n".join(f"- {escape(text)}" for text in unranked.remarks(section))
-        parts = [facts, *map(str, unranked.tables(section)), remarks, *warned]
+        said = "\n\n".join(map(escape, unranked.answer.verdict(section) if unranked.answer else ()))
+        parts = [said and f"**Verdict.** {said}"]
+        parts += [facts, *map(str, unranked.tables(section)), remarks, *warned]
         if not section.rows[0].is_estimate:
             parts.append(environment)
         return "\n\n".join(filter(None, parts))

@@ -25,7 +25,7 @@ from photofinish.report.order import RankedSection
 from photofinish.report.sections import Section
 from photofinish.report.terms import terms
 from photofinish.report.text import counted, listed
-from photofinish.report.views import table_view
+from photofinish.report.views import answer_of, has_winner, table_view
 
 # Doubts that have more characters than this start folded, so that they do not outweigh the answer.
 MAX_UNFOLDED = 240
@@ -36,7 +36,8 @@ def page(sections: Sequence[Section]) -> str:
     return _render(
         "page.html.j2",
         ranked=ranked,
-        unranked=[each for each in sections if table_view(each)],
+        answered=[each for each in sections if answer_of(each)],
+        unranked=[each for each in sections if not has_winner(each)],
         models=dict.fromkeys(each.model for each in sections),
         comparisons=machines.comparisons(ranked),
         errors=estimates.across(sections),
@@ -67,5 +68,6 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {"conclusions": conclusions, "notes": page_notes, "setting": setting}
     environment.globals |= {"verdict": verdict, "table_view": table_view, "warnings": warnings}
     environment.globals |= {"launches": launches, "samples": samples, "MAX_UNFOLDED": MAX_UNFOLDED}
+    environment.globals |= {"answer_of": answer_of}
     environment.filters |= {"counted": counted, "listed": listed}
     return environment

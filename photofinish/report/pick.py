@@ -14,7 +14,7 @@ from photofinish.report.sections import RowGroup, Section
 from photofinish.report.tables import peak_mb, status_text
 from photofinish.report.text import duration, figure, listed, one_line, ratio
 from photofinish.report.verdict import baseline_in_words
-from photofinish.report.views import ranked_view
+from photofinish.report.views import answer_of, ranked_view
 from photofinish.results import ranking
 from photofinish.results.intervals import has_width
 from photofinish.results.schema import Row
@@ -31,6 +31,7 @@ class PickOptions:
     max_ttft_ms: float | None = None
     max_token_ms: float | None = None
     max_memory_mb: float | None = None
+    rate: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +55,7 @@ class Pick:
     states: Mapping[str, ranking.State] = dataclasses.field(default_factory=dict)
     unchecked: str | None = None
     _group: RowGroup | None = dataclasses.field(default=None, compare=False)
+    _own_findings: Sequence[str] = dataclasses.field(default=(), compare=False)
 
     def __bool__(self) -> bool:
         return self.row is not None
@@ -94,6 +96,9 @@ class Pick:
         if self.row is None:
             return []
         row, quality = self.row, self.row.quality
+        ties = [f"Too close to call with {listed(map(describe, self.tied))}."] if self.tied else []
+        if self._own_findings:
+            return [*map(one_line, self._own_findings), *self._quality_findings(row), *ties]
         facts = [_speed(row)]
         baseline = self._group.baseline if self._group else None
         notes = []
@@ -117,7 +122,6 @@ class Pick:
             facts.append(f"agrees with the baseline on {quality.agreement:.1%} of predictions")
             if quality.agreement < 1 and (loss := metrics.estimated_loss_text(quality)):
                 facts.append(loss)
-        ties = [f"Too close to call with {listed(map(describe, self.tied))}."] if self.tied else []
         return ["; ".join(facts) + ".", *notes, *self._quality_findings(row), *ties]
 
     def _quality_findings(self, row: Row) -> list[str]:
@@ -165,6 +169,10 @@ def pick(section: Section, pick_options: PickOptions) -> Pick:
     Paired speed-ups and finals rank the rows of one batch size, and times decide between sizes.
     """
     objective = pick_options.objective or ranked_view(section).objectives[0]
+    if answer := answer_of(section):
+        objective = "throughput"
+    elif pick_options.rate:
+        raise InputError("--rate is for the rows of `photofinish capacity`; leave it out")
     groups = _wanted_groups(section, pick_options)
     rows = [row for group in groups for row in group.rows]
     group_of = {row.id: group for group in groups for row in group.rows}
@@ -177,6 +185,8 @@ def pick(section: Section, pick_options: PickOptions) -> Pick:
     ]
 
     def cost(row: Row) -> float:
+        if answer:
+            return 1 / row.requests_per_s if row.requests_per_s else math.inf
         if objective == "throughput" and row.throughput and "lengths" in row.params:
             return 1e3 / row.throughput
         size = row.samples if objective == "throughput" else 1
@@ -204,6 +214,9 @@ def pick(section: Section, pick_options: PickOptions) -> Pick:
         states={row.id: section.state(row) for row in rows},
         unchecked=section.why_unchecked(winner) if winner else None,
         _group=group_of[winner.id] if winner else None,
+        _own_findings=answer.findings(section, winner, pick_options.rate)
+        if answer and winner
+        else (),
     )
 
 
@@ -217,6 +230,8 @@ def describe(row: Row) -> str:
 
 def _speed(row: Row) -> str:
     median = _median_ms(row)
+    if row.requests_per_s is not None:
+        return f"{figure(row.requests_per_s)} requests/s"
     if row.decode_tokens_per_s:
         return f"{figure(median)} ms, decoding {figure(row.decode_tokens_per_s)} tokens/s"
     return f"{figure(median)} ms, {figure(row.samples * 1e3 / median)} samples/s"
@@ -254,6 +269,9 @@ def _refusal(row: Row, section: Section, pick_options: PickOptions) -> str | Non
         return "is not among the backends asked for"
     if (latency := row.latency_ms) is None:
         return "has no time"
+    if row.requests_per_s == 0:
+        alone = f"{figure(latency.p99)} ms" if latency.p99 else "too high"
+        return f"it holds no traffic; with one request at a time, its p99 is {alone}"
     tail = "p99 latency" if latency.p99 else "slowest call, which stands in for an unknown p99,"
     on_gpu = section.from_older_log and row.device != "cpu"
     logged = row.memory_mb.max_allocated if on_gpu and row.memory_mb else None

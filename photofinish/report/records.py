@@ -13,6 +13,7 @@ from photofinish.results.schema import CATEGORIES, KL, LENGTHS, PHASES, SPREAD, 
 FORMULA_STARTS = ("=", "+", "-", "@")
 RATES = ("ttft_ms", "prefill_tokens_per_s", "decode_tokens_per_s", "joules_per_token")
 COPIED = ("bytes", "gb_per_s", "share_of_copy", "gpu_ms", "cpu_ms")
+SERVING = ("max_p99_ms", "processing", "instances", "threads", "max_wait_ms")
 ESTIMATED = ("fits", "largest_batch", "roofline_ms", "operators_ms")
 
 
@@ -130,4 +131,7 @@ def _record(row: Row, section: Section) -> dict[str, Any]:
         "ttft_p99_ms": of(row.prefill_ms, "p99"),
         "left_out": row.left_out,
         "artifact_mb": row.artifact_mb,
+        "requests_per_s": row.requests_per_s,
+        **ends("requests_per_s", row.capacity),
+        **{name: row.params.get(name) for name in SERVING},
     }

@@ -234,12 +234,24 @@ def sections(
             _linked([_group(groups[k], finals, results) for k in sorted(groups, key=_gpu_first)]),
             [s for s in results.searches if (s.model, s.setting) == (model, setting) and s.probes],
             source,
-            prices or {},
+            prices or _recorded_prices(next(iter(groups.values()))[0], results),
             several,
             results.requests,
         )
         for (model, machine, setting), groups in grouped.items()
     ]
+
+
+def own_option(row: Row, requests: Mapping[str, Mapping[str, Any]], name: str) -> Any:
+    """Returns the value that the row's command gave to an option of its own scenario, if any."""
+    own = requests.get(str(row.request), {}).get("own_options")
+    return own.get(name) if isinstance(own, dict) else None
+
+
+def _recorded_prices(row: Row, results: Results) -> dict[str, float]:
+    found = own_option(row, results.requests, "price_per_hour")
+    prices = found.items() if isinstance(found, dict) else ()
+    return {name: price for name, price in prices if isinstance(price, float)}
 
 
 def _gpu_first(key: tuple[str, int, str]) -> tuple[bool, str, int]:

@@ -4,8 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from photofinish.errors import InputError
-from photofinish.report.scenarios import copyout, estimate, generation, inference, training
-from photofinish.report.scenarios.view import RankedView, TableView
+from photofinish.report.scenarios import (
+    capacity,
+    copyout,
+    estimate,
+    generation,
+    inference,
+    training,
+)
+from photofinish.report.scenarios.view import Answer, RankedView, TableView
 from photofinish.report.sections import Section
 from photofinish.report.text import listed
 from photofinish.results import ranking
@@ -18,10 +25,11 @@ VIEWS: dict[str, RankedView | TableView] = {
     "training": training.VIEW,
     "estimate": estimate.VIEW,
     "copyout": copyout.VIEW,
+    "capacity": capacity.VIEW,
 }
 DEFAULT_VIEW = inference.VIEW
 # The names of the scenarios that `pick` takes.
-RANKED = tuple(name for name, view in VIEWS.items() if isinstance(view, RankedView))
+PICKED = tuple(name for name, view in VIEWS.items() if isinstance(view, RankedView) or view.answer)
 
 
 def ranked_view(rows: Row | Section) -> RankedView:
@@ -31,9 +39,18 @@ def ranked_view(rows: Row | Section) -> RankedView:
 
 
 def table_view(rows: Row | Section) -> TableView | None:
-    """Returns the scenario's view if it has no winner to pick."""
+    """Returns the scenario's view if it has tables of its own."""
     view = VIEWS.get(rows.scenario)
     return view if isinstance(view, TableView) else None
+
+
+def answer_of(rows: Row | Section) -> Answer | None:
+    view = table_view(rows)
+    return view.answer if view else None
+
+
+def has_winner(section: Section) -> bool:
+    return not table_view(section) or bool(answer_of(section))
 
 
 def matching(found: Sequence[Section], asked: Mapping[str, Any]) -> list[Section]:
@@ -42,16 +59,26 @@ def matching(found: Sequence[Section], asked: Mapping[str, Any]) -> list[Section
     `asked` may name a `model`, a `scenario`, a `machine`, and a language model's lengths. It may
     also hold limits, which must apply to some row of the sections that match.
     """
-    if not (found := [each for each in found if not table_view(each)]):
-        titles = listed(view.title for view in VIEWS.values() if isinstance(view, TableView))
+    if not (found := list(filter(has_winner, found))):
+        titles = listed(
+            v.title for v in VIEWS.values() if isinstance(v, TableView) and not v.answer
+        )
         raise InputError(
             f"{titles} have no winner to pick; see `photofinish report`, "
             "or measure with `photofinish run` or `train`"
         )
+    if not asked.get("scenario"):
+        # Rows that others are based on were only a step on the way to those.
+        sources = {row.based_on for section in found for row in section.rows}
+        found = [each for each in found if not any(row.id in sources for row in each.rows)]
+    # A file may have a model's capacity under several limits, and this then chooses among them.
+    limits = [each.rows[0].params.get("max_p99_ms") for each in found]
+    limit = asked.get("max_p99_ms") if asked.get("max_p99_ms") in limits else None
     wanted = [
         section
         for section in found
         if asked.get("scenario") in (None, section.scenario)
+        and limit in (None, section.rows[0].params.get("max_p99_ms", limit))
         and asked.get("model") in (None, section.model)
         and asked.get("machine") in (None, section.rows[0].machine)
         and all(asked.get(key) in (None, section.rows[0].params.get(key)) for key in LENGTHS)
@@ -91,7 +118,7 @@ def _ambiguous(found: Sequence[Section]) -> InputError:
         flags.append("--scenario")
     flags += [
         f"--{key.replace('_', '-')}"
-        for key in LENGTHS
+        for key in (*LENGTHS, "max_p99_ms")
         if len({str(value) for each in found if (value := each.rows[0].params.get(key))}) > 1
     ]
     if len({each.rows[0].machine for each in found}) > 1:

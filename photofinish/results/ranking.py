@@ -275,5 +275,9 @@ def _speeds(rows: Sequence[Row]) -> dict[str, Interval]:
 
 
 def _rates(rows: Sequence[Row]) -> dict[str, Interval]:
-    rates = {row.id: row.samples / row.latency_ms.median for row in rows if row.latency_ms}
-    return {row_id: Interval(value=rate, low=rate, high=rate) for row_id, rate in rates.items()}
+    return {row.id: _rate(row, row.latency_ms.median) for row in rows if row.latency_ms}
+
+
+def _rate(row: Row, median_ms: float) -> Interval:
+    rate = row.samples / median_ms if row.requests_per_s is None else row.requests_per_s
+    return row.capacity or Interval(value=rate, low=rate, high=rate)

@@ -339,6 +339,55 @@ class Scaling:
     ranks: list[Rank]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """The latencies of open-loop traffic at one rate, and whether their p99 `met` the limit.
+
+    An `overloaded` trial had a growing queue, so its latencies are lower bounds. The last two
+    fields are the share of the time in which the load generator worked, and the p99 of its delays.
+    """
+
+    rate: Positive
+    requests: Count
+    median_ms: Positive
+    p95_ms: Positive
+    p99_ms: Positive
+    met: bool
+    overloaded: bool = False
+    generator_busy_share: Amount = 0
+    generator_lag_ms: Amount = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capacity(Interval):
+    """The highest rate that was held, in requests a second, and the `trial` that held it."""
+
+    value: Positive
+    low: Positive
+    high: Positive
+    trial: Trial
+
+
+def limit_in_words(params: Mapping[str, Any]) -> str:
+    model_only = ", the model alone" if params.get("processing") == "outside" else ""
+    return f"capacity at a p99 of {_number(params.get('max_p99_ms'))} ms{model_only}"
+
+
+def serving_in_words(row: Row) -> str:
+    instances, threads = (_count_or_one(row.params.get(key)) for key in ("instances", "threads"))
+    words = f"{instances} instance{'s' * (instances > 1)}"
+    if row.device == "cpu":
+        words += f" of {threads} thread{'s' * (threads > 1)}"
+    if row.batch_size == 1:
+        return f"{words}, no batching"
+    wait = f"waiting {_number(ms)} ms" if (ms := row.params.get("max_wait_ms")) else "no wait"
+    return f"{words}, batches of up to {row.batch_size}, {wait}"
+
+
+def _number(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
 def lengths_in_words(params: Mapping[str, Any]) -> str:
     prompt, new, beams, phase = (params.get(key) for key in LENGTHS)
     words = [f"{prompt} prompt + {new} new tokens"]
@@ -360,12 +409,15 @@ class RowKind:
 
     `setting` words the `params` that put a model's rows into separate sections. The figures of
     `estimated` rows are all predicted. The outputs of `exact` rows are compared byte for byte, so
-    those rows have no quality to lose.
+    those rows have no quality to lose. `group` words what sets a row's group apart. The settings
+    of `searched` rows were chosen by a search, so another run may have other rows.
     """
 
     setting: Callable[[Mapping[str, Any]], str]
+    group: Callable[[Row], str] = lambda row: f"batch {row.batch_size}"
     estimated: bool = False
     exact: bool = False
+    searched: bool = False
 
 
 # A scenario need not be listed here. Its rows then form one section under the scenario's name.
@@ -376,6 +428,7 @@ ROW_KINDS = {
     ),
     "training": RowKind(setting=lambda _: "training"),
     "copyout": RowKind(setting=lambda _: "copy-out", exact=True),
+    "capacity": RowKind(setting=limit_in_words, group=serving_in_words, searched=True),
     "estimate": RowKind(setting=lambda params: f"{params.get('of')}, estimated", estimated=True),
 }
 
@@ -390,7 +443,8 @@ class Row:
     `slower_than` holds the ids of the rows that were clearly faster in the same rounds.
     A row that is `left_out` did not fit in the time budget, and has the status `timeout`.
     `scored_at_batch_size` is set if the row gave the same outputs as its variant did at that batch
-    size, on the batches that were compared, and so took its quality from there.
+    size, on the batches that were compared, and so took its quality from there. A row that is
+    `based_on` another runs that row's export, and has its quality.
     """
 
     id: str
@@ -432,6 +486,10 @@ class Row:
     tokens_per_s: Amount | None = None
     epoch_s: Amount | None = None
     scaling: Scaling | None = None
+    based_on: str | None = None
+    requests_per_s: Amount | None = None
+    capacity: Capacity | None = None
+    trials: list[Trial] = field(default_factory=list)
     bytes: Count | None = None
     gb_per_s: Amount | None = None
     share_of_copy: Amount | None = None
@@ -517,7 +575,7 @@ class Row:
     @property
     def group_label(self) -> str:
         """The batch size or layout that names the row's group within a section and device."""
-        return str(self.params.get("layout") or f"batch {self.batch_size}")
+        return str(self.params.get("layout") or self.kind.group(self))
 
     @property
     def setting(self) -> str:

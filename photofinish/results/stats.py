@@ -135,6 +135,14 @@ def across_processes(speedup: Speedup) -> Speedup:
     )
 
 
+def ratio_of(first: Interval, second: Interval) -> Interval:
+    """Divides two positive estimates whose errors are independent."""
+    down = np.hypot(np.log(first.value / first.low), np.log(second.high / second.value))
+    up = np.hypot(np.log(first.high / first.value), np.log(second.value / second.low))
+    log = np.log(first.value / second.value)
+    return _from_logs(log, log - down, log + up)
+
+
 def disagree(pair_ratios: Sequence[float]) -> bool:
     interval = ratio_interval(pair_ratios)
     return interval.high > MAX_FINAL_MARGIN * interval.value

@@ -92,6 +92,7 @@ def export(
 
     A folder that fails the check is not left behind.
     """
+    asked, row = row, _source_of(row, origin)
     exporter = _exporter_of(row)
     check_destination(destination, overwrite)
     destination = destination.resolve()
@@ -125,6 +126,8 @@ def export(
             "not_checked": ranking.why_unchecked(row, origin.results.limits),
         }
         server.call(exporter.describe(draft, row, measured_on, machine, checked))
+        if second_stage := SCENARIOS[asked.scenario].second_stage:
+            second_stage.add_to_export(asked, draft)
         # Files may have arrived during the build.
         check_destination(destination, overwrite, Path(beside))
         # The folder itself stays, since it may be a mount point or someone's current folder.
@@ -134,6 +137,15 @@ def export(
         for new in list(draft.iterdir()):
             shutil.move(new, destination)
     return checked
+
+
+def _source_of(row: Row, origin: Origin) -> Row:
+    """Returns the row that this one is based on, or else the row itself."""
+    if not row.based_on:
+        return row
+    if source := next((each for each in origin.results.rows if each.id == row.based_on), None):
+        return source
+    raise InputError(f"{origin.path.name} lacks the row that {row.name} is based on; run it again")
 
 
 def _exporter_of(row: Row) -> Exporter:

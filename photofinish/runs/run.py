@@ -16,7 +16,7 @@ from photofinish.processes.torchrun import world_size
 from photofinish.processes.worker import ForkServer
 from photofinish.request import Request
 from photofinish.results import ranking
-from photofinish.results.schema import Machine
+from photofinish.results.schema import Machine, Row
 from photofinish.results.writer import ResultFile
 from photofinish.runs import calls
 from photofinish.runs.advice import add_diagnoses
@@ -25,7 +25,7 @@ from photofinish.runs.ceilings import DeviceCeilings
 from photofinish.runs.planning import asked_sizes, plan, refuse_mixing
 from photofinish.runs.preflight import run_preflight
 from photofinish.runs.server import load_for_preparing, load_for_rows
-from photofinish.scenarios.scenario import Preparation, Prepared
+from photofinish.scenarios.scenario import Draft, FirstStage, Preparation, Prepared
 from photofinish.scenarios.table import SCENARIOS, planner_of
 from photofinish.storage import cache
 
@@ -83,10 +83,64 @@ def run(
                     sizes = searched_sizes(prepared, request, threads, server, file, own, progress)
             jobs = plan(prepared, request, threads, sizes, request_id)
             with server.until(own.deadline):
-                complete(jobs, prepared, server, file, own, progress)
-        yield prepared.scenario, name
+                try:
+                    scenario = _measure_stages(
+                        jobs, preparation, prepared, server, file, own, progress
+                    )
+                except RowFailure as error:
+                    refused.append(error)
+                    continue
+        yield scenario, name
     if refused:
         raise refused[0]
+
+
+def _measure_stages(
+    jobs: Sequence[Job],
+    preparation: Preparation,
+    prepared: Prepared,
+    server: ForkServer,
+    file: ResultFile,
+    options: MeasureOptions,
+    progress: Progress,
+) -> str:
+    """Measures the jobs, and any second stage. Returns the scenario whose rows are the answer."""
+    request = preparation.request
+    if not (second := SCENARIOS[request.scenario].second_stage):
+        complete(jobs, prepared, server, file, options, progress)
+        return prepared.scenario
+    by_id, exporter = {job.row.id: job for job in jobs}, planner_of(prepared).exporter
+    assert exporter
+
+    def measured() -> list[Row]:
+        return [file.rows[row_id] for row_id in by_id if row_id in file.rows]
+
+    def is_wanted(job: Job) -> bool:
+        return options.thorough or second.is_worth_measuring(
+            job.row, measured(), request, file.limits
+        )
+
+    def pack(row: Row, folder: Path) -> Draft:
+        build = by_id[row.id].build
+        artifact = server.call(build, options.timeout_s).artifact
+        return server.call(exporter.pack(build.args[0], artifact, folder, []), options.timeout_s)
+
+    first_options = second.first_options(options)
+    with server.until(first_options.deadline):
+        complete(jobs, prepared, server, file, first_options, progress, is_wanted=is_wanted)
+    first = FirstStage(
+        request=request,
+        request_id=str(jobs[0].row.request),
+        rows=measured(),
+        folder=preparation.folder,
+        pack=pack,
+        server=server,
+        file=file,
+        options=options,
+        progress=progress,
+    )
+    second.measure(first)
+    return request.scenario
 
 
 @contextlib.contextmanager
@@ -121,6 +175,7 @@ def complete(
     measure_options: MeasureOptions,
     progress: Progress,
     stand_ins: Sequence[Job] = (),
+    is_wanted: Callable[[Job], bool] | None = None,
 ) -> None:
     """Estimates, measures and diagnoses whole groups."""
     if measure_options.preflight:
@@ -130,7 +185,8 @@ def complete(
     if planner.with_ceilings:
         ceilings = DeviceCeilings(server, measure_options.timeout_s)
         jobs = [ceilings.rechecking(job, planner.with_ceilings) for job in jobs]
-    measure(jobs, server, file, measure_options, progress, stand_ins)
+    measure(jobs, server, file, measure_options, progress, stand_ins, is_wanted)
+    jobs = [job for job in jobs if job.row.id in file.rows]
     planner.finish(jobs, file)
     add_diagnoses(jobs, prepared, server, file, measure_options, progress)
 

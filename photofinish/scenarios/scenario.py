@@ -11,12 +11,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 from photofinish.interfaces import Variant
 from photofinish.options.option import Option, Sections
 from photofinish.request import BATCH_SIZES, PlannedVariant, Request
-from photofinish.results.schema import Machine, Row
+from photofinish.results.schema import Limits, Machine, Row
 
 if TYPE_CHECKING:
     from photofinish.measure.jobs import Job
+    from photofinish.measure.options import MeasureOptions
+    from photofinish.measure.progress import Progress
     from photofinish.processes.remote import Call
+    from photofinish.processes.worker import ForkServer
     from photofinish.results.writer import ResultFile
+
+REQUESTS_FILE = "requests.pkl"
 
 
 class Prepared(Protocol):
@@ -42,7 +47,10 @@ class Prepared(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Preparation:
-    """One model to prepare. Its files go into `folder`, which lasts while its rows run."""
+    """One model to prepare. Its files go into `folder`, which lasts while its rows run.
+
+    With `keeps_requests`, the user's items are stored there as a pickled list in `REQUESTS_FILE`.
+    """
 
     name: str
     request: Request
@@ -50,6 +58,7 @@ class Preparation:
     machine: Machine
     folder: Path
     for_export: bool = False
+    keeps_requests: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +122,36 @@ class Planner:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FirstStage:
+    """A model's measured `rows`, with all that a second stage needs in order to add its own.
+
+    `folder` is that of the model's preparation, and `pack` writes a row's export into a new folder.
+    """
+
+    request: Request
+    request_id: str
+    rows: Sequence[Row]
+    folder: Path
+    pack: Callable[[Row, Path], Draft]
+    server: ForkServer
+    file: ResultFile
+    options: MeasureOptions
+    progress: Progress
+
+
+@dataclass(frozen=True, kw_only=True)
+class SecondStage:
+    """The part of a scenario that builds on another one's rows, which are measured first."""
+
+    first_options: Callable[[MeasureOptions], MeasureOptions]
+    # Tells whether the first stage needs a planned row, given those that it has measured.
+    is_worth_measuring: Callable[[Row, Sequence[Row], Request, Limits], bool]
+    measure: Callable[[FirstStage], None]
+    # Adds a row's own files to the export of the row that it is based on.
+    add_to_export: Callable[[Row, Path], None]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Scenario:
     """A kind of measurement, with its command. Every command reads this, so it imports little."""
 
@@ -147,6 +186,7 @@ class Scenario:
     default_model: str | None = None
     # The scenario that takes over where this command is given a language model.
     for_language_models: str | None = None
+    second_stage: SecondStage | None = None
 
     # Gives the processes of the request's largest row.
     max_processes: Callable[[Request], int] = lambda _: 1

@@ -2,6 +2,7 @@
 
 from importlib import import_module
 
+from photofinish.scenarios.capacity import scenario as capacity
 from photofinish.scenarios.scenario import Planner, Prepared, Scenario
 
 MODULES = (
@@ -13,6 +14,7 @@ MODULES = (
 SCENARIOS: dict[str, Scenario] = {
     (scenario := import_module(name).SCENARIO).name: scenario for name in MODULES
 }
+SCENARIOS["capacity"] = capacity.built_on(SCENARIOS["inference"])
 BY_COMMAND = {each.command: each for each in SCENARIOS.values()}
 
 

@@ -64,8 +64,19 @@ class RankedView:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Answer:
+    """How a scenario with tables of its own words its winner, which has the highest throughput."""
+
+    # This gives the paragraphs that stand above the tables.
+    verdict: Callable[[Section], list[str]]
+    # This gives the sentences on a picked row, for the traffic that the user expects, if any.
+    findings: Callable[[Section, Row, float | None], list[str]]
+    doubts: Callable[[Row], Iterable[str]]
+
+
+@dataclass(frozen=True, kw_only=True)
 class TableView:
-    """The view of a scenario that has no winner to deploy, only tables and charts.
+    """The view of a scenario that has its own tables and charts. Without an `answer`, no row wins.
 
     `title` names its rows in the plural. `row_options` is as in `RankedView`.
     """
@@ -76,3 +87,4 @@ class TableView:
     remarks: Callable[[Section], Iterable[str]]
     charts: Callable[[Section], list[Chart]]
     row_options: tuple[str, ...] = ()
+    answer: Answer | None = None

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import json
+import math
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from photofinish.datasets import free_shapes
 from photofinish.datasets.images import as_rgb
 from photofinish.datasets.labels import class_names
 from photofinish.datasets.preprocessing import TOKENIZER_SOURCE
-from photofinish.datasets.store import readable
+from photofinish.datasets.store import decoded, readable
 from photofinish.errors import ExportWarning, InputError
 from photofinish.interfaces import Model, Shapes
 from photofinish.loading.pickling import own_code_included
@@ -27,9 +28,10 @@ from photofinish.scenarios.inference.encoding import encoded_or_fault
 from photofinish.scenarios.inference.export_check import write_batches
 from photofinish.scenarios.inference.specs import CHECKED_EXAMPLES, RowSpec
 from photofinish.scenarios.inference.task_data import FoundTask
-from photofinish.scenarios.scenario import Draft
+from photofinish.scenarios.scenario import REQUESTS_FILE, Draft
 
 TEMPLATE = Path(__file__).with_name("predict.py.in")
+MAX_KEPT_REQUESTS = 10_000
 BATCHING = (
     *(free_shapes.size_of, free_shapes.padded_size, free_shapes.collate),
     *(free_shapes.unbatched, free_shapes.without_padding),
@@ -81,6 +83,15 @@ def keep_preprocessing(
         (kept / "labels.json").write_text(names + "\n", "utf-8")
     with own_code_included():
         (folder / "items.pkl").write_bytes(cloudpickle.dumps(some))
+
+
+def keep_requests(items: Sequence[Any], example_bytes: int, folder: Path) -> None:
+    """Stores as many items as a worker may hold. A file stays one, since decoding it takes time."""
+    count = max(requests.MAX_STAGED_BYTES // example_bytes, requests.MIN_REQUESTS)
+    some = itertools.islice(items, 0, None, math.ceil(len(items) / min(count, MAX_KEPT_REQUESTS)))
+    kept = [each.absolute() if isinstance(each, Path) else decoded(each) for each in some]
+    with own_code_included():
+        (folder / REQUESTS_FILE).write_bytes(cloudpickle.dumps(kept))
 
 
 def _preprocess_source(model: Model, folder: Path) -> str:

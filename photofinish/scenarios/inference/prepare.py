@@ -28,7 +28,7 @@ from photofinish.scenarios.inference import requests
 from photofinish.scenarios.inference.behaviour import study
 from photofinish.scenarios.inference.encoding import encoding_for, returns_a_dictionary_each
 from photofinish.scenarios.inference.error_limit import max_calibration_error
-from photofinish.scenarios.inference.export_files import keep_preprocessing
+from photofinish.scenarios.inference.export_files import keep_preprocessing, keep_requests
 from photofinish.scenarios.inference.plan import pruning_of
 from photofinish.scenarios.inference.pruning import prune
 from photofinish.scenarios.inference.scorers import choose_metrics
@@ -79,6 +79,8 @@ def prepare(preparation: Preparation) -> Prepared:
     output_names = reference.output_names if reference else []
     if preparation.for_export:
         keep_preprocessing(model, found, chosen.scored.items, output_names, folder)
+    if preparation.keeps_requests:
+        keep_requests(stores.of_kept(chosen.scored.items), inputs.example_bytes, folder)
     module_file = folder / MODULE_FILE
     copied = reference.changed_inputs if reference else []
     flat = modules.Flat(model.module, list(inputs.fields), output_names, copied).eval()

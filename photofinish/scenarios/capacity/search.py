@@ -1,0 +1,238 @@
+"""Searches the settings of each device: it simulates many, and measures the few best."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import psutil
+
+from photofinish.errors import InputError, OutOfTime, RowFailure
+from photofinish.measure.schedule import FINISHED
+from photofinish.quality.check import ERROR_LIMITS
+from photofinish.results.schema import MB, Row
+from photofinish.scenarios.capacity import candidates, load, rows
+from photofinish.scenarios.capacity.calls import Service
+from photofinish.scenarios.capacity.pool import Pool, start_pool
+from photofinish.scenarios.capacity.rate_search import MIN_REQUESTS, RateSearch
+from photofinish.scenarios.capacity.settings import Goal, Setting
+from photofinish.scenarios.capacity.simulation import Simulation
+from photofinish.scenarios.scenario import REQUESTS_FILE, FirstStage
+
+# So many settings are measured, of those that promise at least this share of the best.
+MAX_FINALISTS, MIN_FINALIST_SHARE = 3, 0.8
+# A wait must gain this much in the simulation, since it costs latency when traffic is light.
+MIN_GAIN_OF_WAIT = 1.02
+# Service times are taken for this share of a trial's length, after a warm-up of half as long.
+PROFILE_SHARE = 1 / 6
+MAX_MEMORY_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A setting's simulated capacity, and the median time of its smallest batch."""
+
+    source: Row
+    setting: Setting
+    rate: float = 0
+    unloaded_ms: float = 0
+
+
+def measure(first: FirstStage) -> None:
+    """Adds the rows of every device on which the first stage's baseline ran."""
+    baselines = [row for row in first.rows if row.is_baseline]
+    ran = {row.device: row for row in reversed(baselines) if row.status == "ok"}
+    if not ran:
+        tried = next((row for row in baselines if row.status != "unavailable"), baselines[0])
+        raise RowFailure("failed", f"{tried.name} gave nothing to serve: {tried.reason}")
+    for baseline in ran.values():
+        Search(first, baseline).run()
+
+
+class Search:
+    """The search on one device. `source` is the first stage's baseline at the smallest batch."""
+
+    def __init__(self, first: FirstStage, source: Row) -> None:
+        self._first, self._file, self.goal = first, first.file, Goal.of(first.request)
+        self._machine = first.file.machines[source.machine]
+        self.cores = self._machine.cores or 1
+        own = [row for row in first.rows if row.device == source.device]
+        self.sound = candidates.sound_rows(own, self._file.limits)
+        self._baseline = Prediction(source, candidates.setting_of(source, 1, self.goal, self.cores))
+        self._baseline_id = rows.planned(source, self._baseline.setting, self.goal, None).id
+        self._services: dict[str, Service] = {}
+        self._errors_of_short_batches: dict[str, float] = {}
+
+    def run(self) -> None:
+        """Measures the leaders, and then the baseline, which only puts them into proportion."""
+        held = 0
+        for each in () if self._is_complete() else self._finalists():
+            if held < MAX_FINALISTS or self._first.options.thorough:
+                held += self._measured(each, is_leader=True).status == "ok"
+        baseline = self._measured(self._baseline, is_leader=not held)
+        own = [replace(row, request=self._first.request_id) for row in self._own_rows()]
+        self._file.add([rows.with_speedup(row, baseline) for row in own])
+
+    def _finalists(self) -> Iterator[Prediction]:
+        """Yields the settings to measure, from the best prediction down.
+
+        A weaker one is yielded too if the better ones have failed, or held less than it promises.
+        """
+        thorough = self._first.options.thorough
+        sources = self.sound if thorough else candidates.shortlist(self.sound, self.goal)
+        found = [each for source in sources for each in self._predictions(source, thorough)]
+        found.sort(key=lambda each: (-each.rate, each.unloaded_ms))
+        for each in found:
+            best = max((row.requests_per_s or 0 for row in self._own_rows()), default=0)
+            is_close = each.rate >= MIN_FINALIST_SHARE * found[0].rate > 0
+            if is_close or each.rate > best or not any(r.status == "ok" for r in self._own_rows()):
+                yield each
+
+    def _predictions(self, source: Row, thorough: bool) -> Iterator[Prediction]:
+        """Adds instances while they gain something, and gives each number of them its best wait."""
+        previous = 0.0
+        for setting in candidates.settings_for(source, self.goal, self.cores):
+            planned = self._planned(source, setting)
+            self._first.progress.show(f"timing {source.name}", planned)
+            try:
+                with self.pool(source, setting) as pool:
+                    if fault := self._fault_of_short_batches(source, pool):
+                        self._file.add_row(replace(planned, status="wrong", reason=fault))
+                        return
+                    times_ms = self.service_times_ms(pool, setting)
+            except RowFailure as failure:
+                if not self._finished(planned):
+                    self._add_failed(planned, failure)
+                return
+            best = Prediction(source, setting, 0, sorted(times_ms[1])[len(times_ms[1]) // 2])
+            for each in candidates.with_waits(setting, self.goal):
+                rate = Simulation(each, times_ms).capacity(self.goal.max_p99_ms)
+                if rate > MIN_GAIN_OF_WAIT * best.rate:
+                    best = replace(best, setting=each, rate=rate)
+            yield best
+            if best.rate <= candidates.MIN_GAIN * previous and not (
+                thorough or self.goal.instances
+            ):
+                return
+            previous = best.rate
+
+    def _measured(self, prediction: Prediction, is_leader: bool) -> Row:
+        """Measures a setting and stores its row, unless the file has it already."""
+        source, setting = prediction.source, prediction.setting
+        row = self._planned(source, setting)
+        if self._finished(row):
+            return self._file.rows[row.id]
+        try:
+            with self.pool(source, setting) as pool:
+                row = self.measure_on(pool, row, setting, is_leader)
+        except RowFailure as failure:
+            return self._add_failed(row, failure)
+        self._file.add_row(row)
+        self._first.progress.note(
+            f"{row.requests_per_s:>7,g} requests/s: {row.name} on {row.device}, {row.group_label}"
+        )
+        return row
+
+    def measure_on(self, pool: Pool, row: Row, setting: Setting, is_leader: bool = False) -> Row:
+        """Completes a row. A leader also gets a curve, or else a p99 for one request at a time."""
+        times_ms, alone = (
+            self.service_times_ms(pool, setting),
+            replace(pool, workers=pool.workers[:1]),
+        )
+        unloaded_ms = None
+        if is_leader and not Simulation(setting, times_ms).capacity(self.goal.max_p99_ms):
+            # A short sample has no reliable tail, so a longer one gets the last word.
+            times_ms[1] = unloaded_ms = load.service_times_ms(alone, 1, 0, MIN_REQUESTS)
+        show = functools.partial(self._first.progress.show, row=row)
+        ran = row.ran | {"request_kind": pool.request_kind, "cpus": list(pool.cpus)}
+        row = replace(row, ran=ran, memory_mb=pool.memory())
+        search = RateSearch(pool, setting, self.goal, Simulation(setting, times_ms), show)
+        capacity = search.find(with_curve=is_leader)
+        if capacity is None:
+            count = MIN_REQUESTS if is_leader else load.MIN_TIMED_BATCHES
+            row = rows.without_capacity(
+                row, unloaded_ms or load.service_times_ms(alone, 1, 0, count)
+            )
+        else:
+            row = rows.with_capacity(row, capacity)
+        with contextlib.suppress(OutOfTime):
+            if pool.is_alive:
+                row = replace(row, memory_mb=pool.memory())
+        return replace(row, trials=search.trials)
+
+    def service_times_ms(self, pool: Pool, setting: Setting) -> dict[int, list[float]]:
+        """Warms the instances up, and times single requests, full batches and a size between."""
+        sizes = sorted({1, round(setting.batch_size**0.5), setting.batch_size}, reverse=True)
+        seconds = PROFILE_SHARE * self.goal.trial_s
+        for size in sizes:
+            load.service_times_ms(pool, size, seconds / 2 / len(sizes))
+        return {
+            size: load.service_times_ms(pool, size, seconds / len(sizes) ** 0.5) for size in sizes
+        }
+
+    def pool(self, source: Row, setting: Setting) -> contextlib.AbstractContextManager[Pool]:
+        self._refuse_if_too_large(source, setting)
+        first = self._first
+        if source.id not in self._services:
+            export = first.folder / f"export-{source.id}"
+            try:
+                import_path = first.pack(source, export).import_path
+            except InputError as error:
+                raise RowFailure("unavailable", str(error)) from None
+            self._services[source.id] = Service(
+                export=export,
+                requests=first.folder / REQUESTS_FILE,
+                device=source.device,
+                import_path=import_path,
+                model_only=self.goal.model_only,
+            )
+        return start_pool(first.server, self._services[source.id], setting, first.options.timeout_s)
+
+    def _fault_of_short_batches(self, source: Row, pool: Pool) -> str | None:
+        """A row was checked in full batches, and a batcher also sends short ones."""
+        if source.batch_size == 1 or (source.quality and source.quality.unchecked):
+            return None
+        errors = self._errors_of_short_batches
+        if source.id not in errors:
+            errors[source.id] = pool.workers[0].ask("error_of_short_batches", source.batch_size)
+        precision = source.ran["precision"]
+        limit = ERROR_LIMITS[
+            "tf32" if precision == "fp32" and source.device != "cpu" else precision
+        ]
+        if errors[source.id] <= limit:
+            return None
+        return (
+            f"its answers depend on the other requests in a batch: short batches have an output "
+            f"error of {errors[source.id]:.2g}, past the limit of {limit:g}"
+        )
+
+    def _refuse_if_too_large(self, source: Row, setting: Setting) -> None:
+        memory, on_gpu = source.memory_mb, source.device != "cpu"
+        if setting.instances == 1 or memory is None or self._first.options.force:
+            return
+        each_mb = (memory.process_peak or memory.max_allocated or 0) + on_gpu * (memory.idle or 0)
+        free_mb = self._machine.gpu_memory_mb if on_gpu else psutil.virtual_memory().available / MB
+        if free_mb and (needed_mb := setting.instances * each_mb) > MAX_MEMORY_SHARE * free_mb:
+            reason = f"its instances need about {needed_mb:,.0f} MB; --force tries them anyway"
+            raise RowFailure("oom", reason)
+
+    def _planned(self, source: Row, setting: Setting) -> Row:
+        row = rows.planned(source, setting, self.goal, self._first.request_id)
+        return replace(row, baseline_id=self._baseline_id)
+
+    def _own_rows(self) -> list[Row]:
+        return [row for row in self._file.rows.values() if row.baseline_id == self._baseline_id]
+
+    def _is_complete(self) -> bool:
+        """Tells whether a resumed file has the whole search, which ends with the baseline."""
+        own = self._own_rows()
+        return any(row.is_baseline for row in own) and all(row.status in FINISHED for row in own)
+
+    def _finished(self, row: Row) -> bool:
+        return row.id in self._file.rows and self._file.rows[row.id].status in FINISHED
+
+    def _add_failed(self, row: Row, failure: RowFailure) -> Row:
+        left_out = isinstance(failure, OutOfTime)
+        row = replace(row, status=failure.status, reason=failure.reason, left_out=left_out)
+        self._file.add_row(replace(row, quality=None))
+        return row
