@@ -39,9 +39,8 @@ def warnings(groups: Sequence[RowGroup], briefly: bool = False) -> Iterator[str]
                 f"{named(crowded)}, so those times are too long. Stop other programs, or use "
                 "fewer --threads, and measure again."
             )
-    if noisy := [
-        r for r in rows if r.speedup and r.speedup.high > MAX_INTERVAL_RATIO * r.speedup.low
-    ]:
+    speedups = [(row, row.speedup) for row in rows if row.speedup and not row.kind.searched]
+    if noisy := [row for row, each in speedups if each.high > MAX_INTERVAL_RATIO * each.low]:
         cure = "Raise --rounds." if briefly else "Raise --rounds, or use a quieter machine."
         yield f"The times were noisy, so the speed-up is rough for {named(noisy)}. {cure}"
     if once := [row for row in rows if row.latency_ms and len(row.latency_ms.rounds) == 1]:

@@ -8,6 +8,8 @@ from photofinish.results import ranking
 from photofinish.results.schema import Limits, Row
 from photofinish.scenarios.capacity.settings import Goal, Setting
 
+# PyTorch has deprecated this runtime, so a new server gets it only if it is asked for.
+DEPRECATED = "torchscript"
 # Larger batches or more instances are tried only while the last step gained this much.
 MIN_GAIN = 1.05
 # On a CPU, a variant that is this many times slower than the best stays behind at larger batches.
@@ -23,6 +25,8 @@ def is_worth_measuring(
     planned: Row, measured: Sequence[Row], request: Request, limits: Limits
 ) -> bool:
     """Tells whether a variant could gain from this batch size, going by the smaller ones."""
+    if not request.backends and planned.backend.startswith(DEPRECATED):
+        return False
     smaller = _smaller(planned, measured)
     if not smaller:
         return True

@@ -123,7 +123,11 @@ class Outcome:
 
 
 def run_trial(
-    pool: Pool, setting: Setting, arrivals_s: np.ndarray, limit_ms: float = math.inf
+    pool: Pool,
+    setting: Setting,
+    arrivals_s: np.ndarray,
+    limit_ms: float = math.inf,
+    max_late_share: float = MAX_LATE_SHARE,
 ) -> Outcome:
     times_s, count, limit_s = arrivals_s.tolist(), len(arrivals_s), limit_ms / 1e3
     dispatcher = Dispatcher(pool, setting, times_s, shuffled_requests(count, pool.requests))
@@ -135,7 +139,7 @@ def run_trial(
             late += bisect.bisect(times_s, at_s - limit_s, batch.first, batch.stop) - batch.first
         answered += found
         overdue = bisect.bisect(times_s, dispatcher.now_s - limit_s, dispatcher.sent)
-        overloaded = late + overdue - dispatcher.sent > MAX_LATE_SHARE * count
+        overloaded = late + overdue - dispatcher.sent > max_late_share * count
     answered += dispatcher.drain()
     end_s = dispatcher.now_s
     answered_s = np.full(bisect.bisect(times_s, end_s), end_s)

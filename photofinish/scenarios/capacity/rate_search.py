@@ -9,7 +9,7 @@ import numpy as np
 from photofinish.errors import OutOfTime
 from photofinish.results import stats
 from photofinish.results.schema import Capacity, Trial
-from photofinish.scenarios.capacity.load import poisson_arrivals, run_trial
+from photofinish.scenarios.capacity.load import MAX_LATE_SHARE, poisson_arrivals, run_trial
 from photofinish.scenarios.capacity.pool import Pool
 from photofinish.scenarios.capacity.settings import Goal, Setting
 from photofinish.scenarios.capacity.simulation import LONG_RUN_REQUESTS, Simulation
@@ -19,8 +19,12 @@ MIN_REQUESTS, MAX_REQUESTS = 100 * stats.TAIL_SAMPLES, 2_000_000
 # A trial lasts this many times the limit, if that makes it at most so many times longer.
 LIMITS_IN_TRIAL, MAX_LENGTHENING = 20, 5
 MAX_TRIALS = 6
-# The search ends when the next rate would differ by less than the first factor.
-MIN_STEP, MAX_STEP, NEAR = 1.03, 1.3, 1.15
+# A step changes the rate by a factor between these. The search ends where it would be smaller.
+MIN_STEP, MAX_STEP = 1.03, 1.3
+NEAR = 1.15
+# If the least number of requests makes a trial this many times too long, the search is hasty: it
+# aims lower by this factor, gives a trial up as soon as it has missed, and takes the first success.
+HASTY_LENGTHENING, HASTY_AIM, HASTY_LATE_SHARE = 4, 0.93, 0.012
 # So many simulated trials show the sampling error. `T_95` is Student's t for that number.
 SEEDS, T_95 = 20, 2.09
 # The report's curve has further, shorter trials at these shares of the capacity.
@@ -41,6 +45,7 @@ class RateSearch:
         goal: Goal,
         simulation: Simulation,
         show: Callable[[str], None] = lambda _: None,
+        may_be_hasty: bool = False,
     ) -> None:
         self._pool, self._setting, self._simulation, self._show = pool, setting, simulation, show
         self._limit_ms = goal.max_p99_ms
@@ -48,6 +53,8 @@ class RateSearch:
         wanted_s = LIMITS_IN_TRIAL * self._limit_ms / 1e3
         trial_s = np.clip(wanted_s, goal.trial_s, MAX_LENGTHENING * goal.trial_s)
         self._count = int(np.clip(self.predicted * trial_s, MIN_REQUESTS, MAX_REQUESTS))
+        is_long = self._count > HASTY_LENGTHENING * trial_s * self.predicted
+        self._is_hasty = may_be_hasty and is_long
         short = min(self._count, LONG_RUN_REQUESTS)
         rates = np.array([simulation.capacity(self._limit_ms, short, e) for e in range(SEEDS)])
         self._seed = int(np.abs(rates - self.predicted).argmin())
@@ -70,9 +77,10 @@ class RateSearch:
         near = [e for each, e in estimates.items() if 1 / NEAR < each.rate / best.rate < NEAR]
         if above := [each.rate for each in self.trials if each.rate > best.rate]:
             near = [min(each, *above) for each in near]
-        with contextlib.suppress(OutOfTime):
-            for load in CURVE_LOADS if with_curve and self._pool.is_alive else ():
-                self.trial(load * best.rate, CURVE_SHARE)
+        if with_curve and self._pool.is_alive and not self._is_hasty:
+            with contextlib.suppress(OutOfTime):
+                for load in CURVE_LOADS:
+                    self.trial(load * best.rate, CURVE_SHARE)
         return Capacity(
             value=best.rate,
             low=stats.digits(min(best.rate, *near) / self._margin, 4),
@@ -84,7 +92,8 @@ class RateSearch:
         rate, count = stats.digits(rate, 4), max(int(share * self._count), MIN_REQUESTS)
         self._show(f"{count:,} requests at {rate:,g} a second")
         arrivals_s = poisson_arrivals(count, self._seed) / rate
-        found = run_trial(self._pool, self._setting, arrivals_s, self._limit_ms)
+        late_share = HASTY_LATE_SHARE if self._is_hasty else MAX_LATE_SHARE
+        found = run_trial(self._pool, self._setting, arrivals_s, self._limit_ms, late_share)
         median, p95, p99 = map(stats.digits, np.percentile(found.latencies_ms, [50, 95, 99]))
         trial = Trial(
             rate=rate,
@@ -104,12 +113,13 @@ class RateSearch:
         """Steps towards the capacity. Returns what each trial suggests that it is."""
         estimates, rate = {}, self.predicted
         for number in range(MAX_TRIALS):
-            trial = self.trial(rate)
+            trial = self.trial(rate * HASTY_AIM if self._is_hasty else rate)
             estimates[trial] = rate = trial.rate * self._step_after(trial)
             met = max((each.rate for each in self.trials if each.met), default=0)
             above = (each.rate for each in self.trials if not each.met and each.rate > met)
             missed = min(above, default=math.inf)
-            if missed < met * MIN_STEP**2 or (trial.met and rate < trial.rate * MIN_STEP):
+            is_done = trial.met and (self._is_hasty or rate < trial.rate * MIN_STEP)
+            if is_done or missed < met * MIN_STEP**2:
                 break
             if not met:
                 rate = min(rate, trial.rate / MIN_STEP ** (2**number))

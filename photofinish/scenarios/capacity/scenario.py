@@ -107,7 +107,7 @@ def built_on(first: Scenario) -> Scenario:
 
 def _first_options(options: MeasureOptions) -> MeasureOptions:
     """Gives the first stage half of a time budget, and no finals, since the trials decide."""
-    options = replace(options.with_share_of_time(1 / 2), advice=False)
+    options = replace(options.with_share_of_time(1 / 2), advice=False, preflight=False)
     if options.thorough:
         return options
     return replace(options, row_budget_ms=FIRST_ROW_BUDGET_MS, final_pairs=options.final_pairs or 0)

@@ -146,7 +146,8 @@ class Search:
         show = functools.partial(self._first.progress.show, row=row)
         ran = row.ran | {"request_kind": pool.request_kind, "cpus": list(pool.cpus)}
         row = replace(row, ran=ran, memory_mb=pool.memory())
-        search = RateSearch(pool, setting, self.goal, Simulation(setting, times_ms), show)
+        simulation, thorough = Simulation(setting, times_ms), self._first.options.thorough
+        search = RateSearch(pool, setting, self.goal, simulation, show, may_be_hasty=not thorough)
         capacity = search.find(with_curve=is_leader)
         if capacity is None:
             count = MIN_REQUESTS if is_leader else load.MIN_TIMED_BATCHES
