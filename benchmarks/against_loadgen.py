@@ -19,13 +19,13 @@ from benchmarks.searching import (
     file_parser,
     instead_of_searching,
     pool_of,
-    setting_of,
     winner_of,
 )
 from photofinish.report.text import figure
 from photofinish.results.schema import Row
 from photofinish.scenarios.capacity.load import Dispatcher
 from photofinish.scenarios.capacity.pool import Pool
+from photofinish.scenarios.capacity.rows import setting_of
 from photofinish.scenarios.capacity.search import Search
 from photofinish.storage import cache
 
@@ -83,7 +83,7 @@ def compare(row: Row, search: Search) -> None:
     lines = []
     with pool_of(search, row) as pool:
         # The machine drifts, so our capacity is measured again just before LoadGen's turn.
-        rate = search.measure_on(pool, row, setting_of(row)).requests_per_s
+        rate = search.measure_on(pool, row).requests_per_s
         for load, should_meet in LOADS.items():
             summary = summary_at(load * rate, pool, row)
             p99_ms = int(re.search(r"99\.00 percentile latency \(ns\) *: (\d+)", summary)[1]) / 1e6

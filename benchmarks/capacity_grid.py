@@ -12,7 +12,6 @@ from benchmarks.searching import (
     file_parser,
     instead_of_searching,
     pool_of,
-    setting_of,
     winner_of,
 )
 from photofinish.report.text import figure
@@ -26,14 +25,14 @@ MARGIN, TRIAL_REQUESTS = 1.1, 1500
 def race(chosen: Row, search: Search) -> None:
     def capacity(row: Row) -> float:
         with pool_of(search, row) as pool:
-            return search.measure_on(pool, row, setting_of(row)).requests_per_s
+            return search.measure_on(pool, row).requests_per_s
 
     goal, tried, rivals = search.goal, 0, []
     rate = capacity(chosen)
     arrivals_s = load.poisson_arrivals(TRIAL_REQUESTS, 0) / (MARGIN * rate)
     for source in search.sound:
         for layout in candidates.settings_for(source, goal, search.cores):
-            with search.pool(source, layout) as pool:
+            with search.exports.pool(source, layout) as pool:
                 load.service_times_ms(pool, layout.batch_size, 0.2, min_batches=2)
                 for setting in candidates.with_waits(layout, goal):
                     found = load.run_trial(pool, setting, arrivals_s, goal.max_p99_ms, 0.01)

@@ -6,7 +6,7 @@ out=${1:?give a folder for the result files}
 python=${PYTHON:-python3}
 shift
 (($#)) || set -- tests instruments plain cnns attention provider package trained transformers digits \
-    artifacts deployed regressions llama smollm rounding estimates diagnoses loop training copyout calibration
+    artifacts deployed regressions llama smollm rounding capacity estimates diagnoses loop training copyout calibration
 
 step() {
     case $1 in
@@ -32,6 +32,10 @@ step() {
     llama) "$python" -m benchmarks.gpu_decoding "$out" ;;
     smollm) "$python" -m benchmarks.gpu_trained_decoding data/prose.txt "$out/generation-gpu-smollm.json" ;;
     rounding) "$python" -m benchmarks.four_bits data/prose.txt --device cuda ;;
+    capacity)
+        "$python" -m benchmarks.capacity data/reviews.tsv "$out/capacity-gpu.json" --device cuda \
+            --backends cudagraph-fp16
+        ;;
     estimates) "$python" -m benchmarks.estimates measure --out "$out" ;;
     diagnoses) "$python" -m benchmarks.diagnoses --device cuda ;;
     loop) "$python" -m benchmarks.bare_loop --device cuda ;;

@@ -19,11 +19,17 @@ lines: list[list[object]] = []
 
 
 def waits(search: Search) -> None:
-    with search.pool(search.sound[0], Setting()) as pool:
-        service_ms = np.mean(service_times_ms(pool, 1, 3)[20:])
+    with search.exports.pool(search.sound[0], Setting()) as pool:
+        planned_ms = np.median(service_times_ms(pool, 1, 3))
         for load, count in REQUESTS.items():
-            arrivals_s = poisson_arrivals(count, 0) * service_ms / load / 1e3
-            wait_ms = run_trial(pool, Setting(), arrivals_s).latencies_ms.mean() - service_ms
+            arrivals_s = poisson_arrivals(count, 0) * planned_ms / load / 1e3
+            found = run_trial(pool, Setting(), arrivals_s)
+            # Passing a request on takes a little longer when the cores were idle before it.
+            wait_ms, service_ms = (
+                found.waits_ms.mean(),
+                np.mean(found.latencies_ms - found.waits_ms),
+            )
+            load *= service_ms / planned_ms
             right_ms = load * service_ms / (2 * (1 - load))
             name = f"mean wait at {load:.0%} load, with a service of {service_ms:.2f} ms"
             met = abs(wait_ms / right_ms - 1) <= MAX_ERROR
@@ -31,7 +37,7 @@ def waits(search: Search) -> None:
 
 
 def stall(search: Search) -> None:
-    with search.pool(search.sound[0], Setting()) as pool:
+    with search.exports.pool(search.sound[0], Setting()) as pool:
         arrivals_ms = poisson_arrivals(600, 0) * 10
         latencies_ms = run_trial(pool, Setting(), arrivals_ms / 1e3).latencies_ms
     first = int(np.argmax(latencies_ms >= STALL_MS))

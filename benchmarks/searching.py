@@ -15,9 +15,9 @@ from photofinish.results.schema import Row, read_results
 from photofinish.results.writer import open_result_file
 from photofinish.runs.run import run
 from photofinish.runs.server import start_server
-from photofinish.scenarios.capacity import search
+from photofinish.scenarios.capacity import load, search
 from photofinish.scenarios.capacity.pool import Pool
-from photofinish.scenarios.capacity.settings import Setting
+from photofinish.scenarios.capacity.rows import setting_of
 from photofinish.scenarios.scenario import FirstStage
 from photofinish.storage import cache
 
@@ -35,17 +35,12 @@ def winner_of(path: Path) -> Row:
     return pick(one_model(sections(read_results(path)), {}), PickOptions()).row
 
 
-def setting_of(row: Row) -> Setting:
-    own = {key: row.params[key] for key in ("instances", "threads", "max_wait_ms")}
-    return Setting(batch_size=row.batch_size, **own)
-
-
 @contextlib.contextmanager
 def pool_of(found: search.Search, row: Row) -> Iterator[Pool]:
     """Starts a capacity row's instances, and warms them up."""
     source = next(each for each in found.sound if each.id == row.based_on)
-    with found.pool(source, setting_of(row)) as pool:
-        found.service_times_ms(pool, setting_of(row))
+    with found.exports.pool(source, setting_of(row)) as pool:
+        load.profile(pool, setting_of(row), found.goal.trial_s)
         yield pool
 
 

@@ -27,7 +27,7 @@ from photofinish.storage import cache
 SCRIPT = """
 import sys, ray, app
 from ray import serve
-ray.init(address="local", _node_ip_address="127.0.0.1", include_dashboard=False, log_to_driver=False)
+ray.init("local", _node_ip_address="127.0.0.1", include_dashboard=False, log_to_driver=False)
 serve.start(http_options={"host": "127.0.0.1", "port": int(sys.argv[1])})
 serve.run(app.app)
 print("ready", flush=True)
@@ -42,6 +42,7 @@ def serving(export: Path) -> Iterator[Post]:
     """Yields a function that posts a body, and returns the status and the answer."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
+    # The first keeps Ray from reporting to its makers, and the second keeps it on loopback.
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     command = [sys.executable, "-c", SCRIPT, str(port)]

@@ -352,6 +352,7 @@ class Trial:
     median_ms: Positive
     p95_ms: Positive
     p99_ms: Positive
+    mean_wait_ms: Amount | None = None
     met: bool
     overloaded: bool = False
     generator_busy_share: Amount = 0

@@ -59,6 +59,11 @@ def findings(section: Section, row: Row, rate: float | None) -> list[str]:
 
 
 def doubts(row: Row) -> Iterator[str]:
+    if any(not each.met and each.rate <= _rate(row) for each in row.trials):
+        yield (
+            "Another trial missed the limit at this rate or a lower one, so the machine's speed "
+            "drifts; plan with the interval's low end."
+        )
     if row.capacity and (share := row.capacity.trial.generator_busy_share) > MAX_GENERATOR_SHARE:
         yield (
             f"The load generator worked for {share:.0%} of the time, so the machine may hold more."
@@ -95,6 +100,7 @@ def tables(section: Section) -> list[Table]:
             "setting": _title(section, row),
             "requests/s": figure(trial.rate),
             "requests": f"{trial.requests:,}",
+            "mean wait, ms": figure(trial.mean_wait_ms) if trial.mean_wait_ms else "",
             "median, ms": figure(trial.median_ms),
             "p99, ms": figure(trial.p99_ms),
             "limit": "met" if trial.met else "overloaded" if trial.overloaded else "missed",

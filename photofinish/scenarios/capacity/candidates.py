@@ -74,10 +74,10 @@ def settings_for(row: Row, goal: Goal, cores: int) -> list[Setting]:
         counts = [max(cores // goal.threads, 1)]
     else:
         counts = sorted({cores, *(2**power for power in range(cores.bit_length()))})
-    return [setting_of(row, count, goal, cores) for count in goal.instances or counts]
+    return [setting_for(row, count, goal, cores) for count in goal.instances or counts]
 
 
-def setting_of(row: Row, instances: int, goal: Goal, cores: int) -> Setting:
+def setting_for(row: Row, instances: int, goal: Goal, cores: int) -> Setting:
     threads = goal.threads or (max(cores // instances, 1) if row.device == "cpu" else 1)
     return Setting(instances=instances, threads=threads, batch_size=row.batch_size)
 

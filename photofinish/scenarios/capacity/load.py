@@ -20,6 +20,8 @@ from photofinish.scenarios.capacity.settings import Setting
 
 # A trial ends once this share of its requests is past the limit, which also bounds the queue.
 MAX_LATE_SHARE = 0.05
+# Service times are taken for about this share of a trial's length.
+PROFILE_SHARE = 1 / 6
 MIN_TIMED_BATCHES, MAX_TIMED_BATCHES = 8, 5000
 
 
@@ -117,6 +119,7 @@ class Outcome:
     """
 
     latencies_ms: np.ndarray
+    waits_ms: np.ndarray
     lags_ms: np.ndarray
     busy_share: float
     overloaded: bool
@@ -142,13 +145,15 @@ def run_trial(
         overloaded = late + overdue - dispatcher.sent > max_late_share * count
     answered += dispatcher.drain()
     end_s = dispatcher.now_s
-    answered_s = np.full(bisect.bisect(times_s, end_s), end_s)
+    arrivals_s = arrivals_s[: bisect.bisect(times_s, end_s)]
+    sent_s, answered_s = np.full((2, len(arrivals_s)), end_s)
     for batch, at_s in answered:
-        answered_s[batch.first : batch.stop] = at_s
+        sent_s[batch.first : batch.stop], answered_s[batch.first : batch.stop] = batch.sent_s, at_s
     later = (batch for batch, _ in answered if count / 2 <= batch.stop < count)
     keeps_up = any(times_s[batch.stop] > batch.sent_s for batch in later)
     return Outcome(
-        latencies_ms=(answered_s - arrivals_s[: len(answered_s)]) * 1e3,
+        latencies_ms=(answered_s - arrivals_s) * 1e3,
+        waits_ms=(sent_s - arrivals_s) * 1e3,
         lags_ms=np.array([batch.lag_s for batch, _ in answered]) * 1e3,
         busy_share=1 - dispatcher.waited_s / end_s,
         overloaded=overloaded or not keeps_up,
@@ -167,3 +172,12 @@ def service_times_ms(
         dispatcher.send_due_batches()
         answered += dispatcher.wait()
     return [(at_s - batch.sent_s) * 1e3 for batch, at_s in answered + dispatcher.drain()]
+
+
+def profile(pool: Pool, setting: Setting, trial_s: float) -> dict[int, list[float]]:
+    """Warms the instances up, and times single requests, full batches and a size between."""
+    sizes = sorted({1, round(setting.batch_size**0.5), setting.batch_size}, reverse=True)
+    seconds = PROFILE_SHARE * trial_s / len(sizes) ** 0.5
+    for size in sizes:
+        service_times_ms(pool, size, seconds / 2)
+    return {size: service_times_ms(pool, size, seconds) for size in sizes}

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -54,7 +55,7 @@ class RateSearch:
         trial_s = np.clip(wanted_s, goal.trial_s, MAX_LENGTHENING * goal.trial_s)
         self._count = int(np.clip(self.predicted * trial_s, MIN_REQUESTS, MAX_REQUESTS))
         is_long = self._count > HASTY_LENGTHENING * trial_s * self.predicted
-        self._is_hasty = may_be_hasty and is_long
+        self.is_hasty = may_be_hasty and is_long
         short = min(self._count, LONG_RUN_REQUESTS)
         rates = np.array([simulation.capacity(self._limit_ms, short, e) for e in range(SEEDS)])
         self._seed = int(np.abs(rates - self.predicted).argmin())
@@ -77,7 +78,7 @@ class RateSearch:
         near = [e for each, e in estimates.items() if 1 / NEAR < each.rate / best.rate < NEAR]
         if above := [each.rate for each in self.trials if each.rate > best.rate]:
             near = [min(each, *above) for each in near]
-        if with_curve and self._pool.is_alive and not self._is_hasty:
+        if with_curve and self._pool.is_alive and not self.is_hasty:
             with contextlib.suppress(OutOfTime):
                 for load in CURVE_LOADS:
                     self.trial(load * best.rate, CURVE_SHARE)
@@ -88,11 +89,16 @@ class RateSearch:
             trial=best,
         )
 
+    def repeat(self, capacity: Capacity) -> Capacity:
+        """Tries a capacity again, and widens its interval by the drift that this shows."""
+        estimate = capacity.value * self._step_after(self.trial(capacity.value))
+        return replace(capacity, low=min(capacity.low, stats.digits(estimate / self._margin, 4)))
+
     def trial(self, rate: float, share: float = 1) -> Trial:
         rate, count = stats.digits(rate, 4), max(int(share * self._count), MIN_REQUESTS)
         self._show(f"{count:,} requests at {rate:,g} a second")
         arrivals_s = poisson_arrivals(count, self._seed) / rate
-        late_share = HASTY_LATE_SHARE if self._is_hasty else MAX_LATE_SHARE
+        late_share = HASTY_LATE_SHARE if self.is_hasty else MAX_LATE_SHARE
         found = run_trial(self._pool, self._setting, arrivals_s, self._limit_ms, late_share)
         median, p95, p99 = map(stats.digits, np.percentile(found.latencies_ms, [50, 95, 99]))
         trial = Trial(
@@ -101,6 +107,7 @@ class RateSearch:
             median_ms=median,
             p95_ms=p95,
             p99_ms=p99,
+            mean_wait_ms=stats.digits(found.waits_ms.mean(), 3),
             met=p99 <= self._limit_ms and not found.overloaded,
             overloaded=found.overloaded,
             generator_busy_share=stats.digits(found.busy_share, 2),
@@ -113,12 +120,12 @@ class RateSearch:
         """Steps towards the capacity. Returns what each trial suggests that it is."""
         estimates, rate = {}, self.predicted
         for number in range(MAX_TRIALS):
-            trial = self.trial(rate * HASTY_AIM if self._is_hasty else rate)
+            trial = self.trial(rate * HASTY_AIM if self.is_hasty else rate)
             estimates[trial] = rate = trial.rate * self._step_after(trial)
             met = max((each.rate for each in self.trials if each.met), default=0)
             above = (each.rate for each in self.trials if not each.met and each.rate > met)
             missed = min(above, default=math.inf)
-            is_done = trial.met and (self._is_hasty or rate < trial.rate * MIN_STEP)
+            is_done = trial.met and (self.is_hasty or rate < trial.rate * MIN_STEP)
             if is_done or missed < met * MIN_STEP**2:
                 break
             if not met:
@@ -130,7 +137,7 @@ class RateSearch:
     def _step_after(self, trial: Trial) -> float:
         """Returns the factor that takes the simulated p99 from the trial's to the limit."""
         alike = self._simulation.capacity(trial.p99_ms)
-        step = self.predicted / alike if alike else MAX_STEP
+        step = self.predicted / alike if alike else MAX_STEP if trial.met else 0
         if trial.overloaded:
             step = min(step, 1 / MIN_STEP**2)
         elif trial.p99_ms < self._limit_ms / 2:

@@ -40,6 +40,11 @@ def planned(source: Row, setting: Setting, goal: Goal, request_id: str | None) -
     )
 
 
+def setting_of(row: Row) -> Setting:
+    own = {key: row.params[key] for key in ("instances", "threads", "max_wait_ms")}
+    return Setting(batch_size=row.batch_size, **own)
+
+
 def with_capacity(row: Row, capacity: Capacity) -> Row:
     trial = capacity.trial
     latency = Latency(median=trial.median_ms, p95=trial.p95_ms, p99=trial.p99_ms)

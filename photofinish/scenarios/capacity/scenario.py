@@ -120,6 +120,6 @@ def _measure(first: FirstStage) -> None:
 
 
 def _add_to_export(row: Row, draft: Path) -> None:
-    from photofinish.scenarios.capacity.export_files import add_application
+    from photofinish.scenarios.capacity.application import add_application
 
     add_application(row, draft)

@@ -5,27 +5,21 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import psutil
-
-from photofinish.errors import InputError, OutOfTime, RowFailure
+from photofinish.errors import OutOfTime, RowFailure
 from photofinish.measure.schedule import FINISHED
-from photofinish.quality.check import ERROR_LIMITS
-from photofinish.results.schema import MB, Row
+from photofinish.results.schema import Row
 from photofinish.scenarios.capacity import candidates, load, rows
-from photofinish.scenarios.capacity.calls import Service
-from photofinish.scenarios.capacity.pool import Pool, start_pool
+from photofinish.scenarios.capacity.exports import Exports
+from photofinish.scenarios.capacity.pool import Pool
 from photofinish.scenarios.capacity.rate_search import MIN_REQUESTS, RateSearch
 from photofinish.scenarios.capacity.settings import Goal, Setting
 from photofinish.scenarios.capacity.simulation import Simulation
-from photofinish.scenarios.scenario import REQUESTS_FILE, FirstStage
+from photofinish.scenarios.scenario import FirstStage
 
 # So many settings are measured, of those that promise at least this share of the best.
 MAX_FINALISTS, MIN_FINALIST_SHARE = 3, 0.8
 # A wait must gain this much in the simulation, since it costs latency when traffic is light.
 MIN_GAIN_OF_WAIT = 1.02
-# Service times are taken for this share of a trial's length, after a warm-up of half as long.
-PROFILE_SHARE = 1 / 6
-MAX_MEMORY_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -54,22 +48,24 @@ class Search:
 
     def __init__(self, first: FirstStage, source: Row) -> None:
         self._first, self._file, self.goal = first, first.file, Goal.of(first.request)
-        self._machine = first.file.machines[source.machine]
-        self.cores = self._machine.cores or 1
+        machine = first.file.machines[source.machine]
+        self.cores, self.exports = machine.cores or 1, Exports(first, machine, self.goal)
         own = [row for row in first.rows if row.device == source.device]
         self.sound = candidates.sound_rows(own, self._file.limits)
-        self._baseline = Prediction(source, candidates.setting_of(source, 1, self.goal, self.cores))
+        self._baseline = Prediction(
+            source, candidates.setting_for(source, 1, self.goal, self.cores)
+        )
         self._baseline_id = rows.planned(source, self._baseline.setting, self.goal, None).id
-        self._services: dict[str, Service] = {}
-        self._errors_of_short_batches: dict[str, float] = {}
 
     def run(self) -> None:
         """Measures the leaders, and then the baseline, which only puts them into proportion."""
-        held = 0
-        for each in () if self._is_complete() else self._finalists():
+        held, is_complete = 0, self._is_complete()
+        for each in () if is_complete else self._finalists():
             if held < MAX_FINALISTS or self._first.options.thorough:
                 held += self._measured(each, is_leader=True).status == "ok"
         baseline = self._measured(self._baseline, is_leader=not held)
+        if not is_complete:
+            self._repeat_winner()
         own = [replace(row, request=self._first.request_id) for row in self._own_rows()]
         self._file.add([rows.with_speedup(row, baseline) for row in own])
 
@@ -95,11 +91,11 @@ class Search:
             planned = self._planned(source, setting)
             self._first.progress.show(f"timing {source.name}", planned)
             try:
-                with self.pool(source, setting) as pool:
-                    if fault := self._fault_of_short_batches(source, pool):
+                with self.exports.pool(source, setting) as pool:
+                    if fault := self.exports.fault_of_short_batches(source, pool):
                         self._file.add_row(replace(planned, status="wrong", reason=fault))
                         return
-                    times_ms = self.service_times_ms(pool, setting)
+                    times_ms = load.profile(pool, setting, self.goal.trial_s)
             except RowFailure as failure:
                 if not self._finished(planned):
                     self._add_failed(planned, failure)
@@ -123,8 +119,8 @@ class Search:
         if self._finished(row):
             return self._file.rows[row.id]
         try:
-            with self.pool(source, setting) as pool:
-                row = self.measure_on(pool, row, setting, is_leader)
+            with self.exports.pool(source, setting) as pool:
+                row = self.measure_on(pool, row, is_leader)
         except RowFailure as failure:
             return self._add_failed(row, failure)
         self._file.add_row(row)
@@ -133,21 +129,37 @@ class Search:
         )
         return row
 
-    def measure_on(self, pool: Pool, row: Row, setting: Setting, is_leader: bool = False) -> Row:
+    def _repeat_winner(self) -> None:
+        """A machine drifts over minutes, which the trials of one setting are too close to show."""
+        row = max(self._own_rows(), key=lambda each: each.requests_per_s or 0)
+        source = next((each for each in self.sound if each.id == row.based_on), None)
+        if not (row.capacity and source) or row.is_baseline:
+            return
+        setting = rows.setting_of(row)
+        with contextlib.suppress(RowFailure), self.exports.pool(source, setting) as pool:
+            search = self._rate_search(pool, row, load.profile(pool, setting, self.goal.trial_s))
+            if not search.is_hasty:
+                capacity = search.repeat(row.capacity)
+                self._file.add_row(
+                    replace(row, capacity=capacity, trials=row.trials + search.trials)
+                )
+
+    def _rate_search(self, pool: Pool, row: Row, times_ms: dict[int, list[float]]) -> RateSearch:
+        setting, hasty = rows.setting_of(row), not self._first.options.thorough
+        show = functools.partial(self._first.progress.show, row=row)
+        return RateSearch(pool, setting, self.goal, Simulation(setting, times_ms), show, hasty)
+
+    def measure_on(self, pool: Pool, row: Row, is_leader: bool = False) -> Row:
         """Completes a row. A leader also gets a curve, or else a p99 for one request at a time."""
-        times_ms, alone = (
-            self.service_times_ms(pool, setting),
-            replace(pool, workers=pool.workers[:1]),
-        )
+        setting, alone = rows.setting_of(row), replace(pool, workers=pool.workers[:1])
+        times_ms = load.profile(pool, setting, self.goal.trial_s)
         unloaded_ms = None
         if is_leader and not Simulation(setting, times_ms).capacity(self.goal.max_p99_ms):
             # A short sample has no reliable tail, so a longer one gets the last word.
             times_ms[1] = unloaded_ms = load.service_times_ms(alone, 1, 0, MIN_REQUESTS)
-        show = functools.partial(self._first.progress.show, row=row)
         ran = row.ran | {"request_kind": pool.request_kind, "cpus": list(pool.cpus)}
         row = replace(row, ran=ran, memory_mb=pool.memory())
-        simulation, thorough = Simulation(setting, times_ms), self._first.options.thorough
-        search = RateSearch(pool, setting, self.goal, simulation, show, may_be_hasty=not thorough)
+        search = self._rate_search(pool, row, times_ms)
         capacity = search.find(with_curve=is_leader)
         if capacity is None:
             count = MIN_REQUESTS if is_leader else load.MIN_TIMED_BATCHES
@@ -160,62 +172,6 @@ class Search:
             if pool.is_alive:
                 row = replace(row, memory_mb=pool.memory())
         return replace(row, trials=search.trials)
-
-    def service_times_ms(self, pool: Pool, setting: Setting) -> dict[int, list[float]]:
-        """Warms the instances up, and times single requests, full batches and a size between."""
-        sizes = sorted({1, round(setting.batch_size**0.5), setting.batch_size}, reverse=True)
-        seconds = PROFILE_SHARE * self.goal.trial_s
-        for size in sizes:
-            load.service_times_ms(pool, size, seconds / 2 / len(sizes))
-        return {
-            size: load.service_times_ms(pool, size, seconds / len(sizes) ** 0.5) for size in sizes
-        }
-
-    def pool(self, source: Row, setting: Setting) -> contextlib.AbstractContextManager[Pool]:
-        self._refuse_if_too_large(source, setting)
-        first = self._first
-        if source.id not in self._services:
-            export = first.folder / f"export-{source.id}"
-            try:
-                import_path = first.pack(source, export).import_path
-            except InputError as error:
-                raise RowFailure("unavailable", str(error)) from None
-            self._services[source.id] = Service(
-                export=export,
-                requests=first.folder / REQUESTS_FILE,
-                device=source.device,
-                import_path=import_path,
-                model_only=self.goal.model_only,
-            )
-        return start_pool(first.server, self._services[source.id], setting, first.options.timeout_s)
-
-    def _fault_of_short_batches(self, source: Row, pool: Pool) -> str | None:
-        """A row was checked in full batches, and a batcher also sends short ones."""
-        if source.batch_size == 1 or (source.quality and source.quality.unchecked):
-            return None
-        errors = self._errors_of_short_batches
-        if source.id not in errors:
-            errors[source.id] = pool.workers[0].ask("error_of_short_batches", source.batch_size)
-        precision = source.ran["precision"]
-        limit = ERROR_LIMITS[
-            "tf32" if precision == "fp32" and source.device != "cpu" else precision
-        ]
-        if errors[source.id] <= limit:
-            return None
-        return (
-            f"its answers depend on the other requests in a batch: short batches have an output "
-            f"error of {errors[source.id]:.2g}, past the limit of {limit:g}"
-        )
-
-    def _refuse_if_too_large(self, source: Row, setting: Setting) -> None:
-        memory, on_gpu = source.memory_mb, source.device != "cpu"
-        if setting.instances == 1 or memory is None or self._first.options.force:
-            return
-        each_mb = (memory.process_peak or memory.max_allocated or 0) + on_gpu * (memory.idle or 0)
-        free_mb = self._machine.gpu_memory_mb if on_gpu else psutil.virtual_memory().available / MB
-        if free_mb and (needed_mb := setting.instances * each_mb) > MAX_MEMORY_SHARE * free_mb:
-            reason = f"its instances need about {needed_mb:,.0f} MB; --force tries them anyway"
-            raise RowFailure("oom", reason)
 
     def _planned(self, source: Row, setting: Setting) -> Row:
         row = rows.planned(source, setting, self.goal, self._first.request_id)
