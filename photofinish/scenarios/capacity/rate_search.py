@@ -59,7 +59,9 @@ class RateSearch:
         short = min(self._count, LONG_RUN_REQUESTS)
         rates = np.array([simulation.capacity(self._limit_ms, short, e) for e in range(SEEDS)])
         self._seed = int(np.abs(rates - self.predicted).argmin())
-        sampling_error = T_95 * rates.std(ddof=1) / rates.mean() if rates.any() else 0
+        spread = rates.std(ddof=1) / rates.mean() if rates.any() else 0
+        # At saturation all simulated trials agree, but the number of arrivals still varies.
+        sampling_error = T_95 * max(spread, self._count**-0.5)
         self._margin = 1 + math.hypot(sampling_error, stats.MIN_DIFFERENCE)
         self.trials: list[Trial] = []
 
