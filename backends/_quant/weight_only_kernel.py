@@ -11,7 +11,7 @@ from torch import Tensor
 # Each has the outputs per program, the inputs read per step, and the number of warps. These were
 # the fastest for the layers of Llama 2 7B on an H200.
 ONE_ROW_16_BITS, ONE_ROW_4_BITS = (1, 2048, 4), (8, 4096, 4)
-ONE_ROW_INT8, ONE_ROW_FP8 = (8, 1024, 2), (4, 1024, 2)
+ONE_ROW_INT8, ONE_ROW_FP8 = (8, 1024, 2), (2, 1024, 1)
 SEVERAL_ROWS = (64, 128, 4)
 SIGN_BITS, GROUPS_AT_ONCE = tl.constexpr(0x80808080 - 2**32), tl.constexpr(32)
 

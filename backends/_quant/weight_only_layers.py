@@ -64,7 +64,7 @@ class FourBitLinear(WeightOnlyLinear):
 
     def _wide_product(self, rows: Tensor) -> Tensor:
         if rows.is_cuda:
-            return rows @ widened_4_bits(self.weight, self.scale).T
+            return rows @ widened_4_bits(self.weight, self.scale).to(rows.dtype).T
         packed = self.weight.unflatten(1, (len(self.scale), 1, -1))
         shifts = torch.arange(0, 8, 4, dtype=torch.uint8, device=rows.device)[:, None]
         scales, centres = self.scale.permute(2, 1, 0)[..., None, None].float()
