@@ -46,6 +46,7 @@ def _figures_page(data: dict[str, Any]) -> str:
     parts = {
         kind: _reports(f"{kind}-*.json") for kind in ("gpu", "generation", "training", "copyout")
     }
+    parts["capacity"] = _reports("capacity-*.json", scenario="capacity")
     parts["machines"] = _table(["name", "machine"], list(data["machines"].items()))
     for part in ("speed", "accuracy", "cost"):
         chosen = [section for section in data["section"] if section["part"] == part]
@@ -67,11 +68,11 @@ def _section(section: dict[str, Any]) -> str:
 
 def _headlines(data: dict[str, Any]) -> str:
     (llama,) = _read("generation-gpu-llama.json")
-    rates = {row.backend: figure(row.decode_tokens_per_s) for row in llama.rows}
+    rates = {row.backend: figure(row.decode_tokens_per_s) for row in llama.groups[0].rows}
     further = (
         f"A model of Llama 2 7B's shape [decodes](docs/figures.md#text-generation) "
-        f"{rates['compile-bf16']} tokens/s on the H200 in BF16, and {rates['compile-int8']} with "
-        f"INT8 weights. On an H100, [estimates](docs/figures.md#estimates) of a training step's "
+        f"{rates['compile-bf16']} tokens/s on the H200 in BF16, and {rates['compile-int4']} with "
+        f"4-bit weights. On an H100, [estimates](docs/figures.md#estimates) of a training step's "
         f"memory are within {_worst_memory_error(data):.1f}% of the measurement."
     )
     introduction = (
@@ -108,12 +109,12 @@ def _read(pattern: str) -> list[Section]:
     return [section for path in paths for section in sections(read_results(path), path.name)]
 
 
-def _reports(pattern: str) -> str:
+def _reports(pattern: str, scenario: str | None = None) -> str:
     """Return the blocks that `photofinish report --update` writes for the matching files."""
     with tempfile.TemporaryDirectory() as folder:
         page = Path(folder) / "page.md"
         page.write_text(START + END)
-        update_between_markers(page, _read(pattern))
+        update_between_markers(page, [e for e in _read(pattern) if scenario in (None, e.scenario)])
         return page.read_text(encoding="utf-8").removeprefix(START).removesuffix(END).strip()
 
 

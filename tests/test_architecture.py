@@ -7,9 +7,11 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
+from photofinish.results.schema import Bound
 from photofinish.scenarios.table import BY_COMMAND, SCENARIOS
 
 ROOT = Path(__file__).parents[1]
@@ -90,6 +92,9 @@ def branches_on_a_scenario(name, source):
 def _asks(node, text):
     if isinstance(node, ast.Dict):
         operands = [key for key in node.keys if key]
+        # One of a diagnosis's bounds is called capacity too.
+        if {getattr(key, "value", None) for key in operands} == set(get_args(Bound)):
+            return False
     elif isinstance(node, ast.Call):
         looks_up = getattr(node.func, "attr", None) in ("startswith", "endswith")
         operands = node.args[:1] if looks_up else []

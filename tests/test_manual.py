@@ -31,6 +31,7 @@ FILE_NAME = re.compile(r"# (\w+\.(?:py|toml))\n")
 FEW_CALLS = "--device cpu --threads 1 --warmup 0 --iterations 1 --final-pairs 0"
 SMALL = {
     "run": f"{FEW_CALLS} --batch-sizes 2 --examples 8",
+    "capacity": f"{FEW_CALLS} --batch-sizes 1 --examples 8 --instances 1 --trial-seconds 0.02",
     "generate": f"{FEW_CALLS} --batch-sizes 1 --examples 1 --prompt-tokens 4 --new-tokens 2",
     "train": f"{FEW_CALLS} --batch-sizes 2 --examples 8 --no-advice",
     "copyout": FEW_CALLS,
@@ -39,6 +40,7 @@ SMALL = {
 }
 # These options are appended only to a command that has the word of their key.
 SMALL_WITH = {
+    "--max-p99-ms": "--max-p99-ms 5000",
     "--params": "--totals-gb 0.001",
     "--rematch": "--rematch 2",
     "--processes": "--processes 2",
@@ -73,7 +75,9 @@ def shrunk(arguments):
     for word, options in SMALL_WITH.items():
         if word in arguments:
             added += options.split()
-    if arguments[0] in ("run", "generate") and not {"--backends", "--config"} & set(arguments):
+    if arguments[0] in ("run", "capacity", "generate") and not {"--backends", "--config"} & set(
+        arguments
+    ):
         added += ["--backends", "eager-fp32"]
     return [STAND_INS.get(word, word) for word in arguments] + added
 
@@ -131,6 +135,13 @@ def test_the_examples_of_a_page_run_in_their_order(page, project, api, monkeypat
     few_calls = {"device": "cpu", "threads": 1, "iterations": 1, "final_pairs": 0}
     benchmark = functools.partial(api.benchmark, backends=["eager-fp32"], **few_calls)
     train = functools.partial(api.train, batch_sizes=[2], no_advice=True, **few_calls)
+    short = {
+        "backends": ["eager-fp32"],
+        "batch_sizes": [1],
+        "instances": [1],
+        "trial_seconds": 0.02,
+    }
+    monkeypatch.setattr(api, "capacity", functools.partial(api.capacity, **short, **few_calls))
     monkeypatch.setattr(api, "benchmark", benchmark)
     monkeypatch.setattr(api, "train", train)
     variables = {}

@@ -261,7 +261,7 @@ def test_the_selector_agrees_with_the_charts_and_tables_even_after_back(browser,
 
 def test_charts_and_tables_rank_graphs_as_the_verdict_does_and_lead_with_ms(browser, show):
     # In this older file, drift gives compile-fp8 the higher speed-up and the longer time.
-    show(RESULTS / "generation-gpu-llama.json")
+    show(RESULTS.parent / "tests/results/generation-drift.json")
     order = ["compile-int8", "compile-fp8", "compile-bf16", "eager-bf16"]
     assert order[0] in texts(browser, ".headline")[0]
     assert main_table(browser) == order
@@ -411,6 +411,7 @@ def test_every_column_of_figures_names_its_unit(path):
     "path",
     [
         *(RESULTS / f"{name}.json" for name in ("training-gpu-resnet50", "generation-gpu-llama")),
+        RESULTS / "capacity-gpu.json",
         *(FROZEN / f"{name}.json" for name in ("inference", "training", "estimate", "copyout")),
     ],
     ids=lambda path: path.stem,

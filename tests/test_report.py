@@ -93,7 +93,7 @@ def test_a_tie_that_no_final_tested_is_not_called_one():
 
 
 def test_the_report_opens_with_the_verdict_and_says_each_thing_once():
-    (found,) = sections(read_results(ROOT / "results/generation-gpu-llama.json"))
+    (found,) = sections(read_results(ROOT / "tests/results/generation-drift.json"))
     text = report([found])
     assert text.split("\n\n")[1].startswith("**Verdict.** The winner is compile-int8.")
     for words in ("not checked", "close to compile-fp8", "times were noisy", "launch GPU work"):

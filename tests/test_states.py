@@ -120,7 +120,7 @@ def test_a_copy_whose_bytes_were_all_compared_is_sound():
 
 
 def test_no_report_calls_a_row_with_random_weights_sound():
-    stored = read_results(ROOT / "results/generation-gpu-llama.json")
+    stored = read_results(ROOT / "tests/results/generation-drift.json")
     found = sections(stored)
     chosen = pick(found[0], PickOptions())
     printed = brief(found[0], ["photofinish"], 39)

@@ -119,7 +119,8 @@ def test_the_committed_sweep_covers_every_published_file(sweep):
     entries = read_sweep(ROOT / "results/sweep.toml", {}, None)
     published = {path.name for path in (ROOT / "results").glob("*.json")}
     assert {each.out.name for each in entries} == {n for n in published if not n.startswith("run-")}
-    for entry in (each for each in entries if each.command != "estimate"):
+    # A search leaves out the rows that it does not need.
+    for entry in (each for each in entries if each.command not in ("estimate", "capacity")):
         planned = {line[1:3] for line in dry_run.lines_of(parser.request_of(entry))}
         stored = {
             (row.model, row.backend.removesuffix("+nhwc")) for row in read_results(entry.out).rows

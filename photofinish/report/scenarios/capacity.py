@@ -59,10 +59,10 @@ def findings(section: Section, row: Row, rate: float | None) -> list[str]:
 
 
 def doubts(row: Row) -> Iterator[str]:
-    if any(not each.met and each.rate <= _rate(row) for each in row.trials):
+    if missed := [each.p99_ms for each in row.trials if not each.met and each.rate <= _rate(row)]:
         yield (
-            "Another trial missed the limit at this rate or a lower one, so the machine's speed "
-            "drifts; plan with the interval's low end."
+            f"Another trial at this rate or below missed, with a p99 of {figure(max(missed))} ms. "
+            "The machine is not steady, so leave some headroom."
         )
     if row.capacity and (share := row.capacity.trial.generator_busy_share) > MAX_GENERATOR_SHARE:
         yield (
