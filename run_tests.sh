@@ -3,7 +3,7 @@
 set -euo pipefail
 
 cd "$(dirname "${BASH_SOURCE[0]}")"
-bash scripts/setup.sh genai openvino serve tensorrt-rtx
+bash scripts/setup.sh diffusers genai openvino serve tensorrt-rtx
 # Many tests start Python, and would otherwise compile the same libraries again and again.
 unset PYTHONDONTWRITEBYTECODE
 exec .venv/bin/python -m pytest --numprocesses 2 --dist worksteal "$@"

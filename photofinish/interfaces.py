@@ -99,7 +99,8 @@ class ModelRequest:
 
     photofinish loads `weights` once the model is built, so the plug-in need not fetch any. A
     plug-in that loads the file itself returns its name as the model's `checkpoint`. An
-    `image_size` also gives a square `input_shape`, which only a detector should ignore.
+    `image_size` also gives a square `input_shape`, which only a detector should ignore. A module
+    that takes `steps` in one call says so by having that number as its `denoising_steps`.
     """
 
     name: str
@@ -118,6 +119,7 @@ class ModelRequest:
     text_column: str | None = None
     label_column: str | None = None
     image_size: tuple[int, ...] | None = None
+    steps: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

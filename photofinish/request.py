@@ -113,6 +113,7 @@ class Request:
     # A rebuilt request has no metric, but must read the labels that its run read for one.
     had_metric: bool = False
     prompts: str | None = None
+    steps: int | None = None
 
     @property
     def from_first_release(self) -> bool:

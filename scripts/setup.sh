@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs Poetry and the locked packages into .venv, unless they are there already.
-# Usage: setup.sh [EXTRA...], of genai, llamacpp, openvino, ray, serve, tensorrt and tensorrt-rtx.
+# Usage: setup.sh [EXTRA...], of diffusers, genai, llamacpp, openvino, ray, serve, tensorrt and tensorrt-rtx.
 # Where there is an NVIDIA GPU it also tries the tensorrt extra, once.
 set -euo pipefail
 

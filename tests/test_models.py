@@ -11,7 +11,9 @@ from photofinish import InputError, ModelRequest, registry
 from photofinish.results.ranking import why_unsound
 from photofinish.results.schema import Limits
 
-BUILT_IN = [each.name for each in registry.models() if not (each.matches or each.language)]
+# The denoisers have nearly a billion weights each, so `test_diffusion.py` runs small ones instead.
+PLAIN = [each.name for each in registry.models() if not (each.matches or each.language)]
+BUILT_IN = [name for name in PLAIN if name not in ("sd15", "dit")]
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 GENERATE = {"prompt_tokens": (4,), "new_tokens": (2,), "examples": 1}
 TRAIN = {"scenario": "training", "seq_len": (4,)}

@@ -27,6 +27,7 @@ OPTIONS: Sections = {
         option("--precisions", ", ".join(ESTIMATED), type=values.among(ESTIMATED), metavar="A,B"),
         *training.step_options(several=True),
         *shared.LENGTHS,
+        shared.STEPS,
     ),
     "the hardware": (
         option("--gpu", f"mark what fits on one of {', '.join(GPUS)}", metavar="NAME"),

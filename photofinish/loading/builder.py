@@ -55,7 +55,16 @@ def language_model(name: str, request: Request) -> LanguageModel | None:
     `--outputs` asks for one forward pass, even of a model that could generate.
     """
     language = None if request.live else registry.find_model(name)[1].language
-    return language(model_request(name, request)) if language and not request.outputs else None
+    found = language(model_request(name, request)) if language and not request.outputs else None
+    if found and request.steps:
+        raise _no_denoiser(name)
+    return found
+
+
+def _no_denoiser(name: str) -> InputError:
+    return InputError(
+        f"--steps is for the denoiser of a Diffusers checkpoint, unlike {name}; leave it out"
+    )
 
 
 def build_model(name: str, request: Request) -> tuple[Model, Source | None]:
@@ -118,6 +127,8 @@ def _as_given(name: str, request: Request, weightless: bool) -> tuple[Model, Sou
         raise InputError(
             f"cannot build {name} ({one_line(error)}); --verbose shows where it failed"
         ) from error
+    if request.steps and getattr(model.module, "denoising_steps", None) != request.steps:
+        raise _no_denoiser(name)
     if not weightless:
         model.module.cpu()
     if any(map(torch.nn.parameter.is_lazy, model.module.parameters())):

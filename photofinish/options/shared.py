@@ -93,6 +93,12 @@ CLASSIFIER = (
         metavar="X",
     ),
 )
+STEPS = option(
+    "--steps",
+    "make a call this many steps of a diffusion model (default: one prediction)",
+    type=values.whole(1, 1000),
+    metavar="N",
+)
 EXAMPLES = option(
     "--examples",
     "how many examples to use (default: 512, or 8 windows of a text)",

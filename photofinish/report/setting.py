@@ -40,6 +40,7 @@ def facts(section: Section) -> dict[str, object]:
         "Classes taken to be": params.get("classes"),
         "Preprocessing": params.get("preprocessing"),
         "Calibration": params.get("calibration"),
+        "Denoising steps in a call": params.get("steps"),
         "Task": params.get("pipeline"),
         "Inputs": lengths.sizes_in_words(section.rows[0])
         or (

@@ -12,7 +12,7 @@ from packaging.version import Version
 import photofinish
 
 PACKAGES = (
-    *("torch", "torchvision", "transformers", "timm", "triton"),
+    *("torch", "torchvision", "transformers", "timm", "diffusers", "triton"),
     *("onnx", "onnxruntime", "onnxruntime-gpu", "openvino"),
     *("tensorrt", "tensorrt-cu12", "tensorrt-cu13", "tensorrt-rtx-cu12", "tensorrt-rtx-cu13"),
     *("torch-tensorrt", "nvidia-modelopt"),

@@ -36,9 +36,10 @@ def steps(asked: ModelToEstimate) -> list[Step]:
         arrays = preprocessed(items, chosen.model.preprocess)
     example = {name: torch.from_numpy(array) for name, array in arrays.items()}
     shapes = {name: list(array.shape[1:]) for name, array in arrays.items()}
+    steps_in_words = f", {request.steps} steps" if request.steps else ""
     step = Step(
         module=model.module,
-        params={"input_shapes": shapes, "case": shapes_in_words(shapes)},
+        params={"input_shapes": shapes, "case": shapes_in_words(shapes) + steps_in_words},
         trace=functools.partial(trace_step, model.module, example),
         fixed_batch_size=model.batch_size,
     )

@@ -105,6 +105,7 @@ def prepare(preparation: Preparation) -> Prepared:
         "calibration_methods": restricted and list(request.calibration_methods),
         "baseline": about_baseline,
         "outputs": request.outputs,
+        "steps": request.steps,
         "lengths": requests.described(inputs, scored, request.sort_by_length),
         "candidates": {key: each.variant.options["digest"] for key, each in candidates.items()},
         **scoring.params,

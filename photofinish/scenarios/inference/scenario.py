@@ -59,7 +59,7 @@ SCENARIO = Scenario(
     command="run",
     about="measure models on several backends and batch sizes",
     options={
-        "the model": (*shared.MODEL, *shared.INPUTS, IMAGE_SIZE, *shared.CLASSIFIER),
+        "the model": (*shared.MODEL, *shared.INPUTS, IMAGE_SIZE, shared.STEPS, *shared.CLASSIFIER),
         "the data": (*shared.DATA, shared.EXAMPLES, *shared.LABELS, shared.CALIBRATION_DATA),
         "what is measured": (
             *(shared.batch_sizes(BATCH_SIZES), shared.CANDIDATE, SORT),
