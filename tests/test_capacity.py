@@ -1,10 +1,13 @@
 """Test `photofinish capacity` from its command to a served export, and the reports of its rows."""
 
+import ast
 import csv
 import dataclasses
 import io
 import json
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -36,8 +39,6 @@ class DiesUnderLoad(torch.nn.Linear):
     """It ends its process when it is served in batches, but not in a row or one at a time."""
 
     def forward(self, values):
-        import sys
-
         if "predict" in sys.modules and len(values) > 1:
             os._exit(3)
         return super().forward(values)
@@ -93,6 +94,23 @@ def test_the_winner_is_measured_exported_and_served_over_http(shared_server, tmp
         refusal, *answers = clients.map(post, bodies)
     assert answers == [(200, each) for each in right]
     assert refusal[0] == 400
+
+
+def test_a_bad_request_of_arrays_fails_alone_and_a_fixed_batch_is_filled(api, tmp_path):
+    pytest.importorskip("fastapi")
+    module, inputs = torch.nn.Linear(3, 2).eval(), torch.randn(4, 3)
+    torch.export.save(torch.export.export(module, (inputs,)), model := tmp_path / "fixed.pt2")
+    found = api.capacity(model, backends="eager-fp32", instances=[1], **SHORT)
+    assert found.pick(export=tmp_path / "deploy").batch_size == 4
+    bodies = [b'{"x": [1]}', b"[1, 2, 3]", b'{"input": "/etc"}', b'{"input": [1, 2, 3]}']
+    script = f"import app; found = app.Model().responses({bodies})\n"
+    script += "print([[each.status_code, each.body.decode()] for each in found])"
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path / "deploy")
+    *refused, (status, answer) = ast.literal_eval(printed.decode())
+    assert [each[0] for each in refused] == [400] * 3
+    assert "'input': ['float32', [3]]" in refused[0][1]
+    assert status == 200
+    assert json.loads(answer) == pytest.approx(module(torch.tensor([1.0, 2, 3])).tolist(), abs=1e-5)
 
 
 def test_a_limit_that_nothing_meets_gives_the_lowest_p99(api):
@@ -218,3 +236,17 @@ def test_compare_sets_two_winners_against_each_other_whatever_their_settings(
     new = save(tmp_path / "new.json", holding("base", 50), holding("other", rate, instances=2))
     assert main(["compare", old, new]) == status
     assert f"400 → {rate} requests/s" in capsys.readouterr().out
+
+
+@pytest.mark.quick
+def test_compare_says_when_the_limits_differ_and_a_verdict_when_time_ran_out(tmp_path, capsys):
+    other = holding("onnx", 400, params={"max_p99_ms": 20.0})
+    old = save(tmp_path / "old.json", row("base"), holding("onnx", 400))
+    assert main(["compare", old, save(tmp_path / "new.json", row("base"), other)]) == 0
+    assert (
+        "no capacities were compared, since OLD has capacity at a p99 of 50"
+        in capsys.readouterr().out
+    )
+    left_out = row("onnx", scenario="capacity", status="timeout", left_out=True, latency_ms=None)
+    assert main(["report", save(tmp_path / "cut.json", left_out)]) == 0
+    assert "The time budget ended before any setting" in capsys.readouterr().out

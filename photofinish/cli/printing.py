@@ -27,7 +27,10 @@ def print_results(finished: Iterator[Done], files: Sequence[ResultFile], details
     done: dict[Done, list[Section]] = {}
     try:
         for each in finished:
-            done[each] = found = sections_of(*each)
+            # Several entries of a sweep may add sections for one model.
+            printed = [section.rows for section in done.get(each, ())]
+            done[each] = sections_of(*each)
+            found = [section for section in done[each] if section.rows not in printed]
             if details:
                 print(report(found, _program()), flush=True)
                 continue

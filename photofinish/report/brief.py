@@ -39,6 +39,7 @@ def brief(section: Section, program: Sequence[str], max_lines: int) -> str:
             return report([section]).rstrip("\n")
         said = [_wrapped(escape(text)) for text in view.answer.verdict(section)]
         warned = [f"Warning: {text}" for text in conclusions.row_warnings(section, briefly=True)]
+        warned += [f"Warning: {e}" for e in disturbances.warnings(section.groups, briefly=True)]
         notes = "\n".join(_wrapped(escape(text)) for text in [*view.remarks(section), *warned])
         above = [f"## Verdict for {escape(setting.title(section))}", *said]
         return "\n\n".join(filter(None, ["\n".join(above), str(view.tables(section)[0]), notes]))

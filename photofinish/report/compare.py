@@ -362,18 +362,35 @@ def report(found: Sequence[Change], old: Results, new: Results, rematched: bool)
         verdicts.append(f"No regression{doubt}")
     if left_out := sum(each.left_out for each in found):
         verdicts.append(f"{left_out} row(s) did not fit in a time budget, and were not compared")
+    settings = [
+        dict.fromkeys(r.setting for r in each.rows if r.kind.searched) for each in (old, new)
+    ]
+    if all(settings) and not any(each.new.kind.searched for each in found):
+        was, now = (escape(listed(each)) for each in settings)
+        verdicts.append(f"no capacities were compared, since OLD has {was}, and NEW has {now}")
     if gone:
         verdicts.append(f"NEW lacks {gone} of OLD's rows")
     lines = [f"**{'; '.join(verdicts)}.**"]
     scored = [each for each in found if each.old.quality or each.new.quality] or found
     score = " or ".join(sorted({escape(_scores(each)[0]) for each in scored}))
     memory = "estimated MB" if all(each.new.is_estimate for each in found) else "MB above idle"
-    headers = ["model", "row", "median ms", "change in time", memory, score, "finding"]
+    headers = [
+        "model",
+        "row",
+        "median ms" + " or rate" * any(settings),
+        "change in time",
+        memory,
+        score,
+        "finding",
+    ]
     if found:
         lines.append(table(headers, [_cells(each) for each in found], ["left"] * len(headers)))
     notes = list(dict.fromkeys(_differences(found, old, new)))
     if rematched:
-        alike = len(comparable_here([(c.old, c.new) for c in found], old, new)) == len(found)
+        timed = [(each.old, each.new) for each in found if not each.new.kind.searched]
+        if len(timed) < len(found):
+            notes.append("A rematch leaves capacities out, so for those the files decide.")
+        alike = len(comparable_here(timed, old, new)) == len(timed)
         notes.append(
             "The changes in time are from a rematch."
             if alike

@@ -170,6 +170,8 @@ def pick(section: Section, pick_options: PickOptions) -> Pick:
     """
     objective = pick_options.objective or ranked_view(section).objectives[0]
     if answer := answer_of(section):
+        if pick_options.objective == "latency":
+            raise InputError("capacity is ranked by throughput; leave out --objective")
         objective = "throughput"
     elif pick_options.rate:
         raise InputError("--rate is for the rows of `photofinish capacity`; leave it out")
@@ -198,6 +200,9 @@ def pick(section: Section, pick_options: PickOptions) -> Pick:
     if winner:
         near = (row for others in leaders[1:] for row in others)
         tied = leaders[0][1:] + [row for row in near if cost(row) <= cost(winner) * ranking.CLOSE]
+        if answer:
+            others = (row for row in rows if row is not winner and row.id not in refusals)
+            tied = [row for row in others if ranking.holds_as_much(row, winner)]
         ahead = (row for row in rows if cost(row) < cost(winner) or _outruns(row, winner))
         lost = [row for row in ahead if row not in tied]
     return Pick(
@@ -273,16 +278,15 @@ def _refusal(row: Row, section: Section, pick_options: PickOptions) -> str | Non
         alone = f"{figure(latency.p99)} ms" if latency.p99 else "too high"
         return f"it holds no traffic; with one request at a time, its p99 is {alone}"
     tail = "p99 latency" if latency.p99 else "slowest call, which stands in for an unknown p99,"
+    p99 = latency.p99 or max(map(max, latency.rounds), default=None)
+    if row.capacity and pick_options.max_p99_ms != row.params.get("max_p99_ms"):
+        # Under another limit than the search had, every trial at the row's rate must keep it.
+        p99 = max((e.p99_ms for e in row.trials if e.rate == row.capacity.value), default=p99)
     on_gpu = section.from_older_log and row.device != "cpu"
     logged = row.memory_mb.max_allocated if on_gpu and row.memory_mb else None
     checks = (
         ("median latency", latency.median, pick_options.max_latency_ms, "ms"),
-        (
-            tail,
-            latency.p99 or max(map(max, latency.rounds), default=None),
-            pick_options.max_p99_ms,
-            "ms",
-        ),
+        (tail, p99, pick_options.max_p99_ms, "ms"),
         ("time to the first token", row.ttft_ms, pick_options.max_ttft_ms, "ms"),
         (
             "time per token",

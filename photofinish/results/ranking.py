@@ -250,6 +250,11 @@ def leaders(group: Sequence[Row], finals: Sequence[Final], limits: Limits) -> li
     return [row for row in ranked if any(_near(v[row.id], v[ranked[0].id]) for v in views)]
 
 
+def holds_as_much(row: Row, best: Row) -> bool:
+    """Tells whether a row's capacity is too close to the best one's to call."""
+    return bool(row.capacity and best.capacity and _near(row.capacity, best.capacity))
+
+
 def _graphs_by_time(ranked: Sequence[Row]) -> list[Row]:
     """Orders the rows that replay CUDA graphs by their own times, and drops the clearly slow ones.
 

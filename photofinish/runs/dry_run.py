@@ -46,6 +46,9 @@ def lines_of(request: Request) -> Iterator[Line]:
             row, case = job.row, planner.case_of(job.row)
             case = case.replace("batch 1", "batch auto") if searched else case
             yield Line(row.scenario, row.model, row.name, row.device, case)
+        if second := scenario.second_stage:
+            for device in devices:
+                yield Line(scenario.name, name, "(searched)", device, second.case_of(request))
 
 
 def _model(name: str, request: Request) -> tuple[str, Scenario]:

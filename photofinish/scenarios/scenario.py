@@ -143,6 +143,8 @@ class FirstStage:
 class SecondStage:
     """The part of a scenario that builds on another one's rows, which are measured first."""
 
+    # Says in words what a request searches for, in a dry run.
+    case_of: Callable[[Request], str]
     first_options: Callable[[MeasureOptions], MeasureOptions]
     # Tells whether the first stage needs a planned row, given those that it has measured.
     is_worth_measuring: Callable[[Row, Sequence[Row], Request, Limits], bool]

@@ -19,11 +19,15 @@ MAX_GENERATOR_SHARE = 0.5
 def verdict(section: Section) -> list[str]:
     ran = [row for row in _ranked(section) if not section.why_unsound(row)]
     if not ran:
-        return ["No setting ran within the limits on quality."]
+        if any(row.left_out for row in section.rows):
+            return ["The time budget ended before any setting was measured; raise --time-budget."]
+        if any(row.status == "ok" for row in section.rows):
+            return ["No measured setting is within the limits on quality."]
+        return ["No setting could be measured."]
     if not (best := ran[0]).capacity:
         return [f"No setting meets the limit. {_lowest_p99(section, ran)}".strip()]
     said = [f"Serve {_title(section, best)}.", *findings(section, best, None)]
-    near = (row for row in ran[1:] if _rate(row) * ranking.CLOSE >= _rate(best))
+    near = (row for row in ran[1:] if ranking.holds_as_much(row, best))
     if tied := [_title(section, row) for row in near]:
         said.append(f"Too close to call: {'; '.join(tied)}.")
     return [said[0], " ".join(said[1:]), _quality(section, best), *doubts(best)]
@@ -39,7 +43,8 @@ def findings(section: Section, row: Row, rate: float | None) -> list[str]:
         f"measured on {trial.requests:,} requests with a p99 of {figure(trial.p99_ms)} ms."
     ]
     if baseline and not row.is_baseline:
-        other = f"{baseline.name} with one instance and no batching"
+        batching = "no batching" if baseline.batch_size == 1 else "no wait"
+        other = f"{baseline.name} with one instance and {batching}"
         if row.speedup:
             said.append(f"That is {ratio(row.speedup)} the traffic of {other}.")
         elif baseline.requests_per_s == 0:
@@ -59,10 +64,12 @@ def findings(section: Section, row: Row, rate: float | None) -> list[str]:
 
 
 def doubts(row: Row) -> Iterator[str]:
-    if missed := [each.p99_ms for each in row.trials if not each.met and each.rate <= _rate(row)]:
+    if missed := [each for each in row.trials if not each.met and each.rate <= _rate(row)]:
+        worst = max(missed, key=lambda each: each.p99_ms)
+        how = "was overloaded" if worst.overloaded else f"had a p99 of {figure(worst.p99_ms)} ms"
         yield (
-            f"Another trial at this rate or below missed, with a p99 of {figure(max(missed))} ms. "
-            "The machine is not steady, so leave some headroom."
+            f"Another trial at this rate or below {how}. The machine is not steady, so leave some "
+            "headroom."
         )
     if row.capacity and (share := row.capacity.trial.generator_busy_share) > MAX_GENERATOR_SHARE:
         yield (

@@ -5,17 +5,13 @@ import math
 import string
 from pathlib import Path
 
-from photofinish.report.text import escape, figure
+from photofinish.report.text import escape, figure, listed
 from photofinish.results.schema import Row
 from photofinish.scenarios.export_facts import FACTS_FILE
 
 TEMPLATE = Path(__file__).with_name("app.py.in")
 APPLICATION_FILE = "app.py"
-REQUESTS = {
-    "json": """-H 'Content-Type: application/json' -d '"a text"'""",
-    "file": "--data-binary @FILE",
-    "arrays": """-H 'Content-Type: application/json' -d '{"INPUT": [0.5, 1.5]}'""",
-}
+BODIES = {"json": """-d '"a text"'""", "file": "--data-binary @FILE", "arrays": "-d @request.json"}
 
 
 def add_application(row: Row, draft: Path) -> None:
@@ -30,6 +26,7 @@ def add_application(row: Row, draft: Path) -> None:
         "max_wait_ms": float(params["max_wait_ms"]),
         "max_queued": max(max_queued, 2 * row.batch_size * int(params["instances"])),
         "request_kind": kind,
+        "arrays": row.ran.get("request_arrays"),
     }
     template = string.Template(TEMPLATE.read_text("utf-8"))
     source = template.substitute({name: repr(value) for name, value in settings.items()})
@@ -45,9 +42,9 @@ latency and take cores of their own. `app.py` holds these settings.
 ```bash
 pip install 'ray[serve]'
 serve run app:app
-curl localhost:8000 {REQUESTS[kind]}
+curl localhost:8000 {BODIES[kind]}
 ```
-
+{_arrays_in_words(row)}
 On a cluster, put this folder at the same path on every node, and run
 `serve run --address auto app:build machines=N` there. A full queue answers with status 503.
 """)
@@ -55,3 +52,12 @@ On a cluster, put this folder at the same path on every node, and run
     facts["files"] = sorted([*facts["files"], APPLICATION_FILE])
     facts["serving"] = settings | {"requests_per_s": row.requests_per_s, "row": row.id}
     (draft / FACTS_FILE).write_text(json.dumps(facts) + "\n")
+
+
+def _arrays_in_words(row: Row) -> str:
+    if row.ran["request_kind"] != "arrays":
+        return ""
+    arrays = row.ran.get("request_arrays", {})
+    named = [f"{name} ({kind}, of shape {shape})" for name, (kind, shape) in arrays.items()]
+    form = f"an object with lists for {escape(listed(named))}" if named else "a list of numbers"
+    return f"\n`request.json` holds {form}.\n"

@@ -41,8 +41,8 @@ class Instance:
         self._items: list[Any] = pickle.loads(service.requests.read_bytes())
         self._meter = start_meter(torch.device(kind))
 
-    def load(self) -> tuple[int, str]:
-        """Loads the export. Returns the number of requests, and their kind."""
+    def load(self) -> tuple[int, dict[str, Any]]:
+        """Loads the export. Returns the number of requests, and the facts of their form."""
         sys.path.insert(0, str(self._service.export))
         sys.modules.pop("predict", None)
         predict = importlib.import_module("predict")
@@ -50,7 +50,7 @@ class Instance:
         self._examples = predict.examples_of(self._items) if self._service.model_only else []
         # A full collection would otherwise walk the whole model in the middle of a request.
         gc.freeze()
-        return len(self._items), _kind_of(self._items[0])
+        return len(self._items), _form_of(self._items[0])
 
     def answer(self, requests: Sequence[int]) -> bytes:
         """Returns a batch's answers, pickled, since the load generator has no use for them."""
@@ -76,10 +76,13 @@ class Instance:
         return self._meter.read()
 
 
-def _kind_of(item: Any) -> str:
+def _form_of(item: Any) -> dict[str, Any]:
     """Tells how a client would send this request: as a file, as arrays, or as plain JSON."""
     names_a_file = isinstance(item, str | os.PathLike) and os.path.isfile(item)  # noqa: PTH113
     if names_a_file or hasattr(item, "getpixel"):
-        return "file"
-    values = item.values() if isinstance(item, Mapping) else [item]
-    return "arrays" if any(hasattr(each, "shape") for each in values) else "json"
+        return {"request_kind": "file"}
+    if isinstance(item, Mapping) and all(hasattr(each, "shape") for each in item.values()):
+        arrays = {name: np.asarray(each) for name, each in item.items()}
+        forms = {name: [str(each.dtype), list(each.shape)] for name, each in arrays.items()}
+        return {"request_kind": "arrays", "request_arrays": forms}
+    return {"request_kind": "arrays" if hasattr(item, "shape") else "json"}

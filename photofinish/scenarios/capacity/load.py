@@ -20,6 +20,8 @@ from photofinish.scenarios.capacity.settings import Setting
 
 # A trial ends once this share of its requests is past the limit, which also bounds the queue.
 MAX_LATE_SHARE = 0.05
+# A queue that never empties is growing if its last request waits for this share of the trial.
+MAX_BACKLOG_SHARE = 0.02
 # Service times are taken for about this share of a trial's length.
 PROFILE_SHARE = 1 / 6
 MIN_TIMED_BATCHES, MAX_TIMED_BATCHES = 8, 5000
@@ -113,7 +115,7 @@ class Dispatcher:
 class Outcome:
     """What a trial showed, for the requests that arrived.
 
-    It was `overloaded` if it ended early, or if its queue was never empty in its second half. A
+    It was `overloaded` if it ended early, or if its queue grew throughout its second half. A
     request that was still queued at the end has the time that it had waited as its latency.
     `busy_share` is the share of the time in which the generator worked.
     """
@@ -151,6 +153,7 @@ def run_trial(
         sent_s[batch.first : batch.stop], answered_s[batch.first : batch.stop] = batch.sent_s, at_s
     later = (batch for batch, _ in answered if count / 2 <= batch.stop < count)
     keeps_up = any(times_s[batch.stop] > batch.sent_s for batch in later)
+    keeps_up = keeps_up or sent_s[-1] - arrivals_s[-1] < MAX_BACKLOG_SHARE * arrivals_s[-1]
     return Outcome(
         latencies_ms=(answered_s - arrivals_s) * 1e3,
         waits_ms=(sent_s - arrivals_s) * 1e3,

@@ -2,9 +2,10 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from photofinish.processes.worker import ForkServer, Worker
 from photofinish.results.schema import Memory
@@ -14,12 +15,11 @@ from photofinish.scenarios.capacity.settings import Setting
 
 @dataclass(frozen=True)
 class Pool:
-    """Loaded instances. Each holds the same `requests`, and is pinned to its `cpus` on Linux."""
+    """Loaded instances. Each holds the same `requests`. The `facts` are for a row's `ran`."""
 
     workers: Sequence[Worker]
     requests: int
-    request_kind: str = ""
-    cpus: Sequence[list[int]] = ()
+    facts: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def is_alive(self) -> bool:
@@ -45,8 +45,8 @@ def start_pool(
         for worker, own in zip(workers, cpus, strict=True):
             worker.keep(open_instance(service, setting.threads, own))
             worker.post("load")
-        (requests, kind), *_ = [worker.result() for worker in workers]
-        yield Pool(workers, requests, kind, cpus)
+        (requests, form), *_ = [worker.result() for worker in workers]
+        yield Pool(workers, requests, form | {"cpus": cpus})
 
 
 def share_cores(cores: Sequence[Sequence[int]], instances: int, threads: int) -> list[list[int]]:

@@ -37,6 +37,7 @@ def planned(source: Row, setting: Setting, goal: Goal, request_id: str | None) -
         artifact_mb=source.artifact_mb,
         ran=source.ran | {"threads": setting.threads},
         warnings=source.warnings,
+        waited_share=source.waited_share,
     )
 
 

@@ -11,7 +11,7 @@ from photofinish.options.option import option, switch
 from photofinish.request import MAX_BATCH_SIZE
 from photofinish.results.schema import Row
 from photofinish.scenarios.capacity.candidates import is_worth_measuring
-from photofinish.scenarios.capacity.settings import TRIAL_S
+from photofinish.scenarios.capacity.settings import TRIAL_S, Goal
 from photofinish.scenarios.scenario import (
     FirstStage,
     Preparation,
@@ -97,6 +97,7 @@ def built_on(first: Scenario) -> Scenario:
         prepare=prepare,
         for_language_models=None,
         second_stage=SecondStage(
+            case_of=lambda request: f"a p99 of {Goal.of(request).max_p99_ms:g} ms",
             first_options=_first_options,
             is_worth_measuring=is_worth_measuring,
             measure=_measure,

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -100,7 +101,7 @@ class Search:
                 if not self._finished(planned):
                     self._add_failed(planned, failure)
                 return
-            best = Prediction(source, setting, 0, sorted(times_ms[1])[len(times_ms[1]) // 2])
+            best = Prediction(source, setting, 0, statistics.median(times_ms[1]))
             for each in candidates.with_waits(setting, self.goal):
                 rate = Simulation(each, times_ms).capacity(self.goal.max_p99_ms)
                 if rate > MIN_GAIN_OF_WAIT * best.rate:
@@ -154,15 +155,15 @@ class Search:
         setting, alone = rows.setting_of(row), replace(pool, workers=pool.workers[:1])
         times_ms = load.profile(pool, setting, self.goal.trial_s)
         unloaded_ms = None
-        if is_leader and not Simulation(setting, times_ms).capacity(self.goal.max_p99_ms):
+        needs_p99 = is_leader or statistics.median(times_ms[1]) < self.goal.max_p99_ms
+        if needs_p99 and not Simulation(setting, times_ms).capacity(self.goal.max_p99_ms):
             # A short sample has no reliable tail, so a longer one gets the last word.
             times_ms[1] = unloaded_ms = load.service_times_ms(alone, 1, 0, MIN_REQUESTS)
-        ran = row.ran | {"request_kind": pool.request_kind, "cpus": list(pool.cpus)}
-        row = replace(row, ran=ran, memory_mb=pool.memory())
+        row = replace(row, ran={**row.ran, **pool.facts}, memory_mb=pool.memory())
         search = self._rate_search(pool, row, times_ms)
         capacity = search.find(with_curve=is_leader)
         if capacity is None:
-            count = MIN_REQUESTS if is_leader else load.MIN_TIMED_BATCHES
+            count = MIN_REQUESTS if needs_p99 else load.MIN_TIMED_BATCHES
             row = rows.without_capacity(
                 row, unloaded_ms or load.service_times_ms(alone, 1, 0, count)
             )
