@@ -187,6 +187,15 @@ def test_larger_batches_are_measured_only_for_variants_that_can_gain_from_them()
 
 
 @pytest.mark.quick
+def test_a_batch_that_gains_nothing_in_one_process_is_still_tried_in_instances():
+    measured = [timed("a", 1, 5), timed("a", 4, 21), timed("a", 16, 130)]
+    assert [each.id for each in candidates.shortlist(measured, Goal(max_p99_ms=1e4))] == [
+        "a1",
+        "a4",
+    ]
+
+
+@pytest.mark.quick
 def test_a_variant_that_is_unsound_in_small_batches_is_not_served_in_large_ones():
     measured = [timed("a", 1, 1, f1=0.5), timed("a", 4, 1), timed("b", 1, 9), timed("b", 4, 12)]
     sound = candidates.sound_rows(measured, Limits())

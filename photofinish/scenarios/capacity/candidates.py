@@ -1,5 +1,6 @@
 """Chooses the rows and the numbers of instances that are worth trying under load."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,6 +13,9 @@ from photofinish.scenarios.capacity.settings import Goal, Setting
 DEPRECATED = "torchscript"
 # Larger batches or more instances are tried only while the last step gained this much.
 MIN_GAIN = 1.05
+# Instances that compete for memory gain more from a batch than one process does. A batch size is
+# therefore loaded as instances even if it kept only this share of the smaller one's throughput.
+MIN_KEPT = 0.75
 # On a CPU, a variant that is this many times slower than the best stays behind at larger batches.
 MAX_LAG_ON_CPU = 1.5
 # So many rows are loaded as instances, of those that promise at least this share of the best.
@@ -33,7 +37,7 @@ def is_worth_measuring(
     last = [row for row in smaller if row.batch_size == smaller[-1].batch_size]
     sound = [row for row in last if not ranking.why_unsound(row, limits)]
     own = next((row for row in sound if row.name == planned.name), None)
-    if not own or _median_ms(own) > Goal.of(request).max_p99_ms or not _gains(own, smaller):
+    if not own or _median_ms(own) > Goal.of(request).max_p99_ms or _gain(own, smaller) < MIN_GAIN:
         return False
     lag = max(map(_throughput, sound)) / _throughput(own)
     return planned.device != "cpu" or lag <= MAX_LAG_ON_CPU
@@ -60,7 +64,9 @@ def shortlist(sound: Sequence[Row], goal: Goal) -> list[Row]:
         # The nearer a batch's own time is to the limit, the less room there is for a queue.
         return _throughput(row) * (1 - _median_ms(row) / goal.max_p99_ms)
 
-    ranked = sorted((row for row in sound if _gains(row, sound)), key=promise, reverse=True)
+    ranked = sorted(
+        (row for row in sound if _gain(row, sound) >= MIN_KEPT), key=promise, reverse=True
+    )
     if not ranked or promise(ranked[0]) <= 0:
         return sorted(sound, key=_median_ms)[:2]
     return [row for row in ranked if promise(row) >= MIN_PROMISE * promise(ranked[0])][:MAX_ROWS]
@@ -94,14 +100,14 @@ def _smaller(row: Row, rows: Sequence[Row]) -> list[Row]:
     return sorted((e for e in timed if e.batch_size < row.batch_size), key=lambda e: e.batch_size)
 
 
-def _gains(row: Row, rows: Sequence[Row]) -> bool:
-    """Tells whether a row has a clearly higher throughput than its variant at a smaller size."""
+def _gain(row: Row, rows: Sequence[Row]) -> float:
+    """Divides a row's throughput by that of its variant at the next smaller size, if any."""
     own = [each for each in _smaller(row, rows) if each.name == row.name]
-    return not own or _throughput(row) >= MIN_GAIN * _throughput(own[-1])
+    return _throughput(row) / _throughput(own[-1]) if own else math.inf
 
 
 def _median_ms(row: Row) -> float:
-    return row.latency_ms.median if row.latency_ms else float("inf")
+    return row.latency_ms.median if row.latency_ms else math.inf
 
 
 def _throughput(row: Row) -> float:
