@@ -24,7 +24,7 @@ MAX_TRIALS = 6
 MIN_STEP, MAX_STEP = 1.03, 1.3
 NEAR = 1.15
 # If the least number of requests makes a trial this many times too long, the search is hasty: it
-# aims lower by this factor, gives a trial up as soon as it has missed, and takes the first success.
+# aims lower by this factor, gives a trial up as soon as it has missed, and settles for less precision.
 HASTY_LENGTHENING, HASTY_AIM, HASTY_LATE_SHARE = 4, 0.93, 0.012
 # So many simulated trials show the sampling error. `T_95` is Student's t for that number.
 SEEDS, T_95 = 20, 2.09
@@ -65,10 +65,13 @@ class RateSearch:
         self._margin = 1 + math.hypot(sampling_error, stats.MIN_DIFFERENCE)
         self.trials: list[Trial] = []
 
-    def find(self, with_curve: bool = False) -> Capacity | None:
-        """Returns the highest rate that a whole trial held, or None if none did."""
+    def find(self, is_leader: bool = False) -> Capacity | None:
+        """Returns the highest rate that a whole trial held, or None if none did.
+
+        A leader also gets the trials of the report's curve.
+        """
         try:
-            estimates = self._search() if self.predicted else {}
+            estimates = self._search(is_leader) if self.predicted else {}
         except OutOfTime:
             if not any(each.met for each in self.trials):
                 raise
@@ -80,7 +83,7 @@ class RateSearch:
         near = [e for each, e in estimates.items() if 1 / NEAR < each.rate / best.rate < NEAR]
         if above := [each.rate for each in self.trials if each.rate > best.rate]:
             near = [min(each, *above) for each in near]
-        if with_curve and self._pool.is_alive and not self.is_hasty:
+        if is_leader and self._pool.is_alive and not self.is_hasty:
             with contextlib.suppress(OutOfTime):
                 for load in CURVE_LOADS:
                     self.trial(load * best.rate, CURVE_SHARE)
@@ -118,17 +121,17 @@ class RateSearch:
         self.trials.append(trial)
         return trial
 
-    def _search(self) -> dict[Trial, float]:
+    def _search(self, is_leader: bool) -> dict[Trial, float]:
         """Steps towards the capacity. Returns what each trial suggests that it is."""
         estimates, rate = {}, self.predicted
+        min_step = (NEAR if is_leader else math.inf) if self.is_hasty else MIN_STEP
         for number in range(MAX_TRIALS):
             trial = self.trial(rate * HASTY_AIM if self.is_hasty else rate)
             estimates[trial] = rate = trial.rate * self._step_after(trial)
             met = max((each.rate for each in self.trials if each.met), default=0)
             above = (each.rate for each in self.trials if not each.met and each.rate > met)
             missed = min(above, default=math.inf)
-            is_done = trial.met and (self.is_hasty or rate < trial.rate * MIN_STEP)
-            if is_done or missed < met * MIN_STEP**2:
+            if (trial.met and rate < trial.rate * min_step) or missed < met * MIN_STEP**2:
                 break
             if not met:
                 rate = min(rate, trial.rate / MIN_STEP ** (2**number))

@@ -161,7 +161,7 @@ class Search:
             times_ms[1] = unloaded_ms = load.service_times_ms(alone, 1, 0, MIN_REQUESTS)
         row = replace(row, ran={**row.ran, **pool.facts}, memory_mb=pool.memory())
         search = self._rate_search(pool, row, times_ms)
-        capacity = search.find(with_curve=is_leader)
+        capacity = search.find(is_leader)
         if capacity is None:
             count = MIN_REQUESTS if needs_p99 else load.MIN_TIMED_BATCHES
             row = rows.without_capacity(
