@@ -24,7 +24,7 @@ MAX_TRIALS = 6
 MIN_STEP, MAX_STEP = 1.03, 1.3
 NEAR = 1.15
 # If the least number of requests makes a trial this many times too long, the search is hasty: it
-# aims lower by this factor, gives a trial up as soon as it has missed, and settles for less precision.
+# aims lower by this factor, gives a trial up as soon as it has missed, and stops sooner.
 HASTY_LENGTHENING, HASTY_AIM, HASTY_LATE_SHARE = 4, 0.93, 0.012
 # So many simulated trials show the sampling error. `T_95` is Student's t for that number.
 SEEDS, T_95 = 20, 2.09
