@@ -20,7 +20,7 @@ from photofinish.report import compare
 from photofinish.report.markdown import report
 from photofinish.report.pick import PickOptions, pick
 from photofinish.report.sections import sections
-from photofinish.report.views import RANKED
+from photofinish.report.views import PICKED
 from photofinish.results import ranking
 from photofinish.results.schema import Interval, Limits, Quality, Score
 from photofinish.scenarios.generation.quality import judge as judge_generation
@@ -287,5 +287,5 @@ def test_an_unknown_scenario_gets_a_section_of_its_own():
     found = sections(results(row("base"), other))
     assert [each.name for each in found] == ["net", "net (toy)"]
     assert "## net (toy) on A CPU" in report(found)
-    assert {"inference", "generation", "training"} <= set(RANKED)
-    assert not {"estimate", "copyout"} & set(RANKED)
+    assert {"inference", "generation", "training"} <= set(PICKED)
+    assert not {"estimate", "copyout"} & set(PICKED)
