@@ -1,10 +1,11 @@
 """The values that a scenario gives to the measuring code, and those that its workers return."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from photofinish.errors import OutOfTime, RowFailure
 from photofinish.measure.outputs import OnDisk
 from photofinish.processes.remote import Call
 from photofinish.processes.worker import ForkServer, Worker
@@ -115,6 +116,12 @@ def planned_row(reason: str | None, **identity: Any) -> Row:
     """Makes a row that is yet to be measured. `reason` says why it cannot run, if that is known."""
     status: Status = "unavailable" if reason else "ok"
     return Row(machine=MACHINE_ID, status=status, reason=reason, **identity)
+
+
+def failed_row(row: Row, failure: RowFailure) -> Row:
+    """Gives a row the failure's status and reason. One that ran out of time is left out."""
+    left_out = isinstance(failure, OutOfTime)
+    return replace(row, status=failure.status, reason=failure.reason, left_out=left_out)
 
 
 def wrong_size(fixed: int | None, batch_size: int) -> str | None:

@@ -14,7 +14,7 @@ import psutil
 from photofinish.errors import OutOfTime, RowFailure, WorkerDied
 from photofinish.measure import rounds
 from photofinish.measure.calls import runner_in
-from photofinish.measure.jobs import Job
+from photofinish.measure.jobs import Job, failed_row
 from photofinish.measure.options import MeasureOptions
 from photofinish.measure.progress import Progress
 from photofinish.measure.row_loader import RowLoader, did_not_run_again
@@ -236,12 +236,7 @@ class PairedGroup:
         self._release(job.row.id)
         if crowded and self._loaded:
             self._crowded.add(job.row.id)
-        self._rows[job.row.id] = replace(
-            job.row,
-            status=failure.status,
-            reason=failure.reason,
-            left_out=isinstance(failure, OutOfTime),
-        )
+        self._rows[job.row.id] = failed_row(job.row, failure)
 
     def _release(self, *row_ids: str) -> None:
         workers = [self._loaded.pop(e).runner.worker for e in row_ids if e in self._loaded]

@@ -75,8 +75,9 @@ def measure(
     for members in groups:
         by_id = {job.row.id: job for job in members if job.row.id in file.rows}
         hold_finals(by_id, builds, server, file, measure_options, progress)
+    without_figures = unfinished(jobs, file)
     for job in jobs if measure_options.profile else ():
-        if not unfinished([job], file):
+        if job.row.id not in without_figures:
             _profile(job, server, measure_options, progress)
 
 

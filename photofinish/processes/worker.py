@@ -193,10 +193,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 
     def post(self, method: str, *args: Any) -> None:
         """Calls a method without waiting for it. It is light enough for thousands a second."""
-        self._step = method
-        self._start_time_limit()
-        with contextlib.suppress(ConnectionError):
-            self.channel.send((f".{method}", args, False))
+        self._transmit(method, (f".{method}", args, False))
 
     def start(self, call: Call) -> None:
         """Starts a function without waiting for it."""
@@ -274,12 +271,15 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         return self.result()
 
     def _send(self, name: str, args: tuple[Any, ...], keep: bool) -> None:
-        """Sends a request. If the worker is already dead, that shows when its answer is read."""
         self._oom_kills = _oom_kills()
-        self._step = "loading" if keep else _step_name(name)
+        self._transmit("loading" if keep else _step_name(name), (name, args, keep))
+
+    def _transmit(self, step: str, request: tuple[str, tuple[Any, ...], bool]) -> None:
+        """Sends a request. If the worker is already dead, that shows when its answer is read."""
+        self._step = step
         self._start_time_limit()
         with contextlib.suppress(ConnectionError):
-            self.channel.send((name, args, keep))
+            self.channel.send(request)
 
     def _start_time_limit(self) -> None:
         self._due = time.monotonic() + (self._timeout_s or math.inf)

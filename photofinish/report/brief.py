@@ -38,9 +38,8 @@ def brief(section: Section, program: Sequence[str], max_lines: int) -> str:
         if not view.answer:
             return report([section]).rstrip("\n")
         said = [_wrapped(escape(text)) for text in view.answer.verdict(section)]
-        warned = [f"Warning: {text}" for text in conclusions.row_warnings(section, briefly=True)]
-        warned += [f"Warning: {e}" for e in disturbances.warnings(section.groups, briefly=True)]
-        notes = "\n".join(_wrapped(escape(text)) for text in [*view.remarks(section), *warned])
+        remarks = [*map(escape, view.remarks(section)), *_warnings(section)]
+        notes = "\n".join(map(_wrapped, remarks))
         above = [f"## Verdict for {escape(setting.title(section))}", *said]
         return "\n\n".join(filter(None, ["\n".join(above), str(view.tables(section)[0]), notes]))
     found = verdict_of(section)
@@ -101,6 +100,10 @@ def _notes(section: Section) -> Iterator[str]:
     if not explained and (note := view.quality_note(section)):
         yield note
     yield from map(escape, _faults(section))
+    yield from _warnings(section)
+
+
+def _warnings(section: Section) -> Iterator[str]:
     for text in conclusions.row_warnings(section, briefly=True):
         yield f"Warning: {escape(text)}"
     for text in disturbances.warnings(section.groups, briefly=True):

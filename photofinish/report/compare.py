@@ -293,7 +293,7 @@ def _judged(
         if ratio.high < 1 and 1 / ratio.firm > 1 + share:
             better.append(f"faster{how}")
     time, slower = times.get(""), "slower" in worse
-    # The winners of two searches may differ in their settings, and so in memory and quality.
+    # The winners of two searches may differ in their settings, and so in memory.
     is_same_row = (before.name, before.group_label) == (after.name, after.group_label)
     if is_same_row and (peak := peak_mb(before)) and (new_peak := peak_mb(after)):
         noise = max(peak * max(share, MEMORY_NOISE_SHARE), MEMORY_NOISE_MB)

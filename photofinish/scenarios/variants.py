@@ -17,6 +17,11 @@ class Candidate:
     sibling: str
 
 
+def arithmetic(precision: str, device: str) -> str:
+    """Gives the coarser arithmetic of a row and its baseline, which on a GPU may use TF32."""
+    return "tf32" if precision == "fp32" and device != "cpu" else precision
+
+
 def candidate_name(file: str) -> str:
     return f"candidate:{Path(file).name}"
 

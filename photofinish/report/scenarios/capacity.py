@@ -8,6 +8,7 @@ from photofinish.report import lengths, metrics
 from photofinish.report.plotting import COLOURS, Chart, axis_of, chart_of, plain
 from photofinish.report.scenarios.view import Answer, TableView
 from photofinish.report.sections import Section, own_option
+from photofinish.report.tables import status_text
 from photofinish.report.text import Table, counted, figure, filled, listed, ratio
 from photofinish.results import ranking
 from photofinish.results.schema import Capacity, Row
@@ -97,7 +98,7 @@ def tables(section: Section) -> list[Table]:
             **{key: str(row.params.get(key)) for key in ("instances", "threads")},
             "batch": str(row.batch_size),
             "wait": figure(wait) if isinstance(wait, float) and row.batch_size > 1 else "",
-            "requests/s": held if row.status == "ok" else _status(row),
+            "requests/s": held if row.status == "ok" else status_text(row),
             "p99": figure(timed.p99) if timed and timed.p99 else "",
             "MB": figure(memory.process_peak) if memory and memory.process_peak else "",
         }
@@ -136,7 +137,7 @@ def remarks(section: Section) -> Iterator[str]:
         yield "A setting that holds no traffic shows its p99 for one request at a time."
     for row in _ranked(section):
         if reason := section.why_unsound(row):
-            state = "not sound" if row.status == "ok" else _status(row)
+            state = "not sound" if row.status == "ok" else status_text(row)
             yield f"{_title(section, row)} ({state}): {reason.rstrip('.')}."
 
 
@@ -185,10 +186,6 @@ def _title(section: Section, row: Row) -> str:
 
 def _span(capacity: Capacity) -> str:
     return f"{figure(capacity.low)}–{figure(capacity.high)}"
-
-
-def _status(row: Row) -> str:
-    return "left out" if row.left_out else row.status
 
 
 def _lowest_p99(section: Section, rows: list[Row]) -> str:

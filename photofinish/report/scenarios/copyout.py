@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from photofinish.report.plotting import Chart, axis_of, chart_of, colours_of, named_axis, plain
 from photofinish.report.scenarios.view import TableView
 from photofinish.report.sections import Section
+from photofinish.report.tables import status_text
 from photofinish.report.text import Table, figure, filled, listed, percent
 from photofinish.results.schema import Row
 
@@ -21,7 +22,10 @@ def tables(section: Section) -> list[Table]:
         return [
             {"layout": _layout(section, group.rows[0])}
             | methods
-            | {row.name: cell(row) if row.status == "ok" else _status(row) for row in group.rows}
+            | {
+                row.name: cell(row) if row.status == "ok" else status_text(row)
+                for row in group.rows
+            }
             | {"fastest": listed(r.name for r in group.leaders) if judged and group.leaders else ""}
             for group in section.groups
         ]
@@ -34,14 +38,10 @@ def tables(section: Section) -> list[Table]:
     ]
 
 
-def _status(row: Row) -> str:
-    return "left out" if row.left_out else row.status
-
-
 def remarks(section: Section) -> Iterator[str]:
     faults = (row for row in section.rows if row.status != "ok")
     yield from dict.fromkeys(
-        f"{section.label(row)}, {_status(row)}: {row.reason}" for row in faults
+        f"{section.label(row)}, {status_text(row)}: {row.reason}" for row in faults
     )
     if any(len(group.leaders) > 1 for group in section.groups):
         yield "Where several methods are the fastest, they are too close to call."

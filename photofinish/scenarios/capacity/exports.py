@@ -11,6 +11,7 @@ from photofinish.scenarios.capacity.calls import Service
 from photofinish.scenarios.capacity.pool import Pool, start_pool
 from photofinish.scenarios.capacity.settings import Goal, Setting
 from photofinish.scenarios.scenario import REQUESTS_FILE, FirstStage
+from photofinish.scenarios.variants import arithmetic
 
 MAX_MEMORY_SHARE = 0.9
 
@@ -46,10 +47,7 @@ class Exports:
         errors = self._errors_of_short_batches
         if source.id not in errors:
             errors[source.id] = pool.workers[0].ask("error_of_short_batches", source.batch_size)
-        precision = source.ran["precision"]
-        limit = ERROR_LIMITS[
-            "tf32" if precision == "fp32" and source.device != "cpu" else precision
-        ]
+        limit = ERROR_LIMITS[arithmetic(source.ran["precision"], source.device)]
         if errors[source.id] <= limit:
             return None
         return (

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from photofinish.errors import OutOfTime, RowFailure
+from photofinish.measure.jobs import failed_row
 from photofinish.measure.schedule import FINISHED
 from photofinish.results.schema import Row
 from photofinish.scenarios.capacity import candidates, load, rows
@@ -190,7 +191,6 @@ class Search:
         return row.id in self._file.rows and self._file.rows[row.id].status in FINISHED
 
     def _add_failed(self, row: Row, failure: RowFailure) -> Row:
-        left_out = isinstance(failure, OutOfTime)
-        row = replace(row, status=failure.status, reason=failure.reason, left_out=left_out)
+        row = failed_row(row, failure)
         self._file.add_row(replace(row, quality=None))
         return row

@@ -59,9 +59,7 @@ def study(
             f"error of {error:.2g} on these examples, and may lose more on other inputs."
         )
     if preparation.for_export and not fault:
-        keep_expected_outputs(
-            given, reference, exact, layout, chosen.model.batch_size or sizes[0], folder
-        )
+        keep_expected_outputs(given, reference, exact, layout, fixed or sizes[0], folder)
     behaviour = Behaviour(
         batch_size=len(next(iter(reference.batches[0].values()))),
         noise=reference.noise,

@@ -18,9 +18,8 @@ from photofinish.quality.distances import error_from_sketch, output_error
 from photofinish.results.schema import Row
 from photofinish.results.stats import digits
 from photofinish.scenarios.inference import reference, requests
-from photofinish.scenarios.inference.plan import arithmetic
 from photofinish.scenarios.inference.specs import CHECKED_EXAMPLES, Layout, RowSpec
-from photofinish.scenarios.variants import variant_of
+from photofinish.scenarios.variants import arithmetic, variant_of
 
 EXPECTED_FILE, BATCHES_FILE, ANSWERS_FILE = "expected.pkl", "batches.pkl", "answers.pkl"
 # The same artifact gives the same outputs on a CPU. On a GPU it may choose other kernels.

@@ -21,7 +21,7 @@ from photofinish.scenarios.inference.specs import (
     RowSpec,
 )
 from photofinish.scenarios.scenario import Exporter, Planner, Sweep
-from photofinish.scenarios.variants import choose_variants, unopened_candidates
+from photofinish.scenarios.variants import arithmetic, choose_variants, unopened_candidates
 from photofinish.storage.cache import digest
 
 # These params put into words what the hashes cover, so rewording one must not change a row's id.
@@ -175,11 +175,6 @@ def _judge(
 def _sketches(outputs: Outputs, count: int) -> list[Sketch]:
     """Sketches the first examples, or the first batch of an output that has no row for each."""
     return [sketch(e, min(CHECKED_EXAMPLES, count) if len(e) == count else 1) for e in outputs]
-
-
-def arithmetic(precision: str, device: str) -> str:
-    """Gives the coarser arithmetic of a row and its baseline, which on a GPU may use TF32."""
-    return "tf32" if precision == "fp32" and device != "cpu" else precision
 
 
 PLANNER = Planner(
