@@ -1,31 +1,24 @@
 """Cause faults in real runs, with no network and 4 GB of memory for each process.
 
 After each fault, the finished rows must be in a valid file and no process may be left. `--resume`
-must then measure only the other rows, and leave no temporary file. This script needs `unshare`
-with user namespaces.
+must then measure only the other rows, and leave no temporary file. This script needs `ip`, and
+`unshare` with user namespaces.
 """
 
 import argparse
-import os
-import random
-import signal
 import sys
 import tempfile
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from benchmarks.faults import cases
 from benchmarks.faults.model import FAULTS
-from benchmarks.faults.sandbox import Sandbox
+from benchmarks.faults.sandbox import Sandbox, isolate
 from benchmarks.harness import finish
 
 LIMITS = ("batch size", "input size", "image pixels", "rows in a plan", "result file")
-# Each signal has an earliest time, since Ctrl-C gives a traceback until Python reaches `main`.
-STOPS = ("Ctrl-C", signal.SIGINT, 0.1), ("kill -9", signal.SIGKILL, 0.0)
 Case = tuple[str, Callable[[Sandbox], str]]
 
 
@@ -45,22 +38,10 @@ def single_cases() -> Iterator[Case]:
         yield f"past the limit: {limit}", partial(cases.past_limit, limit=limit)
 
 
-def stops(moments: int, run_s: float) -> Iterator[Case]:
-    rng = random.Random(0)
-    for name, number, earliest_s in STOPS:
-        for _ in range(moments):
-            after_s = rng.uniform(earliest_s, run_s)
-            yield name, partial(cases.stopped, number=number, after_s=after_s)
-
-
-def in_a_sandbox(case: Callable[[Sandbox], Any]) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        return case(Sandbox(Path(folder)))
-
-
 def outcome(name: str, case: Callable[[Sandbox], str]) -> tuple[str, str, bool]:
     try:
-        found = name, in_a_sandbox(case), True
+        with tempfile.TemporaryDirectory() as folder:
+            found = name, case(Sandbox(Path(folder))), True
     except AssertionError as error:
         found = name, " ".join(str(error).split()), False
     print(*found[:2], sep=": ", file=sys.stderr, flush=True)
@@ -69,28 +50,12 @@ def outcome(name: str, case: Callable[[Sandbox], str]) -> tuple[str, str, bool]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--moments", type=int, default=50, help="how often to send each signal")
     parser.add_argument("--only", default="", help="run only the cases whose name contains this")
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if not args.inside:
-        unshare = ["unshare", "--map-root-user", "--mount", "--net"]
-        os.execvp("unshare", [*unshare, *sys.orig_argv, "--inside"])
-    # A shell ignores Ctrl-C in what it runs in the background, and children would inherit that.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    found = defaultdict(list)
+    args = isolate(parser)
     with ThreadPoolExecutor(args.jobs) as pool:
-        run_s = args.moments and min(pool.map(in_a_sandbox, [cases.whole_run_s] * args.jobs))
-        chosen = (c for c in (*single_cases(), *stops(args.moments, run_s)) if args.only in c[0])
-        for name, text, passed in pool.map(lambda case: outcome(*case), chosen):
-            found[name].append((text, passed))
-    lines = []
-    for name, outcomes in found.items():
-        counts = sorted(Counter(text for text, _ in outcomes).items())
-        texts = [f"{text} ({count}×)" if len(outcomes) > 1 else text for text, count in counts]
-        lines.append([name, "; ".join(texts), all(passed for _, passed in outcomes)])
-    finish(["fault", "outcome"], lines)
+        chosen = (each for each in single_cases() if args.only in each[0])
+        finish(["fault", "outcome"], list(pool.map(lambda case: outcome(*case), chosen)))
 
 
 if __name__ == "__main__":

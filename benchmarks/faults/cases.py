@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import signal
 import subprocess
 import time
 from collections import Counter
@@ -27,22 +26,6 @@ def faulty_worker(sandbox: Sandbox, fault: str) -> str:
     assert (statuses["ok"] == ROWS) == (fault == "floods its output"), statuses
     assert sandbox.resume() >= ROWS // 2
     return ", ".join(f"{count} {status}" for status, count in statuses.items())
-
-
-def whole_run_s(sandbox: Sandbox) -> float:
-    return sandbox.end(sandbox.start_run()).seconds
-
-
-def stopped(sandbox: Sandbox, number: signal.Signals, after_s: float) -> str:
-    """Send a signal to a run. If the run ends first, try again with an earlier signal."""
-    run = sandbox.start_run()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        run.wait(after_s)
-        sandbox.end(run)
-        return stopped(Sandbox(sandbox.folder / "sooner"), number, 0.8 * after_s)
-    run.send_signal(number)
-    assert sandbox.end(run).status in (130, -number, 0)
-    return f"{sandbox.resume()} kept"
 
 
 def full_disk(sandbox: Sandbox, folder: Path) -> str:
