@@ -18,7 +18,10 @@ from benchmarks.faults.model import FAULTS
 from benchmarks.faults.sandbox import Sandbox, isolate
 from benchmarks.harness import finish
 
-LIMITS = ("batch size", "input size", "image pixels", "rows in a plan", "result file")
+LIMITS = (
+    *("batch size", "input size", "image pixels", "rows in a plan", "result file"),
+    *("cases in an estimate", "denoising steps", "instances"),
+)
 Case = tuple[str, Callable[[Sandbox], str]]
 
 

@@ -122,6 +122,9 @@ def past_limit(sandbox: Sandbox, limit: str) -> str:
         "input size": ([*run, "--input-shape=3,60000,60000"], "67,108,864"),
         "image pixels": ([*run, "--data", photos.parent], "100,000,000"),
         "rows in a plan": ([*run, "--backends=all", f"--batch-sizes={sizes}"], "20,000"),
+        "cases in an estimate": (["estimate", "cnn", f"--batch-sizes={sizes}"], "256"),
+        "denoising steps": (["run", "dit", "--steps=1001"], "1000"),
+        "instances": (["capacity", "cnn", "--max-p99-ms=9", "--instances=257"], "256"),
         "result file": (["report", vast], "512"),
     }[limit]
     return _refused(sandbox.end(sandbox.start(*words)), stated)

@@ -58,7 +58,9 @@ def _announced_rows(errors: str) -> int:
 
 
 def _as_first_saved(row: Row) -> Row:
-    """A diagnosis comes last, and so do a capacity's speed-up and the winner's further trials."""
+    """Leave out what a run works out from several rows, and a capacity's further trials."""
+    if row.scaling:
+        row = replace(row, scaling=replace(row.scaling, efficiency=None))
     if row.scenario == "capacity":
         row = replace(row, speedup=None, capacity=None, trials=[])
     return replace(row, diagnosis=None)
