@@ -1,4 +1,4 @@
-"""The denoiser of a Diffusers checkpoint, a UNet or a transformer, and two built-in ones."""
+"""Loads the denoiser (UNet or transformer) of a Diffusers checkpoint, and has two built in."""
 
 import contextlib
 import dataclasses
@@ -25,7 +25,7 @@ TRANSFORMERS = ("DiTTransformer2DModel", "PixArtTransformer2DModel", "SD3Transfo
 # A prompt has CLIP's number of tokens, and a latent's side is an eighth of its image's.
 PROMPT_TOKENS, PIXELS_PER_LATENT = 77, 8
 SDXL_TIME_IDS = 6
-# Each has its title, its checkpoint, and the settings of its denoiser and of its scheduler.
+# Each built-in model has a title, a checkpoint, a denoiser config and a scheduler config.
 BUILT_IN: dict[str, tuple[str, str, dict[str, Any], dict[str, Any]]] = {
     "sd15": (
         "Stable Diffusion 1.5's UNet",
@@ -40,7 +40,7 @@ BUILT_IN: dict[str, tuple[str, str, dict[str, Any], dict[str, Any]]] = {
         {},
     ),
 }
-# A step at a timestep turns the sample into a weighted sum of itself and the prediction.
+# A step is (timestep, a, b), and computes `sample = a * sample + b * prediction`.
 Step = tuple[float, float, float]
 
 
@@ -65,7 +65,7 @@ class Denoiser(nn.Module):
         if "time_ids" in conditions:
             added = {name: conditions.pop(name) for name in ("text_embeds", "time_ids")}
             conditions["added_cond_kwargs"] = added
-        # A model that learns its variance gives that in further channels.
+        # A model that learns its variance returns it in extra channels, which are dropped.
         return self.network(sample, **conditions, return_dict=False)[0][:, : self.channels]
 
 
@@ -106,7 +106,7 @@ def _built_in(
 
 
 def _from_checkpoint(name: str, request: ModelRequest) -> Model:
-    """Loads a pipeline's denoiser and its scheduler's settings, or a denoiser that stands alone."""
+    """Loads a pipeline's denoiser and its scheduler's settings, or a denoiser saved alone."""
     diffusers, part, noise = _diffusers(), None, {}
     with fetching(name):
         with contextlib.suppress(OSError):
@@ -170,7 +170,7 @@ def _sample_shape(network: Any, request: ModelRequest) -> tuple[int, ...]:
             raise InputError(f"give --input-shape {channels},HEIGHT,WIDTH, or --image-size")
     if not size:
         raise InputError(
-            "the denoiser has no size of its own, or too small a one; give --image-size"
+            "the denoiser has no sample_size, or the image is too small; give --image-size"
         )
     return (channels, size, size) if isinstance(size, int) else (channels, *size)
 
@@ -194,9 +194,10 @@ def _conditions(config: Any) -> list[Input]:
 
 
 def _schedule(noise: dict[str, Any], steps: int) -> list[Step]:
-    """Reads the weights of each step off DDIM, or off Euler's method for a flow-matching model.
+    """Returns each step's coefficients under DDIM, or Euler's method for a flow-matching model.
 
-    Both are linear without clipping, so a runtime needs no scheduler to take the steps.
+    Without clipping, a step is linear in the sample and the prediction, so a runtime needs no
+    scheduler. Stepping two unit vectors gives the two coefficients.
     """
     diffusers = _diffusers()
     if "FlowMatch" in noise.get("_class_name", ""):

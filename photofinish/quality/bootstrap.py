@@ -44,7 +44,8 @@ class Tally:
     """One metric on one row. `of` gives its value on some of the `units`, by their indices.
 
     A unit is whatever is drawn as a whole, such as a sentence or a query. `whole` replaces `of` for
-    the value on all units. Two tallies that `reads` equal arrays are equal, and need no bootstrap.
+    the value on all units. `reads` holds the arrays that the value depends on. If two tallies have
+    equal ones, they need no bootstrap.
     """
 
     units: int
@@ -83,7 +84,7 @@ def paired_score(
     """Returns the metric of a row, with its change from that of the baseline, `theirs`.
 
     A bootstrap cannot see changes that the sample lacks, and 3 in n units may hide one (the rule of
-    three). `worth` replaces that n, and `min_margin` the whole rule.
+    three). `worth` is an effective sample size to use for n, and `min_margin` replaces the rule.
     """
     try:
         baseline = (old := theirs()).value()
@@ -119,8 +120,8 @@ def paired_score(
 def beats_chance(metric: Described, tally: Callable[[np.ndarray], Tally], count: int) -> bool:
     """Tells whether a metric is clearly better than it is for shuffled answers.
 
-    `tally` takes the order in which the `count` answers meet their labels. A metric that cannot
-    tell the two apart cannot show that a variant has lost anything either.
+    `tally` takes a permutation of the `count` answers against their labels. A metric that cannot
+    tell shuffled answers from real ones cannot show that a variant has lost anything either.
     """
     generator, sign = np.random.default_rng(0), 1 if metric.higher_is_better else -1
     try:

@@ -50,7 +50,10 @@ def judge(
     add_metrics: AddMetrics | None = None,
     outputs_read: int | None = None,
 ) -> tuple[Quality, str | None]:
-    """Returns a row's quality against `reference`, and why it is wrong if it is not `expected`.
+    """Returns a row's quality, and the reason why the row is wrong, if it is.
+
+    Quality is measured against `reference`, the baseline's outputs. The output check compares with
+    `expected`, which differs from `reference` for a pruned model.
 
     All examples are checked. The first `scored` of them are also scored, each by its weight.
     With labels, a classifier gets its F1, which decides unless another `metric` is given. Any

@@ -36,7 +36,7 @@ def pickled(metric: Metric) -> bytes:
     except Exception as error:
         raise InputError(
             f"the metric {metric.name} cannot be copied to another process ({one_line(error)}); "
-            "let it use no open file, lock or connection"
+            "make sure that it holds no open file, lock or connection"
         ) from error
 
 

@@ -46,7 +46,7 @@ def score(
         lambda: tally_of(metric, ours, labels, weights),
         lambda: tally_of(metric, theirs, labels, weights),
         min_margin=metric.min_margin(np.asarray(labels)) if metric.min_margin else None,
-        # Unequal weights lower the number of examples that the sample is worth.
+        # Unequal weights lower the effective sample size.
         worth=np.sum(weights) ** 2 / np.sum(weights**2),
     )
 

@@ -16,7 +16,7 @@ RECALLS = np.linspace(0, 1, 101)
 def mean_average_precision(answers: Sequence[Any], truths: Sequence[Any]) -> Tally:
     """Matches boxes with pycocotools, and averages precision over IoU 0.5 to 0.95 as it does.
 
-    Its own last step cannot count an image twice, which a bootstrap must.
+    pycocotools' `accumulate` cannot count an image twice, as a bootstrap must, so it is not used.
     """
     by_category = defaultdict(list)
     for match in filter(None, _matches(answers, truths)):
@@ -33,7 +33,7 @@ def mean_average_precision(answers: Sequence[Any], truths: Sequence[Any]) -> Tal
 
 
 class _Category:
-    """One category's detections from the surest down, and whether each hits at each IoU."""
+    """One category's detections by descending score, and whether each hits at each IoU."""
 
     def __init__(self, matches: Sequence[dict[str, Any]], images: int) -> None:
         self.boxes = np.zeros(images)

@@ -1,4 +1,4 @@
-"""Carries a processor of Transformers as text, so that only its user has to import the library."""
+"""Stores a Transformers processor as JSON, so that only code that runs it imports the library."""
 
 import functools
 import json

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from photofinish.quality.bootstrap import Tally, mean_of
 
-# Each of these maps a query to its documents: to their relevance, and to their scores.
+# For each query, `Judgements` has its documents' relevance and `Run` has their scores.
 Judgements = Mapping[str, Mapping[str, int]]
 Run = Mapping[str, Mapping[str, float]]
 

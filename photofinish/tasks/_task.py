@@ -1,4 +1,4 @@
-"""The record of a task, and the values that its functions give and get."""
+"""Defines a task, and the values that its functions take and return."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ class TaskMetric:
     """A score of a task's answers. `tally(answers, truths)` gets one of each for every item.
 
     The change in a `relative` metric, and its limit, are shares of the baseline's value. A baseline
-    that scores no more than `of_a_constant`, the best constant answer's value, only guesses.
+    counts as guessing unless it beats `of_a_constant`, the score of the best constant answer.
     """
 
     name: str

@@ -1,4 +1,4 @@
-"""What the tasks share that tokenize texts themselves, because they need each token's offsets."""
+"""Helpers for the tasks that tokenize texts themselves, because they need each token's offsets."""
 
 from typing import Any
 

@@ -27,7 +27,7 @@ MAX_BOXES = 100
 
 @dataclass(frozen=True)
 class Detector:
-    """An item is an image or its path. The answer lists its boxes, from the surest down.
+    """An item is an image or its path. The answer lists its boxes, by descending score.
 
     A box is `[left, top, right, bottom]` in the image's own pixels. A model without a `processor`
     is torchvision's, which resizes images and chooses its boxes by itself.
@@ -61,7 +61,10 @@ class Detector:
         ]
 
     def from_queries(self, logits: np.ndarray, centres: np.ndarray) -> tuple[np.ndarray, ...]:
-        """DETR has a further class for no object. Its successors score each class by itself."""
+        """Returns the boxes, classes and scores of a DETR-style model's queries.
+
+        DETR has a softmax with a "no object" class. Its successors have a sigmoid for each class.
+        """
         boxes = np.hstack(
             [centres[:, :2] - centres[:, 2:] / 2, centres[:, :2] + centres[:, 2:] / 2]
         )
@@ -170,7 +173,7 @@ class _Images:
 def _labels(
     categories: Sequence[Any], known: Sequence[str], label_map: Mapping[str, str], file: Path
 ) -> dict[Any, str | None]:
-    """Maps each category's id to the model's label, by name unless the model's say nothing."""
+    """Maps each category's id to the model's label, by name, or by id for `LABEL_0` and so on."""
     ordered = sorted(categories, key=lambda each: each["id"])
     names = [str(each["name"]) for each in ordered]
     same = sum(a.casefold() == b.casefold() for a, b in zip(names, known, strict=False))

@@ -43,7 +43,7 @@ def _errors(answers: Sequence[Any], truths: Sequence[Any]) -> tuple[np.ndarray, 
 
 
 def r2(answers: Sequence[Any], truths: Sequence[Any]) -> Tally:
-    """Gives scikit-learn's variance-weighted R², whose input checks are too slow to resample."""
+    """Computes variance-weighted R² as scikit-learn does, but without its slow input checks."""
     errors, right = _errors(answers, truths)
     return Tally(
         len(errors), lambda at: 1 - errors[at].mean() / right[at].var(axis=0).mean(), reads=[errors]

@@ -60,8 +60,8 @@ def _search(measure: str, vectors: Sequence[Any], truths: Sequence[Any]) -> Tall
 def read(reading: Reading) -> TaskData | None:
     """Reads the judged queries, and the documents that are relevant to them.
 
-    Where only a sample is scored, so few other documents are kept that queries still fill a good
-    part of it.
+    If only a sample is scored, few other documents are kept, so that they do not crowd the
+    queries out of it.
     """
     root, unreadable = reading.data.path, list[str]()
     if not root.is_dir() or not (corpus := _file_named(root, "corpus")):
@@ -106,7 +106,7 @@ def read(reading: Reading) -> TaskData | None:
         raise InputError(f"{judgements_file} names no query and document of {root}; check its ids")
     notes = [f"{len(groups)} queries search {total:,} documents."]
     if reading.max_items and len(queries) + total > reading.max_items:
-        notes.append("A sample holds only a part of them, so it scores higher; see --examples.")
+        notes.append("A sample has fewer documents, so it scores higher; see --examples.")
     if lost := len(judged) - len(groups):
         notes.append(f"{lost} judged queries lack their text or their documents, and are left out.")
     return TaskData(

@@ -169,7 +169,7 @@ def _split(tag: str) -> tuple[str, str]:
 
 
 def _parts(tag: str, known: Sequence[str]) -> tuple[str, str]:
-    """Splits a tag. If the model has an `O`, words in a row with one bare type are one entity."""
+    """Splits a tag into prefix and type. A missing prefix is `I-` if the model has an `O`."""
     prefix, kind = _split(tag)
     return prefix or ("I-" if "O" in known and kind != "O" else ""), kind
 

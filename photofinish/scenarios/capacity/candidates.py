@@ -14,11 +14,11 @@ DEPRECATED = "torchscript"
 # Larger batches or more instances are tried only while the last step gained this much.
 MIN_GAIN = 1.05
 # Instances that compete for memory gain more from a batch than one process does. A batch size is
-# therefore loaded as instances even if it kept only this share of the smaller one's throughput.
+# therefore tried under load even if it has only this share of the smaller size's throughput.
 MIN_KEPT = 0.75
 # On a CPU, a variant that is this many times slower than the best stays behind at larger batches.
 MAX_LAG_ON_CPU = 1.5
-# So many rows are loaded as instances, of those that promise at least this share of the best.
+# At most this many rows are tried under load. Each must promise this share of the best row's rate.
 MAX_ROWS, MIN_PROMISE = 4, 1 / 2
 INSTANCES_ON_GPU = (1, 2, 4, 8)
 # The batcher's waits that are simulated, as shares of the latency limit.
@@ -44,7 +44,7 @@ def is_worth_measuring(
 
 
 def sound_rows(rows: Sequence[Row], limits: Limits) -> list[Row]:
-    """Lists the rows that can win, at their own size and at each smaller one that a batch has."""
+    """Lists the rows that can win at their own batch size and at every smaller one."""
     return [
         row
         for row in rows

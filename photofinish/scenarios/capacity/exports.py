@@ -41,7 +41,7 @@ class Exports:
         return start_pool(first.server, self._services[source.id], setting, first.options.timeout_s)
 
     def fault_of_short_batches(self, source: Row, pool: Pool) -> str | None:
-        """Checks the short batches that a batcher sends, since a row was checked in full ones."""
+        """Checks partly filled batches, since the first stage checked only full ones."""
         if source.batch_size == 1 or (source.quality and source.quality.unchecked):
             return None
         errors = self._errors_of_short_batches

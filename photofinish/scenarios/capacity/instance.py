@@ -42,13 +42,13 @@ class Instance:
         self._meter = start_meter(torch.device(kind))
 
     def load(self) -> tuple[int, dict[str, Any]]:
-        """Loads the export. Returns the number of requests, and the facts of their form."""
+        """Loads the export. Returns the number of requests, and how a client sends one."""
         sys.path.insert(0, str(self._service.export))
         sys.modules.pop("predict", None)
         predict = importlib.import_module("predict")
         self._predictor = predict.Predictor(self._threads)
         self._examples = predict.examples_of(self._items) if self._service.model_only else []
-        # A full collection would otherwise walk the whole model in the middle of a request.
+        # A full garbage collection would otherwise walk the whole model in the middle of a request.
         gc.freeze()
         return len(self._items), _form_of(self._items[0])
 
@@ -60,7 +60,7 @@ class Instance:
         return pickle.dumps(self._predictor.predict([self._items[index] for index in requests]))
 
     def error_of_short_batches(self, batch_size: int) -> float:
-        """Returns the output error of short batches, against full ones as a row has measured."""
+        """Returns the output error of partly filled batches against full ones."""
         count = max(MIN_CHECKED_REQUESTS // batch_size, 1) * batch_size
         items = list(itertools.islice(itertools.cycle(self._items), count))
         sizes, remaining = itertools.cycle(range(1, batch_size)), iter(items)

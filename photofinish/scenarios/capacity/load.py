@@ -1,7 +1,7 @@
 """Sends open-loop traffic to a pool, and times each request from its planned arrival.
 
-The arrivals are planned in advance, so a generator that is late adds to the latency and can hide
-nothing. It also works once for each batch and not for each request, which keeps it light.
+The arrivals are planned in advance, so any delay of the load generator counts as latency. The
+generator wakes once for each batch, not for each request, which keeps its CPU use low.
 """
 
 import bisect
@@ -33,7 +33,7 @@ def poisson_arrivals(count: int, seed: int) -> np.ndarray:
 
 
 def shuffled_requests(count: int, available: int, seed: int = 0) -> list[int]:
-    """Returns the indices of `count` requests in a random order, with all equally often."""
+    """Returns the indices of `count` requests in a random order, each about equally often."""
     rng = np.random.default_rng(seed)
     return rng.permutation(np.resize(rng.permutation(available), count)).tolist()
 

@@ -41,7 +41,8 @@ def start_pool(
         workers = [stack.enter_context(server.spawn(timeout_s)) for _ in cpus]
         for worker in workers:
             stack.callback(worker.kill)
-        # They open one by one, since in a container a GPU's process is known only by being new.
+        # Instances open one by one. In a container, NVML hides process ids, so an instance is
+        # identified as the process that has just appeared on the GPU.
         for worker, own in zip(workers, cpus, strict=True):
             worker.keep(open_instance(service, setting.threads, own))
             worker.post("load")
@@ -50,7 +51,7 @@ def start_pool(
 
 
 def share_cores(cores: Sequence[Sequence[int]], instances: int, threads: int) -> list[list[int]]:
-    """Gives each instance the CPUs of an equal share of the cores. Too few cores are used twice."""
+    """Gives each instance an equal share of the cores. If there are too few, shares overlap."""
     share = max(len(cores) // instances, min(threads, len(cores)))
     places = (range(index * share, (index + 1) * share) for index in range(instances))
     return [sorted(cpu for place in own for cpu in cores[place % len(cores)]) for own in places]

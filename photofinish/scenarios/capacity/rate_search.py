@@ -17,16 +17,18 @@ from photofinish.scenarios.capacity.simulation import LONG_RUN_REQUESTS, Simulat
 
 # A p99 needs five requests beyond it.
 MIN_REQUESTS, MAX_REQUESTS = 100 * stats.TAIL_SAMPLES, 2_000_000
-# A trial lasts this many times the limit, if that makes it at most so many times longer.
+# A trial lasts `LIMITS_IN_TRIAL` times the latency limit, but at least `--trial-seconds` and at
+# most `MAX_LENGTHENING` times that.
 LIMITS_IN_TRIAL, MAX_LENGTHENING = 20, 5
 MAX_TRIALS = 6
 # A step changes the rate by a factor between these. The search ends where it would be smaller.
 MIN_STEP, MAX_STEP = 1.03, 1.3
+# Two rates within this factor of each other count as near.
 NEAR = 1.15
-# If the least number of requests makes a trial this many times too long, the search is hasty: it
-# aims lower by this factor, gives a trial up as soon as it has missed, and stops sooner.
+# If `MIN_REQUESTS` makes a trial `HASTY_LENGTHENING` times too long, the search is hasty: it
+# multiplies each rate by `HASTY_AIM`, ends a trial as soon as it has missed, and stops sooner.
 HASTY_LENGTHENING, HASTY_AIM, HASTY_LATE_SHARE = 4, 0.93, 0.012
-# So many simulated trials show the sampling error. `T_95` is Student's t for that number.
+# This many simulated trials show the sampling error. `T_95` is Student's t for that number.
 SEEDS, T_95 = 20, 2.09
 # The report's curve has further, shorter trials at these shares of the capacity.
 CURVE_LOADS, CURVE_SHARE = (0.5, 0.8), 1 / 4
@@ -68,7 +70,7 @@ class RateSearch:
     def find(self, is_leader: bool = False) -> Capacity | None:
         """Returns the highest rate that a whole trial held, or None if none did.
 
-        A leader also gets the trials of the report's curve.
+        A leader, which is a setting that may win, also gets the trials for the report's curve.
         """
         try:
             estimates = self._search(is_leader) if self.predicted else {}
@@ -122,7 +124,7 @@ class RateSearch:
         return trial
 
     def _search(self, is_leader: bool) -> dict[Trial, float]:
-        """Steps towards the capacity. Returns what each trial suggests that it is."""
+        """Steps towards the capacity, and returns each trial's estimate of it."""
         estimates, rate = {}, self.predicted
         min_step = (NEAR if is_leader else math.inf) if self.is_hasty else MIN_STEP
         for number in range(MAX_TRIALS):
@@ -140,7 +142,7 @@ class RateSearch:
         return estimates
 
     def _step_after(self, trial: Trial) -> float:
-        """Returns the factor that takes the simulated p99 from the trial's to the limit."""
+        """Returns the factor on the rate that would move this trial's p99 to the limit."""
         alike = self._simulation.capacity(trial.p99_ms)
         step = self.predicted / alike if alike else MAX_STEP if trial.met else 0
         if trial.overloaded:

@@ -54,7 +54,7 @@ def with_capacity(row: Row, capacity: Capacity) -> Row:
 
 
 def without_capacity(row: Row, unloaded_ms: list[float]) -> Row:
-    """Gives a row that holds no traffic its latency for one request at a time."""
+    """Records the unloaded latency of a row that misses the limit at every rate."""
     latency = replace(stats.latency([unloaded_ms]), rounds=[])
     return replace(row, requests_per_s=0, latency_ms=latency)
 

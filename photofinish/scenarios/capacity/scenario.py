@@ -1,4 +1,4 @@
-"""The record of the capacity scenario, which builds on that of `photofinish run`."""
+"""Defines the capacity scenario and its options, on top of the scenario of `photofinish run`."""
 
 import argparse
 from dataclasses import replace
@@ -32,7 +32,7 @@ OWN_OPTIONS = (
     ),
     option(
         "--instances",
-        "the numbers of instances to try (default: as many as pay off)",
+        "the numbers of instances to try (default: doubled while that adds capacity)",
         type=values.wholes(1, MAX_INSTANCES),
         metavar="N,N",
     ),
@@ -53,13 +53,13 @@ BATCH_SIZES = option(
     default=(1, 4, 16, 64),
     metavar="N,N",
 )
-# Requests arrive one by one and on the host, so nobody can sort them or leave their copies out.
+# Requests arrive one by one on the host, so they cannot be sorted and copies always count.
 WITHOUT_MEANING = {"--sort-by-length", "--include-transfers"}
 WITHOUT_MEANING |= {each.flags[0] for each in shared.GENERATION}
 
 
 def built_on(first: Scenario) -> Scenario:
-    """Returns the record, which prepares and plans a model as the `first` scenario does."""
+    """Returns the scenario, which prepares and plans a model as the `first` scenario does."""
 
     def check_options(args: argparse.Namespace) -> None:
         if args.max_p99_ms is None:

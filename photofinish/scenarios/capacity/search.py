@@ -18,7 +18,7 @@ from photofinish.scenarios.capacity.settings import Goal, Setting
 from photofinish.scenarios.capacity.simulation import Simulation
 from photofinish.scenarios.scenario import FirstStage
 
-# So many settings are measured, of those that promise at least this share of the best.
+# At most this many settings are measured, usually those predicted to reach this share of the best.
 MAX_FINALISTS, MIN_FINALIST_SHARE = 3, 0.8
 # A wait must gain this much in the simulation, since it costs latency when traffic is light.
 MIN_GAIN_OF_WAIT = 1.02
@@ -60,7 +60,7 @@ class Search:
         self._baseline_id = rows.planned(source, self._baseline.setting, self.goal, None).id
 
     def run(self) -> None:
-        """Measures the leaders, and then the baseline, which only puts them into proportion."""
+        """Measures the best predicted settings, and then the baseline that they are compared to."""
         held, is_complete = 0, self._is_complete()
         for each in () if is_complete else self._finalists():
             if held < MAX_FINALISTS or self._first.options.thorough:
@@ -132,7 +132,7 @@ class Search:
         return row
 
     def _repeat_winner(self) -> None:
-        """A machine drifts over minutes, which the trials of one setting are too close to show."""
+        """Repeats the winner's trial, to show drift that back-to-back trials would miss."""
         row = max(self._own_rows(), key=lambda each: each.requests_per_s or 0)
         source = next((each for each in self.sound if each.id == row.based_on), None)
         if not (row.capacity and source) or row.is_baseline:
@@ -158,7 +158,7 @@ class Search:
         unloaded_ms = None
         needs_p99 = is_leader or statistics.median(times_ms[1]) < self.goal.max_p99_ms
         if needs_p99 and not Simulation(setting, times_ms).capacity(self.goal.max_p99_ms):
-            # A short sample has no reliable tail, so a longer one gets the last word.
+            # A short sample has no reliable tail, so a longer one decides.
             times_ms[1] = unloaded_ms = load.service_times_ms(alone, 1, 0, MIN_REQUESTS)
         row = replace(row, ran={**row.ran, **pool.facts}, memory_mb=pool.memory())
         search = self._rate_search(pool, row, times_ms)
