@@ -126,6 +126,15 @@ def test_a_table_of_pairs_gets_the_metric_of_the_checkpoints_head(measure, tmp_p
     )
 
 
+@pytest.mark.parametrize("last_layer", [torch.nn.Identity, torch.nn.Sigmoid])
+def test_every_example_of_a_multi_label_model_has_the_same_threshold(api, last_layer):
+    logits = torch.tensor([[0.3, 0.2], [-2, 3], [0.1, -0.4], [0.4, 0.45]]).repeat(4, 1)
+    options = {"batch_sizes": 4, "device": "cpu", "threads": 1, "iterations": 2}
+    labels = (logits > 0).long()
+    found = api.benchmark(last_layer(), logits, labels=labels, backends="eager-fp32", **options)
+    assert found.rows[0].quality.metrics["micro_f1"].value == 1
+
+
 def test_a_function_from_python_decides_for_a_regression(api):
     torch.manual_seed(0)
     module, x = torch.nn.Linear(6, 2), torch.randn(64, 6)

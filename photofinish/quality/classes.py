@@ -17,10 +17,11 @@ def holds_class_scores(output: Output, labels: Sequence[int] | None) -> bool:
 
 def threshold_for(scores: Output) -> float:
     """Returns the threshold for a single score: 0.5 if all could be probabilities, else 0."""
-    probabilities = width(scores) == 1 and all(
-        ((part >= 0) & (part <= 1)).all() for part, _ in parts(scores)
-    )
-    return 0.5 if probabilities else 0.0
+    return 0.5 if width(scores) == 1 and could_be_probabilities(scores) else 0.0
+
+
+def could_be_probabilities(scores: Output) -> bool:
+    return all(((part >= 0) & (part <= 1)).all() for part, _ in parts(scores))
 
 
 def predicted_classes(scores: Output, threshold: float) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 from photofinish.datasets.data_spec import DataSpec
 from photofinish.datasets.free_shapes import FreeShape
 from photofinish.interfaces import Head, ModelRequest
+from photofinish.measure.outputs import Output
 from photofinish.quality.bootstrap import Tally
 
 
@@ -59,7 +60,7 @@ class TaskType:
     """A task. The first of its `metrics` decides, unless the user names another.
 
     `for_head` returns the task's pipeline for a checkpoint, or None if it is not of this task.
-    `for_targets` does so from any model's labels and the shape of an example's output. `read`
+    `for_targets` does so from any model's labels and its first output for a few examples. `read`
     returns None for data that is not in one of the task's formats.
 
     A pipeline is a frozen dataclass. Its `answer(item, outputs)` gets a list of outputs for each
@@ -78,7 +79,7 @@ class TaskType:
     metrics: tuple[TaskMetric, ...]
     for_head: Callable[[Head, ModelRequest], Any]
     read: Callable[[Reading], TaskData | None]
-    for_targets: Callable[[np.ndarray, tuple[int, ...]], Any] | None = None
+    for_targets: Callable[[np.ndarray, Output], Any] | None = None
     free_shape: Callable[[Head], FreeShape | None] | None = None
     helpers: tuple[Any, ...] = ()
     imports: str = ""

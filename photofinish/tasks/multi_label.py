@@ -12,7 +12,9 @@ from photofinish.datasets.labels import BINARY, class_indices
 from photofinish.datasets.tables import LABEL_COLUMNS
 from photofinish.errors import InputError
 from photofinish.interfaces import Head, ModelRequest
+from photofinish.measure.outputs import Output
 from photofinish.quality.bootstrap import Tally, ratio_of
+from photofinish.quality.classes import could_be_probabilities
 from photofinish.tasks._labelled_texts import labelled_texts, text_columns
 from photofinish.tasks._task import Reading, TaskData, TaskMetric, TaskType
 
@@ -24,29 +26,27 @@ MARKS |= {word: mark for mark, words in enumerate(BINARY) for word in words}
 class Labels:
     """The answer maps each label to whether it applies, which it does at a probability over 0.5.
 
-    Unless the outputs are known to be `logits`, scores that all lie between 0 and 1 are taken for
-    probabilities.
+    The `threshold` is therefore 0 for logits.
     """
 
     names: list[str]
-    logits: bool
+    threshold: float
 
     def answer(self, item: Any, outputs: Any) -> dict[str, bool]:
-        scores = outputs[0][0]
-        probabilities = not self.logits and ((scores >= 0) & (scores <= 1)).all()
-        return dict(zip(self.names, (scores > 0.5 * probabilities).tolist(), strict=True))
+        return dict(zip(self.names, (outputs[0][0] > self.threshold).tolist(), strict=True))
 
 
 def for_head(head: Head, request: ModelRequest) -> Labels | None:
     several = head.problem_type == "multi_label_classification" and len(head.labels) > 1
-    return Labels(list(head.labels), logits=True) if several else None
+    return Labels(list(head.labels), threshold=0.0) if several else None
 
 
-def for_targets(targets: np.ndarray, output_shape: tuple[int, ...]) -> Labels | None:
-    fits = targets.ndim == 2 and targets.shape[1:] == output_shape != (1,)
+def for_targets(targets: np.ndarray, output: Output) -> Labels | None:
+    fits = targets.ndim == 2 and targets.shape[1:] == output.shape[1:] != (1,)
     if not (fits and np.isin(targets, (0, 1)).all() and targets.any()):
         return None
-    return Labels(list(map(str, range(output_shape[0]))), logits=False)
+    names = list(map(str, range(targets.shape[1])))
+    return Labels(names, threshold=0.5 if could_be_probabilities(output) else 0.0)
 
 
 def _counts(answers: Sequence[Any], truths: Sequence[Any]) -> tuple[np.ndarray, ...]:

@@ -9,6 +9,7 @@ import numpy as np
 from photofinish.datasets.tables import LABEL_COLUMNS
 from photofinish.errors import InputError
 from photofinish.interfaces import Head, ModelRequest
+from photofinish.measure.outputs import Output
 from photofinish.quality.bootstrap import Tally
 from photofinish.tasks._labelled_texts import labelled_texts, text_columns
 from photofinish.tasks._task import Reading, TaskData, TaskMetric, TaskType
@@ -31,8 +32,8 @@ def for_head(head: Head, request: ModelRequest) -> Values | None:
     return Values() if regresses and head.architecture.endswith("Classification") else None
 
 
-def for_targets(targets: np.ndarray, output_shape: tuple[int, ...]) -> Values | None:
-    fits = np.squeeze(targets[0]).shape == tuple(size for size in output_shape if size != 1)
+def for_targets(targets: np.ndarray, output: Output) -> Values | None:
+    fits = np.squeeze(targets[0]).shape == tuple(size for size in output.shape[1:] if size != 1)
     return Values() if fits and np.ptp(targets.astype(float), axis=0).any() else None
 
 

@@ -74,8 +74,8 @@ def prepare(preparation: Preparation) -> Prepared:
     labels = None if chosen.scored.labels is None else stores.of_kept(chosen.scored.labels)
     labels = labels and list(map(int, labels))
     reference, behaviour, refusal = study(original, chosen, inputs, encoding.layout, preparation)
-    if reference:
-        found = for_outputs(found, reference.outputs[0].shape[1:] if reference.outputs else ())
+    if reference and reference.outputs:
+        found = for_outputs(found, reference.outputs[0])
     output_names = reference.output_names if reference else []
     if preparation.for_export:
         keep_preprocessing(model, found, chosen.scored.items, output_names, folder)

@@ -22,6 +22,7 @@ from photofinish.loading.sampling import (
     Chosen,
     choose,
 )
+from photofinish.measure.outputs import Output
 from photofinish.request import Request
 from photofinish.tasks._table import tasks
 from photofinish.tasks._task import Reading, TaskData, TaskType
@@ -58,15 +59,15 @@ def choose_with_task(
     return chosen, found
 
 
-def for_outputs(found: FoundTask, output_shape: tuple[int, ...]) -> FoundTask:
-    """Finds the task of a model whose labels are numbers, from the shape of its first output."""
+def for_outputs(found: FoundTask, output: Output) -> FoundTask:
+    """Finds the task of a model whose labels are numbers, from its first output."""
     if found.in_its_form or not found.truths or len(set(map(np.shape, found.truths))) > 1:
         return found
     targets = np.array(found.truths)
     if targets.dtype.kind not in "fiub" or not np.isfinite(targets).all():
         return found
     for task in tasks():
-        if task.for_targets and (pipeline := task.for_targets(targets, output_shape)):
+        if task.for_targets and (pipeline := task.for_targets(targets, output)):
             return replace(found, task=task, pipeline=pipeline, in_its_form=True)
     return found
 
