@@ -353,3 +353,13 @@ def test_token_ids_must_be_the_baselines_own_unless_a_metric_vouches():
     quality, fault = judge_answers([other], [ids], [ids], scored=10, add_metrics=None)
     assert (quality.agreement, quality.cosine) == (0.8, None)
     assert "only 80% of its answers are the baseline's" in fault
+
+
+def test_one_infinite_box_is_a_fault_unless_the_baseline_has_it_too():
+    boxes = np.arange(80.0).reshape(20, 4)
+    broken = np.where(boxes == 7, np.inf, boxes)
+    faults = (
+        judge_answers([broken], [right], [right], scored=20, add_metrics=None)[1]
+        for right in (boxes, broken)
+    )
+    assert list(faults) == ["non-finite outputs", None]

@@ -163,7 +163,7 @@ def judge_answers(
     if kinds != right:
         shapes, wanted = ([each.shape for each in side] for side in (outputs, expected))
         return quality, f"outputs have shapes {shapes}, not {wanted}"
-    if any(np.isnan(part).any() for output in outputs for part, _ in parts(output)):
+    if _has(np.isnan, outputs) or (_has(np.isinf, outputs) and not _has(np.isinf, expected)):
         return quality, "non-finite outputs"
     quality, fault = replace(quality, agreement=_same_share(outputs, reference, scored)), None
     if add_metrics:
@@ -177,6 +177,10 @@ def judge_answers(
             "others are as good"
         )
     return quality, fault
+
+
+def _has(marks: Callable[[np.ndarray], np.ndarray], outputs: Sequence[Output]) -> bool:
+    return any(marks(part).any() for output in outputs for part, _ in parts(output))
 
 
 def _same_share(outputs: Sequence[Output], others: Sequence[Output], count: int) -> float:
