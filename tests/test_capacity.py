@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -20,6 +21,7 @@ from transformers import pipeline
 from benchmarks.served import serving
 from photofinish import InputError
 from photofinish.cli.commands import main
+from photofinish.errors import RowFailure
 from photofinish.report.page import page
 from photofinish.report.sections import sections
 from photofinish.request import Request
@@ -47,6 +49,12 @@ class DiesUnderLoad(torch.nn.Linear):
 class AddsItsBatch(torch.nn.Linear):
     def forward(self, values):
         return super().forward(values + values.mean(0))
+
+
+class GainsFromBatches(torch.nn.Linear):
+    def forward(self, values):
+        time.sleep(0.002)
+        return super().forward(values)
 
 
 def served_rows(found):
@@ -136,6 +144,18 @@ def test_a_fault_in_batches_fails_its_row_and_the_search_goes_on(api, kind, stat
     single, batched = sorted(served_rows(found), key=lambda each: each.batch_size)
     assert (single.status, batched.status) == ("ok", status)
     assert reason in batched.reason
+    assert found.pick().batch_size == 1
+
+
+def test_a_winner_that_fails_its_repeated_trial_is_not_recommended(api, monkeypatch):
+    def crash(*_):
+        raise RowFailure("failed", "an instance crashed")
+
+    monkeypatch.setattr("photofinish.scenarios.capacity.rate_search.RateSearch.repeat", crash)
+    options = SHORT | {"backends": "eager-fp32", "batch_sizes": [16], "instances": [1]}
+    options |= {"thorough": True, "final_pairs": 0, "outputs": "values"}
+    found = api.capacity(GainsFromBatches(4, 3), torch.randn(32, 4), **options)
+    assert "an instance crashed" in [each.reason for each in served_rows(found)]
     assert found.pick().batch_size == 1
 
 

@@ -138,13 +138,18 @@ class Search:
         if not (row.capacity and source) or row.is_baseline:
             return
         setting = rows.setting_of(row)
-        with contextlib.suppress(RowFailure), self.exports.pool(source, setting) as pool:
-            search = self._rate_search(pool, row, load.profile(pool, setting, self.goal.trial_s))
-            if not search.is_hasty:
+        try:
+            with self.exports.pool(source, setting) as pool:
+                times_ms = load.profile(pool, setting, self.goal.trial_s)
+                if (search := self._rate_search(pool, row, times_ms)).is_hasty:
+                    return
                 capacity = search.repeat(row.capacity)
-                self._file.add_row(
-                    replace(row, capacity=capacity, trials=row.trials + search.trials)
-                )
+        except OutOfTime:
+            return
+        except RowFailure as failure:
+            self._add_failed(self._planned(source, setting), failure)
+            return
+        self._file.add_row(replace(row, capacity=capacity, trials=row.trials + search.trials))
 
     def _rate_search(self, pool: Pool, row: Row, times_ms: dict[int, list[float]]) -> RateSearch:
         setting, hasty = rows.setting_of(row), not self._first.options.thorough
