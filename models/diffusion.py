@@ -45,26 +45,41 @@ Step = tuple[float, float, float]
 
 
 class Denoiser(nn.Module):
-    """Gives one prediction at the given timestep or, with a `schedule`, the denoised sample."""
+    """Gives one prediction at the given timestep, or follows a `schedule`.
+
+    It then gives the denoised sample and the first prediction. Much of that sample is the input's
+    own noise, which would hide a broken network from the output check.
+    """
 
     def __init__(self, network: nn.Module, channels: int, schedule: Sequence[Step] = ()) -> None:
         super().__init__()
         self.network, self.channels, self.schedule = network, channels, list(schedule)
         self.denoising_steps = len(schedule)
 
-    def forward(self, sample: Tensor, **conditions: Tensor) -> Tensor:
+    def forward(self, sample: Tensor, **conditions: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         if not self.schedule:
             return self._predict(sample, **conditions)
+        first = None
         for time, of_sample, of_prediction in self.schedule:
             timestep = torch.full((sample.shape[0],), time, device=sample.device)
             prediction = self._predict(sample, timestep=timestep, **conditions)
             sample = of_sample * sample + of_prediction * prediction
-        return sample
+            first = prediction if first is None else first
+        assert first is not None
+        return sample, first
 
     def _predict(self, sample: Tensor, **conditions: Any) -> Tensor:
         if "time_ids" in conditions:
             added = {name: conditions.pop(name) for name in ("text_embeds", "time_ids")}
             conditions["added_cond_kwargs"] = added
+        elif getattr(self.network, "use_additional_conditions", False):
+            # PixArt's largest models are told the image's size in pixels.
+            height, width = (PIXELS_PER_LATENT * each for each in sample.shape[2:])
+            ones = torch.ones_like(sample[:, 0, 0, :1])
+            conditions["added_cond_kwargs"] = {
+                "resolution": torch.cat([height * ones, width * ones], 1),
+                "aspect_ratio": height / width * ones,
+            }
         # A model that learns its variance returns it in extra channels, which are dropped.
         return self.network(sample, **conditions, return_dict=False)[0][:, : self.channels]
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from photofinish import InputError, ModelRequest, registry
+from photofinish.quality.check import judge
 from photofinish.request import Origin
 from photofinish.runs.export import export
 
@@ -20,6 +21,7 @@ PLAIN = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D
 XL = {"addition_embed_type": "text_time", "addition_time_embed_dim": 2}
 BLOCKS = {"sample_size": 8, "num_layers": 1, "num_attention_heads": 2, "attention_head_dim": 8}
 SD3 = {"joint_attention_dim": 8, "caption_projection_dim": 16, "pooled_projection_dim": 8}
+SIZED = {"num_attention_heads": 3, "use_additional_conditions": True}
 KINDS = {
     "pixels": ("UNet2DModel", UNET | PLAIN),
     "sd": ("UNet2DConditionModel", CROSS),
@@ -28,6 +30,10 @@ KINDS = {
     "pixart": (
         "PixArtTransformer2DModel",
         BLOCKS | {"cross_attention_dim": 16, "caption_channels": 8},
+    ),
+    "pixart-1024": (
+        "PixArtTransformer2DModel",
+        BLOCKS | SIZED | {"cross_attention_dim": 24, "caption_channels": 8},
     ),
     "sd3": ("SD3Transformer2DModel", BLOCKS | SD3),
 }
@@ -55,7 +61,8 @@ def test_each_kind_of_denoiser_takes_its_examples_and_gives_a_sample(kind, tmp_p
     for steps in (None, 2):
         model = build(tmp_path, steps=steps)
         inputs = model.preprocess([model.examples.items[index] for index in range(3)])
-        assert model.module(**inputs).shape == inputs["sample"].shape
+        outputs = model.module(**inputs) if steps else [model.module(**inputs)]
+        assert {each.shape for each in outputs} == {inputs["sample"].shape}
         assert ("timestep" in inputs) == (steps is None)
 
 
@@ -75,8 +82,21 @@ def test_steps_give_what_the_checkpoints_own_scheduler_does(name, settings, tmp_
     scheduler.set_timesteps(5)
     for time in scheduler.timesteps:
         sample = scheduler.step(network(sample, time, **prompt).sample, time, sample).prev_sample
-    found = build(f"diffusers:{tmp_path}", steps=5).module(noise, **prompt)
+    found, _ = build(f"diffusers:{tmp_path}", steps=5).module(noise, **prompt)
     torch.testing.assert_close(found, sample, rtol=1e-4, atol=1e-3)
+
+
+@torch.no_grad()
+def test_the_noise_that_passes_through_the_steps_does_not_hide_a_dead_network(tmp_path):
+    saved("sd", tmp_path)
+    module = build(tmp_path, steps=4).module
+    inputs = {"sample": torch.randn(8, 4, 8, 8), "encoder_hidden_states": torch.randn(8, 77, 8)}
+    right = [each.numpy() for each in module(**inputs)]
+    for weight in module.network.conv_out.parameters():
+        weight.zero_()
+    dead = [each.numpy() for each in module(**inputs)]
+    _, fault = judge(dead, right, right, scored=8, labels=None, arithmetic="int8", classifies=False)
+    assert "past the int8 limit" in fault
 
 
 @pytest.mark.parametrize(("name", "millions"), [("sd15", 859.5), ("dit", 749.8)])
