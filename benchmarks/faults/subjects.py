@@ -54,7 +54,7 @@ def diffusion(folder: Path) -> Words:
 def generation(folder: Path) -> Words:
     config = transformers.LlamaConfig(**SIZES, max_position_embeddings=64)
     model = _saved(transformers.LlamaForCausalLM(config), folder / "llama")
-    lengths = "--prompt-tokens=8", "--new-tokens=4", "--batch-sizes=1"
+    lengths = "--prompt-tokens=8", "--new-tokens=4", "--batch-sizes=1,2"
     return "generate", model, "--backends=dynamic-int8,onnx-int8", *lengths, *SHORT
 
 
