@@ -4,6 +4,7 @@ quiet: A variant meets itself in a final. At most 8 finals in 100 may name a win
 bursts: The same test runs beside a process that takes a core now and then.
 planted: One side is made 5% slower. At least 90 finals in 100 must find that.
 rows: A variant is measured against itself. At most 8 intervals in 100 may exclude 1.
+capacity: One setting's capacity is found twice. At most 8 pairs of intervals in 100 may be apart.
 """
 
 import contextlib
@@ -16,7 +17,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import device_parser, finish, planned
+from benchmarks.faults.subjects import SUBJECTS
+from benchmarks.harness import device_parser, finish, measured, planned
+from photofinish.cli.parser import parser as command_line
+from photofinish.cli.parser import request_of
 from photofinish.measure.builds import Builds
 from photofinish.measure.finals import run_final
 from photofinish.measure.jobs import Job
@@ -35,27 +39,23 @@ from photofinish.storage import cache
 CHECKS = ("quiet", "bursts", "planted", "rows")
 SLOWDOWN, MAX_FALSE, MIN_FOUND = 0.05, 0.08, 0.9
 BURST_S = 0.05, 1.0
-
-
-class Slowed:
-    """A workload that spins after each step, for a given share of the step's time."""
-
-    def __init__(self, workload: Any, share: float) -> None:
-        self._workload, self._share = workload, share
-        self.ran, self.scored_batches = workload.ran, workload.scored_batches
-        self.stage, self.wait, self.outputs = workload.stage, workload.wait, workload.outputs
-
-    def step(self) -> None:
-        start = time.perf_counter()
-        self._workload.step()
-        self._workload.wait()
-        spin(self._share * (time.perf_counter() - start))
+ONE_SETTING = "--instances=1", "--batch-sizes=1", "--max-p99-ms=20", "--examples=64"
 
 
 @contextlib.contextmanager
-def open_slowed(workload: Call, share: float, artifact: Path) -> Iterator[Slowed]:
+def open_slowed(workload: Call, share: float, artifact: Path) -> Iterator[Any]:
+    """Open a workload that spins after each step, for a given share of the step's time."""
     with workload.run(artifact) as opened:
-        yield Slowed(opened, share)
+        step = opened.step
+
+        def step_and_spin() -> None:
+            start = time.perf_counter()
+            step()
+            opened.wait()
+            spin(share * (time.perf_counter() - start))
+
+        opened.step = step_and_spin
+        yield opened
 
 
 def spin(seconds: float) -> None:
@@ -120,12 +120,25 @@ def rows(server: ForkServer, job: Job, times: int, options: MeasureOptions) -> l
     return ["rows", f"{count} of {times}", f"{middle:.3f}", "1", count <= MAX_FALSE * times]
 
 
+def capacities(server: ForkServer, model: str, device: str, times: int) -> list[object]:
+    words = ["capacity", model, f"--device={device}", f"--backends={BASELINE}", *ONE_SETTING]
+    request, ratios, count = request_of(command_line().parse_args(words)), [], 0
+    for _ in range(times):
+        first, second = (measured(server, request).rows[-1].capacity for _ in range(2))
+        print("capacity", first, second, flush=True)
+        count += first.high < second.low or second.high < first.low
+        ratios.append(first.value / second.value)
+    middle = statistics.median(ratios)
+    return ["capacity", f"{count} of {times}", f"{middle:.3f}", "", count <= MAX_FALSE * times]
+
+
 def main() -> None:
     parser = device_parser(__doc__)
-    parser.add_argument("--checks", nargs="+", choices=CHECKS, default=CHECKS)
+    parser.add_argument("--checks", nargs="+", choices=[*CHECKS, "capacity"], default=CHECKS)
     parser.add_argument("--times", type=int, default=100)
     parser.add_argument("--model", default="digits")
     parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--subject", choices=SUBJECTS, help="use this small run's last variant")
     parser.add_argument("--thorough", action="store_true")
     args = parser.parse_args()
     options = THOROUGH if args.thorough else MeasureOptions()
@@ -135,13 +148,20 @@ def main() -> None:
         batch_sizes=(args.batch_size,),
         devices=(args.device,),
     )
-    with start_server() as server, planned(server, request) as (job,):
-        lines = [
-            rows(server, job, args.times, options)
-            if check == "rows"
-            else finals(server, job, check, args.times, options)
-            for check in args.checks
-        ]
+
+    def line(check: str, job: Job) -> list[object]:
+        if check == "capacity":
+            return capacities(server, args.model, args.device, args.times)
+        if check == "rows":
+            return rows(server, job, args.times, options)
+        return finals(server, job, check, args.times, options)
+
+    with start_server() as server, cache.scratch() as folder:
+        if args.subject:
+            words = map(str, SUBJECTS[args.subject](folder))
+            request = request_of(command_line().parse_args(words))
+        with planned(server, request) as jobs:
+            lines = [line(check, jobs[-1]) for check in args.checks]
     finish(["check", "called different", "median ratio", "pairs"], lines)
 
 
