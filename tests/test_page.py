@@ -31,6 +31,7 @@ from photofinish.results.schema import (
 webdriver = pytest.importorskip("selenium.webdriver")
 waiting = pytest.importorskip("selenium.webdriver.support.wait")
 RESULTS = Path(__file__).parents[1] / "results"
+DRIFTED = RESULTS.parent / "tests/results/inference-drift.json"
 FROZEN = Path(__file__).parent / "formats/1"
 COUNTS = ("largest batch", "ranks", "slowest rank")
 FROZEN_BRANCH = "The trace froze the branch at net.py, line 7."
@@ -349,8 +350,7 @@ def test_only_the_limits_that_apply_are_named(quality, params, typed, limits):
 
 
 def test_each_doubt_appears_once_and_many_are_folded(troubled):
-    names = ("cpu-resnet18", "gpu-cnns", "gpu-distilbert")
-    html = page_for(troubled, *(RESULTS / f"{name}.json" for name in names))
+    html = page_for(troubled, DRIFTED, RESULTS / "gpu-cnns.json", RESULTS / "gpu-distilbert.json")
     (folded,) = re.findall(r'(?s)<details class="doubts">.*?</details>', html)
     doubts, text = words(folded), words(html)
     assert doubts.count("resnet18 on AMD EPYC: The machine drifted") == 1
@@ -429,7 +429,7 @@ def test_the_page_holds_the_diagnosis_roofline_estimates_and_energy_of_the_full_
 
 
 def test_machines_are_compared_by_cost_and_every_chart_is_drawn(browser, show):
-    files = RESULTS / "cpu-resnet18.json", RESULTS / "gpu-cnns.json"
+    files = DRIFTED, RESULTS / "gpu-cnns.json"
     show(*files, "--price-per-hour=cpu=0.1,H200=4")
     assert texts(browser, "h2")[:2] == ["Verdict", "Across machines"]
     assert texts(browser, "#machines figcaption") == ["Throughput", "Cost of a million inferences"]

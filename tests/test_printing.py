@@ -158,9 +158,11 @@ def test_each_stored_model_fits_on_a_screen(printed, path):
 
 
 def test_a_quality_that_differs_between_batch_sizes_gets_a_column_for_each(printed):
-    *_, f1 = tables(printed(read_results(ROOT / "results/cpu-distilbert.json")))
+    found = read_results(ROOT / "results/cpu-distilbert.json")
+    *_, f1 = tables(printed(found))
+    scores = [f"{each.quality.f1:.4f}" for each in found.rows if each.backend == "dynamic-int8"]
     assert f1[0] == ["F1", "batch 1", "batch 16"]
-    assert f1[2] == ["dynamic-int8", "0.9340", "0.9370"]
+    assert [cell.strip("*") for cell in f1[2]] == ["dynamic-int8", *scores]
 
 
 def test_diagnosis_and_energy_need_details_and_the_verdict_leads_both(printed):
