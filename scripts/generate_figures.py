@@ -1,4 +1,4 @@
-"""Write docs/figures.md, and the README's headline figures and tables, from the files in results/.
+"""Write docs/figures.md, and the README's verdict and tables, from the files in results/.
 
 Usage: python scripts/generate_figures.py
 """
@@ -15,6 +15,7 @@ from typing import Any
 from photofinish.report.markdown import END, START, update_between_markers
 from photofinish.report.sections import Section, sections
 from photofinish.report.text import figure, ratio
+from photofinish.report.verdict import verdict_paragraphs
 from photofinish.results.schema import read_results
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -37,6 +38,7 @@ def pages() -> dict[Path, str]:
     """Return the full text that each generated page should have."""
     data = tomllib.loads((RESULTS / "figures.toml").read_text(encoding="utf-8"))
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    readme = _replace_between_markers(readme, "verdict", _verdict("cpu-distilbert.json"))
     readme = _replace_between_markers(readme, "headlines", _headlines(data))
     readme = _replace_between_markers(readme, "results", _reports("cpu-*.json"))
     return {ROOT / "README.md": readme, ROOT / "docs/figures.md": _figures_page(data)}
@@ -64,6 +66,12 @@ def _section(section: dict[str, Any]) -> str:
     for table in section.get("table", []):
         blocks += [_table(table["columns"], table["rows"]), table.get("text", "")]
     return "\n\n".join(block.strip() for block in blocks if block)
+
+
+def _verdict(file: str) -> str:
+    """Return the verdict that a run prints first."""
+    (section,) = _read(file)
+    return "```text\n{}\n```".format("\n".join(map(_wrapped, verdict_paragraphs(section))))
 
 
 def _headlines(data: dict[str, Any]) -> str:
