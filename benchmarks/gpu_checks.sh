@@ -6,7 +6,7 @@ out=${1:?give a folder for the result files}
 python=${PYTHON:-python3}
 shift
 (($#)) || set -- tests instruments plain cnns attention provider package trained transformers digits \
-    artifacts deployed regressions llama smollm rounding capacity estimates diagnoses loop training copyout calibration
+    artifacts deployed regressions llama smollm rounding capacity diffusion estimates diagnoses loop training copyout calibration
 
 step() {
     case $1 in
@@ -36,6 +36,7 @@ step() {
         "$python" -m benchmarks.capacity data/reviews.tsv "$out/capacity-gpu.json" --device cuda \
             --backends cudagraph-fp16
         ;;
+    diffusion) "$python" -m benchmarks.gpu_diffusion --out "$out" ;;
     estimates) "$python" -m benchmarks.estimates measure --out "$out" ;;
     diagnoses) "$python" -m benchmarks.diagnoses --device cuda ;;
     loop) "$python" -m benchmarks.bare_loop --device cuda ;;

@@ -35,7 +35,7 @@ def measure(name: str, batch_size: int, way: str) -> list[float]:
     with tempfile.TemporaryDirectory() as own_cache, torch.inference_mode():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = own_cache
         if way == "eager":
-            return _rounds(lambda batch: module(**batch), batches)
+            return timed_rounds(lambda batch: module(**batch), batches)
         torch.backends.cudnn.benchmark = True
         module = module.half().to(memory_format=torch.channels_last)
         if way == "compile":
@@ -48,7 +48,7 @@ def measure(name: str, batch_size: int, way: str) -> list[float]:
             key: each.half().to(memory_format=torch.channels_last) if each.dim() == 4 else each + 0
             for key, each in batches[0].items()
         }
-        return _rounds(graphed(module, static), batches)
+        return timed_rounds(graphed(module, static), batches)
 
 
 def graphed(module: Callable[..., object], static: Batch) -> Callable[[Batch], object]:
@@ -69,7 +69,7 @@ def graphed(module: Callable[..., object], static: Batch) -> Callable[[Batch], o
     return replay
 
 
-def _rounds(call: Callable[[Batch], object], batches: list[Batch]) -> list[float]:
+def timed_rounds(call: Callable[[Batch], object], batches: list[Batch]) -> list[float]:
     """Time eleven rounds of 0.1 s, and drop the first two as a warm-up."""
     rotation = itertools.cycle(batches)
     medians = []
