@@ -162,7 +162,7 @@ def test_a_quality_that_differs_between_batch_sizes_gets_a_column_for_each(print
     *_, f1 = tables(printed(found))
     scores = [f"{each.quality.f1:.4f}" for each in found.rows if each.backend == "dynamic-int8"]
     assert f1[0] == ["F1", "batch 1", "batch 16"]
-    assert [cell.strip("*") for cell in f1[2]] == ["dynamic-int8", *scores]
+    assert [re.sub("<.*?>", "", cell) for cell in f1[2]] == ["dynamic-int8", *scores]
 
 
 def test_diagnosis_and_energy_need_details_and_the_verdict_leads_both(printed):
