@@ -117,7 +117,7 @@ def cost_of(model: str) -> tuple[int, float, float]:
 
     registry.load_plugins()
     request = Request(models=(model,), scenario="training", seq_len=(1024,))
-    hardware = gpus.on_gpu(gpus.GPUS[gpus.DEFAULT].capability, None)
+    hardware = gpus.on_gpu(gpus.DATA_SHEETS[gpus.DEFAULT].capability, None)
     start = time.perf_counter()
     with cache.scratch() as folder:
         subject = WeightlessModel(model, request, folder, weightless=True)

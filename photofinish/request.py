@@ -149,6 +149,7 @@ class Destination:
     world_sizes: tuple[int, ...] = (1,)
     strategies: tuple[str, ...] | None = None
     time_operators: bool = False
+    price_per_hour: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

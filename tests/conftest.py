@@ -111,6 +111,7 @@ def environment(tmp_path_factory):
     paths = [site, ROOT / "tests/plugins", ROOT, os.environ.get("PYTHONPATH")]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PHOTOFINISH_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.setenv("PHOTOFINISH_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("PYTHONPATH", os.pathsep.join(map(str, filter(None, paths))))
         patch.delenv("PRETRAINED_MODEL_NAME", raising=False)

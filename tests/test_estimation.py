@@ -121,6 +121,13 @@ def test_optimizers_keep_their_own_state_and_frozen_weights_have_none(api):
     assert rows[0].estimate_bytes["parameters"] / MB == 4097
 
 
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_a_fused_optimizer_keeps_the_state_of_a_plain_one(optimizer, estimated):
+    options = {"scenario": "training", "optimizers": (optimizer,), "fused": (False, True)}
+    plain, fused = (row.estimate_bytes["optimizer"] for row in estimated("cnn", **options))
+    assert fused == pytest.approx(plain, rel=0.05)
+
+
 def test_a_large_product_takes_the_time_of_its_arithmetic_and_a_thin_one_of_its_weights(api):
     with torch.device("meta"):
         model = nn.Linear(2**15, 2**15, bias=False)

@@ -29,10 +29,10 @@ def faulty_worker(sandbox: Sandbox, fault: str) -> str:
 
 
 def full_disk(sandbox: Sandbox, folder: Path) -> str:
-    """Fill the folder's disk after the first batch size has finished."""
+    """Fill the output's disk after the first batch size, or the cache's before the builds."""
     with _mounted(folder, "size=16m"):
         run = sandbox.start_run()
-        before = _until(run, "3/6")
+        before = _until(run, "Preparing" if folder == sandbox.cache else "3/6")
         with contextlib.suppress(OSError), (folder / "ballast").open("wb", buffering=0) as ballast:
             while True:
                 ballast.write(bytes(4096))

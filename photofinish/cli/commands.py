@@ -35,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = {
         **dict.fromkeys(BY_COMMAND, measuring.measure),
         "estimate": measuring.estimate,
+        "measure-gpu": _measure_gpu,
         "report": _report,
         "pick": _pick,
         "compare": _compare,
@@ -161,6 +162,15 @@ def _read(path: Path, args: argparse.Namespace) -> Results:
 
 def _origin(results: Results, path: Path, args: argparse.Namespace) -> Origin:
     return applied(Origin(results=results, path=path), args)
+
+
+def _measure_gpu(args: argparse.Namespace) -> int:
+    from photofinish.runs.gpu_measurement import measure_gpu
+
+    with start_server(args.verbose) as server:
+        path = measure_gpu(args.name, f"cuda:{args.index}", args.overwrite, server)
+    print(f"Wrote {path}. Any machine that has this file can `estimate --gpu {path.stem}`.")
+    return 0
 
 
 def _list(args: argparse.Namespace) -> int:

@@ -140,6 +140,8 @@ def parser(
         command(scenario.command, scenario.about, sections, scenario.refused_options)
     sections = {"models": (MODELS,), **estimate_options.OPTIONS}
     command("estimate", "predict memory and time, with no GPU", sections)
+    about = "time operators on this machine's GPU, for estimates to learn from"
+    command("measure-gpu", about, estimate_options.MEASURE_GPU)
     command("report", "turn result files into markdown, HTML or CSV", result_options.REPORT)
     command("pick", "choose the best row within limits, and export it", result_options.PICK)
     command("compare", "flag what got worse between two result files", result_options.COMPARE)

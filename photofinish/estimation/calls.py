@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from photofinish.estimation import gpus
 from photofinish.estimation.roofline import Cost
-from photofinish.estimation.trace import Hardware, Trace
+from photofinish.estimation.trace import Hardware, Operator, Trace
 from photofinish.processes.remote import remote
 from photofinish.request import Destination, Request
 from photofinish.results.schema import MB
@@ -52,15 +52,44 @@ def time_operators(calls: list[bytes], device: str, threads: int) -> dict[bytes,
 
 
 @remote
+def warm_operators(calls: list[bytes], device: str) -> None:
+    from photofinish.estimation.operator_times import warm
+
+    warm(calls, device)
+
+
+@remote
+def time_transfer(device: str) -> float:
+    from photofinish.estimation.operator_times import transfer_gb_s
+
+    return transfer_gb_s(device)
+
+
+@remote
+def draw_operators(seeds: range, hardware: Hardware) -> list[Operator]:
+    from photofinish.estimation.learned.spread import operators_of
+
+    return operators_of(seeds, hardware)
+
+
+@remote
+def describe_gpu(device: str) -> tuple[str, int, tuple[int, int]]:
+    """Returns a GPU's full name, its memory in MB and its compute capability."""
+    import torch
+
+    found = torch.cuda.get_device_properties(device)
+    return found.name, found.total_memory // MB, (found.major, found.minor)
+
+
+@remote
 def hardware_of(device: str) -> Hardware:
     """Describes a device of this machine."""
     import psutil
-    import torch
 
     if device == "cpu":
         return Hardware(kind="cpu", capacity_bytes=psutil.virtual_memory().total)
-    found = torch.cuda.get_device_properties(device)
-    return gpus.on_gpu((found.major, found.minor), found.total_memory / MB)
+    _, memory_mb, capability = describe_gpu.function(device)
+    return gpus.on_gpu(capability, memory_mb)
 
 
 @remote

@@ -10,6 +10,7 @@ from photofinish.estimation import gpus, roofline
 from photofinish.estimation.allocator import Peak, peak_of
 from photofinish.estimation.calls import time_operators
 from photofinish.estimation.largest_batch import largest_batch
+from photofinish.estimation.learned.step_time import StepTimeModel
 from photofinish.estimation.sharding import on_one_rank
 from photofinish.estimation.trace import Case, Hardware, Outline, Trace
 from photofinish.estimation.tracing_worker import TracingWorker
@@ -17,6 +18,7 @@ from photofinish.measure.progress import Progress
 from photofinish.processes.worker import ForkServer
 from photofinish.request import STRATEGIES, Destination, Request
 from photofinish.results.schema import RECIPE, Estimate, Machine, Row
+from photofinish.results.stats import digits
 from photofinish.results.writer import MACHINE_ID
 from photofinish.scenarios.table import SCENARIOS
 from photofinish.scenarios.training.recipes import ESTIMATED, Recipe, swept
@@ -45,6 +47,7 @@ class Estimator:
         self._timed_on = timed_on if destination.time_operators else None
         self._costs: dict[bytes, roofline.Cost | str] = {}
         self._gpu, self._hardware = _hardware(destination, device, self._timed_on)
+        self._learned = StepTimeModel(self._gpu) if self._gpu else None
         self._ranks: list[Rank] = [
             (strategy, count)
             for count in sorted(set(destination.world_sizes))
@@ -108,7 +111,7 @@ class Estimator:
             estimate = replace(row.estimate or Estimate(), gpu=self._gpu, largest_batch=largest)
             if rank[1] == 1:
                 estimate = self._with_times(estimate, each, progress)
-            yield replace(row, estimate=estimate)
+            yield _with_epoch(replace(row, estimate=estimate))
 
     def _planned(self, name: str, outline: Outline, recipe: Recipe, size: int, rank: Rank) -> Row:
         params = outline.params | {key: getattr(recipe, key) for key in RECIPE}
@@ -132,9 +135,9 @@ class Estimator:
 
     def _with_times(self, estimate: Estimate, trace: Trace, progress: Progress) -> Estimate:
         """Adds the step's times. The sum of measured operators is left out if any could not run."""
-        if self._gpu:
-            roofline_ms = roofline.roofline_ms(trace, gpus.GPUS[self._gpu])
-            estimate = replace(estimate, roofline_ms=roofline_ms)
+        if self._learned:
+            roofline_ms = roofline.roofline_ms(trace, self._learned.data_sheet)
+            estimate = self._learned.with_time(replace(estimate, roofline_ms=roofline_ms), trace)
         if not self._timed_on:
             return estimate
         calls = {each.call for each in trace.operators}
@@ -165,6 +168,13 @@ def with_memory(row: Row, trace: Trace, peak: Peak, hardware: Hardware) -> Row:
     )
 
 
+def _with_epoch(row: Row) -> Row:
+    step_ms = row.estimate and (row.estimate.learned_ms or row.estimate.operators_ms)
+    if not (step_ms and (samples := row.params.get("epoch_samples"))):
+        return row
+    return replace(row, epoch_s=digits(samples / row.batch_size * step_ms / 1e3, 4))
+
+
 def _hardware(
     destination: Destination, device: str, present: str | None
 ) -> tuple[str | None, Hardware]:
@@ -175,9 +185,8 @@ def _hardware(
     gigabytes = destination.memory_gb
     if device == "cpu":
         return None, Hardware(kind="cpu", capacity_bytes=int(gigabytes * GB) if gigabytes else None)
-    here = (name for name in gpus.GPUS if name in (present or "").lower().split())
-    name = gpus.find_gpu(destination.gpu) if destination.gpu else next(here, gpus.DEFAULT)
-    data_sheet = gpus.GPUS[name]
+    name = gpus.find_gpu(destination.gpu) if destination.gpu else gpus.like(present or "")
+    data_sheet = gpus.data_sheet(name)
     memory_mb = gigabytes * 1024 if gigabytes else data_sheet.memory_mb if destination.gpu else None
     return name, gpus.on_gpu(data_sheet.capability, memory_mb)
 

@@ -9,6 +9,8 @@ import os
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor
 from torch.optim import optimizer
 from torch.utils import backend_registration
@@ -36,6 +38,16 @@ def simulate_cuda() -> None:
     vars(torch.cuda.amp.common)["amp_definitely_not_available"] = lambda: False
     vars(torch.cuda)["is_bf16_supported"] = lambda *_, **__: True
     optimizer._foreach_supported_types.append(FakeTensor)
+    vars(torch._C)["_conv_determine_backend_memory_format"] = _layout_of_cudnn
+    # Fused SGD changes its tensors in place, but lacks the kernel that would say so.
+    if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_fused_sgd_", "Meta"):
+        torch.library.impl("aten::_fused_sgd_", "Meta")(lambda *_, **__: None)
+
+
+def _layout_of_cudnn(image: Tensor, weight: Tensor, backend: object) -> torch.memory_format:
+    """cuDNN's output is channels-last if either operand is. Without a driver, PyTorch's is not."""
+    layouts = {suggest_memory_format(each) for each in (image, weight)} - {torch.contiguous_format}
+    return next(iter(layouts), torch.contiguous_format)
 
 
 def in_autograd_engine() -> bool:

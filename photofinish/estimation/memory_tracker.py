@@ -54,6 +54,7 @@ class Tracer(MemTracker):
         self._live: dict[object, Block] = {}
         self._libraries: set[bool] = set()
         self._phase, self._time = "", 0.0
+        self._dispatches, self._has_waited = 0, False
         self.blocks: list[Block] = []
         self.operators: list[Operator] = []
         self.spans: dict[str, tuple[float, float]] = {}
@@ -61,7 +62,7 @@ class Tracer(MemTracker):
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        self._phase, start = name, self._time + 1
+        self._phase, self._dispatches, start = name, 0, self._time + 1
         yield
         self.spans[name] = (start, self._time)
         self._phase, self._time = "", self._time + 1
@@ -92,9 +93,11 @@ class Tracer(MemTracker):
             kwargs = fake_gpu.with_cuda_device(kwargs)
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
-        self._time += 1
+        self._time, self._dispatches = self._time + 1, self._dispatches + 1
         arguments = (args, kwargs)
         inputs = values.tensors_of(arguments)
+        if torch.Tag.data_dependent_output in func.tags and inputs[0].device.type != "cpu":
+            self._has_waited = True
         try:
             result = super().__torch_dispatch__(func, types, args, kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
@@ -104,9 +107,11 @@ class Tracer(MemTracker):
         ]
         values.follow(func, arguments, inputs, outputs)
         when = {"phase": self._phase, "recomputed": self._recomputing}
+        when |= {"dispatches": self._dispatches, "waits": self._has_waited}
         found = operators.describe(func, arguments, result, self._hardware, self._timed, **when)
         if found and self._phase:
             self.operators.append(found)
+            self._dispatches, self._has_waited = 0, False
             self._add_workspaces(func, arguments, result)
         return result
 

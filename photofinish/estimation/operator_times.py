@@ -1,5 +1,6 @@
 """Times each distinct operator of a trace by itself on the real device, in a worker."""
 
+import contextlib
 import functools
 import pickle
 import statistics
@@ -17,26 +18,56 @@ from photofinish.estimation.roofline import Cost
 from photofinish.measure.splits import burst
 
 BURSTS, MAX_CALLS, BURST_MS = 3, 20, 4.0
+# Several workers share the GPU while they warm up, so none may keep more unused memory than this.
+MAX_IDLE_BYTES = 2**32
 
 
 def costs_of(calls: Iterable[bytes], device: str, threads: int) -> dict[bytes, Cost | str]:
     """Returns each operator's cost, or the reason why it cannot be run."""
     torch.set_num_threads(threads)
-    target = torch.device(device)
-    if target.type == "cuda":
-        torch.cuda.set_device(target.index or 0)
+    target = _selected(device)
     costs: dict[bytes, Cost | str] = {}
     for call in calls:
-        name, arguments, arithmetic = pickle.loads(call)
-        torch.backends.cuda.matmul.allow_tf32 = arithmetic == "tf32"
         try:
-            costs[call] = _cost(_runnable(name, arguments, target), target)
+            costs[call] = _cost(_runnable(call, target), target)
         except (RuntimeError, IndexError) as error:
-            costs[call] = f"{name} cannot be run by itself ({one_line(error, 120)})"
+            costs[call] = (
+                f"{pickle.loads(call)[0]} cannot be run by itself ({one_line(error, 120)})"
+            )
     return costs
 
 
-def _runnable(name: str, arguments: Any, device: torch.device) -> Callable[[], object]:
+def warm(calls: Iterable[bytes], device: str) -> None:
+    """Runs each operator once, so that the libraries have chosen and compiled its kernels."""
+    torch.set_num_threads(1)
+    target = _selected(device)
+    for call in calls:
+        # Timing the operator will say why it fails.
+        with contextlib.suppress(RuntimeError, IndexError):
+            _runnable(call, target)()
+        if torch.cuda.memory_reserved() > MAX_IDLE_BYTES:
+            torch.cuda.empty_cache()
+    torch.cuda.empty_cache()
+
+
+def transfer_gb_s(device: str) -> float:
+    """Measures how fast pinned memory is copied to a GPU, as a training step's batch is."""
+    target = _selected(device)
+    batch = torch.ones(2**26, dtype=torch.uint8).pin_memory()
+    cost = _cost(functools.partial(batch.to, target, non_blocking=True), target)
+    return batch.nbytes / cost.device_ms / 1e6
+
+
+def _selected(device: str) -> torch.device:
+    target = torch.device(device)
+    if target.type == "cuda":
+        torch.cuda.set_device(target.index or 0)
+    return target
+
+
+def _runnable(call: bytes, device: torch.device) -> Callable[[], object]:
+    name, arguments, arithmetic = pickle.loads(call)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = arithmetic == "tf32"
     func: Any = functools.reduce(getattr, name.split("."), torch.ops)
     args, kwargs = tree_map(functools.partial(_real, device=device), arguments)
     if not is_attention(func):

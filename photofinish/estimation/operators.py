@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import flop_registry
 
+from photofinish.estimation.signatures import PRODUCTS, signature_of
 from photofinish.estimation.trace import Hardware, Operator
 from photofinish.estimation.values import tensors_of, value_of
 from photofinish.results.schema import MB
@@ -20,7 +21,6 @@ NO_KERNEL = {"_unsafe_view", "_local_scalar_dense", "lift_fresh", "is_same_size"
 # These operators read only the elements that they return.
 LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss_backward"}
 OVERWRITES = {"copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_"}
-PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv"}
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def describe(
         + written_bytes
         + 2 * workspace_bytes(func, arguments, result, hardware),
         arithmetic=arithmetic,
-        attention=is_attention(func),
+        signature=signature_of(func, given, read, written),
         call=pickle.dumps((str(func), tree_map(_shape, arguments), arithmetic)) if timed else b"",
         **when,
     )
@@ -132,6 +132,8 @@ def _arithmetic(func: Any, first: Tensor, hardware: Hardware) -> str:
     if first.dtype in ARITHMETIC:
         return ARITHMETIC[first.dtype]
     convolves = func.__name__.startswith("convolution")
+    if not (convolves or is_attention(func) or func.overloadpacket.__name__ in PRODUCTS):
+        return "fp32"
     allowed = (
         torch.backends.cudnn.allow_tf32 if convolves else torch.backends.cuda.matmul.allow_tf32
     )

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from photofinish.estimation.gpus import GPUS
+from photofinish.estimation.gpus import DATA_SHEETS
 from photofinish.options import shared, values
 from photofinish.options.option import Sections, option, switch
 from photofinish.request import MAX_BATCH_SIZE
@@ -28,9 +28,12 @@ OPTIONS: Sections = {
         *training.step_options(several=True),
         *shared.LENGTHS,
         shared.STEPS,
+        training.EPOCH_SAMPLES,
     ),
     "the hardware": (
-        option("--gpu", f"mark what fits on one of {', '.join(GPUS)}", metavar="NAME"),
+        option(
+            "--gpu", f"one of {', '.join(DATA_SHEETS)}, or one that you measured", metavar="NAME"
+        ),
         option(
             "--memory-gb",
             "mark what fits in this memory",
@@ -44,6 +47,12 @@ OPTIONS: Sections = {
             metavar="N,N",
         ),
         training.strategy_option("both"),
+        option(
+            "--price-per-hour",
+            "add the cost of an epoch at this price",
+            type=values.real(1e-6, 1e9),
+            metavar="X",
+        ),
         switch("--time-operators", "also time each operator on this machine"),
         *shared.MACHINE,
     ),
@@ -51,5 +60,19 @@ OPTIONS: Sections = {
     "the result file": (
         option("--out", "also write a result file", type=Path, metavar="FILE"),
         switch("--overwrite", "replace the file at --out"),
+    ),
+}
+MEASURE_GPU: Sections = {
+    "the GPU": (
+        option("--name", "what --gpu will call it (default: from its own name)", type=str.lower),
+        option(
+            "--index",
+            "which GPU of this machine (default: 0)",
+            type=values.whole(0, 1023),
+            default=0,
+            metavar="N",
+        ),
+        switch("--overwrite", "replace an earlier measurement of that name"),
+        shared.VERBOSE,
     ),
 }

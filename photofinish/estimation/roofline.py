@@ -1,9 +1,10 @@
 """Computes a trace's time, from each operator's arithmetic and traffic or its measured time."""
 
+import collections
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from photofinish.estimation.gpus import Gpu
+from photofinish.estimation.learned.measurements import Gpu
 from photofinish.estimation.trace import Operator, Trace
 from photofinish.results.schema import Work
 from photofinish.results.stats import digits
@@ -16,6 +17,8 @@ BANDWIDTH_SHARE, COMPUTE_SHARE = 0.9, 0.8
 ATTENTION_SHARE = 0.45
 # Any kernel takes this long on the GPU, and eager PyTorch takes this long to launch it.
 KERNEL_MS, LAUNCH_MS = 0.002, 0.01
+# The host waits when this many of its kernels have yet to run.
+QUEUED_KERNELS = 1024
 
 
 class Cost(NamedTuple):
@@ -23,28 +26,47 @@ class Cost(NamedTuple):
     device_ms: float
 
 
-def roofline_ms(trace: Trace, gpu: Gpu) -> float:
-    fp32, tf32, half = gpu.tflops
+class HasWork(Protocol):
+    @property
+    def flops(self) -> int: ...
+    @property
+    def traffic_bytes(self) -> int: ...
+    @property
+    def arithmetic(self) -> str: ...
 
+
+def kernel_ms(work: HasWork, gpu: Gpu, is_attention: bool = False) -> float:
+    """Returns the time of one kernel that is limited only by arithmetic or by memory traffic."""
+    fp32, tf32, half = gpu.tflops
+    tflops = {"fp32": fp32, "tf32": tf32}.get(work.arithmetic, half) * COMPUTE_SHARE
+    compute_ms = work.flops / tflops / 1e9 / (ATTENTION_SHARE if is_attention else 1)
+    memory_ms = work.traffic_bytes / (gpu.bandwidth_gb_s * BANDWIDTH_SHARE) / 1e6
+    return KERNEL_MS + max(compute_ms, memory_ms)
+
+
+def roofline_ms(trace: Trace, gpu: Gpu) -> float:
     def cost(operator: Operator) -> Cost:
-        tflops = {"fp32": fp32, "tf32": tf32}.get(operator.arithmetic, half) * COMPUTE_SHARE
-        compute_ms = operator.flops / tflops / 1e9 / (ATTENTION_SHARE if operator.attention else 1)
-        memory_ms = operator.traffic_bytes / (gpu.bandwidth_gb_s * BANDWIDTH_SHARE) / 1e6
-        return Cost(LAUNCH_MS, KERNEL_MS + max(compute_ms, memory_ms))
+        return Cost(LAUNCH_MS, kernel_ms(operator, gpu, operator.signature.family == "attention"))
 
     return step_ms(trace, cost)
 
 
-def step_ms(trace: Trace, cost: Callable[[Operator], Cost]) -> float:
-    """Adds up the operators' costs, allowing for the host to run ahead of the device."""
-    costs = [(trace.repeats.get(each.phase, 1), cost(each)) for each in trace.operators]
-    if trace.steps_overlap:
-        return digits(max(map(sum, zip(*(each for _, each in costs), strict=True))), 4)
-    host_ms = device_ms = 0.0
-    for repeats, each in costs:
-        host_ms += repeats * each.host_ms
-        device_ms = max(device_ms + repeats * each.device_ms, host_ms + each.device_ms)
-    return digits(device_ms, 4)
+def step_ms(trace: Trace, cost: Callable[[Operator], Cost], transfer_ms: float = 0) -> float:
+    """Adds up the operators' costs, allowing for the host to run ahead of the device.
+
+    Where steps overlap, this is the time that a further step adds.
+    """
+    costs = [(trace.repeats.get(e.phase, 1), e.waits, cost(e)) for e in trace.operators]
+    host_ms = device_ms = before_ms = 0.0
+    ends_ms = collections.deque([0.0] * QUEUED_KERNELS, maxlen=QUEUED_KERNELS)
+    for _ in range(3 if trace.steps_overlap else 1):
+        before_ms, device_ms = device_ms, max(device_ms, host_ms) + transfer_ms
+        for repeats, waits, each in costs:
+            host_ms = max(host_ms, ends_ms[-1] if waits else ends_ms[0])
+            host_ms += repeats * each.host_ms
+            device_ms = max(device_ms + repeats * each.device_ms, host_ms + each.device_ms)
+            ends_ms.append(device_ms)
+    return digits(device_ms - before_ms, 4)
 
 
 def work_of(trace: Trace, bandwidth_gb_s: float, tflops: Mapping[str, float]) -> Work:

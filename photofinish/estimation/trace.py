@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from photofinish.scenarios.training.recipes import Recipe
 
@@ -60,17 +60,35 @@ class Block:
     died: float = math.inf
 
 
+class Signature(NamedTuple):
+    """What decides an operator's kernel.
+
+    `layout` has a word for each setting. The family says what `sizes` are; the first counts the
+    elements that the kernel spreads over the GPU.
+    """
+
+    family: str
+    layout: str
+    sizes: tuple[int, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Operator:
-    """One kernel's work. In a `timed` case, `call` is a pickle from which it can be run."""
+    """One kernel's work. In a `timed` case, `call` is a pickle from which it can be run.
+
+    `dispatches` counts it and the operators just before it that launch nothing, such as views.
+    With `waits`, the host has read a value before it, and so has waited for the device.
+    """
 
     name: str
     phase: str
     flops: int
     traffic_bytes: int
     arithmetic: str
-    attention: bool = False
+    signature: Signature
     recomputed: bool = False
+    dispatches: int = 1
+    waits: bool = False
     call: bytes = b""
 
 
@@ -80,7 +98,8 @@ class Trace:
 
     `spans` has each phase's first and last time, and `repeats` says how often a phase runs if not
     once. `guessed` says why the real step may take another path, if it may. With `steps_overlap`,
-    the host starts the next step before the device has finished this one.
+    the host starts the next step before the device has finished this one. `transfer_bytes` are
+    copied from the host at the start of each step.
     """
 
     blocks: list[Block]
@@ -91,3 +110,4 @@ class Trace:
     guessed: str | None
     repeats: dict[str, int] = field(default_factory=dict)
     steps_overlap: bool = False
+    transfer_bytes: int = 0

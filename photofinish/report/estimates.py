@@ -39,6 +39,7 @@ def errors(pairs: Sequence[tuple[Row, Row]], name: Callable[[Row], str]) -> list
             "measured MB": figure(real) if real else "",
             "estimated MB": _against(predicted, real),
             "measured ms": figure(step_ms) if timed else "",
+            "learned": _against(times.learned_ms, step_ms),
             "by roofline": _against(times.roofline_ms, step_ms),
             "by operators": _against(times.operators_ms, step_ms),
         }

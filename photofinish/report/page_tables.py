@@ -17,7 +17,8 @@ from photofinish.results.schema import KL, PHASES, Row
 CURRENCY = "in the price's currency"
 FAULTS = {"oom": "out of memory", "wrong": "wrong answers", "timeout": "out of time"}
 # These headings of the plain tables name no unit.
-UNITS = {"ceiling": "TFLOP/s", "by roofline": "ms", "by operators": "ms", "busy": "of the time"}
+UNITS = {"ceiling": "TFLOP/s", "busy": "of the time"}
+UNITS |= dict.fromkeys(("learned", "by roofline", "by operators"), "ms")
 LEADING_NUMBER = re.compile(r"[+-]?\d[\d,]*(\.\d+)?")
 
 

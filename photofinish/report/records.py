@@ -15,6 +15,7 @@ RATES = ("ttft_ms", "prefill_tokens_per_s", "decode_tokens_per_s", "joules_per_t
 COPIED = ("bytes", "gb_per_s", "share_of_copy", "gpu_ms", "cpu_ms")
 SERVING = ("max_p99_ms", "processing", "instances", "threads", "max_wait_ms")
 ESTIMATED = ("fits", "largest_batch", "roofline_ms", "operators_ms")
+LEARNED = ("learned_ms", "learned_low_ms", "learned_high_ms", "learned_guessed")
 
 
 def records(sections: Sequence[Section]) -> list[dict[str, Any]]:
@@ -134,4 +135,5 @@ def _record(row: Row, section: Section) -> dict[str, Any]:
         "requests_per_s": row.requests_per_s,
         **ends("requests_per_s", row.capacity),
         **{name: row.params.get(name) for name in SERVING},
+        **{name: of(row.estimate, name) for name in LEARNED},
     }

@@ -255,7 +255,10 @@ class Ceilings:
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """The details of a row's `estimate_bytes`. `guessed` says why they are only a guess."""
+    """The details of a row's `estimate_bytes`, and the times of its step.
+
+    `guessed` says why all of them are only a guess, and `learned_guessed` why `learned_ms` is.
+    """
 
     reserved_bytes: Count | None = None
     modules: dict[str, dict[str, Count]] = field(default_factory=dict)
@@ -268,6 +271,11 @@ class Estimate:
     roofline_ms: Amount | None = None
     operators_ms: Amount | None = None
     timed_on: str | None = None
+    learned_ms: Amount | None = None
+    learned_low_ms: Amount | None = None
+    learned_high_ms: Amount | None = None
+    learned_from: str | None = None
+    learned_guessed: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

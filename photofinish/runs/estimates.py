@@ -14,7 +14,7 @@ from photofinish.measure.progress import Progress
 from photofinish.processes.worker import ForkServer
 from photofinish.request import Destination, Request
 from photofinish.results.writer import ResultFile
-from photofinish.runs.run import check
+from photofinish.runs.run import check, record
 from photofinish.runs.server import load_for_estimates
 
 MAX_TRACES = 256
@@ -38,6 +38,10 @@ def estimate(
     if timed and device != "cpu" and not machine.gpu:
         raise InputError("--time-operators needs the GPU itself; leave it out, or use --device cpu")
     file.set_machine(machine)
+    request_id = None
+    if price := destination.price_per_hour:
+        # A report finds a row's price among the options of its request.
+        request_id = record(replace(request, own_options={"price_per_hour": {"": price}}), file)
     estimator = Estimator(request, destination, device, machine, server)
     sweeps = (dict.fromkeys(each or [0]) for each in (request.seq_len, request.image_size))
     shaped = [
@@ -52,7 +56,7 @@ def estimate(
             for each in shaped:
                 with contextlib.closing(TracingWorker(name, each, server)) as tracing:
                     for row in estimator.rows(name, tracing, progress):
-                        file.add_row(row)
+                        file.add_row(replace(row, request=request_id))
         yield SCENARIO, name
 
 

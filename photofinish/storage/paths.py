@@ -30,6 +30,12 @@ def home_for_libraries() -> Path:
         return cache_folder() / "home"
 
 
+def gpus_folder() -> Path:
+    """Return the folder of the GPUs that the user has measured. Unlike the cache, it is to keep."""
+    base = os.environ.get("XDG_DATA_HOME") or home_for_libraries() / ".local/share"
+    return Path(base, "photofinish/gpus").absolute()
+
+
 def data_folder() -> Path:
     return _home() / "data"
 

@@ -17,6 +17,7 @@ from photofinish.estimation.scenarios.scenario import (
 )
 from photofinish.estimation.sharding import on_one_rank
 from photofinish.estimation.trace import Case, Hardware, Trace
+from photofinish.estimation.values import tensors_of
 from photofinish.loading.language_models import source_of
 from photofinish.request import Destination, Request
 from photofinish.scenarios.training import objective, training_setup
@@ -26,7 +27,7 @@ from photofinish.scenarios.training.specs import RowSpec
 from photofinish.scenarios.training.step import Trainer
 from photofinish.scenarios.training.training_setup import TrainingSetup
 
-OWN_OPTIONS = ("optimizers", "loss", "learning_rate", "fused", "checkpointing")
+OWN_OPTIONS = ("optimizers", "loss", "learning_rate", "fused", "checkpointing", "epoch_samples")
 
 
 def steps(asked: ModelToEstimate) -> list[Step]:
@@ -48,6 +49,8 @@ def steps(asked: ModelToEstimate) -> list[Step]:
 
     def step(each: TrainingSetup) -> Step:
         params = {key: each.facts[key] for key in ("input_shapes", "optimizer", "loss")}
+        if samples := each.facts.get("epoch_samples"):
+            params["epoch_samples"] = samples
         case = f"{shapes_in_words(params['input_shapes'])}, {params['optimizer']}"
         return Step(
             module=module,
@@ -93,13 +96,17 @@ def trace_step(module: nn.Module, setup: TrainingSetup, case: Case) -> Trace:
             for each in tracer.operators
             if each.phase != "optimizer" or "zeros" not in each.name
         ]
-        return replace(fake.trace(), steps_overlap=True)
+        example_bytes = sum(each.nbytes // len(each) for each in tensors_of(example))
+        transfer_bytes = case.batch_size * example_bytes
+        return replace(fake.trace(), steps_overlap=True, transfer_bytes=transfer_bytes)
 
 
 def own_flags(request: Request, destination: Destination) -> list[str]:
     flags = request.flags_among(OWN_OPTIONS)
     if destination.world_sizes != (1,):
         flags.append("--world-sizes")
+    if destination.price_per_hour:
+        flags.append("--price-per-hour")
     return flags
 
 

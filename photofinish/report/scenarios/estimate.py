@@ -7,7 +7,7 @@ from photofinish.report.plotting import Chart, plain
 from photofinish.report.scenarios.view import TableView
 from photofinish.report.sections import Section
 from photofinish.report.step_charts import memory_parts
-from photofinish.report.text import Table, figure, filled, listed
+from photofinish.report.text import Table, duration, figure, filled, listed, span
 from photofinish.request import MAX_BATCH_SIZE
 from photofinish.results.schema import MB, Estimate, Row
 
@@ -28,9 +28,14 @@ def in_order(section: Section) -> list[Row]:
 def facts(section: Section) -> dict[str, object]:
     estimates = [row.estimate for row in section.rows if row.estimate]
     count, room = section.rows[0].parameters, estimates and estimates[0].capacity_bytes
+    samples = section.rows[0].params.get("epoch_samples")
+    prices = [section.prices[key] for key in section.price_keys(section.devices[0])]
     found = {
         "Parameters": count and f"{count:,}",
         "Room for tensors": room and f"{figure(room / MB)} MB",
+        "Samples in an epoch": samples and f"{samples:,}",
+        "Price per hour": prices and f"{prices[0]:g}",
+        "Times learned from": next((e.learned_from for e in estimates if e.learned_from), None),
         "Operators timed on": next((each.timed_on for each in estimates if each.timed_on), None),
     }
     return {name: value for name, value in found.items() if value}
@@ -38,6 +43,7 @@ def facts(section: Section) -> dict[str, object]:
 
 def tables(section: Section) -> list[Table]:
     rows = [row for row in in_order(section) if row.estimate_bytes]
+    timed = [r for r in rows if r.estimate and (r.estimate.roofline_ms or r.estimate.operators_ms)]
     largest = {row.name: row.estimate.largest_batch for row in rows if row.estimate}
     fitting = [
         {"case": name, "largest batch": _largest(size)}
@@ -48,7 +54,8 @@ def tables(section: Section) -> list[Table]:
     modules = heaviest.estimate.modules if heaviest and heaviest.estimate else {}
     where = heaviest and f"{heaviest.name} at batch {heaviest.batch_size}"
     return [
-        *filled("Peak memory in MB, and the time of a step in ms", list(map(_line, rows))),
+        *filled("Peak memory in MB", list(map(_memory_line, rows))),
+        *filled("The time of a step in ms", [_time_line(section, row) for row in timed]),
         *filled("The largest batch that fits", fitting),
         *filled(
             f"By module, in MB, at the peak of {where}",
@@ -68,6 +75,11 @@ def remarks(section: Section) -> Iterator[str]:
         yield f"Attention takes {kernel} in {listed(backends)}."
     for why in filter(None, dict.fromkeys(r.estimate and r.estimate.guessed for r in section.rows)):
         yield f"These figures are a guess: {why}."
+    estimates = (row.estimate for row in section.rows if row.estimate)
+    for why in filter(None, dict.fromkeys(each.learned_guessed for each in estimates)):
+        yield f"The learned time is a guess: {why}."
+    if section.prices and not any(row.params.get("epoch_samples") for row in section.rows):
+        yield "An epoch has no cost, since its size is not known. Give --epoch-samples."
     if any(row.params.get("world_size") for row in section.rows):
         yield "Memory and batch sizes are those of one GPU. Several GPUs have no step time."
 
@@ -93,15 +105,28 @@ def _largest(size: int) -> str:
     return f"{size:,}" if size else "none"
 
 
-def _line(row: Row) -> dict[str, str]:
-    estimate = row.estimate or Estimate()
-    times = {"by roofline": estimate.roofline_ms, "by operators": estimate.operators_ms}
+def _memory_line(row: Row) -> dict[str, str]:
     return {
         "case": row.name,
         "batch": str(row.batch_size),
         **_sizes(row.estimate_bytes or {}),
-        "fits": {None: "", True: "yes", False: "no"}[estimate.fits],
-        **{f"ms {method}": figure(ms) if ms else "" for method, ms in times.items()},
+        "fits": {None: "", True: "yes", False: "no"}[row.estimate.fits if row.estimate else None],
+    }
+
+
+def _time_line(section: Section, row: Row) -> dict[str, str]:
+    times, cost = row.estimate or Estimate(), section.cost_per_epoch(row)
+    ends = [each for each in (times.learned_low_ms, times.learned_high_ms) if each]
+    mark = " (a guess)" if times.learned_guessed or times.guessed else ""
+    return {
+        "case": row.name,
+        "batch": str(row.batch_size),
+        "learned": figure(times.learned_ms) + mark if times.learned_ms else "",
+        "95% interval": span(ends) if ends else "",
+        "by roofline": figure(times.roofline_ms) if times.roofline_ms else "",
+        "by operators": figure(times.operators_ms) if times.operators_ms else "",
+        "an epoch": duration(row.epoch_s) if row.epoch_s else "",
+        "cost of an epoch": figure(cost) if cost else "",
     }
 
 
