@@ -6,7 +6,7 @@ out=${1:?give a folder for the result files}
 python=${PYTHON:-python3}
 shift
 (($#)) || set -- tests instruments plain cnns attention provider package trained transformers digits \
-    artifacts deployed regressions llama smollm rounding capacity diffusion estimates diagnoses loop training copyout calibration
+    artifacts deployed regressions llama smollm rounding capacity diffusion estimates times diagnoses loop training copyout calibration
 
 step() {
     case $1 in
@@ -38,6 +38,7 @@ step() {
         ;;
     diffusion) "$python" -m benchmarks.gpu_diffusion --out "$out" ;;
     estimates) "$python" -m benchmarks.estimates measure --out "$out" ;;
+    times) "$python" -m benchmarks.step_times results/step-times-h100.json ;;
     diagnoses) "$python" -m benchmarks.diagnoses --device cuda ;;
     loop) "$python" -m benchmarks.bare_loop --device cuda ;;
     training) "$python" -m benchmarks.gpu_training --out "$out/training-gpu-resnet50.json" ;;

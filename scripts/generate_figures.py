@@ -4,6 +4,7 @@ Usage: python scripts/generate_figures.py
 """
 
 import re
+import statistics
 import string
 import tempfile
 import textwrap
@@ -81,7 +82,9 @@ def _headlines(data: dict[str, Any]) -> str:
         f"A model of Llama 2 7B's shape [decodes](docs/figures.md#text-generation) "
         f"{rates['compile-bf16']} tokens/s on the H200 in BF16, and {rates['compile-int4']} with "
         f"4-bit weights. On an H100, [estimates](docs/figures.md#estimates) of a training step's "
-        f"memory are within {_worst_memory_error(data):.1f}% of the measurement."
+        f"memory are within {max(_errors(data, 'Estimates', 'error in memory')):.1f}% of the "
+        f"measurement, and those of [a step's time](docs/figures.md#step-times) have a median "
+        f"error of {statistics.median(_errors(data, 'Step times', 'its error')):.1f}%."
     )
     introduction = (
         "The table shows the fastest variant within the limits on quality, its median time per "
@@ -105,11 +108,11 @@ def _headline(hardware: str, name: str, file: str, model: str, batch_size: int) 
     return [hardware, name, str(batch_size), f"`{winner.backend}`", *speed, quality]
 
 
-def _worst_memory_error(data: dict[str, Any]) -> float:
-    """Return the size of the largest error among the memory estimates, in percent."""
-    (table,) = next(each["table"] for each in data["section"] if each["title"] == "Estimates")
-    column = table["columns"].index("error in memory")
-    return max(float(row[column].strip("+−%")) for row in table["rows"])
+def _errors(data: dict[str, Any], title: str, heading: str) -> list[float]:
+    """Return the sizes of the errors in one column of a section's table, in percent."""
+    (table,) = next(each["table"] for each in data["section"] if each["title"] == title)
+    column = table["columns"].index(heading)
+    return [float(row[column].strip("+−%")) for row in table["rows"]]
 
 
 def _read(pattern: str) -> list[Section]:
