@@ -237,6 +237,15 @@ def holding(name, rate, instances=1, **fields):
     return dataclasses.replace(row(name, **own | fields), speedup=None)
 
 
+@pytest.mark.parametrize(("simulated", "is_doubted"), [(440, False), (900, True)])
+def test_a_capacity_far_below_the_simulated_one_is_doubted(simulated, is_doubted, tmp_path, capsys):
+    found = holding("base", 400)
+    first = dataclasses.replace(found.trials[1], rate=simulated)
+    found = dataclasses.replace(found, trials=[first, *found.trials])
+    assert main(["report", save(tmp_path / "run.json", found)]) == 0
+    assert ("Pauses of the machine" in capsys.readouterr().out) == is_doubted
+
+
 @pytest.mark.quick
 def test_pick_takes_the_sound_row_with_the_most_traffic_and_counts_machines(tmp_path, capsys):
     found = [holding("base", 50), holding("<b>", 400), holding("lossy", 900, 2, f1=0.5)]

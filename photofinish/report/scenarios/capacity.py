@@ -15,6 +15,8 @@ from photofinish.results.schema import Capacity, Row
 
 # A load generator that works for more of the time than this may be what limits the rate.
 MAX_GENERATOR_SHARE = 0.5
+# The first trial is at the simulated capacity. Steady machines reach about 0.9 of that.
+MIN_SHARE_OF_SIMULATED = 0.75
 
 
 def verdict(section: Section) -> list[str]:
@@ -71,6 +73,13 @@ def doubts(row: Row) -> Iterator[str]:
         yield (
             f"Another trial at this rate or below {how}. The machine is not steady, so leave some "
             "headroom."
+        )
+    simulated = row.trials[0].rate if row.trials else 0
+    if 0 < _rate(row) < MIN_SHARE_OF_SIMULATED * simulated:
+        yield (
+            f"Its service times would allow about {figure(simulated)} requests/s. Pauses of the "
+            "machine may have set this capacity, and another run can then fall outside the "
+            "interval. Measure again with more free cores."
         )
     if row.capacity and (share := row.capacity.trial.generator_busy_share) > MAX_GENERATOR_SHARE:
         yield (
