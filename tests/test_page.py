@@ -506,7 +506,8 @@ def test_every_row_has_its_box_with_or_without_outliers(browser, show, tmp_path)
     calls = {"base": [4, 5, 6, 7], "same": [5, 5], "once": [5], "spiky": [4, 5, 5, 6, 90]}
     rows = [row(name, latency_ms=Latency(median=5, rounds=[ms])) for name, ms in calls.items()]
     show(save(tmp_path / "a.json", *rows))
-    assert len(texts(browser, ".boxlayer .box")) == len(calls)
+    boxes = waiting.WebDriverWait(browser, 30, 0.05).until(lambda b: texts(b, ".boxlayer .box"))
+    assert len(boxes) == len(calls)
     assert len(texts(browser, ".boxlayer .point")) == 1
 
 
