@@ -57,7 +57,7 @@ class KernelModel:
         log_ratios = np.log([each.device_us / 1e3 for each in timings] / rooflines_ms)
         features = self._vectorizer.fit_transform(list(map(self._features, kernels)))
         self._forest = ExtraTreesRegressor(TREES, random_state=0).fit(features, log_ratios)
-        launches_ms = collections.defaultdict(list)
+        launches_ms: dict[str, list[float]] = collections.defaultdict(list)
         for each in series:
             launches_ms[each.name] += [timing.host_us / 1e3 for timing in each.timings]
         self._launch_ms = {name: float(np.median(times)) for name, times in launches_ms.items()}
