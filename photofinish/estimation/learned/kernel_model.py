@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.ensemble import ExtraTreesRegressor
-from sklearn.feature_extraction import DictVectorizer
 
 from photofinish.estimation.learned.measurements import Gpu, Series
 from photofinish.estimation.roofline import kernel_ms
@@ -46,6 +44,10 @@ class KernelModel:
     """Randomized trees for one family of operators, fitted to each one's ratio to its roofline."""
 
     def __init__(self, series: Sequence[Series], gpu: Gpu) -> None:
+        # Every run imports this module, and scikit-learn takes most of a second to import.
+        from sklearn.ensemble import ExtraTreesRegressor
+        from sklearn.feature_extraction import DictVectorizer
+
         self._gpu, self._vectorizer = gpu, DictVectorizer(sparse=False)
         timings = [timing for each in series for timing in each.timings]
         kernels = [

@@ -29,6 +29,7 @@ class StepTimeModel:
         self._name, self.data_sheet, self._is_scaled = gpu, gpus.data_sheet(gpu), gpu not in files
         self._measured = measurements.read(files[gpus.DEFAULT if self._is_scaled else gpu])
         self._known_names = {each.name.rstrip("_") for each in self._measured.series}
+        self._python_ms = PYTHON_SHARE * self._measured.launch_ms
         self._families: dict[str, KernelModel] = {}
 
     def with_time(self, estimate: Estimate, trace: Trace) -> Estimate:
@@ -39,14 +40,14 @@ class StepTimeModel:
         }
         shares = _shares(trace, device_ms)
         spread = self._device_spread(shares, predicted)
-        python_ms = PYTHON_SHARE * self._measured.launch_ms
         factor = AUTOGRAD_FACTOR if "backward" in trace.spans else 1
         transfer_ms = trace.transfer_bytes / self._measured.transfer_gb_s / 1e6
 
         def step_ms(deviations: float) -> float:
             def cost(operator: Operator) -> roofline.Cost:
                 kernel = _kernel(operator)
-                host_ms = factor * predicted[kernel].launch_ms + python_ms * operator.dispatches
+                python_ms = self._python_ms * operator.dispatches
+                host_ms = factor * predicted[kernel].launch_ms + python_ms
                 return roofline.Cost(
                     host_ms * math.exp(deviations * HOST_SPREAD),
                     device_ms[kernel] * math.exp(deviations * spread),
