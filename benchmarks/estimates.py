@@ -84,8 +84,10 @@ def errors(predicted: list[Row], timed: list[Row], measured: list[Row]) -> None:
         peak_mb, step_ms = real.memory_mb.max_allocated, real.latency_ms.median
         memory = row.estimate_bytes["total"] / MB / peak_mb - 1
         operators = by_operators.estimate.operators_ms / step_ms - 1
+        roofline = row.estimate.roofline_ms / step_ms - 1
         found["CNN" if row.model in CNNS else "transformer"].append(abs(memory))
         found["operators"].append(abs(operators))
+        found["roofline"].append(abs(roofline))
         line = {
             "model, batch": f"{row.model}, {row.batch_size}",
             "variant": row.backend,
@@ -93,6 +95,7 @@ def errors(predicted: list[Row], timed: list[Row], measured: list[Row]) -> None:
             "error": f"{memory:+.2%}",
             "measured ms": figure(step_ms),
             "by operators": f"{operators:+.2%}",
+            "by roofline": f"{roofline:+.2%}",
         }
         table.append(line)
     print(tabulate(table, "keys", "pipe", disable_numparse=True), end="\n\n")
@@ -101,6 +104,7 @@ def errors(predicted: list[Row], timed: list[Row], measured: list[Row]) -> None:
         ("memory of transformers, worst", max(found["transformer"]), 0.03),
         ("memory of CNNs, worst", max(found["CNN"]), 0.1),
         ("time by operators, median", statistics.median(found["operators"]), 0.1),
+        ("time by roofline, median", statistics.median(found["roofline"]), 0.25),
     ]
     lines = [[what, f"{error:.2%}", f"{limit:.0%}", error < limit] for what, error, limit in checks]
     finish(["error", "measured", "under"], lines)
