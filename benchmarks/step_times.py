@@ -52,12 +52,8 @@ def compare(predicted: list[Row], rows: list[Row]) -> None:
         step_ms, ends = real.latency_ms.median, (times.learned_low_ms, times.learned_high_ms)
         errors.append(times.learned_ms / step_ms - 1)
         covered += ends[0] <= step_ms <= ends[1]
-        memory = (
-            row.estimate_bytes["total"]
-            / MB
-            / (real.memory_mb.max_allocated or real.memory_mb.process_peak)
-            - 1
-        )
+        peak_mb = real.memory_mb.max_allocated or real.memory_mb.process_peak
+        memory = row.estimate_bytes["total"] / MB / peak_mb - 1
         by_roofline = times.roofline_ms / step_ms - 1
         shares = (f"{each:+.1%}" for each in (errors[-1], by_roofline, memory))
         table.append([*key(row), figure(step_ms), figure(times.learned_ms), span(ends), *shares])
